@@ -1,0 +1,131 @@
+"""The ragged operations that LoRA work is built from, on Triton or on plain torch.
+
+A result for one matrix never depends on the others in its batch. Small matrices come and go as
+float32 tensors of shape (batch, rows, columns) on the batch's device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .ragged import Ragged, Sizes
+from .reference import ragged as reference
+
+BACKENDS = ("auto", "triton", "torch")
+# A component under this share of its product's size is rounding noise of the float32 factors.
+_NULL = 5e-7
+
+
+class ProductSVD(NamedTuple):
+    """left · scale · rightᵀ = U · diag(s) · Vᵀ with U = left @ to_u and V = right @ to_v.
+
+    Null components have s = 0 and zero columns. Column j of U and V is accurate to about
+    1e-7 · s[0] / s[j]. Signs follow from the product alone, not from how it was factored.
+    """
+
+    s: Tensor  # (batch, width), descending; NaN for a product with a non-finite entry
+    to_u: Tensor  # (batch, width, width)
+    to_v: Tensor
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # "triton" or "torch"
+    _ops: ModuleType
+
+    def bucket(self, width: int) -> int:
+        """The `Ragged.width` for a matrix this wide. Matrices of one bucket make one batch."""
+        return self._ops.bucket(max(1, width))
+
+    def cross(self, x: Ragged, y: Ragged) -> Tensor:
+        """X[i]ᵀ Y[i], as (batch, x.width, y.width)."""
+        return self._ops.cross(x, y)
+
+    def multiply(
+        self,
+        x: Ragged,
+        maps: Tensor,
+        widths: Sequence[int] | Sizes | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Ragged:
+        """X[i] @ maps[i, :, :widths[i]], stored as `x` is, transposed or not."""
+        kept = np.full(len(x), maps.shape[2]) if widths is None else np.asarray(widths, np.int64)
+        out = _like(x, kept, maps.shape[2], dtype)
+        self._ops.multiply(x, maps, out)
+        return out
+
+    def join(self, parts: Sequence[Ragged], width: int) -> Ragged:
+        """[X[i] Y[i] …] side by side with no padding between. All are stored the same way."""
+        dtypes = {part.dtype for part in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        out = _like(parts[0], np.sum([part.widths for part in parts], axis=0), width, dtype)
+        self._ops.join(parts, out)
+        return out
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """a[i] @ b[i] in full float32, whatever the TF32 switch says. Any strides."""
+        return self._ops.matmul(a, b)
+
+    def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Thin (U, S, Vh) of small matrices; U and Vh are orthonormal whatever the rank."""
+        return self._ops.svd(a)
+
+    def svdvals(self, a: Tensor) -> Tensor:
+        return self._ops.svdvals(a)
+
+    def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> Tensor:
+        """The `s` of `product_svd`, in one pass over the factors."""
+        core, noise, _, _ = self._core(left, right, scale)
+        return _without_noise(self.svdvals(core), noise)
+
+    def product_svd(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductSVD:
+        """The SVD of left[i] · diag(scale[i]) · right[i]ᵀ, which is never formed.
+
+        `scale` is (batch, 1) or (batch, width), of either sign.
+        """
+        core, noise, left_root, right_root = self._core(left, right, scale)
+        p, s, qh = self.svd(core)
+        s = _without_noise(s, noise)
+        inverse = torch.where(s > 0, 1 / s, 0)[:, None, :]
+        # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
+        to_u = self.matmul(right_root, qh.mT) * scale[:, :, None] * inverse
+        to_v = self.matmul(left_root, p) * inverse
+        signs = torch.where(self.matmul(self._ops.probe(left), to_u) < 0, -1.0, 1.0)
+        return ProductSVD(s, to_u * signs, to_v * signs)
+
+    def _core(
+        self, left: Ragged, right: Ragged, scale: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        # A root F has F Fᵀ = XᵀX, so X = Q Fᵀ for an orthonormal Q, and F's rows are as long as
+        # X's columns.
+        (left_root, left_norms), (right_root, right_norms) = map(self._ops.root, (left, right))
+        left_root = left_root * scale[:, :, None]
+        terms = (left_norms * scale.abs() * right_norms)[:, :, None]
+        noise = _NULL * self._ops.column_norms(terms)
+        return self.matmul(left_root.mT, right_root), noise, left_root, right_root
+
+
+def _without_noise(s: Tensor, noise: Tensor) -> Tensor:
+    return torch.where(s <= noise, 0, s)
+
+
+def _like(x: Ragged, widths: Sizes, width: int, dtype: torch.dtype) -> Ragged:
+    return Ragged.empty(
+        x.heights, widths, width=width, transposed=x.transposed, dtype=dtype, device=x.device
+    )
+
+
+def select_backend(device: torch.device, request: str = "auto", width: int = 1) -> Backend:
+    """The back end for matrices of this width on this device.
+
+    `auto` is Triton wherever a real launch works. Asking for `triton` where it cannot run is a
+    RuntimeError; past its widest kernel, both give torch.
+    """
+    if request not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {request!r}")
+    return Backend("torch", reference)

@@ -1,0 +1,1 @@
+"""Triton kernels, under the same names as in `reference`. Importing one imports Triton."""

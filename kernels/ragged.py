@@ -1,0 +1,87 @@
+"""A batch of tall matrices that differ in height and width."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Sizes = NDArray[np.int64]
+
+_STORED = (torch.float16, torch.bfloat16, torch.float32)
+# Matrices that share a buffer start at multiples of this many elements, for wide loads.
+_ALIGNMENT = 8
+
+
+class Ragged:
+    """Matrices X[i] of shape (heights[i], widths[i]), on one device; any may be empty.
+
+    Operations treat each as zero-padded to `width` columns. With `transposed`, the tensors hold
+    the transposes, (widths[i], heights[i]), as a LoRA's `down` does. Nothing is copied.
+    """
+
+    heights: Sizes
+    widths: Sizes
+    addresses: Sizes
+    width: int
+    transposed: bool
+    dtype: torch.dtype
+    device: torch.device
+
+    def __init__(
+        self, tensors: Sequence[Tensor], *, width: int | None = None, transposed: bool = False
+    ) -> None:
+        dtypes = {t.dtype for t in tensors}
+        if len(dtypes) > 1 or tensors[0].dtype not in _STORED:
+            tensors = [t.float() for t in tensors]
+        self.tensors = [t.contiguous() for t in tensors]
+        shapes = np.array([n for t in tensors for n in t.shape], np.int64).reshape(len(tensors), 2)
+        self.heights, self.widths = shapes.T[::-1] if transposed else shapes.T
+        self.addresses = np.array([t.data_ptr() for t in self.tensors], np.int64)
+        self.width = max(1, int(self.widths.max())) if width is None else width
+        self.transposed, self.dtype, self.device = transposed, tensors[0].dtype, tensors[0].device
+
+    @classmethod
+    def empty(
+        cls,
+        heights: Sizes,
+        widths: Sizes,
+        *,
+        width: int,
+        transposed: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> "Ragged":
+        """Uninitialised matrices in one buffer."""
+        self = cls.__new__(cls)
+        spans = -(-heights * widths // _ALIGNMENT) * _ALIGNMENT
+        self._starts = np.cumsum(spans) - spans
+        self._buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
+        self.addresses = self._buffer.data_ptr() + self._starts * dtype.itemsize
+        self.heights, self.widths, self.width = heights, widths, width
+        self.transposed, self.dtype, self.device = transposed, dtype, device
+        return self
+
+    _buffer: Tensor
+    _starts: Sizes
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The matrices as they are stored."""
+        rows, columns = self.stored_shape
+        view = self._buffer.as_strided
+        places = zip(rows.tolist(), columns.tolist(), self._starts.tolist(), strict=True)
+        return [view((m, n), (n, 1), start) for m, n, start in places]
+
+    @property
+    def stored_shape(self) -> tuple[Sizes, Sizes]:
+        return (self.widths, self.heights) if self.transposed else (self.heights, self.widths)
+
+    def tall(self) -> list[Tensor]:
+        """The matrices as (height, width) views."""
+        return [t.T for t in self.tensors] if self.transposed else self.tensors
+
+    def __len__(self) -> int:
+        return len(self.heights)

@@ -1,0 +1,1 @@
+"""Plain torch: the path for the CPU, MPS, large widths and machines without Triton."""

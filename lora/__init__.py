@@ -1,0 +1,1 @@
+"""What a LoRA is, and what can be done with one."""

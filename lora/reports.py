@@ -1,0 +1,165 @@
+"""The reports that the features return: plain JSON values, the same that `--json` prints.
+
+An error is a relative Frobenius error; for several layers, √(Σ‖lost‖² / Σ‖ΔW‖²).
+"""
+
+from typing import TypedDict
+
+
+class Report(TypedDict):
+    version: str
+    command: str  # "inspect", "resize", "align", "merge", "compare", "convert" or "extract"
+    inputs: list[str]  # names without folders
+    backend: str  # "triton", "torch", or "triton+torch" when some layers were too wide for Triton
+    device: str
+    notes: list[str]
+    warnings: list[str]
+
+
+class LayerEntry(TypedDict):
+    name: str
+    shape: list[int]  # [out, in]
+    rank: int
+
+
+class Summary(TypedDict):
+    """Of one spectrum. For several layers, the norm of them all and the mean of each rank."""
+
+    norm: float
+    stable_rank: float  # Σs² / s₀²
+    effective_rank: float  # exp of the entropy of s / Σs
+    rank_90: float  # the fewest components that hold 90% of Σs²
+    rank_95: float
+    rank_99: float
+
+
+class Channel(TypedDict):
+    side: str  # "input" or "output"
+    index: int
+    gain: float  # how many times stronger than the layer's median channel
+
+
+class InspectedLayer(LayerEntry, Summary):
+    block: str
+    kind: str  # its place in the block
+    singular_values: list[float]  # descending, scale included
+    dominant_channels: list[Channel]
+
+
+class InspectedBlock(Summary):
+    name: str
+    layer_count: int
+    rank: int  # the highest
+    share: float  # of the file's Σs²
+
+
+class SizePoint(TypedDict):
+    bytes: int  # as the budgets count them: never under the file's true size
+    error: float
+
+
+class RankPoint(SizePoint):
+    rank: int
+
+
+class InspectReport(Report, Summary):
+    dtype: str
+    rank: int  # the highest
+    bytes: int
+    layers: list[InspectedLayer]
+    blocks: list[InspectedBlock]
+    # Resizing with `size_mb = bytes / 1e6`, or with `rank`, gives the error of that point.
+    size_curve: list[SizePoint]
+    rank_curve: list[RankPoint]
+    suggestion: SizePoint | None  # the smallest file within 5% error, if that saves anything
+
+
+class CutLayer(LayerEntry):
+    """`rank` is 0 for a layer that was dropped whole."""
+
+    norm: float  # before the cut
+    error: float
+
+
+class CutBlock(TypedDict):
+    name: str
+    norm: float
+    error: float
+
+
+class UniformRank(RankPoint):
+    """The highest rank for all layers within the size, or the lowest within the error."""
+
+
+class CutReport(Report):
+    """Of resize. Its error includes the rounding to `dtype` when one was given."""
+
+    error: float
+    layers: list[CutLayer]
+    blocks: list[CutBlock]
+    dropped: list[str]
+    bytes: int | None  # this and `uniform` come with `size_mb` and `max_error` alone
+    uniform: UniformRank | None
+
+
+class MergeReport(CutReport):
+    """`error` is what the limit cost, against the method's own whole result."""
+
+    method: str
+    weights: list[float]
+    distance: float | None  # procrustes: of its whole result from the exact mean of the deltas
+
+
+class Agreement(TypedDict):
+    """The cosine between two LoRAs' balanced factors. None where only one has a change."""
+
+    agreement_before: float | None
+    agreement_after: float | None
+
+
+class AlignedLayer(LayerEntry, Agreement):
+    error: float
+
+
+class AlignedBlock(Agreement):
+    name: str
+
+
+class AlignReport(Report, Agreement):
+    error: float
+    layers: list[AlignedLayer]
+    blocks: list[AlignedBlock]
+
+
+class Likeness(TypedDict):
+    """Matrices over the inputs."""
+
+    cosine: list[list[float]]  # of the deltas
+    input_overlap: list[list[float]]  # mean cos² of the principal angles, over shared layers
+    output_overlap: list[list[float]]
+    agreement: list[list[float]]  # after the best alignment
+
+
+class ComparedBlock(Likeness):
+    name: str
+
+
+class SharedComponent(TypedDict):
+    layer: str
+    components: list[int]  # its place in each of the two spectra, from 0
+    similarity: float  # (u·u′)(v·v′): 1 for the same change, −1 for its opposite
+    singular_values: list[float]
+
+
+class Pair(TypedDict):
+    inputs: list[int]
+    relation: str  # "near copies", "one concept", "opposed" or "unrelated"
+    shared_count: int
+    shared: list[SharedComponent]  # the strongest
+
+
+class CompareReport(Report, Likeness):
+    layers: list[LayerEntry]  # of all inputs together, at the highest rank
+    blocks: list[ComparedBlock]
+    pairs: list[Pair]
+    advice: list[str]

@@ -1,7 +1,17 @@
-"""The kinds of layer. Each stands for an additive change ΔW to one weight."""
+"""The kinds of layer. Each stands for an additive change ΔW to one weight.
 
-from dataclasses import dataclass
+ΔW is a matrix of `shape` (out, in); a convolution's `in` is channels × kernel, flattened. Every
+kind has a `scale`, a `kernel` (a convolution's window; () if it is linear or stored flat), a
+`rank` that bounds the true one, `dense()` in float32, and an exact `low_rank()`. A DoRA also has
+a `magnitude`, of shape (out, 1, …) or (1, channels, …).
+"""
 
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
 from torch import Tensor
 
 
@@ -10,10 +20,10 @@ class LowRank:
     """ΔW = scale · up @ down."""
 
     up: Tensor  # (out, rank)
-    down: Tensor  # (rank, in); a convolution's `in` is channels × kernel, flattened
+    down: Tensor  # (rank, in)
     scale: float = 1.0
-    kernel: tuple[int, ...] = ()  # a convolution's window; () for a linear layer
-    magnitude: Tensor | None = None  # DoRA: (out, 1) or (1, channels)
+    kernel: tuple[int, ...] = ()
+    magnitude: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -23,9 +33,165 @@ class LowRank:
     def rank(self) -> int:
         return self.down.shape[0]
 
+    def dense(self) -> Tensor:
+        return (self.up.float() * self.scale) @ self.down.float()
+
     def low_rank(self) -> "LowRank":
         """The same ΔW as two factors."""
         return self
 
 
-Layer = LowRank
+@dataclass(frozen=True, slots=True, eq=False)
+class Dense:
+    """ΔW = scale · delta."""
+
+    delta: Tensor  # (out, in)
+    scale: float = 1.0
+    kernel: tuple[int, ...] = ()
+    magnitude: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.delta.shape[0], self.delta.shape[1]
+
+    @property
+    def rank(self) -> int:
+        return min(self.shape)
+
+    def dense(self) -> Tensor:
+        return self.delta.float() * self.scale
+
+    def low_rank(self) -> LowRank:
+        delta = self.delta.float()
+        identity = torch.eye(self.rank, device=delta.device)
+        up, down = (identity, delta) if len(delta) == self.rank else (delta, identity)
+        return LowRank(up, down, self.scale, self.kernel, self.magnitude)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tucker:
+    """LoCon with a middle convolution: ΔW[o, c, …] = scale · Σ up[o, i] core[i, j, …] down[j, c]."""
+
+    up: Tensor  # (out, rank)
+    core: Tensor  # (rank, inner rank, *kernel)
+    down: Tensor  # (inner rank, channels)
+    scale: float = 1.0
+    magnitude: Tensor | None = None
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(self.core.shape[2:])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.up.shape[0], self.down.shape[1] * math.prod(self.kernel)
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[1]
+
+    def dense(self) -> Tensor:
+        return self.low_rank().dense()
+
+    def low_rank(self) -> LowRank:
+        down = torch.einsum("ij...,jc->ic...", self.core.float(), self.down.float())
+        return LowRank(self.up.float(), down.flatten(1), self.scale, self.kernel, self.magnitude)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Hadamard:
+    """LoHa: ΔW = scale · first ⊙ second. The parts have a scale of 1."""
+
+    first: LowRank | Tucker
+    second: LowRank | Tucker
+    scale: float = 1.0
+    magnitude: Tensor | None = None
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.first.kernel
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.first.shape
+
+    @property
+    def rank(self) -> int:
+        return min(self.first.rank * self.second.rank, *self.shape)
+
+    def dense(self) -> Tensor:
+        return self.first.dense().mul_(self.second.dense()).mul_(self.scale)
+
+    def low_rank(self) -> LowRank:
+        if self.rank == min(self.shape):
+            return Dense(self.dense(), 1.0, self.kernel, self.magnitude).low_rank()
+        a, b = self.first.low_rank(), self.second.low_rank()
+        up = (a.up.float()[:, :, None] * b.up.float()[:, None, :]).flatten(1)
+        down = (a.down.float()[:, None, :] * b.down.float()[None, :, :]).flatten(0, 1)
+        return LowRank(up, down, self.scale, self.kernel, self.magnitude)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kronecker:
+    """LoKr: ΔW = scale · outer ⊗ inner. The parts have a scale of 1."""
+
+    outer: Dense | LowRank
+    inner: Dense | LowRank | Tucker
+    scale: float = 1.0
+    magnitude: Tensor | None = None
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.inner.kernel
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        (a, b), (c, d) = self.outer.shape, self.inner.shape
+        return a * c, b * d
+
+    @property
+    def rank(self) -> int:
+        return math.prod(min(part.rank, *part.shape) for part in (self.outer, self.inner))
+
+    def dense(self) -> Tensor:
+        return _kron(self.outer.dense() * self.scale, self.inner.dense())
+
+    def low_rank(self) -> LowRank:
+        a, b = (
+            (part if part.rank <= min(part.shape) else Dense(part.dense())).low_rank()
+            for part in (self.outer, self.inner)
+        )
+        up, down = _kron(a.up, b.up), _kron(a.down, b.down)
+        return LowRank(up, down, self.scale, self.kernel, self.magnitude)
+
+
+Layer = LowRank | Dense | Tucker | Hadamard | Kronecker
+Kind = TypeVar("Kind", bound=Layer)
+
+
+def factors(layer: Layer) -> Iterator[Tensor]:
+    """The tensors that ΔW is made of. It is linear in each."""
+    for _, part in _parts(layer):
+        if isinstance(part, Tensor):
+            yield part
+        else:
+            yield from factors(part)
+
+
+def map_factors(layer: Kind, change: Callable[[Tensor], Tensor]) -> Kind:
+    """The layer with `change` applied to each of its `factors`, in their order."""
+    changed: dict[str, Any] = {
+        name: change(part) if isinstance(part, Tensor) else map_factors(part, change)
+        for name, part in _parts(layer)
+    }
+    return replace(layer, **changed)
+
+
+def _parts(layer: Layer) -> Iterator[tuple[str, Tensor | Layer]]:
+    for field in fields(layer):
+        if field.name not in ("scale", "kernel", "magnitude"):
+            yield field.name, getattr(layer, field.name)
+
+
+def _kron(a: Tensor, b: Tensor) -> Tensor:
+    return torch.kron(a.float().contiguous(), b.float().contiguous())

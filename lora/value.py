@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .layers import Layer
+from .spelling import Spelling
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,3 +24,4 @@ class Lora:
     dtype: torch.dtype = torch.float32  # what it is saved as unless told otherwise
     notes: tuple[str, ...] = ()  # what reading it had to decide, for the report
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
+    spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it

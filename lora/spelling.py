@@ -46,6 +46,8 @@ COMFY = Style("diffusion_model.")
 class Spelling:
     style: Style = COMFY  # for whatever has no key of its own
     keys: Mapping[str, Key] = field(default_factory=dict)  # by canonical name
+    family: str | None = None  # the model whose native paths the names are
     families: tuple[str, ...] = ()  # the known models that the names and shapes fit
     adapter_config: Mapping[str, Any] = field(default_factory=dict)  # PEFT's, if it had one
     vector_dtype: torch.dtype | None = None  # where biases and norms were not stored as the factors
+    control: bool = False  # a control LoRA of Black Forest Labs, whose keys load only all together

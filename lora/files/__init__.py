@@ -1,0 +1,17 @@
+"""LoRA files: every spelling in, and one that ComfyUI takes out."""
+
+from .encoding import to_state_dict
+from .loading import load
+from .numbers import DTYPES, dtype_name
+from .parsing import from_state_dict
+from .sizes import SizeModel, size_model
+
+__all__ = [
+    "DTYPES",
+    "SizeModel",
+    "dtype_name",
+    "from_state_dict",
+    "load",
+    "size_model",
+    "to_state_dict",
+]

@@ -1,0 +1,73 @@
+"""From a LoRA to named tensors."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..conversion import convert
+from ..errors import LoraError
+from ..layers import Dense, LowRank, Tucker
+from ..value import Lora
+from . import kinds
+from .numbers import all_finite, dtype_name, narrow
+from .parsing import in_file
+from .rounding import rounded
+
+
+def to_state_dict(
+    lora: Lora, *, dialect: str | None = None, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
+    """The tensors of its file, which ComfyUI's loader takes. Some may be the LoRA's own."""
+    with in_file(lora.name):
+        dtype_name(dtype or lora.dtype)
+        tensors = encode(convert(rounded(lora, dtype)[0], dialect))
+        check_finite(tensors)
+        return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+
+def encode(lora: Lora, *, magnitude: str = ".dora_scale") -> dict[str, Tensor]:
+    """For a LoRA that is rounded, and has a key for everything."""
+    keys = lora.spelling.keys
+    tensors: dict[str, Tensor] = {}
+    alphas: dict[tuple[torch.dtype, torch.device], dict[str, int]] = {}
+
+    def put(key: str, tensor: Tensor) -> None:
+        if key in tensors:
+            raise LoraError(f"two of its tensors would both be written as {key}")
+        tensors[key] = tensor
+
+    for name, layer in lora.layers.items():
+        key = keys[name]
+        for ending, factor in kinds.write_layer(layer, key.pair).items():
+            stored = factor if factor.dtype == lora.dtype else narrow(factor, lora.dtype)
+            put(key.stem + ending, stored)
+        if layer.magnitude is not None:
+            put(key.stem + magnitude, layer.magnitude)
+        if key.alpha if isinstance(layer, LowRank | Tucker) else not isinstance(layer, Dense):
+            rank = kinds.alpha_rank(layer) or 1
+            group = alphas.setdefault((alpha_dtype(rank, lora.dtype), factor.device), {})
+            group[f"{key.stem}.alpha"] = rank
+    for (dtype, device), group in alphas.items():
+        values = torch.tensor(list(group.values()), dtype=dtype, device=device)
+        tensors.update(zip(group, values.unbind(), strict=True))
+    for name, tensor in (*lora.vectors.items(), *lora.carried.items()):
+        if keys[name].stem:
+            put(keys[name].stem + keys[name].ending, tensor)
+    return tensors
+
+
+@lru_cache(1024)
+def alpha_dtype(rank: int, dtype: torch.dtype) -> torch.dtype:
+    """The factors' dtype, where it holds this rank exactly."""
+    exact = dtype.itemsize > 1 and torch.tensor(rank, dtype=dtype).item() == rank
+    return dtype if exact else torch.float32
+
+
+def check_finite(tensors: dict[str, Tensor]) -> None:
+    if all_finite(tensors.values()):
+        return
+    key = next(key for key, tensor in tensors.items() if not all_finite([tensor]))
+    dtype = tensors[key].dtype
+    advice = "" if torch.finfo(dtype).max > 1e38 else ": save it as bf16 or fp32"
+    raise LoraError(f"{key} overflows {dtype_name(dtype)}{advice}")

@@ -1,0 +1,154 @@
+"""The header of a safetensors file."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from ..errors import LoraError
+from . import limits
+
+# In the order in which the format's own writer lays tensors out, which keeps each one aligned.
+CODES = {
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_LENGTH = 8  # the bytes that give the header's length
+_METADATA = "__metadata__"
+
+
+class Entry(NamedTuple):
+    start: int  # in bytes, from the end of the header
+    stop: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]  # in the order of the file
+    metadata: dict[str, str]
+    size: int  # where the tensors start
+    data_size: int
+
+
+def is_pickle(start: bytes) -> bool:
+    return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
+
+
+def read_header(file: BinaryIO) -> Header:
+    """The header, once it is known to describe the rest of the file exactly."""
+    file_size = os.fstat(file.fileno()).st_size
+    file.seek(0)
+    start = file.read(256)
+    length = int.from_bytes(start[:_LENGTH], "little")
+    if start[_LENGTH : _LENGTH + 1] != b"{" or length >> 32:
+        raise LoraError(_what_it_is(start))
+    if length > limits.HEADER_BYTES:
+        raise LoraError(f"its header has {length:,} bytes; the limit is {limits.HEADER_BYTES:,}")
+    size = _LENGTH + length
+    if size > file_size:
+        raise LoraError("it ends inside its header: the download was cut off")
+    file.seek(_LENGTH)
+    try:
+        fields = json.loads(file.read(length).decode(), object_pairs_hook=_unique)
+    except LoraError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise LoraError(f"its header is damaged ({error})") from error
+    metadata = fields.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise LoraError("its header is damaged: the metadata is not text")
+    check_count(len(fields))
+    entries = [(key, _entry(key, field)) for key, field in fields.items()]
+    entries.sort(key=lambda item: item[1][:2])
+    end = 0
+    for key, entry in entries:
+        if entry.start != end:
+            raise LoraError(f"its header is damaged: {key} does not follow the tensor before it")
+        end = entry.stop
+    if size + end != file_size:
+        cause = "the download was cut off" if file_size < size + end else "it is damaged"
+        raise LoraError(f"it has {file_size:,} bytes where its header says {size + end:,}: {cause}")
+    return Header(dict(entries), metadata, size, end)
+
+
+def check_count(tensors: int) -> None:
+    if tensors > limits.TENSORS:
+        raise LoraError(f"it has {tensors:,} tensors; the limit is {limits.TENSORS:,}")
+
+
+def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    """The same bytes for the same input, which the format's own writer does not promise."""
+    fields: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))}
+    for key, (start, stop, dtype, shape) in entries.items():
+        fields[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, stop)}
+    text = encode_json(fields)
+    text += b" " * (-len(text) % _LENGTH)
+    return len(text).to_bytes(_LENGTH, "little") + text
+
+
+def encode_json(value: object) -> bytes:
+    # A file name that is no valid text holds lone surrogates.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise LoraError(f"its header is damaged: it lists {key} twice")
+            seen.add(key)
+    return fields
+
+
+def _entry(key: str, field: Any) -> Entry:
+    try:
+        code, shape, (start, stop) = field["dtype"], tuple(field["shape"]), field["data_offsets"]
+        dtype = _DTYPES.get(code)
+        sizes = (start, stop, *shape)
+        sound = len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**48 for n in sizes)
+    except (TypeError, KeyError, ValueError):
+        sound = False
+    if sound and dtype is None:
+        raise LoraError(f"{key} is stored as {code}, which cannot be read")
+    if not sound or dtype is None or stop - start != math.prod(shape) * dtype.itemsize:
+        raise LoraError(f"its header is damaged at {key}")
+    if start == stop and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES:
+        raise LoraError(f"its header is damaged at {key}")
+    return Entry(start, stop, dtype, shape)
+
+
+def _what_it_is(start: bytes) -> str:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        return "it is empty"
+    if text.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the weights: fetch them with `git lfs pull`"
+    if text.startswith(b"<"):
+        return "it is a web page, not the weights: the download may have needed a login"
+    if text.startswith(b'{"') or text.startswith(b"{\n") or text.startswith(b"{\r"):
+        return "it is JSON text, not the weights: the download may have failed"
+    if start.startswith(b"GGUF"):
+        return "it is a GGUF file, whose quantisation cannot be read"
+    if len(start) <= _LENGTH:
+        return "it ends inside its header: the download was cut off"
+    return "it is neither a safetensors file nor a torch file"

@@ -1,0 +1,94 @@
+"""What the end of a key says about its tensor."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..errors import LoraError
+
+FACTORS = frozenset(
+    "up down mid diff hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2 lokr_w1 lokr_w1_a "
+    "lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2".split()
+)
+# Additive changes that are no matrix: what follows the layer's name in theirs.
+VECTORS = {
+    "diff": "weight",
+    "w_norm": "weight",
+    "diff_b": "bias",
+    "b_norm": "bias",
+    "up_bias": "bias",
+    "diff_m": "diff_m",
+}
+CARRIED = ("set_weight", "reshape_weight", "scalar")
+
+_PLAIN = "|".join(
+    sorted({*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"})
+)
+_ADAPTER = r"(?:\.[\w-]+)?"  # PEFT's name for it, when that was left in
+_SIDE = r"(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|(?<=_lora\d)\.)"
+_ENDING = re.compile(
+    rf"(?:\.(?P<plain>{_PLAIN})"
+    rf"|(?P<up>{_SIDE}up\.weight|\.lora_B(?:{_ADAPTER}\.weight)?|\.lora_embedding_A{_ADAPTER})"
+    rf"|(?P<down>{_SIDE}down\.weight|\.lora_A(?:{_ADAPTER}\.weight)?|\.lora_embedding_B{_ADAPTER})"
+    r"|(?P<mid>\.lora_mid\.weight)"
+    rf"|(?P<up_bias>\.lora_(?:up|B{_ADAPTER})\.bias)"
+    rf"|(?P<magnitude>\.dora_scale|\.magnitude|\.lora_magnitude_vector{_ADAPTER}(?:\.weight)?))\Z"
+)
+_REFUSED = {
+    r"\.boft_[Rs]\b": "BOFT",
+    r"\.oft_(blocks|diag|[rR])\b": "OFT or BOFT",
+    r"\.[ab][12]\.weight$": "GLoRA",
+    r"\.(ia3_l|on_input)\b": "IA³",
+    r"\.vera_lambda_": "VeRA",
+}
+_ADAPTER_PART = re.compile(r"\.(lora|hada|lokr|dora)[._]")
+_BFL_NORM = "_norm.scale"
+
+
+@dataclass(slots=True)
+class Keys:
+    """A file's keys by what they are."""
+
+    modules: dict[str, dict[str, str]] = field(default_factory=dict)  # stem -> role -> key
+    others: list[str] = field(default_factory=list)
+    # Black Forest Labs' control LoRAs, which ComfyUI knows by two keys and reads its own way.
+    control: bool = False
+
+
+def is_control(keys: Collection[str]) -> bool:
+    return "img_in.lora_A.weight" in keys and "single_blocks.0.norm.key_norm.scale" in keys
+
+
+def sort_keys(keys: Collection[str]) -> Keys:
+    """Refuses, on the keys alone, what is no LoRA or has a part that would be misread."""
+    found = Keys(control=is_control(keys))
+    for key in keys:
+        if match := _ENDING.search(key, max(1, key.rfind(".", 0, -40))):
+            stem, role = key[: match.start()], match["plain"] or match.lastgroup or ""
+        elif found.control and key.endswith(_BFL_NORM):
+            stem, role = key.removesuffix(".scale"), "set_weight"
+        else:
+            found.others.append(key)
+            continue
+        roles = found.modules.setdefault(stem, {})
+        if role in roles:
+            raise LoraError(f"{roles[role]} and {key} are the same part of it", layer=stem)
+        roles[role] = key
+    for key in found.others:
+        _check_other(key)
+    changes = FACTORS | VECTORS.keys() | {"set_weight"}
+    if keys and not any(changes.intersection(roles) for roles in found.modules.values()):
+        weights = sum(key.endswith((".weight", ".bias")) for key in keys)
+        what = "a full checkpoint: extract a LoRA from it" if 2 * weights > len(keys) else "no LoRA"
+        raise LoraError(f"it is {what} (no key is a LoRA's; the first is {next(iter(keys))})")
+    return found
+
+
+def _check_other(key: str) -> None:
+    for pattern, kind in _REFUSED.items():
+        if match := re.search(pattern, key):
+            cause = f"it is {kind} ({key}), which is no additive change to the weight"
+            raise LoraError(cause, layer=key[: match.start()])
+    if match := _ADAPTER_PART.search(key):
+        cause = f"{key} is a part of an adapter that cannot be read"
+        raise LoraError(cause, layer=key[: match.start()])

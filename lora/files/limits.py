@@ -1,0 +1,10 @@
+"""How large an input may be. Each is well above any real LoRA, and is checked before allocating."""
+
+TENSORS = 100_000
+HEADER_BYTES = 100_000_000  # the safetensors format's own
+CONFIG_BYTES = 10_000_000
+RANK = 8192
+# Of one LoHa or LoKr layer as a dense matrix. The largest weight of Flux.2 has a third as many.
+EXPANDED_VALUES = 2**30
+# A pickle's tensors against its file: they can be compressed, or repeat one stored value.
+PICKLE_EXPANSION = 20

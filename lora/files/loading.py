@@ -1,0 +1,69 @@
+"""From a path to a LoRA."""
+
+import os
+import stat
+from pathlib import Path
+
+import torch
+
+from ..errors import LoraError
+from ..value import Lora
+from . import peft
+from .header import is_pickle, read_header
+from .keys import sort_keys
+from .numbers import all_finite
+from .parsing import in_file, parse
+from .pickles import read_pickle
+from .reader import Source, read_tensors
+
+_CPU = torch.device("cpu")
+
+
+def load(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Lora:
+    """The LoRA in a safetensors file, a torch file or a PEFT folder.
+
+    The tensors are on the CPU, or on `device` if they fit there with room to work. The file is
+    closed on return, and may be replaced or deleted.
+    """
+    path = Path(os.path.abspath(path))
+    if path.name == peft.CONFIG:
+        path = path.parent
+    name = path.name
+    with in_file(name):
+        if path.is_dir():
+            path = _weights_in(path)
+        config = None
+        if path.stem.lower() == peft.WEIGHTS and (path.parent / peft.CONFIG).exists():
+            name = path.parent.name
+            config = peft.read_config(path.parent / peft.CONFIG)
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise LoraError("it is not a regular file")
+        with path.open("rb") as file:
+            header = None if is_pickle(file.read(16)) else read_header(file)
+            source = Source(path, os.fstat(file.fileno()))
+        if header is None:
+            tensors, metadata = read_pickle(path)
+            keys, runs = sort_keys(tensors.keys()), list(tensors.values())
+        else:
+            keys, metadata = sort_keys(header.entries.keys()), header.metadata
+            tensors, runs = read_tensors(source, header, _roomy(device, header.data_size))
+        lora = parse(tensors, keys, name, metadata, config, all_finite(runs))
+        # A difference of two equal models is a LoRA that changes nothing.
+        if not tensors and not lora.recipe:
+            raise LoraError("it holds no tensors")
+        return lora
+
+
+def _weights_in(folder: Path) -> Path:
+    for name in (f"{peft.WEIGHTS}.safetensors", f"{peft.WEIGHTS}.bin"):
+        if (folder / name).exists():
+            return folder / name
+    raise LoraError(f"it is a folder with no {peft.WEIGHTS}.safetensors or {peft.WEIGHTS}.bin")
+
+
+def _roomy(device: torch.device | str | None, size: int) -> torch.device:
+    device = torch.device(device or _CPU)
+    if device.type != "cuda":
+        return _CPU
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return device if 3 * size <= torch.cuda.mem_get_info(device)[0] + cached else _CPU

@@ -1,0 +1,93 @@
+"""A saved file's metadata: the input's, with what describes the tensors made true."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from ..layers import LowRank
+from ..names.stems import PEFT_PREFIX, split_prefix
+from ..spelling import Key
+from ..value import Lora
+from . import peft
+from .kinds import alpha_rank
+
+RECIPE_FIELD = "lora_spectra_recipe"
+# With the scale in the factors, every layer's alpha is its rank.
+RANK_FIELDS = (
+    *("ss_network_dim", "ss_network_alpha", "network_dim", "network_alpha"),
+    *("lora_rank", "lora_alpha", "rank", "alpha"),
+)
+NETWORK_ARGUMENTS = "ss_network_args"
+_BLOCK_RANKS = ("block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas")
+
+
+def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
+    """For a LoRA whose scales are 1 and whose every layer has its key. Hashes are the writer's."""
+    metadata = {"format": "pt", **lora.metadata}
+    ranks = {name: alpha_rank(layer) for name, layer in lora.layers.items()}
+    windows = {name for name, layer in lora.layers.items() if max(layer.kernel, default=1) > 1}
+    arguments = _object(metadata.get(NETWORK_ARGUMENTS))
+    apart = windows if "conv_dim" in arguments else set()
+    rank = _one_rank([rank for name, rank in ranks.items() if name not in apart])
+    metadata |= {field: rank for field in RANK_FIELDS if field in metadata and rank}
+
+    changed = {key: value for key, value in arguments.items() if key not in _BLOCK_RANKS}
+    if window_rank := _one_rank([ranks[name] for name in apart]):
+        changed |= {"conv_dim": window_rank, "conv_alpha": window_rank}
+    plain = all(isinstance(layer, LowRank) for layer in lora.layers.values())
+    if plain and changed.get("algo") in ("loha", "lokr", "full"):
+        changed["algo"] = "locon"
+    if changed != arguments:
+        metadata[NETWORK_ARGUMENTS] = json.dumps(changed, ensure_ascii=False)
+
+    metadata.pop(peft.HEADER_FIELD, None)
+    if folder or peft.HEADER_FIELD in lora.metadata or len(set(ranks.values())) > 1:
+        metadata |= _adapter_field(lora)
+    if lora.recipe:
+        metadata[RECIPE_FIELD] = recipe_text(lora)
+    return metadata
+
+
+def recipe_text(lora: Lora) -> str:
+    return json.dumps([dict(step) for step in lora.recipe], separators=(",", ":"))
+
+
+def adapter_module(key: Key) -> tuple[str, str] | None:
+    """The component and the module of a layer that PEFT would load with no alpha of its own."""
+    if key.alpha:
+        return None
+    if key.stem.startswith(PEFT_PREFIX):
+        return "", key.stem.removeprefix(PEFT_PREFIX)
+    component, module = peft.split_component(key.stem)
+    if ".processor.to_" in module:
+        module = split_prefix(module)[1]
+    return (component, module) if component else None
+
+
+def _adapter_field(lora: Lora) -> dict[str, str]:
+    """Left to guess, diffusers gives layers of several ranks one alpha, and so several scales."""
+    ranks: dict[str, dict[str, int]] = {}
+    doras = set()
+    for name, layer in lora.layers.items():
+        if isinstance(layer, LowRank) and (place := adapter_module(lora.spelling.keys[name])):
+            ranks.setdefault(place[0], {})[place[1]] = layer.rank
+            if layer.magnitude is not None:
+                doras.add(place[0])
+    fields = {
+        f"{component}.{field}".lstrip("."): value
+        for component, modules in ranks.items()
+        for field, value in peft.unit_scale_config(modules, False).items()
+    }
+    return {peft.HEADER_FIELD: json.dumps(fields, separators=(",", ":"))} if fields else {}
+
+
+def _one_rank(ranks: Sequence[int | None]) -> str:
+    found = set(filter(None, ranks))
+    return "Dynamic" if len(found) > 1 else "".join(map(str, found))
+
+
+def _object(text: str | None) -> Mapping[str, object]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}

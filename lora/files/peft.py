@@ -1,0 +1,160 @@
+"""The scale that PEFT and diffusers state outside the tensors."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import LoraError
+from . import limits
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model"
+HEADER_FIELD = "lora_adapter_metadata"
+
+_KINDS = ("LORA", "LOHA", "LOKR")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga")
+_NOT_ADDITIVE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_qalora")
+_LITERAL = re.compile(r"\^?(?:[\w-]|\\?\.)+")
+_COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?)\.(.+)")
+
+
+class Scales:
+    """One PEFT configuration."""
+
+    def __init__(self, config: Mapping[str, Any], origin: str) -> None:
+        self._origin = origin
+        kind = str(config.get("peft_type") or "LORA").upper().removeprefix("PEFTTYPE.")
+        if kind not in _KINDS:
+            raise LoraError(f"{origin} makes it {kind}, which is no LoRA, LoHa or LoKr")
+        start = str(config.get("init_lora_weights"))
+        if start.lower().startswith(_CHANGE_THE_BASE):
+            raise LoraError(
+                f"{origin} says that it was trained with {start}, on changed base weights: save "
+                "it from PEFT with path_initial_model_for_weight_conversion"
+            )
+        for option in _NOT_ADDITIVE:
+            if config.get(option):
+                raise LoraError(f"{origin} sets {option}, so it is no plain change to weights")
+        alpha = "lora_alpha" if kind == "LORA" else "alpha"
+        self._alphas = _ByModule(config, alpha, "alpha_pattern", origin)
+        self._ranks = _ByModule(config, "r", "rank_pattern", origin)
+        if self._alphas.default is None:
+            raise LoraError(f"{origin} has no {alpha}, so the scale is not known")
+        self._root = config.get("use_rslora") or False
+        if not isinstance(self._root, bool):
+            raise LoraError(f"in {origin}, use_rslora is {self._root!r}, not true or false")
+
+    def scale(self, module: str, rank: int | None) -> float:
+        """`rank` is that of the tensors, if they show one."""
+        stated = self._ranks.get(module)
+        if rank is not None and stated is not None and rank != stated:
+            raise LoraError(
+                f"its rank is {rank} where {self._origin} says {stated:g}, so that does not "
+                "belong to these weights"
+            )
+        divisor = rank or stated
+        if not divisor or divisor < 0:
+            raise LoraError(f"{self._origin} gives it no rank")
+        return (self._alphas.get(module) or 0.0) / (math.sqrt(divisor) if self._root else divisor)
+
+
+class _ByModule:
+    """A number, and patterns for the ends of the paths that have another. The first one wins."""
+
+    def __init__(self, config: Mapping[str, Any], field: str, patterns: str, origin: str) -> None:
+        def number(value: Any, name: str) -> float:
+            if type(value) not in (int, float) or not abs(value) < 1e30:
+                raise LoraError(f"in {origin}, {name} is {value!r}, not a finite number")
+            return float(value)
+
+        self.default = None if config.get(field) is None else number(config[field], field)
+        table = config.get(patterns) or {}
+        if not isinstance(table, dict):
+            raise LoraError(f"in {origin}, {patterns} is no table of names and numbers")
+        self._literals: dict[str, tuple[int, float]] = {}
+        self._patterns = []
+        for order, (key, value) in enumerate(table.items()):
+            found = order, number(value, f"{patterns}[{key!r}]")
+            if _LITERAL.fullmatch(key):
+                self._literals.setdefault(key.replace("\\", ""), found)
+            else:
+                self._patterns.append((_compile(key, origin), found))
+
+    def get(self, module: str) -> float | None:
+        if not self._literals and not self._patterns:
+            return self.default
+        steps = module.split(".")
+        ends = [f"^{module}", *(".".join(steps[n:]) for n in range(len(steps)))]
+        found = [self._literals[end] for end in ends if end in self._literals]
+        found += [value for pattern, value in self._patterns if pattern.match(module)]
+        return min(found)[1] if found else self.default
+
+
+def _compile(key: str, origin: str) -> re.Pattern[str]:
+    # Repeated groups and long runs of repeats can take a matcher hours.
+    if re.search(r"\)[*+{]", key) or len(re.findall(r"[*+{]", key)) > 4 or key.count("?") > 12:
+        raise LoraError(f"in {origin}, the pattern {key!r} is too intricate")
+    try:
+        return re.compile(rf"(.*\.)?({key})$")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise LoraError(f"in {origin}, {key!r} is no valid pattern") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > limits.CONFIG_BYTES:
+        raise LoraError(f"{CONFIG} is over the limit of {limits.CONFIG_BYTES:,} bytes")
+    return _parse(path.read_bytes(), CONFIG)
+
+
+def header_configs(text: str) -> dict[str, dict[str, Any]]:
+    """diffusers' configurations by the prefix of their keys; "" is that of a lone model's."""
+    configs: dict[str, dict[str, Any]] = {}
+    for key, value in _parse(text, HEADER_FIELD).items():
+        component, field = split_component(key)
+        configs.setdefault(component, {})[field] = value
+    return configs
+
+
+def split_component(key: str) -> tuple[str, str]:
+    match = _COMPONENT.fullmatch(key)
+    return (match[1], match[2]) if match else ("", key)
+
+
+def unit_scale_config(ranks: Mapping[str, int], use_dora: bool) -> dict[str, Any]:
+    """The fields that give each of these modules its rank and a scale of 1."""
+    usual = Counter(ranks.values()).most_common(1)[0][0] if ranks else 1
+    others = {module: rank for module, rank in ranks.items() if rank != usual}
+    # PEFT matches a pattern to the end of a path, so one that ends another needs its start fixed.
+    ends = {module.split(".", n)[-1] for module in ranks for n in range(1, module.count(".") + 1)}
+    others = {f"^{module}" if module in ends else module: rank for module, rank in others.items()}
+    return {
+        "peft_type": "LORA",
+        "r": usual,
+        "lora_alpha": usual,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "target_modules": list(ranks),
+        "use_rslora": False,
+        "use_dora": use_dora,
+    }
+
+
+def _parse(text: str | bytes, origin: str) -> dict[str, Any]:
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        for key, value in pairs:
+            if fields[key] is not value and fields[key] != value:
+                raise ValueError(f"it gives {key} two values")
+        return fields
+
+    try:
+        config = json.loads(text, object_pairs_hook=unambiguous)
+    except (ValueError, RecursionError) as error:
+        raise LoraError(f"{origin} is no valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise LoraError(f"{origin} is no JSON object")
+    return config

@@ -1,0 +1,77 @@
+"""Reading torch's own files (.pt, .bin, .ckpt), without ever running their code."""
+
+import os
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import LoraError
+from . import limits
+from .header import check_count
+
+_WRAPPERS = ("state_dict", "module", "model", "weight")
+_SMALL = 2**26  # an expansion to less than this does no harm
+
+
+def read_pickle(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Its tensors, and its plain values as metadata. `mapped` leaves the data on the disk."""
+    allowed = max(_SMALL, limits.PICKLE_EXPANSION * os.stat(path).st_size)
+    too_large = LoraError(f"it expands to over {limits.PICKLE_EXPANSION} times its size")
+    try:
+        with path.open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            zipped = file.read(2) == b"PK"
+            if zipped and sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > allowed:
+                raise too_large
+            file.seek(0)
+            mapped = mapped and zipped
+            value = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
+    except LoraError:
+        raise
+    except Exception as error:  # damage shows as almost any exception of the unpickler
+        raise LoraError(_failure(error)) from error
+    tensors, metadata = _contents(value)
+    check_count(len(tensors))
+    if sum(tensor.nbytes for tensor in tensors.values()) > allowed:
+        raise too_large
+    return tensors, metadata
+
+
+def _failure(error: Exception) -> str:
+    call = re.search(r"GLOBAL ([\w.]+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and call:
+        return f"it is a pickle that wants to run code ({call[1]}), and was not loaded"
+    return "it is a damaged or cut-off torch file, or an archive of something else"
+
+
+def _contents(value: object) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if isinstance(value, list | tuple | Tensor):
+        raise LoraError("it holds tensors with no names, so nothing says which layers they change")
+    if not isinstance(value, Mapping):
+        raise LoraError("it holds no tensors")
+    metadata = {
+        str(key): str(item) for key, item in value.items() if isinstance(item, str | int | float)
+    }
+    for wrapper in _WRAPPERS:
+        if isinstance(value.get(wrapper), Mapping):
+            # What a trainer keeps beside the weights, such as its optimiser, is no part of them.
+            value = value[wrapper]
+            break
+    tensors = {}
+    for key, item in value.items():
+        if isinstance(item, Tensor) and isinstance(key, str):
+            if item.layout != torch.strided or item.is_meta or item.is_quantized or item.is_nested:
+                raise LoraError(f"{key} is not a plain tensor")
+            tensors[key] = item.detach()
+        elif isinstance(item, int | float) and str(key).endswith(".alpha"):
+            tensors[key] = torch.tensor(float(item))
+            metadata.pop(key, None)
+        elif item is not None and not isinstance(item, str | int | float):
+            raise LoraError(f"its entry {key} is no named tensor")
+    return tensors, metadata

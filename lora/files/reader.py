@@ -1,0 +1,99 @@
+"""Reading a safetensors file's tensors into one buffer, which owes nothing to the file after."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import LoraError
+from .header import Entry, Header
+
+_CHUNK = 2**23
+_THREADS = 8
+
+
+class Source:
+    """A file as it was when its header was read."""
+
+    def __init__(self, path: Path, status: os.stat_result) -> None:
+        self.path, self._identity = path, _identity(status)
+
+    def read(self, offset: int, size: int, device: torch.device) -> Tensor:
+        """These bytes, padded to a multiple of 8. Threads fetch them, a chunk each."""
+        padded = size + -size % 8
+        if device.type == "cuda":
+            buffer = torch.empty(padded, dtype=torch.uint8, device=device)
+            stream = torch.cuda.current_stream(device)
+        else:
+            # numpy asks the system for huge pages, which are several times quicker to fill.
+            array = np.empty(padded, np.uint8)
+            buffer = torch.from_numpy(array) if size else torch.empty(0, dtype=torch.uint8)
+
+        def fetch(start: int) -> None:
+            stop = min(start + _CHUNK, size)
+            if device.type != "cuda":
+                self._fill(array[start:stop], offset + start)
+                return
+            with torch.inference_mode(), torch.cuda.stream(stream):
+                # torch recycles a pinned block as soon as the copy from it is done.
+                staged = torch.empty(_CHUNK, dtype=torch.uint8, pin_memory=True)[: stop - start]
+                self._fill(staged.numpy(), offset + start)
+                buffer[start:stop].copy_(staged, non_blocking=True)
+
+        starts = range(0, size, _CHUNK)
+        if len(starts) == 1:
+            fetch(0)
+        else:
+            with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+                list(pool.map(fetch, starts))
+        return buffer.to(device)
+
+    def _fill(self, target: Any, offset: int) -> None:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(target)
+            if count != len(target) or _identity(os.fstat(file.fileno())) != self._identity:
+                raise LoraError("it changed while it was being read", file=self.path.name)
+
+
+def read_tensors(
+    source: Source, header: Header, device: torch.device
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The tensors, and the same values as a few flat runs, for checks that look at them all."""
+    buffer = source.read(header.size, header.data_size, device)
+    tensors: dict[str, Tensor] = {}
+    runs = []
+    for dtype, group in groupby(header.entries.items(), lambda item: item[1].dtype):
+        entries = list(group)
+        first, last = entries[0][1].start, entries[-1][1].stop
+        run = typed(buffer, Entry(first, last, dtype, (-1,)))
+        runs.append(run)
+        size, view = dtype.itemsize, run.as_strided
+        origin = run.storage_offset() - first // size
+        for key, (start, _, _, shape) in entries:
+            tensors[key] = view(shape, _strides(shape), origin + start // size)
+    return tensors, runs
+
+
+def typed(buffer: Tensor, entry: Entry) -> Tensor:
+    """The entry's bytes of a buffer as its tensor."""
+    if entry.start == entry.stop:
+        return buffer.new_empty([max(n, 0) for n in entry.shape], dtype=entry.dtype)
+    data = buffer[entry.start : entry.stop]
+    aligned = data.clone() if entry.start % entry.dtype.itemsize else data
+    return aligned.view(entry.dtype).view(entry.shape)
+
+
+@lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

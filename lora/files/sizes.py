@@ -1,0 +1,126 @@
+"""How many bytes a LoRA's file will have, at any choice of ranks."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ..conversion import layer_key, single_keys, target_spelling
+from ..layers import Layer, LowRank, factors
+from ..names import fusion
+from ..names.family import Shape
+from ..names.stems import family_of
+from ..spelling import UP_DOWN, Key, Spelling
+from ..value import Lora
+from . import peft
+from .encoding import alpha_dtype
+from .header import CODES, encode_header, encode_json
+from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, RECIPE_FIELD, adapter_module, recipe_text
+from .rounding import vector_dtype
+from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
+
+_NEXT_STEPS = 384  # of the recipe: the cut that is being planned, and the save
+_ADAPTER_FIELDS = 300  # of one component's lora_adapter_metadata, less its modules
+_ENTRY = len(',:{"dtype":"","shape":[],"data_offsets":[,]}')
+
+
+class SizeModel(NamedTuple):
+    """A file has at most `fixed`, plus `overhead + rank × per_component` for each layer it keeps."""
+
+    fixed: int
+    overhead: dict[str, int]
+    per_component: dict[str, int]
+    as_it_is: dict[str, int]  # all the bytes of a layer that is no LowRank, if it keeps its kind
+
+
+def size_model(
+    lora: Lora, *, dtype: torch.dtype | None = None, dialect: str | None = None
+) -> SizeModel:
+    """For the LoRA's layers written as LowRank, each at its present rank at most."""
+    target = target_spelling(lora, dialect)
+    singles = {name: (x, vector_dtype(lora, dtype)) for name, x in lora.vectors.items()}
+    singles |= {name: (x, x.dtype) for name, x in lora.carried.items()}
+    dtype = dtype or lora.dtype
+    written = {name: _written(lora, name, target) for name in lora.layers}
+    per_component = {
+        name: sum(sum(shape) for _, shape in parts) * dtype.itemsize
+        for name, parts in written.items()
+    }
+    fixed = sum(tensor.numel() * kind.itemsize for tensor, kind in singles.values())
+    # Every offset in the header has at most as many digits as the largest file that can result.
+    largest = fixed + sum(
+        (per_component[name] + 4 * _magnitudes(x)) * x.rank + 4 for name, x in lora.layers.items()
+    )
+    offsets = 2 * len(str(largest))
+
+    def entry(key_size: int, kind: torch.dtype, shape: tuple[int, ...]) -> int:
+        return key_size + _ENTRY + len(CODES[kind]) + offsets + len(repr(shape)) - len(shape) - 1
+
+    overhead, as_it_is, components = {}, {}, set()
+    for name, layer in lora.layers.items():
+        rank, kernel, size = layer.rank, layer.kernel, 0
+        for key, (out, inputs) in written[name]:
+            stem = len(key.stem) + 2 if _is_plain(key.stem) else len(encode_json(key.stem))
+            # Fusing adds up the ranks of up to four layers.
+            shown = rank if name in target.keys else 10 * rank
+            size += entry(stem + len(key.pair.up), dtype, (out, shown, *[1] * len(kernel)))
+            size += entry(stem + len(key.pair.down), dtype, (shown, inputs, *kernel))
+            if key.alpha:
+                kind = dtype if shown < 256 and alpha_dtype(255, dtype) == dtype else torch.float32
+                size += entry(stem + len(".alpha"), kind, (1,)) + kind.itemsize
+            elif place := adapter_module(key):
+                components.add(place[0])
+                size += 3 * (stem - len(place[0]) + 3) + 2 * (len(str(shown)) + 1)
+            if layer.magnitude is not None:
+                size += entry(stem + len(".dora_scale"), torch.bfloat16, (*layer.magnitude.shape,))
+        size += 0 if layer.magnitude is None else layer.magnitude.nbytes
+        overhead[name] = size
+        if not isinstance(layer, LowRank):
+            parts = len(written[name])
+            each = entry(stem + len(UP_DOWN.down), dtype, (*layer.shape, *kernel, 1))
+            sizes = [factor.numel() * dtype.itemsize + each for factor in factors(layer)]
+            as_it_is[name] = size + sum(sizes) * (4 if ":" in name else parts)
+
+    for name, key in single_keys(lora, target).items():
+        tensor, kind = singles[name]
+        fixed += entry(len(encode_json(key.stem + key.ending)), kind, (*tensor.shape, 1))
+    fixed += _metadata_size(lora) + _ADAPTER_FIELDS * len(components)
+    return SizeModel(fixed, overhead, per_component, as_it_is)
+
+
+def _written(lora: Lora, name: str, target: Spelling) -> list[tuple[Key, Shape]]:
+    """The layers of the file that this one becomes, or becomes a part of."""
+    layer, family = lora.layers[name], family_of(target)
+    if name in target.keys:
+        return [(target.keys[name], layer.shape)]
+    shapes = {name: layer.shape}
+    if family and name in family.paths:
+        if target.style.diffusers:
+            pieces = fusion.pieces_of(name, layer.shape, family).items()
+            parts = {piece: sum(b - a for a, b in spans) for piece, spans in pieces}
+            shapes = {piece: (rows, layer.shape[1]) for piece, rows in parts.items()} or shapes
+        elif ":" in name:
+            height = fusion.fused_height(name, layer.shape, family)
+            shapes = {name: (height or layer.shape[0], layer.shape[1])}
+    return [(layer_key(lora, part, target), shape) for part, shape in shapes.items()]
+
+
+def _metadata_size(lora: Lora) -> int:
+    longest = {field: "Dynamic" for field in RANK_FIELDS}
+    longest |= {field: "0" * 66 for field in (*HASH_FIELDS, LEGACY_HASH_FIELD)}
+    metadata = {"format": "pt", **lora.metadata, RECIPE_FIELD: recipe_text(lora)}
+    metadata.pop(peft.HEADER_FIELD, None)
+    for field in longest.keys() & metadata.keys():
+        metadata[field] = max(metadata[field], longest[field], key=len)
+    # Written anew, the arguments may gain a space after each separator, and a longer rank or two.
+    arguments = metadata.get(NETWORK_ARGUMENTS, "")
+    growth = arguments.count(",") + arguments.count(":") + 48 * bool(arguments)
+    return len(encode_header({}, metadata)) + growth + _NEXT_STEPS
+
+
+def _magnitudes(layer: Layer) -> int:
+    return 0 if layer.magnitude is None else math.prod(layer.magnitude.shape)
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable() and '"' not in text and "\\" not in text

@@ -1,0 +1,36 @@
+"""Writing to a terminal: messages, tables and a progress bar."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+def plain(text: object) -> str:
+    """Names come from files, so their control characters are shown and not obeyed."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def complain(message: object) -> None:
+    print(f"lora-spectra: {plain(message)}", file=sys.stderr)
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """The first column to the left, the others to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """On standard error, if that is a terminal."""
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(desc=plain(label), disable=None, leave=False, bar_format=layout) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show

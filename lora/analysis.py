@@ -1,0 +1,128 @@
+"""What a LoRA holds: each layer's spectrum, and what follows from it."""
+
+from contextlib import suppress
+from typing import cast
+
+import numpy as np
+
+from .blocks import Blocks
+from .budgets import Budget
+from .channels import dominant_channels
+from .devices import Device
+from .engine import Job, Progress
+from .errors import LoraError
+from .files import dtype_name
+from .kronecker import load_parts, products
+from .layers import Kronecker
+from .limits import Floats, Limits, losses
+from .names import place
+from .reports import Channel, InspectedBlock, InspectedLayer, InspectReport, SizePoint, Summary
+from .resizing import drafted
+from .value import Lora
+
+_SUGGESTED_ERROR = 0.05
+_WORTH_SAVING = 0.9
+
+
+def inspect(
+    lora: Lora, *, device: Device = None, backend: str = "auto", progress: Progress = None
+) -> InspectReport:
+    """The singular values of every layer, with figures by layer, by block and for the file."""
+    job = Job([lora], device, backend, progress)
+    spectra, channels = job.run(lambda: _measure(job))
+    figures, ranks = _figures(spectra), job.ranks[0]
+    counts = np.minimum(ranks, job.shapes.min(1))
+    layers: list[InspectedLayer] = [
+        {
+            "name": name,
+            "shape": job.shapes[row].tolist(),
+            "rank": int(ranks[row]),
+            "block": place(name)[0],
+            "kind": place(name)[1],
+            **_summary(figures[row : row + 1]),
+            "singular_values": spectra[row, : counts[row]].tolist(),
+            "dominant_channels": channels[row],
+        }
+        for row, name in enumerate(job.names)
+    ]
+    whole, index = _summary(figures), Blocks(job.names)
+    blocks: list[InspectedBlock] = []
+    for number, name in enumerate(index.names):
+        rows = np.flatnonzero(index.index == number)
+        summary = _summary(figures[rows])
+        share = (summary["norm"] / whole["norm"]) ** 2 if whole["norm"] else 0.0
+        rank = int(ranks[rows].max())
+        blocks.append(
+            {"name": name, "layer_count": len(rows), "rank": rank, "share": share, **summary}
+        )
+
+    budget, report = Budget(drafted(lora), spectra), job.report("inspect")
+    if any(layer.magnitude is not None for layer in lora.layers.values()):
+        report["notes"].append(
+            "It is a DoRA: the figures are of its factors, without the magnitudes."
+        )
+    return {
+        **report,
+        **whole,
+        "dtype": dtype_name(lora.dtype),
+        "rank": int(ranks.max(initial=0)),
+        "bytes": budget.uncut_bytes(),
+        "layers": layers,
+        "blocks": blocks,
+        "size_curve": budget.size_curve(),
+        "rank_curve": budget.rank_curve(),
+        "suggestion": _suggestion(budget) if whole["norm"] else None,
+    }
+
+
+def _measure(job: Job) -> tuple[Floats, list[list[Channel]]]:
+    batches = job.batches()
+    spectra = np.zeros((len(job.names), max((batch.width for batch in batches), default=1)))
+    channels: list[list[Channel]] = [[] for _ in job.names]
+    for batch in batches:
+        first = batch.layers[0][0]
+        if isinstance(first, Kronecker):
+            parts = list(load_parts(job, first))
+            s, _ = products(parts[0].spectrum(), parts[1].spectrum(), first.rank)
+        else:
+            parts = job.parts(batch)
+            s = parts[0].spectrum()
+        spectra[batch.rows, : s.shape[1]] = job.values(batch, s)
+        for row, found in zip(batch.rows, dominant_channels(batch.layers[0], parts), strict=True):
+            channels[row] = found
+        job.advance(len(batch.rows))
+    return spectra, channels
+
+
+def _figures(spectra: Floats) -> Floats:
+    """A row for each layer, with the fields of `Summary` in their order."""
+    lost, live = losses(spectra), spectra[:, 0] > 0
+    figures = np.zeros((len(spectra), len(Summary.__annotations__)))
+    lost, spectra = lost[live], spectra[live]
+    shares = spectra / spectra.sum(1, keepdims=True)
+    entropy = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(1)
+    figures[live] = np.column_stack(
+        [
+            np.sqrt(lost[:, 0]),
+            lost[:, 0] / spectra[:, 0] ** 2,
+            np.exp(entropy),
+            *(Limits(energy=energy).ranks(lost) for energy in (0.9, 0.95, 0.99)),
+        ]
+    )
+    return figures
+
+
+def _summary(figures: Floats) -> Summary:
+    """Layers that are all zero have no ranks to speak of, and count in no mean."""
+    norms = figures[:, 0]
+    means = figures[:, 1:].sum(0) / max(1, np.count_nonzero(norms))
+    values = [float(np.sqrt(norms @ norms)), *means.tolist()]
+    return cast(Summary, dict(zip(Summary.__annotations__, values, strict=True)))
+
+
+def _suggestion(budget: Budget) -> SizePoint | None:
+    with suppress(LoraError):  # an 8-bit dtype rounds by more than that
+        plan = budget.plan(Limits(max_error=_SUGGESTED_ERROR))
+        if plan.bytes <= _WORTH_SAVING * budget.uncut_bytes():
+            return plan.point()
+    return None

@@ -1,0 +1,156 @@
+"""Merging any number of LoRAs into one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import PurePath
+
+import numpy as np
+import torch
+
+from .cutting import Cut, Form, decompose_alone
+from .devices import Device
+from .engine import Batch, Job, Progress
+from .errors import LoraError
+from .extras import merge_carried, merge_metadata, merge_vectors
+from .limits import Limits, relative
+from .methods import METHODS, Inputs, Merged
+from .names import common_form
+from .relations import RELATED
+from .reports import CutReport, MergeReport
+from .value import Lora
+from .weighting import refuse_dora
+
+
+def merge(
+    loras: Sequence[Lora],
+    weights: Sequence[float] | None = None,
+    *,
+    method: str = "sum",
+    density: float = 0.2,
+    rank: int | None = None,
+    energy: float | None = None,
+    max_error: float | None = None,
+    size_mb: float | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
+) -> tuple[Lora, MergeReport]:
+    """Merge by `sum`, `procrustes`, `tsv` or `ties`, then cut to any limit as `resize` does.
+
+    Weights are 1 each unless given. `density` is the share of entries that `ties` keeps.
+    """
+    limits = Limits(rank, energy, max_error, size_mb)
+    weights = [1.0] * len(loras) if weights is None else [float(w) for w in weights]
+    _check(loras, weights, method, density)
+    chosen, names = METHODS[method], [lora.name for lora in loras]
+    forms = common_form(loras, fuse=not chosen.linear)
+    used = [x for x, weight in zip(forms, weights, strict=True) if weight]
+    strengths = [weight for weight in weights if weight]
+    for lora in used:
+        refuse_dora(lora, "merged")
+
+    job = Job(used, device, backend, progress)
+    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
+    draft = replace(
+        forms[0],
+        layers=job.layers,
+        vectors=merge_vectors(used, strengths, chosen.averages),
+        carried=merge_carried(used),
+        metadata=merge_metadata(used),
+        name=" + ".join(PurePath(name).stem for name in names),
+        notes=(),
+        recipe=(
+            *(earlier for lora in used for earlier in lora.recipe),
+            {**step, **({"density": density} if method == "ties" else {})},
+        ),
+    )
+    spread = _Spread(len(used))
+
+    def alone(batch: Batch) -> float:
+        return 1.0 if chosen.averages else strengths[batch.inputs[0]]
+
+    def decompose(batch: Batch) -> Form:
+        if len(batch.inputs) == 1:
+            return decompose_alone(job, batch, alone(batch))
+        own = [strengths[i] for i in batch.inputs]
+        merged = chosen.merge(Inputs(batch.backend, job.parts(batch), own, batch.width, density))
+        spread.add(batch, merged)
+        return merged.factors.decompose()
+
+    def work() -> tuple[Lora, CutReport]:
+        batches = job.batches(joined=True, same_input_size=chosen.same_input_size)
+        spread.clear()
+        layers = dict(job.layers)
+        for batch in (b for b in batches if len(b.inputs) == 1 and not b.plain):
+            for row, layer in zip(batch.rows, batch.layers[0], strict=True):
+                layers[job.names[row]] = replace(layer, scale=layer.scale * alone(batch))
+        cut = Cut(job, batches, decompose, replace(draft, layers=layers), limits, dtype)
+        return cut.result("merge")
+
+    result, report = job.run(work)
+    report["inputs"] = names
+    report["warnings"] += spread.warnings(used)
+    if result.carried:
+        report["notes"].append(
+            f"{len(result.carried)} tensors are no additive change, and were kept without a weight."
+        )
+    distance = spread.distance(report) if chosen.averages else None
+    return result, {**report, "method": method, "weights": weights, "distance": distance}
+
+
+def _check(loras: Sequence[Lora], weights: list[float], method: str, density: float) -> None:
+    if method not in METHODS:
+        raise LoraError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if len(weights) != len(loras):
+        raise LoraError(f"there are {len(loras)} LoRAs but {len(weights)} weights")
+    if not 0 < density <= 1:
+        raise LoraError(f"density must be above 0 and at most 1, not {density}")
+    for lora, weight in zip(loras, weights, strict=True):
+        if not math.isfinite(weight):
+            raise LoraError(f"its weight is {weight}, which is not finite", file=lora.name)
+        if weight < 0 and not METHODS[method].linear:
+            cause = f"{method} cannot take the negative weight {weight:g}: subtract with sum"
+            raise LoraError(cause, file=lora.name)
+    if not any(weights):
+        raise LoraError("there is nothing to merge: no LoRA has a weight other than 0")
+
+
+class _Spread:
+    """How far apart the inputs of a mean are, over the layers that they share."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.clear()
+
+    def clear(self) -> None:
+        self._rows: set[int] = set()
+        self._inner, self._energy = np.zeros((2, self._count, self._count))
+        self._miss = np.zeros(2)
+
+    def add(self, batch: Batch, merged: Merged) -> None:
+        if merged.inner is None or merged.miss is None or batch.rows[0] in self._rows:
+            return
+        self._rows.update(batch.rows.tolist())
+        inner, pairs = (
+            merged.inner.cpu().double().sum(0).numpy(),
+            np.ix_(batch.inputs, batch.inputs),
+        )
+        self._inner[pairs] += inner
+        self._energy[pairs] += inner.diagonal()[:, None]
+        self._miss += merged.miss.cpu().double().sum(0).numpy()
+
+    def distance(self, report: CutReport) -> float:
+        passed = (x["norm"] ** 2 for row, x in enumerate(report["layers"]) if row not in self._rows)
+        return float(relative(max(self._miss[0], 0), self._miss[1] + sum(passed)))
+
+    def warnings(self, loras: Sequence[Lora]) -> list[str]:
+        lengths = np.sqrt(self._energy * self._energy.T)
+        return [
+            f"{loras[i].name} and {loras[j].name} look unrelated (cosine {cosine:.3f}). "
+            "procrustes is for runs of one concept: use sum or tsv for different ones."
+            for i, j in combinations(range(self._count), 2)
+            if lengths[i, j] and (cosine := self._inner[i, j] / lengths[i, j]) < RELATED
+        ]

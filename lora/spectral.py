@@ -1,0 +1,71 @@
+"""The spectral form ΔW = U · diag(s) · Vᵀ of a batch of layers, from their factors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.backend import Backend
+from ..kernels.ragged import Ragged
+from .limits import Ints
+
+
+@dataclass(frozen=True)
+class Factors:
+    """ΔW[i] = up[i] · diag(scale[i]) · down[i]ᵀ."""
+
+    backend: Backend
+    up: Ragged
+    down: Ragged
+    scale: Tensor  # (batch, 1) or (batch, width)
+
+    def weighted(self, weight: float) -> "Factors":
+        return self if weight == 1 else replace(self, scale=self.scale * weight)
+
+    def spectrum(self) -> Tensor:
+        return self.backend.product_svdvals(self.up, self.down, self.scale)
+
+    def decompose(self) -> "Spectral":
+        svd = self.backend.product_svd(self.up, self.down, self.scale)
+        return Spectral(self.backend, self.up, self.down, *svd)
+
+
+@dataclass(frozen=True)
+class Spectral:
+    """U = up @ to_u and V = down @ to_v, formed only as far as they are needed."""
+
+    backend: Backend
+    up: Ragged
+    down: Ragged
+    s: Tensor  # (batch, width); null components have 0, and zero columns in U and V
+    to_u: Tensor
+    to_v: Tensor
+
+    def bases(self) -> tuple[Ragged, Ragged]:
+        """U and V."""
+        return self._sides(self.to_u, self.to_v, self.up.widths)
+
+    def balanced(self, ranks: Ints, turn: Tensor | None = None) -> tuple[Ragged, Ragged]:
+        """The first columns of U√s and V√s, or of both times the rotation `turn`."""
+        root = self.s.sqrt()[:, None, :]
+        to_u, to_v = self.to_u * root, self.to_v * root
+        if turn is not None:
+            to_u, to_v = self.backend.matmul(to_u, turn), self.backend.matmul(to_v, turn)
+        return self._sides(to_u, to_v, ranks)
+
+    def _sides(self, to_u: Tensor, to_v: Tensor, widths: Ints) -> tuple[Ragged, Ragged]:
+        multiply = self.backend.multiply
+        return multiply(self.up, to_u, widths), multiply(self.down, to_v, widths)
+
+
+def crosses(backend: Backend, x: Sequence[Ragged], y: Sequence[Ragged]) -> tuple[Tensor, Tensor]:
+    """XᵀY on the output side and on the input side."""
+    return backend.cross(x[0], y[0]), backend.cross(x[1], y[1])
+
+
+def entry_sum(backend: Backend, a: Tensor) -> Tensor:
+    """The sum of each matrix's entries, as (batch,), in an order that no batch size changes."""
+    batch, rows, columns = a.shape
+    ones = torch.ones(batch, max(rows, columns), 1, device=a.device)
+    return backend.matmul(ones[:, :rows].mT, backend.matmul(a, ones[:, :columns]))[:, 0, 0]

@@ -6,6 +6,7 @@ float32 tensors of shape (batch, rows, columns) on the batch's device.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import ModuleType
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .dispatch import MOST_WIDTH, fused, uses_triton
 from .ragged import Ragged, Sizes
 from .reference import ragged as reference
+from .reference.matmul import with_float64
 
 BACKENDS = ("auto", "triton", "torch")
 # A component under this share of its product's size is rounding noise of the float32 factors.
@@ -55,7 +58,7 @@ class Backend:
     ) -> Ragged:
         """X[i] @ maps[i, :, :widths[i]], stored as `x` is, transposed or not."""
         kept = np.full(len(x), maps.shape[2]) if widths is None else np.asarray(widths, np.int64)
-        out = _like(x, kept, maps.shape[2], dtype)
+        out = x.like(kept, maps.shape[2], dtype)
         self._ops.multiply(x, maps, out)
         return out
 
@@ -63,7 +66,7 @@ class Backend:
         """[X[i] Y[i] …] side by side with no padding between. All are stored the same way."""
         dtypes = {part.dtype for part in parts}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        out = _like(parts[0], np.sum([part.widths for part in parts], axis=0), width, dtype)
+        out = parts[0].like(np.sum([part.widths for part in parts], axis=0), width, dtype)
         self._ops.join(parts, out)
         return out
 
@@ -73,15 +76,18 @@ class Backend:
 
     def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Thin (U, S, Vh) of small matrices; U and Vh are orthonormal whatever the rank."""
+        if a.shape[1] < a.shape[2]:
+            v, s, uh = self._ops.svd(a.mT)
+            return uh.mT, s, v.mT
         return self._ops.svd(a)
 
     def svdvals(self, a: Tensor) -> Tensor:
-        return self._ops.svdvals(a)
+        return self._ops.svdvals(a.mT if a.shape[1] < a.shape[2] else a)
 
     def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> Tensor:
         """The `s` of `product_svd`, in one pass over the factors."""
         core, noise, _, _ = self._core(left, right, scale)
-        return _without_noise(self.svdvals(core), noise)
+        return _without_noise(self.svdvals(core)[:, : left.width], noise)
 
     def product_svd(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductSVD:
         """The SVD of left[i] · diag(scale[i]) · right[i]ᵀ, which is never formed.
@@ -91,11 +97,12 @@ class Backend:
         core, noise, left_root, right_root = self._core(left, right, scale)
         p, s, qh = self.svd(core)
         s = _without_noise(s, noise)
+        p, s, qh = p[:, :, : left.width], s[:, : left.width], qh[:, : left.width]
         inverse = torch.where(s > 0, 1 / s, 0)[:, None, :]
         # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
         to_u = self.matmul(right_root, qh.mT) * scale[:, :, None] * inverse
         to_v = self.matmul(left_root, p) * inverse
-        signs = torch.where(self.matmul(self._ops.probe(left), to_u) < 0, -1.0, 1.0)
+        signs = torch.where(self.matmul(self.cross(_probe(left), left), to_u) < 0, -1.0, 1.0)
         return ProductSVD(s, to_u * signs, to_v * signs)
 
     def _core(
@@ -103,21 +110,32 @@ class Backend:
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         # A root F has F Fᵀ = XᵀX, so X = Q Fᵀ for an orthonormal Q, and F's rows are as long as
         # X's columns.
-        (left_root, left_norms), (right_root, right_norms) = map(self._ops.root, (left, right))
-        left_root = left_root * scale[:, :, None]
-        terms = (left_norms * scale.abs() * right_norms)[:, :, None]
-        noise = _NULL * self._ops.column_norms(terms)
+        left_root, right_root = self._ops.root(left) * scale[:, :, None], self._ops.root(right)
+        terms = _lengths(left_root) * _lengths(right_root)
+        noise = _NULL * _lengths(terms[:, None, :]).to(scale)
         return self.matmul(left_root.mT, right_root), noise, left_root, right_root
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    # In float64, where the order of summation, which varies with the batch, is lost in rounding.
+    return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
 
 
 def _without_noise(s: Tensor, noise: Tensor) -> Tensor:
     return torch.where(s <= noise, 0, s)
 
 
-def _like(x: Ragged, widths: Sizes, width: int, dtype: torch.dtype) -> Ragged:
-    return Ragged.empty(
-        x.heights, widths, width=width, transposed=x.transposed, dtype=dtype, device=x.device
-    )
+@lru_cache(maxsize=8)
+def _chirp(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A fixed vector that resembles no direction a layer would learn, and is exact in any dtype."""
+    squares = torch.arange(1, length + 1, dtype=torch.float64).square()
+    return (64 * squares.sin()).round().to(dtype).to(device)
+
+
+def _probe(x: Ragged) -> Ragged:
+    """For each matrix, as much of the chirp as it has rows."""
+    chirp = _chirp(1 << int(x.heights.max()).bit_length(), x.dtype, x.device)
+    return Ragged.prefixes(chirp, x.heights)
 
 
 def select_backend(device: torch.device, request: str = "auto", width: int = 1) -> Backend:
@@ -128,4 +146,6 @@ def select_backend(device: torch.device, request: str = "auto", width: int = 1) 
     """
     if request not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {request!r}")
+    if uses_triton(device, request) and width <= MOST_WIDTH:
+        return Backend("triton", fused("ragged"))
     return Backend("torch", reference)

@@ -1,6 +1,7 @@
 """A batch of tall matrices that differ in height and width."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 Sizes = NDArray[np.int64]
 
 _STORED = (torch.float16, torch.bfloat16, torch.float32)
-# Matrices that share a buffer start at multiples of this many elements, for wide loads.
-_ALIGNMENT = 8
+# Matrices that share a buffer start at multiples of this many elements: wide loads need that, and
+# a CPU's matrix product rounds differently at different alignments.
+_ALIGNMENT = 32
 
 
 class Ragged:
@@ -29,6 +31,9 @@ class Ragged:
     transposed: bool
     dtype: torch.dtype
     device: torch.device
+    # Only for matrices made by `empty`: the flat tensor that holds them, and where each starts.
+    buffer: Tensor
+    starts: Sizes
 
     def __init__(
         self, tensors: Sequence[Tensor], *, width: int | None = None, transposed: bool = False
@@ -57,22 +62,46 @@ class Ragged:
         """Uninitialised matrices in one buffer."""
         self = cls.__new__(cls)
         spans = -(-heights * widths // _ALIGNMENT) * _ALIGNMENT
-        self._starts = np.cumsum(spans) - spans
-        self._buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
-        self.addresses = self._buffer.data_ptr() + self._starts * dtype.itemsize
+        self.starts = np.cumsum(spans) - spans
+        self.buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
+        self.addresses = self.buffer.data_ptr() + self.starts * dtype.itemsize
         self.heights, self.widths, self.width = heights, widths, width
         self.transposed, self.dtype, self.device = transposed, dtype, device
         return self
 
-    _buffer: Tensor
-    _starts: Sizes
+    @classmethod
+    def prefixes(cls, vector: Tensor, heights: Sizes) -> "Ragged":
+        """Single columns: the first `heights[i]` entries of one vector."""
+        self = cls.__new__(cls)
+        self.heights, self.widths, self.width = heights, np.ones_like(heights), 1
+        self.starts, self.transposed = np.zeros_like(heights), True
+        return self.over(vector)
+
+    def like(self, widths: Sizes, width: int, dtype: torch.dtype) -> "Ragged":
+        """Uninitialised matrices of these heights, stored the same way on the same device."""
+        return Ragged.empty(
+            self.heights,
+            widths,
+            width=width,
+            transposed=self.transposed,
+            dtype=dtype,
+            device=self.device,
+        )
+
+    def over(self, buffer: Tensor) -> "Ragged":
+        """The matrices that lie in another flat tensor where these lie in their own `buffer`."""
+        other = copy(self)
+        vars(other).pop("tensors", None)
+        other.buffer, other.dtype, other.device = buffer, buffer.dtype, buffer.device
+        other.addresses = buffer.data_ptr() + self.starts * buffer.dtype.itemsize
+        return other
 
     @cached_property
     def tensors(self) -> list[Tensor]:
         """The matrices as they are stored."""
         rows, columns = self.stored_shape
-        view = self._buffer.as_strided
-        places = zip(rows.tolist(), columns.tolist(), self._starts.tolist(), strict=True)
+        view, starts = self.buffer.as_strided, self.starts + self.buffer.storage_offset()
+        places = zip(rows.tolist(), columns.tolist(), starts.tolist(), strict=True)
         return [view((m, n), (n, 1), start) for m, n, start in places]
 
     @property

@@ -1,67 +1,105 @@
-"""The operations of `Backend`, one matrix at a time: on a CPU, batching them gains nothing."""
+"""The operations of `Backend`, one matrix at a time, so that no result depends on the batch.
 
-from collections.abc import Sequence
+On a CPU, batching would gain nothing. On any device the small matrices are decomposed on the CPU,
+where that takes a fraction of the time.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..ragged import Ragged
+from .matmul import precise, with_float64
+
+_EPSILON = torch.finfo(torch.float64).eps
 
 
-def bucket(width):
+def bucket(width: int) -> int:
     return width
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    plain = a.is_cpu and torch.get_float32_matmul_precision() == "highest"
+    if plain and not torch.is_autocast_enabled("cpu"):
+        return a.float() @ b.to(torch.float32, copy=True)  # a copy is aligned in any batch
+    return (precise(a) @ precise(b)).float()
+
+
 def cross(x: Ragged, y: Ragged) -> Tensor:
-    out = torch.zeros(len(x), x.width, y.width, device=x.device)
+    out = torch.zeros(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     for slot, a, b in zip(out, x.tall(), y.tall(), strict=True):
-        slot[: a.shape[1], : b.shape[1]] = a.float().T @ b.float()
+        slot[: a.shape[1], : b.shape[1]] = _product(a.T, b)
     return out
 
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
-    for a, w, slot in zip(x.tall(), maps, out.tall(), strict=True):
-        slot.copy_(a.float() @ w[: a.shape[1], : slot.shape[1]].contiguous())
+    for a, right, slot in zip(x.tall(), maps, out.tall(), strict=True):
+        slot.copy_(_product(a, right[: a.shape[1], : slot.shape[1]]))
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
     for slot, *pieces in zip(out.tensors, *(part.tensors for part in parts), strict=True):
-        torch.cat(pieces, 0 if out.transposed else 1, out=slot)
+        torch.cat([piece.to(out.dtype) for piece in pieces], 0 if out.transposed else 1, out=slot)
 
 
-def matmul(a, b):
-    return (a.double() @ b.double()).float()
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    pairs = zip(a.cpu(), b.cpu(), strict=True)
+    return torch.stack([_product(x.clone(), y) for x, y in pairs]).to(a.device)
 
 
-def svd(a):
-    bad = ~a.isfinite().all(-1).all(-1)
-    u, s, vh = torch.linalg.svd(a.double().nan_to_num(0, 0, 0), full_matrices=False)
-    s[bad] = torch.nan
-    return u.float(), s.float(), vh.float()
+def _each(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """`function` of each matrix in float64; NaN for a matrix that is not finite."""
+    matrices = batch.cpu()
+    poison = (0 * matrices).sum((1, 2), keepdim=True)
+    results = [function(a.to(torch.float64, copy=True)).float() for a in matrices.nan_to_num(0, 0, 0)]
+    return torch.stack(results).add_(poison)
 
 
-def svdvals(a):
-    return svd(a)[1]
+def _packed_svd(a: Tensor) -> Tensor:
+    """U, S and Vh one above the other; in float64, a Gram matrix keeps float32's accuracy."""
+    squares, v = torch.linalg.eigh(a.T @ a)
+    s, v = squares.flip(0).clamp_min(0).sqrt(), v.flip(1)
+    if s[-1] > 1e-4 * s[0]:
+        u = a @ v / s
+    else:  # QR corrects the short columns and completes a null space
+        q, r = torch.linalg.qr(a @ v)
+        u = q * torch.where(r.diagonal() < 0, -1, 1)
+    return torch.cat([u, s[None], v.T])
 
 
-def column_norms(a):
-    return a.double().norm(dim=1).float()
+def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    u, s, vh = _each(_packed_svd, a).to(a.device).split([a.shape[1], 1, a.shape[2]], 1)
+    return u, s[:, 0], vh
 
 
-def probe(x):
-    out = torch.zeros(len(x), 1, x.width)
-    for slot, a in zip(out, x.tall(), strict=True):
-        slot[0, : a.shape[1]] = torch.arange(1, len(a) + 1).double().square().sin().float() @ a.float()
-    return out
+def svdvals(a: Tensor) -> Tensor:
+    def values(a: Tensor) -> Tensor:
+        return torch.linalg.eigvalsh(a.T @ a).flip(0).clamp_min(0).sqrt()[None]
+
+    return _each(values, a)[:, 0].to(a.device)
 
 
-def root(x):
-    g = torch.zeros(len(x), x.width, x.width, dtype=torch.float64)
-    for slot, a in zip(g, x.tall(), strict=True):
-        a = a.double()
+def _cholesky(gram: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    lift = 16 * _EPSILON
+    while failed:  # singular, or indefinite by rounding: lift the diagonal by rounding errors
+        empty = gram.diagonal() == 0
+        lifted = gram + torch.diag(lift * gram.diagonal() + empty)
+        factor, failed = torch.linalg.cholesky_ex(lifted)
+        factor[empty] = 0
+        lift *= 8
+    return factor
+
+
+def root(x: Ragged) -> Tensor:
+    """F with F Fᵀ = XᵀX, as accurate as a QR decomposition."""
+    device = with_float64(torch.empty(0, device=x.device)).device
+    grams = torch.zeros(len(x), x.width, x.width, dtype=torch.float64, device=device)
+    for slot, a in zip(grams, map(precise, x.tall()), strict=True):
         slot[: a.shape[1], : a.shape[1]] = a.T @ a
-    d = g.diagonal(dim1=1, dim2=2).sqrt()
-    inv = torch.where(d > 0, 1 / d, 0)
-    g = g * inv[:, None] * inv[:, :, None]
-    g.diagonal(dim1=1, dim2=2).fill_(1 + 1e-13)
-    return (d[:, :, None] * torch.linalg.cholesky_ex(g)[0]).float(), d.float()
+    # A matrix that is not finite has no factor: zero stands in for it.
+    grams = grams.cpu()
+    poison = (0 * grams.diagonal(dim1=1, dim2=2)).sum(1).float()[:, None, None]
+    grams[poison.flatten().isnan()] = 0
+    return torch.stack([_cholesky(gram).float() for gram in grams]).add_(poison).to(x.device)

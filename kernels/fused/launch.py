@@ -1,0 +1,42 @@
+"""A kernel launch that is prepared once and repeated cheaply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Pipelined loads assume that a pointer is a multiple of this many bytes, or assume nothing.
+_POINTER_ALIGNMENT = 16
+
+
+class Launch:
+    """A kernel with its grid and every argument but the tensors, which lead its signature.
+
+    Triton's own dispatch takes longer than a small kernel runs, so repeats go straight to the
+    compiled kernel. Every call must pass the same dtypes, on the same device.
+    """
+
+    def __init__(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        self.kernel, self.grid, self.arguments = kernel, (programs, 1, 1), arguments
+        self._rest = [arguments[name] for name in kernel.arg_names if name in arguments]
+        self._runner: Any = None
+
+    def __call__(self, *tensors: Tensor) -> None:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        aligned = not any(address % _POINTER_ALIGNMENT for address in addresses)
+        with torch.cuda.device(tensors[0].get_device()):
+            if aligned and self._runner is not None:
+                self._runner(*addresses, *self._rest)
+                return
+            compiled = self.kernel[self.grid](*tensors, **self.arguments)
+            if aligned and compiled is not None:  # the interpreter compiles nothing
+                self._runner = compiled[self.grid]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int, least: int = 1, most: int = 1 << 62) -> int:
+    """The first power of two that is at least n, kept between two others."""
+    return min(most, max(least, 1 << max(0, n - 1).bit_length()))

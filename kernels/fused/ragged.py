@@ -1,0 +1,159 @@
+"""The operations of `Backend` on Triton: one launch for all the matrices of a batch."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ragged import Ragged, Sizes
+from . import matmul as products
+from . import ragged_kernels as kernels
+from . import svd as decompositions
+from .card import card_of
+from .launch import Launch, ceil_div, power_of_two
+
+# Few widths, so that a file of many ranks compiles and launches few kernels.
+_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
+_ROWS = 64
+TUNE = {}
+_tables: WeakKeyDictionary[Ragged, Tensor] = WeakKeyDictionary()
+
+
+def bucket(width: int) -> int:
+    return next((size for size in _BUCKETS if size >= width), width)
+
+
+def _upload(numbers: Sizes, device: torch.device) -> Tensor:
+    return torch.from_numpy(numbers).to(device, non_blocking=True)
+
+
+def _arguments(x: Ragged) -> tuple[Tensor, Tensor]:
+    """The batch as a kernel takes it: its table and its `kind`."""
+    if x not in _tables:
+        _tables[x] = _upload(np.stack([x.addresses, x.heights, x.widths], 1), x.device)
+    return _tables[x], _tables[x].view(x.dtype)
+
+
+def _alignment(*batches: Ragged) -> int:
+    odd = any((x.addresses % 16).any() or (x.stored_shape[1] % 8).any() for x in batches)
+    return 1 if odd else 8
+
+
+def _parts(x: Ragged) -> int:
+    """How many programs share a matrix, so that each has a few tiles of the average one."""
+    return max(1, int(x.heights.mean()) // (TUNE.get("parts", 4) * _ROWS))
+
+
+def cross(x: Ragged, y: Ragged) -> Tensor:
+    out = torch.empty(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
+    rows, columns = power_of_two(x.width, 16, 64), power_of_two(y.width, 16, 64)
+    Launch(
+        kernels.cross_kernel,
+        len(x) * ceil_div(x.width, rows) * ceil_div(y.width, columns),
+        m=x.width,
+        n=y.width,
+        X_TRANSPOSED=x.transposed,
+        Y_TRANSPOSED=y.transposed,
+        ALIGN=_alignment(x, y),
+        ROWS=rows,
+        COLUMNS=columns,
+        DEPTH=32,
+        PRECISION=card_of(x.device).precision(torch.float32),
+        num_warps=max(rows, columns) // 16,
+    )(*_arguments(x), *_arguments(y), out)
+    return out
+
+
+def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
+    if maps.shape[2] % 4:
+        maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 4))
+    Launch(
+        kernels.multiply_kernel,
+        len(x) * _parts(x),
+        depth=maps.shape[1],
+        n=maps.shape[2],
+        parts=_parts(x),
+        TRANSPOSED=x.transposed,
+        ALIGN=_alignment(x),
+        OUT_ALIGN=_alignment(out),
+        ROWS=_ROWS,
+        COLUMNS=32,
+        DEPTH=min(32, bucket(x.width)),
+        PRECISION=card_of(x.device).precision(torch.float32),
+        num_stages=TUNE.get("mstages", 2),
+    )(*_arguments(x), *_arguments(out), maps.contiguous())
+
+
+def join(parts: Sequence[Ragged], out: Ragged) -> None:
+    columns = np.zeros_like(out.widths)
+    for part in parts:
+        Launch(
+            kernels.place_kernel,
+            len(out) * _parts(out),
+            parts=_parts(out),
+            TRANSPOSED=out.transposed,
+            ALIGN=_alignment(*parts, out),
+            ROWS=_ROWS,
+            COLUMNS=32,
+        )(*_arguments(part), *_arguments(out), _upload(columns, out.device))
+        columns = columns + part.widths
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    # Copying small matrices costs less than compiling a kernel for each layout.
+    return products.matmul(a.contiguous(), b.contiguous())
+
+
+def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return decompositions.svd(a.contiguous())
+
+
+def svdvals(a: Tensor) -> Tensor:
+    return decompositions.svdvals(a.contiguous())
+
+
+def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
+    size = bucket(x.width)
+    tile = TUNE.get("gtile", 32 if size % 64 and size > 16 else min(size, 64))
+    grams = torch.empty(len(x), size, size, dtype=dtype, device=x.device)
+    Launch(
+        kernels.ragged_gram_kernel,
+        len(x) * (size // tile) * (size // tile + 1) // 2,
+        SIZE=size,
+        TRANSPOSED=x.transposed,
+        ALIGN=_alignment(x),
+        TILE=tile,
+        DEPTH=TUNE.get("gdepth", 32),
+        PRECISION=card_of(x.device).precision(dtype),
+        num_warps=TUNE.get("gwarps", max(1, tile // 16)),
+    )(*_arguments(x), grams)
+    return grams
+
+
+def _cholesky(grams: Tensor) -> Tensor:
+    batch, size, _ = grams.shape
+    roots = torch.empty_like(grams, dtype=torch.float32)
+    rows = power_of_two(size)
+    launch = Launch(kernels.root_kernel, batch, SIZE=size, N=rows, num_warps=max(1, rows // 32))
+    launch(grams, grams.new_empty(batch, 2, size, size), roots)
+    return roots
+
+
+def _padded_root(x: Ragged) -> Tensor:
+    if card_of(x.device).fast_float64:
+        return _cholesky(_gram(x, torch.float64))
+    # In float32 a Gram matrix resolves only the larger singular values, unless the columns are
+    # graded already. The first one yields a basis that grades them, and the second one the root.
+    grams = _gram(x, torch.float32)
+    lengths = grams.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-18)[:, :, None]
+    basis = decompositions.rough_basis((_cholesky(grams) / lengths).mT.contiguous())
+    graded = x.like(np.full(len(x), grams.shape[1]), grams.shape[1], torch.float32)
+    multiply(x, basis / lengths, graded)
+    return matmul(basis * lengths, _cholesky(_gram(graded, torch.float32)))
+
+
+def root(x: Ragged) -> Tensor:
+    """F with F Fᵀ = XᵀX, as accurate as a QR decomposition; (batch, x.width, its bucket)."""
+    return _padded_root(x)[:, : x.width]

@@ -1,0 +1,218 @@
+"""The batched SVD on Triton: which kernels to launch for a shape, and how."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from . import narrow
+from . import svd_kernels as kernels
+from .card import Card, card_of
+from .launch import Launch, ceil_div, power_of_two
+from .layout import Layout, followable
+from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
+
+_MOST_SCRATCH = 1 << 28  # elements of one workspace tensor; a larger batch goes in parts
+_LEAST_SPAN = 512  # rows; no core of a LoRA is taller, so its result never depends on the batch
+_MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
+TUNE = {}
+
+Wanted = Literal["everything", "values", "basis"]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The launches for one shape."""
+
+    batch: int
+    m: int
+    n: int
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+    card: Card
+    wanted: Wanted
+    block_m: int | None
+
+    @cached_property
+    def size(self) -> int:
+        return ceil_div(self.n, 16) * 16
+
+    @cached_property
+    def gram_dtype(self) -> torch.dtype:
+        return torch.float64 if self.card.fast_float64 else self.dtype
+
+    @cached_property
+    def steps(self) -> list[int]:
+        refines = self.gram_dtype == self.dtype and self.wanted != "basis"
+        repairs = (4 if refines else 2) if self.wanted == "everything" else 0
+        return [SOLVE.value, *[REFINE.value] * refines, *range(REPAIR.value, REPAIR.value + repairs)]
+
+    @cached_property
+    def splits(self) -> int:
+        """Into how many parts the rows go, so that a few tall matrices still fill the card."""
+        wanted = ceil_div(2 * self.card.processors, self.batch * ceil_div(self.n, 64) ** 2)
+        return max(ceil_div(self.m, _MOST_SPAN), min(wanted, self.m // _LEAST_SPAN))
+
+    @cached_property
+    def run(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        whole = self.n <= TUNE.get("whole", 32) and (self.splits == 1 or self.m * self.size <= 1 << 16)
+        return self._whole() if whole else self._staged()
+
+    def _whole(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        programs = min(self.batch, 32 * self.card.processors)
+        launch = Launch(
+            kernels.whole_kernel,
+            programs,
+            batch=self.batch,
+            m=self.m,
+            n=self.n,
+            passes=self.steps[-1] + 1,
+            **self.layout._asdict(),
+            SIZE=self.size,
+            N=power_of_two(self.n, 4),
+            ROWS=self.block_m or TUNE.get("wrows", power_of_two(self.m, 16, 1024 // self.size)),
+            GRAM=tl.float64 if self.gram_dtype == torch.float64 else tl.float32,
+            GRAM_PRECISION=self.card.precision(self.gram_dtype),
+            PRECISION=self.card.precision(self.dtype),
+            num_warps=TUNE.get("wwarps", 1),
+            num_stages=TUNE.get("wstages", 3),
+        )
+        scratch = 3 * programs * workspace_size(self.size)
+        return lambda a, u, s, vh: launch(a, u, s, vh, a.new_empty(scratch))
+
+    def _staged(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        batch, size = self.batch, self.size
+        passes = [
+            (step, self._gram(step), self._cholesky(step), self._jacobi(step), self._rewrite(step))
+            for step in self.steps
+        ]
+
+        def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
+            works = a.new_empty(batch, workspace_size(size))
+            parts = a.new_empty(batch, self.splits, size, size, dtype=self.gram_dtype)
+            scratch = parts.new_empty(batch, 2, size, size)
+            if self.gram_dtype == self.dtype:
+                works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
+            for step, gram, cholesky, jacobi, rewrite in passes:
+                gram(a if step == SOLVE.value else u, parts, works)
+                cholesky(parts if self.splits == 1 else parts.sum(1), scratch, works)
+                if step < REPAIR.value:
+                    jacobi(works, s, vh)
+                if self.wanted == "everything" or step != self.steps[-1]:
+                    rewrite(a if step < REPAIR.value else u, u, works)
+
+        return run
+
+    def _source(self, is_input: bool) -> dict[str, int]:
+        of_u = Layout(self.m * self.n, self.n, False, self.layout.ALIGN)
+        return {"m": self.m, "n": self.n, "SIZE": self.size, **(self.layout if is_input else of_u)._asdict()}
+
+    def _gram(self, step: int) -> Launch:
+        tile = TUNE.get("gtile", 32 if 64 < self.n <= 96 else power_of_two(self.n, 16, 64))
+        side = ceil_div(self.n, tile)
+        depth = self.block_m or TUNE.get("gdepth", 32)
+        return Launch(
+            kernels.gram_kernel,
+            self.batch * self.splits * side * (side + 1) // 2,
+            **self._source(step == SOLVE.value),
+            step=step,
+            splits=self.splits,
+            span=ceil_div(self.m, self.splits * depth) * depth,
+            TILE=tile,
+            DEPTH=depth,
+            ONE_TILE=side == 1,
+            PRECISION=self.card.precision(self.gram_dtype),
+            num_warps=TUNE.get("gwarps", tile // 16),
+            num_stages=TUNE.get("gstages", 3),
+        )
+
+    def _cholesky(self, step: int) -> Launch:
+        rows = power_of_two(self.n, 16)
+        return Launch(
+            kernels.cholesky_kernel,
+            self.batch,
+            n=self.n,
+            SIZE=self.size,
+            step=step,
+            N=rows,
+            INVERT=step >= REPAIR.value,
+            num_warps=TUNE.get("cwarps", max(1, rows // 32)),
+        )
+
+    def _jacobi(self, step: int) -> Launch:
+        rows = power_of_two(self.n, 4)
+        return Launch(
+            kernels.jacobi_kernel,
+            self.batch,
+            n=self.n,
+            SIZE=self.size,
+            step=step,
+            N=rows,
+            TILE=power_of_two(self.n, 16, 32),
+            LANES=min(32, rows // 2),
+            REFINES=self.gram_dtype == self.dtype,
+            num_warps=TUNE.get("jwarps", max(1, rows * self.dtype.itemsize // 256)),
+            num_stages=1,
+        )
+
+    def _rewrite(self, step: int) -> Launch:
+        tile = TUNE.get("rtile", power_of_two(self.n, 16, 64))
+        rows = self.block_m or TUNE.get("rrows", 64)
+        span = rows * TUNE.get("rspan", 4)
+        return Launch(
+            kernels.rewrite_kernel,
+            self.batch * ceil_div(self.m, span),
+            **self._source(step < REPAIR.value),
+            step=step,
+            span=span,
+            ROWS=rows,
+            TILE=tile,
+            DEPTH=min(tile, 32),
+            ONE_TILE=self.n <= tile,
+            PRECISION=self.card.precision(self.dtype),
+            num_warps=TUNE.get("rwarps", 4),
+            num_stages=TUNE.get("rstages", 2),
+        )
+
+
+_plan = lru_cache(maxsize=256)(_Plan)
+
+
+def _decompose(a: Tensor, wanted: Wanted, block_m: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    batch, m, n = a.shape
+    a, layout = followable(a)
+
+    def plan(count: int) -> _Plan:
+        return _plan(count, m, n, layout, a.dtype, a.device, card_of(a.device), wanted, block_m)
+
+    whole = plan(batch)
+    s, vh = a.new_empty(batch, n), a.new_empty(batch, n, n)
+    u = a.new_empty(batch, m, n) if len(whole.steps) > 1 else s  # a single pass needs no U
+    most = _MOST_SCRATCH // workspace_size(whole.size)
+    if batch <= most:
+        whole.run(a, u, s, vh)
+    else:
+        for part in zip(a.split(most), u.split(most), s.split(most), vh.split(most), strict=True):
+            plan(len(part[0])).run(*part)
+    return u, s, vh
+
+
+def svd(a: Tensor, block_m: int | None = None, sweeps: int = 6) -> tuple[Tensor, Tensor, Tensor]:
+    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns."""
+    if narrow.fits(a, block_m):
+        return narrow.svd(a, sweeps)
+    return _decompose(a, "everything", block_m)
+
+
+def svdvals(a: Tensor) -> Tensor:
+    return svd(a)[1] if narrow.fits(a, None) else _decompose(a, "values", None)[1]
+
+
+def rough_basis(a: Tensor) -> Tensor:
+    """An orthogonal V that grades the columns of a @ V, from one pass."""
+    return _decompose(a, "basis", None)[2].mT

@@ -1,0 +1,198 @@
+"""The kernels of the SVD: each step as a launch of its own, or all steps in one."""
+
+import triton
+import triton.language as tl
+
+from .svd_steps import (
+    NUMBERS,
+    PEAK,
+    REPAIR,
+    SOLVE,
+    factorise,
+    input_scale,
+    invert,
+    needs,
+    rewrite_rows,
+    solve,
+    vector,
+    workspace,
+)
+from .tiles import gram_tile, load_tile, member
+
+SIZES = ["batch", "m", "n", "batch_stride", "stride", "step", "splits", "span", "passes"]
+
+
+@triton.jit(do_not_specialize=SIZES)
+def gram_kernel(
+    x: tl.tensor,
+    grams: tl.tensor,
+    works: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    batch_stride: tl.tensor,
+    stride: tl.tensor,
+    step: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ONE_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One tile of the Gram matrix of `span` rows; a matrix is `splits` such parts."""
+    side = tl.cdiv(n, TILE)
+    tiles = side * (side + 1) // 2
+    part = tl.program_id(0) // tiles
+    work = workspace(works, part // splits, SIZE)
+    if needs(work, SIZE, step):
+        if grams.dtype == works.dtype:
+            scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1)
+        else:
+            scale: tl.constexpr = 1
+        source = member(x, part // splits, m, n, batch_stride, stride, TRANSPOSED, ALIGN)
+        out = (grams + part.to(tl.int64) * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
+        first = part % splits * (span // DEPTH) * DEPTH
+        last = tl.minimum(first + span, m)
+        index = tl.program_id(0) % tiles
+        gram_tile(source, out, index, first, last, scale, TILE, DEPTH, ONE_TILE, PRECISION)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def cholesky_kernel(
+    grams: tl.tensor,
+    scratches: tl.tensor,
+    works: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    step: tl.tensor,
+    N: tl.constexpr,
+    INVERT: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    work = workspace(works, index, SIZE)
+    gram, scratch = grams + index * SIZE * SIZE, scratches + index * 2 * SIZE * SIZE
+    if needs(work, SIZE, step):
+        if INVERT:
+            invert(gram, scratch, work, n, SIZE, step, N)
+        else:
+            factorise(gram, scratch, work, n, SIZE, N)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def jacobi_kernel(
+    works: tl.tensor,
+    s: tl.tensor,
+    vh: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    step: tl.tensor,
+    N: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+    REFINES: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    work = workspace(works, index, SIZE)
+    if needs(work, SIZE, step):
+        solve(work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, LANES, REFINES)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def rewrite_kernel(
+    x: tl.tensor,
+    u: tl.tensor,
+    works: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    batch_stride: tl.tensor,
+    stride: tl.tensor,
+    step: tl.tensor,
+    span: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ONE_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """`span` rows of U."""
+    parts = tl.cdiv(m, span)
+    index = tl.program_id(0) // parts
+    work = workspace(works, index, SIZE)
+    if needs(work, SIZE, step):
+        source = member(x, index, m, n, batch_stride, stride, TRANSPOSED, ALIGN)
+        out = member(u, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
+        first = tl.program_id(0) % parts * (span // ROWS) * ROWS
+        last = tl.minimum(first + span, m)
+        rewrite_rows(
+            source, out, work, SIZE, first, last, step, ROWS, TILE, DEPTH, ONE_TILE, PRECISION
+        )
+
+
+@triton.jit(do_not_specialize=SIZES)
+def whole_kernel(
+    x: tl.tensor,
+    u: tl.tensor,
+    s: tl.tensor,
+    vh: tl.tensor,
+    works: tl.tensor,
+    batch: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    batch_stride: tl.tensor,
+    stride: tl.tensor,
+    passes: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SIZE: tl.constexpr,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    GRAM: tl.constexpr,
+    GRAM_PRECISION: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Every pass for matrices of one tile's width; a program takes them one after another.
+
+    It owns three workspaces, of which two hold the Gram matrix and Cholesky's scratch. With
+    fewer `passes` than REPAIR + 1, only S is wanted.
+    """
+    REFINES: tl.constexpr = works.dtype.element_ty == GRAM
+    work = workspace(works, 3 * tl.program_id(0), SIZE)
+    gram = workspace(works, 3 * tl.program_id(0) + 1, SIZE).to(tl.pointer_type(GRAM))
+    scratch, gram_out = gram + SIZE * SIZE, (gram, SIZE, SIZE, SIZE, 1)
+    for taken in range(tl.program_id(0), batch, tl.num_programs(0)):
+        index = tl.cast(taken, tl.int64)
+        a = member(x, index, m, n, batch_stride, stride, TRANSPOSED, ALIGN)
+        out = member(u, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
+        if REFINES:
+            peaks = tl.zeros((ROWS, SIZE), GRAM)
+            for top in tl.range(0, m, ROWS, num_stages=3):
+                peaks = tl.maximum(peaks, tl.abs(load_tile(a, top, 0, ROWS, SIZE)))
+            tl.store(vector(work, SIZE, NUMBERS) + PEAK, tl.max(peaks))
+        tl.debug_barrier()
+        for number in range(passes):
+            step = tl.cast(number, tl.int32)
+            if needs(work, SIZE, step):
+                if step == SOLVE:
+                    scale = input_scale(work, SIZE) if REFINES else 1
+                    gram_tile(a, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
+                else:
+                    gram_tile(out, gram_out, 0, 0, m, 1, SIZE, ROWS, True, GRAM_PRECISION)
+                tl.debug_barrier()
+                if step < REPAIR:
+                    factorise(gram, scratch, work, n, SIZE, SIZE)
+                    values, vectors = s + index * n, vh + index * n * n
+                    solve(work, values, vectors, n, SIZE, step, N, SIZE, N // 2, REFINES)
+                    tl.debug_barrier()
+                    if (passes > REPAIR) | ((step + 1 < passes) & needs(work, SIZE, step + 1)):
+                        rewrite_rows(a, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                else:
+                    invert(gram, scratch, work, n, SIZE, step, SIZE)
+                    tl.debug_barrier()
+                    rewrite_rows(out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                tl.debug_barrier()

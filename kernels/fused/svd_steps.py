@@ -1,0 +1,216 @@
+"""The steps of the SVD of one tall matrix A, m × n.
+
+A pass is: a Gram matrix, its Cholesky factor, and a product that rewrites U.
+
+- SOLVE: Jacobi on the factor of AᵀA gives V and S, and U = A V / S.
+- REFINE, where the Gram matrix is no more precise than A and A is not well conditioned: U = A V
+  has graded columns, so its Gram matrix resolves the small singular values. Solve again from it.
+- REPAIR and later, where S spans too much for A V / S to be orthonormal: Cholesky QR of U, which
+  corrects short columns against long ones and so leaves U S Vᵀ as it was.
+
+A matrix's workspace holds three size × size matrices, three vectors and a few numbers; among those,
+one for each pass says whether the matrix needs it.
+"""
+
+import triton
+import triton.language as tl
+
+from .cholesky import cholesky
+from .floats import epsilon, scramble, unit_scale
+from .jacobi import interleaved, orthogonalise
+from .tiles import dot, load_tile, product_tile, store_tile
+
+SOLVE, REFINE, REPAIR = map(tl.constexpr, range(3))
+FACTOR, COLUMNS, MAP = map(tl.constexpr, range(3))
+SQUARES, ORDER, DITHER, NUMBERS = map(tl.constexpr, range(4))
+PEAK, LONGEST = tl.constexpr(8), tl.constexpr(9)
+
+# The longest column that Jacobi is given: products of its squares then fill float32's range.
+LENGTH = tl.constexpr(2.0**18)
+# In rounding errors of the largest singular value: what is added to every singular value so that
+# V is complete whatever the rank, and the size under which a singular value is zero.
+FLOOR, NULL = tl.constexpr(2.5), tl.constexpr(4.0)
+
+
+def workspace_size(size: int) -> int:
+    return 3 * size * size + 3 * size + 16
+
+
+@triton.jit
+def workspace(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return base + index.to(tl.int64) * (3 * SIZE * SIZE + 3 * SIZE + 16)
+
+
+@triton.jit
+def square(work: tl.tensor, SIZE: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    return work + WHICH * SIZE * SIZE
+
+
+@triton.jit
+def vector(work: tl.tensor, SIZE: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    return work + 3 * SIZE * SIZE + WHICH * SIZE
+
+
+@triton.jit
+def needs(work: tl.tensor, SIZE: tl.constexpr, step: tl.tensor) -> tl.tensor:
+    return (step == SOLVE) | (tl.load(vector(work, SIZE, NUMBERS) + step) != 0)
+
+
+@triton.jit
+def input_scale(work: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return unit_scale(tl.load(vector(work, SIZE, NUMBERS) + PEAK))
+
+
+@triton.jit
+def factorise(
+    gram: tl.tensor,
+    scratch: tl.tensor,
+    work: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    """The factor for Jacobi, scaled to LENGTH; LONGEST is what that stands for, or NaN."""
+    numbers = vector(work, SIZE, NUMBERS)
+    WORK: tl.constexpr = work.dtype.element_ty
+    i = tl.arange(0, N)
+    squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0)
+    finite = tl.sum(squares) < float("inf")
+    largest = tl.where(finite, tl.max(squares), float("nan"))
+    longest = tl.sqrt(largest)
+    if gram.dtype.element_ty != WORK:  # float64 needed no scaling, so nothing has found the peak
+        peak = tl.minimum(longest, 2.0**127).to(WORK)
+        tl.store(numbers + PEAK, peak)
+        longest *= unit_scale(peak)
+    tl.store(numbers + LONGEST, longest)
+    largest = tl.where(largest > 0, largest, 1)
+    floor = FLOOR * epsilon(tl.zeros((), WORK))
+    out = square(work, SIZE, FACTOR)
+    cholesky(gram, scratch, out, n, SIZE, floor * floor * largest, LENGTH / tl.sqrt(largest), N, False)
+
+
+@triton.jit
+def solve(
+    work: tl.tensor,
+    s: tl.tensor,
+    vh: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    step: tl.tensor,
+    N: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+    REFINES: tl.constexpr,
+) -> None:
+    """From the factor: S, Vh, the map from A to U, and the passes that are still needed."""
+    WORK: tl.constexpr = work.dtype.element_ty
+    factor = (square(work, SIZE, FACTOR), n, n, SIZE, 1)
+    to_u = (square(work, SIZE, MAP), n, n, SIZE, 1)
+    columns, squares = square(work, SIZE, COLUMNS), vector(work, SIZE, SQUARES)
+    order, numbers = vector(work, SIZE, ORDER), vector(work, SIZE, NUMBERS)
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+
+    for top in range(0, n, TILE):
+        for left in range(0, n, TILE):
+            if REFINES and step == REFINE:  # the factor is that of A V: turn it back
+                tile = product_tile(to_u, factor, top, left, 1, TILE, TILE, 16, WORK, "ieee")
+            else:
+                tile = load_tile(factor, top, left, TILE, TILE)
+            inside = (top + i < SIZE) & (left + j < SIZE)
+            tl.store(columns + interleaved(top + i, left + j, SIZE), tile, inside)
+    orthogonalise(columns, squares, order, n, SIZE, N, LANES)
+
+    unit = tl.load(numbers + LONGEST) / LENGTH
+    poison = 0 * unit
+    eps = epsilon(unit)
+    largest = tl.sqrt(tl.load(squares + tl.load(order).to(tl.int32)))
+    smallest = tl.sqrt(tl.load(squares + tl.load(order + n - 1).to(tl.int32)))
+    # U's error is a few rounding errors times the condition, or its square from a plain Gram matrix.
+    refine = REFINES & (step == SOLVE) & (largest > 5 * smallest) & (unit > 0)
+    repair = ((largest > 16 * smallest) & (unit > 0)) | (unit == 0)
+    null = NULL * eps * largest
+    for left in range(0, n, TILE):
+        used = left + j < n
+        ids = tl.load(order + left + j, used, other=0.0).to(tl.int32)
+        lengths = tl.load(squares + ids)
+        values = tl.sqrt(tl.maximum(lengths - FLOOR * FLOOR * LENGTH * LENGTH * eps * eps, 0))
+        gains = 1 / (tl.maximum(values, null) * tl.where(unit > 0, unit, 1))
+        # Where rounding noise is all that a column of A V holds, it may repeat another column.
+        dither = tl.where(values < 64 * null, null / tl.maximum(values, null), 0)
+        tl.store(vector(work, SIZE, DITHER) + left + j, dither, used)
+        values = tl.where(values > null, values, 0) * unit / input_scale(work, SIZE)
+        tl.store(s + left + j, values, used)
+        for top in range(0, n, TILE):
+            v = tl.load(columns + interleaved(top + i, ids, SIZE), top + i < n, other=0.0)
+            v = v / tl.sqrt(lengths) + poison
+            store_tile((vh, n, n, 1, n), top, left, v)
+            store_tile(to_u, top, left, tl.where(refine, v, v * gains))
+    later = tl.arange(0, 8)
+    following = tl.where(refine, REFINE, tl.where(repair, REPAIR, -1))
+    tl.store(numbers + later, (later == following).to(WORK), later > step)
+
+
+@triton.jit
+def invert(
+    gram: tl.tensor,
+    scratch: tl.tensor,
+    work: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    step: tl.tensor,
+    N: tl.constexpr,
+) -> None:
+    """The map that makes U orthonormal, and whether it takes another pass."""
+    growth = cholesky(gram, scratch, square(work, SIZE, MAP), n, SIZE, 0.0, 1.0, N, True)
+    # Rounding in the product grows by that much; in the Gram matrix, by its square.
+    most = 4 if gram.dtype.element_ty == work.dtype.element_ty else 16
+    tl.store(vector(work, SIZE, NUMBERS) + step + 1, (growth > most).to(work.dtype.element_ty))
+
+
+@triton.jit
+def _dithered(
+    tile: tl.tensor, u: tl.tuple, amounts: tl.tensor, top: tl.tensor, left: tl.tensor
+) -> tl.tensor:
+    i, j = tl.arange(0, tile.shape[0])[:, None], left + tl.arange(0, tile.shape[1])[None, :]
+    lengths = tl.load(amounts + j, j < u[2], other=0.0)
+    return tile + scramble(top + i, j) * (lengths * tl.rsqrt(u[1] / 3.0))
+
+
+@triton.jit
+def rewrite_rows(
+    source: tl.tuple,
+    u: tl.tuple,
+    work: tl.tensor,
+    SIZE: tl.constexpr,
+    first: tl.tensor,
+    last: tl.tensor,
+    step: tl.tensor,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ONE_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """U[first:last] = source[first:last] @ map. The source may be U if the map is triangular."""
+    WORK: tl.constexpr = work.dtype.element_ty
+    n, amounts = u[2], vector(work, SIZE, DITHER)
+    to_u = (square(work, SIZE, MAP), n, n, SIZE, 1)
+    scale = tl.where(step < REPAIR, input_scale(work, SIZE), 1)
+    dithers = (step < REPAIR) & needs(work, SIZE, REPAIR)
+    if ONE_TILE:
+        whole_map = load_tile(to_u, 0, 0, TILE, TILE)
+        for top in range(first, last, ROWS):
+            rows = load_tile(source, top, 0, ROWS, TILE) * scale
+            tile = dot(rows, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION)
+            if dithers:
+                tile = _dithered(tile, u, amounts, top, 0)
+            store_tile(u, top, 0, tile)
+    else:
+        for top in range(first, last, ROWS):
+            for done in range(tl.cdiv(n, TILE)):
+                left = ((n - 1) // TILE - done) * TILE
+                tile = product_tile(source, to_u, top, left, scale, ROWS, TILE, DEPTH, WORK, PRECISION)
+                if dithers:
+                    tile = _dithered(tile, u, amounts, top, left)
+                tl.debug_barrier()
+                store_tile(u, top, left, tile)

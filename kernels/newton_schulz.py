@@ -1,0 +1,34 @@
+"""Square roots of symmetric positive matrices by matrix products alone."""
+
+from torch import Tensor
+
+from .arguments import check_count, check_floats, restored, wants_gradient, working
+from .dispatch import fused, uses_triton
+from .matmul import matmul
+from .reference import newton_schulz as reference
+
+
+def roots(g: Tensor, iters: int, ridge: float = 0.0) -> tuple[Tensor, Tensor]:
+    """(G^½, G^-½) of a batch in the `working` form.
+
+    The derivative is that of the products themselves, so repeated eigenvalues are harmless.
+    """
+    if not g.numel():
+        return g.clone(), g.clone()
+    if uses_triton(g.device) and not wants_gradient(g):
+        kernel = fused("newton_schulz")
+        if g.shape[1] * g.dtype.itemsize <= kernel.MOST_ROW_BYTES:
+            return kernel.roots(g, iters, ridge)
+    return reference.roots(g, iters, ridge, matmul)
+
+
+def newton_schulz_invsqrt(G: Tensor, iters: int = 10) -> Tensor:
+    """G^-½ of symmetric positive definite matrices, (..., n, n).
+
+    Ten steps converge up to a condition of about 1e4; each further step multiplies that by 5.
+    """
+    check_floats("G", G, "(..., n, n)", 2)
+    if G.shape[-1] != G.shape[-2]:
+        raise ValueError(f"G must have the shape (..., n, n), not {tuple(G.shape)}")
+    check_count("iters", iters, 1)
+    return restored(roots(working(G), iters)[1], G)

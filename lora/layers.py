@@ -70,7 +70,7 @@ class Dense:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tucker:
-    """LoCon with a middle convolution: ΔW[o, c, …] = scale · Σ up[o, i] core[i, j, …] down[j, c]."""
+    """LoCon with a middle factor: ΔW[o, c, …] = scale · Σ up[o, i] core[i, j, …] down[j, c]."""
 
     up: Tensor  # (out, rank)
     core: Tensor  # (rank, inner rank, *kernel)

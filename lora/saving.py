@@ -95,7 +95,7 @@ def save(
         )
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
         if error > 0:
-            step = {"command": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
+            step = {"step": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
             stored = replace(stored, recipe=(*stored.recipe, step))
         if _is_peft(weights):
             if dialect not in (None, "diffusers"):

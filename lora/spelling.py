@@ -17,6 +17,7 @@ class Pair(NamedTuple):
 UP_DOWN = Pair(".lora_up.weight", ".lora_down.weight")
 B_A = Pair(".lora_B.weight", ".lora_A.weight")
 PROCESSOR = Pair("_lora.up.weight", "_lora.down.weight")
+UNET = Pair(".lora.up.weight", ".lora.down.weight")
 EMBEDDING = Pair(".lora_embedding_A", ".lora_embedding_B")  # PEFT stores both transposed
 
 

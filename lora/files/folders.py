@@ -48,7 +48,7 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
             key: config[key] for key in ("base_model_name_or_path", "task_type") & config.keys()
         }
     config = {key: value for key, value in config.items() if key not in _SELECTORS}
-    config |= peft.unit_scale_config(ranks, dora) | {"init_lora_weights": True}
+    config |= peft.unit_scale_config(ranks) | {"use_dora": dora, "init_lora_weights": True}
     if lora.vectors or "lora_bias" in config:
         config["lora_bias"] = bool(lora.vectors)
     return replace(lora, layers=layers, spelling=replace(lora.spelling, keys=keys)), config

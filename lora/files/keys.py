@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from ..errors import LoraError
 
-FACTORS = frozenset(
-    "up down mid diff hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2 lokr_w1 lokr_w1_a "
-    "lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2".split()
-)
+_LYCORIS = {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
+FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
+FACTORS |= _LYCORIS
 # Additive changes that are no matrix: what follows the layer's name in theirs.
 VECTORS = {
     "diff": "weight",

@@ -14,6 +14,11 @@ from . import limits
 Parts = Mapping[str, Tensor]  # by role
 
 
+def is_matrix(change: Tensor) -> bool:
+    """Whether a dense change is a layer. With one row or one column, it is a vector."""
+    return change.ndim >= 2 and change.numel() > len(change) > 1
+
+
 def read_layer(parts: Parts, *, transposed: bool = False) -> Layer:
     """The layer, at a scale of 1, that uses all of these tensors."""
     left = dict(parts)

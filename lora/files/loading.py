@@ -1,7 +1,6 @@
 """From a path to a LoRA."""
 
 import os
-import stat
 from pathlib import Path
 
 import torch
@@ -9,12 +8,11 @@ import torch
 from ..errors import LoraError
 from ..value import Lora
 from . import peft
-from .header import is_pickle, read_header
 from .keys import sort_keys
 from .numbers import all_finite
 from .parsing import in_file, parse
 from .pickles import read_pickle
-from .reader import Source, read_tensors
+from .reader import open_file, read_tensors
 
 _CPU = torch.device("cpu")
 
@@ -36,11 +34,7 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str | None = No
         if path.stem.lower() == peft.WEIGHTS and (path.parent / peft.CONFIG).exists():
             name = path.parent.name
             config = peft.read_config(path.parent / peft.CONFIG)
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise LoraError("it is not a regular file")
-        with path.open("rb") as file:
-            header = None if is_pickle(file.read(16)) else read_header(file)
-            source = Source(path, os.fstat(file.fileno()))
+        source, header = open_file(path)
         if header is None:
             tensors, metadata = read_pickle(path)
             keys, runs = sort_keys(tensors.keys()), list(tensors.values())

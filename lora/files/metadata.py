@@ -66,16 +66,13 @@ def adapter_module(key: Key) -> tuple[str, str] | None:
 def _adapter_field(lora: Lora) -> dict[str, str]:
     """Left to guess, diffusers gives layers of several ranks one alpha, and so several scales."""
     ranks: dict[str, dict[str, int]] = {}
-    doras = set()
     for name, layer in lora.layers.items():
         if isinstance(layer, LowRank) and (place := adapter_module(lora.spelling.keys[name])):
             ranks.setdefault(place[0], {})[place[1]] = layer.rank
-            if layer.magnitude is not None:
-                doras.add(place[0])
     fields = {
         f"{component}.{field}".lstrip("."): value
         for component, modules in ranks.items()
-        for field, value in peft.unit_scale_config(modules, False).items()
+        for field, value in peft.unit_scale_config(modules, compact=True).items()
     }
     return {peft.HEADER_FIELD: json.dumps(fields, separators=(",", ":"))} if fields else {}
 

@@ -169,7 +169,7 @@ class _Reader:
         for role, key in roles.items():
             if role in CARRIED:
                 self.checked(key)
-            elif role in VECTORS and (role != "diff" or not _is_matrix(self._tensors[key])):
+            elif role in VECTORS and (role != "diff" or not kinds.is_matrix(self._tensors[key])):
                 vectors[role] = self._values(key)
             elif role in FACTORS:
                 parts[role] = self._values(key)
@@ -280,10 +280,6 @@ def _alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:
         values = torch.stack(list(group.values())).cpu().double().flatten().tolist()
         alphas.update(zip(group, values, strict=True))
     return alphas
-
-
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim >= 2 and len(tensor) > 1 and tensor.numel() > len(tensor)
 
 
 def _main_dtype(tensors: Any) -> torch.dtype:

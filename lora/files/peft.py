@@ -79,8 +79,9 @@ class _ByModule:
         self._patterns = []
         for order, (key, value) in enumerate(table.items()):
             found = order, number(value, f"{patterns}[{key!r}]")
-            if _LITERAL.fullmatch(key):
-                self._literals.setdefault(key.replace("\\", ""), found)
+            if all(map(_LITERAL.fullmatch, key.split("|"))):
+                for literal in key.split("|"):
+                    self._literals.setdefault(literal.replace("\\", ""), found)
             else:
                 self._patterns.append((_compile(key, origin), found))
 
@@ -124,22 +125,29 @@ def split_component(key: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("", key)
 
 
-def unit_scale_config(ranks: Mapping[str, int], use_dora: bool) -> dict[str, Any]:
-    """The fields that give each of these modules its rank and a scale of 1."""
-    usual = Counter(ranks.values()).most_common(1)[0][0] if ranks else 1
-    others = {module: rank for module, rank in ranks.items() if rank != usual}
+def unit_scale_config(ranks: Mapping[str, int], *, compact: bool = False) -> dict[str, Any]:
+    """The fields that give each of these modules its rank and a scale of 1.
+
+    `compact` has one pattern for each rank. Other programs than PEFT expect one for each module.
+    """
+    usual = Counter(ranks.values()).most_common(1)[0][0]
     # PEFT matches a pattern to the end of a path, so one that ends another needs its start fixed.
     ends = {module.split(".", n)[-1] for module in ranks for n in range(1, module.count(".") + 1)}
-    others = {f"^{module}" if module in ends else module: rank for module, rank in others.items()}
+    by_rank: dict[int, list[str]] = {}
+    for module, rank in ranks.items():
+        by_rank.setdefault(rank, []).append(f"^{module}" if module in ends else module)
+    if compact:
+        patterns = {"|".join(modules): rank for rank, modules in by_rank.items()}
+    else:
+        patterns = {x: rank for rank, modules in by_rank.items() if rank != usual for x in modules}
     return {
         "peft_type": "LORA",
         "r": usual,
         "lora_alpha": usual,
-        "rank_pattern": others,
-        "alpha_pattern": others,
+        "rank_pattern": patterns if len(by_rank) > 1 else {},
+        "alpha_pattern": patterns if len(by_rank) > 1 else {},
         "target_modules": list(ranks),
         "use_rslora": False,
-        "use_dora": use_dora,
     }
 
 

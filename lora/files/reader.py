@@ -1,6 +1,7 @@
 """Reading a safetensors file's tensors into one buffer, which owes nothing to the file after."""
 
 import os
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import groupby
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LoraError
-from .header import Entry, Header
+from .header import Entry, Header, is_pickle, read_header
 
 _CHUNK = 2**23
 _THREADS = 8
@@ -60,6 +61,15 @@ class Source:
             count = file.readinto(target)
             if count != len(target) or _identity(os.fstat(file.fileno())) != self._identity:
                 raise LoraError("it changed while it was being read", file=self.path.name)
+
+
+def open_file(path: Path) -> tuple[Source, Header | None]:
+    """The file and its header; a torch file has none. Its content decides, not its extension."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise LoraError("it is not a regular file")
+    with path.open("rb") as file:
+        source = Source(path, os.fstat(file.fileno()))
+        return source, None if is_pickle(file.read(16)) else read_header(file)
 
 
 def read_tensors(

@@ -124,10 +124,10 @@ def _round_pairs(
     results, products = [], []
     for side, gram, gain in zip((ups, downs), grams, (scale * balance, 1 / balance), strict=True):
         exact = backend.multiply(side, gain.float().diag_embed(), side.widths)
-        result = _over(exact, narrow(_flat(exact), dtype))
-        slip = _over(exact, _flat(result).float().sub_(_flat(exact)))
+        result = exact.over(narrow(exact.buffer, dtype))
+        slip = exact.over(result.buffer.float().sub_(exact.buffer))
         mixed, slips = backend.cross(slip, exact).double(), backend.cross(slip, slip).double()
-        results.append(_over(result, _flat(result).to(layers[0].up.device)).tensors)
+        results.append(result.over(result.buffer.to(layers[0].up.device)).tensors)
         products.append((gram * gain[:, :, None] * gain[:, None, :], mixed, slips))
     # With U + E and D + F stored, the change in the product is E (D + F)ᵀ + U Fᵀ.
     (uu, eu, ee), (dd, fd, ff) = products
@@ -173,20 +173,3 @@ def _dot(a: Tensor, b: Tensor) -> float:
 
 def _energy(matrix: Tensor) -> float:
     return float(matrix.norm(dim=1).double().square().sum())
-
-
-def _flat(x: Ragged) -> Tensor:
-    return vars(x).get("buffer", vars(x).get("_buffer"))  # type: ignore[no-any-return]
-
-
-def _over(x: Ragged, buffer: Tensor) -> Ragged:
-    y = Ragged.empty(
-        x.heights,
-        x.widths,
-        width=x.width,
-        transposed=x.transposed,
-        dtype=buffer.dtype,
-        device=buffer.device,
-    )
-    _flat(y).copy_(buffer)
-    return y

@@ -1,5 +1,6 @@
 """How many bytes a LoRA's file will have, at any choice of ranks."""
 
+import json
 import math
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ from .rounding import vector_dtype
 from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
 
 _NEXT_STEPS = 384  # of the recipe: the cut that is being planned, and the save
-_ADAPTER_FIELDS = 300  # of one component's lora_adapter_metadata, less its modules
+_ADAPTER_FIELDS = 320  # of one component's lora_adapter_metadata, less its modules
+_ADAPTER_RANK = 18  # and for each distinct rank
 _ENTRY = len(',:{"dtype":"","shape":[],"data_offsets":[,]}')
 
 
 class SizeModel(NamedTuple):
-    """A file has at most `fixed`, plus `overhead + rank × per_component` for each layer it keeps."""
+    """A file has at most `fixed`, plus `overhead + rank × per_component` for each layer in it."""
 
     fixed: int
     overhead: dict[str, int]
@@ -70,7 +72,7 @@ def size_model(
                 size += entry(stem + len(".alpha"), kind, (1,)) + kind.itemsize
             elif place := adapter_module(key):
                 components.add(place[0])
-                size += 3 * (stem - len(place[0]) + 3) + 2 * (len(str(shown)) + 1)
+                size += 3 * (len(json.dumps(json.dumps(place[1]))) - 4) + 3
             if layer.magnitude is not None:
                 size += entry(stem + len(".dora_scale"), torch.bfloat16, (*layer.magnitude.shape,))
         size += 0 if layer.magnitude is None else layer.magnitude.nbytes
@@ -84,7 +86,8 @@ def size_model(
     for name, key in single_keys(lora, target).items():
         tensor, kind = singles[name]
         fixed += entry(len(encode_json(key.stem + key.ending)), kind, (*tensor.shape, 1))
-    fixed += _metadata_size(lora) + _ADAPTER_FIELDS * len(components)
+    ranks = min(len(lora.layers), max((x.rank for x in lora.layers.values()), default=0))
+    fixed += _metadata_size(lora) + (_ADAPTER_FIELDS + _ADAPTER_RANK * ranks) * len(components)
     return SizeModel(fixed, overhead, per_component, as_it_is)
 
 
@@ -106,8 +109,8 @@ def _written(lora: Lora, name: str, target: Spelling) -> list[tuple[Key, Shape]]
 
 
 def _metadata_size(lora: Lora) -> int:
-    longest = {field: "Dynamic" for field in RANK_FIELDS}
-    longest |= {field: "0" * 66 for field in (*HASH_FIELDS, LEGACY_HASH_FIELD)}
+    longest = dict.fromkeys(RANK_FIELDS, "Dynamic")
+    longest |= dict.fromkeys(HASH_FIELDS, "0" * 66) | {LEGACY_HASH_FIELD: "0" * 8}
     metadata = {"format": "pt", **lora.metadata, RECIPE_FIELD: recipe_text(lora)}
     metadata.pop(peft.HEADER_FIELD, None)
     for field in longest.keys() & metadata.keys():

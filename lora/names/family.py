@@ -80,6 +80,10 @@ class Family:
         familiar = len(set(map(pattern, known)))
         return familiar >= 3 * len(strange) or len(strange) <= min(2, familiar)
 
+    def has_paths(self, shapes: Shapes) -> bool:
+        """Whether the paths are this model's native ones."""
+        return all(flat(self.native(*item) or item[0]) == flat(item[0]) for item in shapes.items())
+
     def has_shapes(self, shapes: Shapes) -> bool:
         """Whether the layers that tell this model from its kin are all as it has them."""
         for path, shape in shapes.items():
@@ -100,8 +104,13 @@ class Family:
         return False
 
 
-def candidates(families: Iterable[Family], shapes: Shapes) -> list[Family]:
-    """The models that a file with these layers can be for; none if it is for an unknown one."""
+def candidates(
+    families: Iterable[Family], shapes: Shapes, native_prefix: str | None = None
+) -> list[Family]:
+    """The models that a file with these layers can be for; none if it is for an unknown one.
+
+    `native_prefix` is given if all its keys have one that says that the paths are native.
+    """
     flats = set(map(flat, shapes))
     known = {family: family.known(flats) for family in families}
     most = max(map(len, known.values()))
@@ -110,6 +119,8 @@ def candidates(families: Iterable[Family], shapes: Shapes) -> list[Family]:
         for family, paths in known.items()
         if most and len(paths) == most and family.admits(paths, flats - paths)
     ]
+    if len(found) > 1 and native_prefix:
+        found = [x for x in found if native_prefix in x.prefixes or x.has_paths(shapes)]
     for test in (Family.has_shapes, Family.has_widths):
         if len(found) > 1:
             found = [family for family in found if test(family, shapes)] or found

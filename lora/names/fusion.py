@@ -1,6 +1,6 @@
 """Fused weights, such as `qkv`, against the separate layers that diffusers has for them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -23,6 +23,11 @@ def whole_of(name: str, family: Family) -> str:
     return name.partition(":")[0] if name in family.paths else name
 
 
+def spans_of(piece: str, width: int) -> rows.Spans:
+    """A piece's rows in a fused weight with this many inputs."""
+    return [(start * width, stop * width) for start, stop in _PIECES[piece.rpartition(":")[2]]]
+
+
 def pieces_of(name: str, shape: Shape, family: Family) -> dict[str, rows.Spans]:
     """The diffusers layers inside this one, with their rows; none if it is one itself."""
     whole, _, tag = name.partition(":")
@@ -32,7 +37,7 @@ def pieces_of(name: str, shape: Shape, family: Family) -> dict[str, rows.Spans]:
     if shape[0] != height * shape[1]:
         return {}
     return {
-        f"{whole}:{other}": _spans(other, shape[1])
+        f"{whole}:{other}": spans_of(other, shape[1])
         for other, spans in _PIECES.items()
         if family.paths.get(f"{whole}:{other}") and max(spans)[1] <= height
     }
@@ -43,6 +48,20 @@ def fused_height(name: str, shape: Shape, family: Family) -> int | None:
     whole, _, tag = name.partition(":")
     height = _height(whole, family)
     return height * shape[1] if shape[0] == (_units(tag) if tag else height) * shape[1] else None
+
+
+def overlapping(names: Collection[str], family: Family) -> list[str]:
+    """The weights that have the same rows under two of these names."""
+    taken: set[tuple[str, int]] = set()
+    found = set()
+    for name in family.paths.keys() & names:
+        whole, _, tag = name.partition(":")
+        spans = spans_of(tag, 1) if tag else [(0, 1)]
+        units = {(whole, unit) for start, stop in spans for unit in range(start, stop)}
+        if units & taken or (tag and whole in names):
+            found.add(whole)
+        taken |= units
+    return sorted(found)
 
 
 def fuse(
@@ -89,7 +108,7 @@ def fuse_vectors(vectors: Mapping[str, Tensor], family: Family) -> dict[str, Ten
         whole, _, tag = piece.partition(":")
         if tag and piece in family.paths and len(vector) % _units(tag) == 0:
             unit = len(vector) // _units(tag)
-            vector = rows.add_rows([vector], [_spans(tag, unit)], _height(whole, family) * unit)
+            vector = rows.add_rows([vector], [spans_of(tag, unit)], _height(whole, family) * unit)
             name = f"{whole}.bias"
         if name in fused:
             height = len(vector)
@@ -106,7 +125,7 @@ def _join(group: Mapping[str, Layer], family: Family, any_kind: bool) -> Layer |
     pieces = []
     for name in sorted(group):
         layer, tag = group[name], name.partition(":")[2]
-        pieces.append(rows.Placed(layer, _spans(tag, layer.shape[1]) if tag else [(0, height)]))
+        pieces.append(rows.Placed(layer, spans_of(tag, layer.shape[1]) if tag else [(0, height)]))
     joined = rows.stack(pieces, height)
     if joined is None and any_kind:
         joined = rows.stack([rows.Placed(x.low_rank(), spans) for x, spans in pieces], height)
@@ -133,7 +152,3 @@ def _height(whole: str, family: Family) -> int:
 
 def _units(tag: str) -> int:
     return sum(stop - start for start, stop in _PIECES[tag])
-
-
-def _spans(tag: str, unit: int) -> rows.Spans:
-    return [(start * unit, stop * unit) for start, stop in _PIECES[tag]]

@@ -6,13 +6,12 @@ from itertools import combinations
 from typing import TypeVar
 
 from ..errors import LoraError
-from ..layers import Layer
+from ..layers import Dense
 from ..spelling import Spelling
 from ..value import Lora
 from . import fusion
 from .families import FAMILIES
-from .family import Family, settled
-from .family import flat as flatten
+from .family import Family, flat, settled
 from .kinship import check_kin, check_shapes, different_models
 from .stems import family_of, write_stem
 
@@ -26,20 +25,24 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
     so that the order does not matter. The first result can spell the layers of them all.
     """
     loras = list(loras)
-    first = loras[0]
-    if all(lora.layers.keys() == first.layers.keys() for lora in loras):
+    first, families = loras[0], _shared_families(loras)
+    if all(
+        lora.layers.keys() == first.layers.keys()
+        and lora.vectors.keys() == first.vectors.keys()
+        and lora.carried.keys() == first.carried.keys()
+        for lora in loras
+    ):
         check_shapes(loras)
-        if all(lora.vectors.keys() == first.vectors.keys() for lora in loras):
-            _shared_families(loras)
-            return loras
-    loras = _one_naming(loras)
+        return loras
+    loras = _one_naming(loras, families)
     family = family_of(loras[0].spelling)
     if family:
         loras = _one_fusion(loras, family, fuse)
     check_shapes(loras)
     for a, b in combinations(loras, 2):
         check_kin(a, b)
-    return [replace(loras[0], spelling=_spelling_of_all(loras)), *loras[1:]]
+    spelling = replace(_spelling_of_all(loras), families=tuple(x.name for x in families))
+    return [replace(loras[0], spelling=spelling), *loras[1:]]
 
 
 def _shared_families(loras: Sequence[Lora]) -> list[Family]:
@@ -57,9 +60,8 @@ def _shared_families(loras: Sequence[Lora]) -> list[Family]:
     return shared
 
 
-def _one_naming(loras: list[Lora]) -> list[Lora]:
+def _one_naming(loras: list[Lora], shared: list[Family]) -> list[Lora]:
     """A file with too few layers to tell its model takes the others' word for it."""
-    shared = _shared_families(loras)
     shapes = {
         name: layer.shape
         for lora in loras
@@ -69,33 +71,39 @@ def _one_naming(loras: list[Lora]) -> list[Lora]:
     if family := settled(shared, shapes):
         loras = [_as_family(lora, family) for lora in loras]
     # Underscores hide where a path's dots were, unless another file has them.
-    dotted = {flatten(name): name for lora in loras for name in lora.spelling.keys}
+    dotted = {flat(name): name for lora in loras for name in lora.spelling.keys}
     for lora in loras:
-        for name in (*lora.layers, *lora.vectors):
-            if name.count(".") > dotted.setdefault(flatten(name), name).count("."):
-                dotted[flatten(name)] = name
-    return [_renamed(lora, lambda name: dotted.get(flatten(name), name)) for lora in loras]
+        for name in (*lora.layers, *lora.vectors, *lora.carried):
+            if name.count(".") > dotted.setdefault(flat(name), name).count("."):
+                dotted[flat(name)] = name
+    return [_renamed(lora, lambda name: dotted.get(flat(name), name)) for lora in loras]
 
 
 def _as_family(lora: Lora, family: Family) -> Lora:
-    spelling = lora.spelling
-    if spelling.family is None and spelling.families:
+    if lora.spelling.family is None and lora.spelling.families:
+        layers = lora.layers
 
         def native(name: str) -> str:
-            path, dot, end = (name, "", "") if name in lora.layers else name.rpartition(".")
-            shape = lora.layers[path].shape if path in lora.layers else None
+            path, dot, end = (name, "", "") if name in layers else name.rpartition(".")
+            shape = layers[path].shape if path in layers else None
             return (family.native(path, shape) or path) + dot + end
 
-        renamed = _renamed(lora, native)
-        diffusers = spelling.style.prefix in family.prefixes
-        style = spelling.style._replace(diffusers=diffusers)
-        # Now that the model is known, so is what ComfyUI takes.
-        spelling = replace(spelling, style=style, keys={})
-        lora = replace(renamed, vectors=fusion.fuse_vectors(renamed.vectors, family))
-    if spelling.families or not any(True for name in lora.layers if "." not in name):
-        families = (family.name,) if spelling.families else ()
-        spelling = replace(spelling, family=family.name, families=families)
-    return replace(lora, spelling=spelling)
+        lora = _renamed(lora, native)
+        # Now that the model is known, its layers can be spelled so that ComfyUI takes them.
+        style, keys = lora.spelling.style, lora.spelling.keys
+        spelling = replace(
+            lora.spelling,
+            style=style._replace(diffusers=style.prefix in family.prefixes),
+            keys={name: key for name, key in keys.items() if not _is_known(name, lora, family)},
+        )
+        lora = replace(lora, vectors=fusion.fuse_vectors(lora.vectors, family), spelling=spelling)
+    return replace(lora, spelling=replace(lora.spelling, family=family.name))
+
+
+def _is_known(name: str, lora: Lora, family: Family | None) -> bool:
+    """Whether the family's table can spell this layer or vector."""
+    module = name if name in lora.layers else name.rpartition(".")[0]
+    return family is not None and module in family.paths and name not in lora.carried
 
 
 def _renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
@@ -106,55 +114,35 @@ def _renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
         return result
 
     spelling = replace(lora.spelling, keys=renamed(lora.spelling.keys))
-    return replace(
-        lora, layers=renamed(lora.layers), vectors=renamed(lora.vectors), spelling=spelling
-    )
+    layers, vectors, carried = renamed(lora.layers), renamed(lora.vectors), renamed(lora.carried)
+    return replace(lora, layers=layers, vectors=vectors, carried=carried, spelling=spelling)
 
 
 def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
-    def names() -> set[str]:
-        return {name for lora in loras for name in lora.layers if name in family.paths}
+    def clashes() -> list[str]:
+        return fusion.overlapping({name for lora in loras for name in lora.layers}, family)
 
-    def regroup(how: Callable[..., dict[str, Layer]]) -> list[Lora]:
-        return [replace(x, layers=how(x.layers, family, any_kind=True)) for x in loras]
-
-    def mixed() -> list[str]:
-        present = names()
-        return [
-            name
-            for name in sorted(present)
-            if ":" in name
-            and not name.endswith(":qkv")
-            and any(
-                f"{fusion.whole_of(name, family)}{tag}" in present
-                for tag in (("",) if name.endswith(":mlp") else ("", ":qkv"))
-            )
-        ] + [name for name in present if name.endswith(":qkv") and name[:-4] in present]
-
-    if mixed():
-        follow_pieces = not fuse and loras[0].spelling.style.diffusers
-        loras = regroup(fusion.split if follow_pieces else fusion.fuse)
-    elif not fuse and not loras[0].spelling.style.diffusers and not _has_pieces(loras[0]):
+    apart = loras[0].spelling.style.diffusers
+    if clashes():
+        regroup = fusion.split if apart and not fuse else fusion.fuse
+        loras = [replace(x, layers=regroup(x.layers, family, any_kind=True)) for x in loras]
+    elif not apart and not fuse and not any(":" in name for name in loras[0].layers):
         # Pieces that only the others have would be fused on writing, past any limit on the rank.
         loras = [replace(x, layers=fusion.fuse(x.layers, family)) for x in loras]
-    for name in mixed():
-        whole = fusion.whole_of(name, family)
-        files = " and ".join(
-            lora.name
-            for lora in loras
-            if any(fusion.whole_of(other, family) == whole for other in lora.layers)
-        )
+    for whole in clashes():
+        files = [x.name for x in loras if any(name.startswith(whole) for name in x.layers)]
         raise LoraError(
-            "it is fused in one file and in parts in another, and cannot be regrouped: their "
-            "shapes do not fit, or it is a DoRA, which needs the base weights for that",
-            file=files,
+            "it is fused in one file and in parts in another, and cannot be regrouped: the shapes "
+            f"do not fit ({_shapes_at(whole, loras)}), or it is a DoRA, which needs base weights",
+            file=" and ".join(files),
             layer=whole,
         )
     return loras
 
 
-def _has_pieces(lora: Lora) -> bool:
-    return any(":" in name for name in lora.layers)
+def _shapes_at(whole: str, loras: Sequence[Lora]) -> str:
+    layers = (x for lora in loras for name, x in lora.layers.items() if name.startswith(whole))
+    return ", ".join(dict.fromkeys("×".join(map(str, layer.shape)) for layer in layers))
 
 
 def _spelling_of_all(loras: Sequence[Lora]) -> Spelling:
@@ -163,12 +151,12 @@ def _spelling_of_all(loras: Sequence[Lora]) -> Spelling:
     keys, style, family = dict(spelling.keys), spelling.style, family_of(spelling)
     for lora in loras[1:]:
         for name, key in lora.spelling.keys.items():
-            if name in keys:
+            if name in keys or _is_known(name, lora, family):
                 continue
-            if name in lora.layers and not (family and name in family.paths):
-                keys[name] = write_stem(name, key, style, family)
-            elif name not in lora.layers and not (
-                family and name.rpartition(".")[0] in family.paths
-            ):
-                keys[name] = key
+            if name in lora.layers:
+                weight = not isinstance(lora.layers[name], Dense)
+                keys[name] = write_stem(name, key, style, family, weight=weight)
+            else:
+                # The keys of a control LoRA load only in a file of nothing else.
+                keys[name] = key._replace(loads=False) if lora.spelling.control else key
     return replace(spelling, keys=keys)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -112,7 +113,7 @@ def _stack_low_rank(layers: Sequence[LowRank], spans: Sequence[Spans], height: i
 
 def _disjoint(spans: Sequence[Spans]) -> bool:
     ordered = sorted(span for places in spans for span in places)
-    return all(a[1] <= b[0] for a, b in zip(ordered, ordered[1:], strict=False))
+    return all(a[1] <= b[0] for a, b in pairwise(ordered))
 
 
 def _equal(a: Layer, b: Layer) -> bool:

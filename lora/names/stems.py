@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..errors import LoraError
-from ..spelling import B_A, COMFY, PROCESSOR, UP_DOWN, Key, Spelling, Style
+from ..spelling import B_A, COMFY, PROCESSOR, UNET, UP_DOWN, Key, Spelling, Style
 from . import encoders
 from .families import FAMILIES
 from .family import Family, Shapes, candidates, flat, settled
@@ -55,9 +55,9 @@ def read_stems(shapes: Shapes) -> Naming:
             parts[stem] = split_prefix(stem)
     paths = {path: shapes[stem] for stem, (_, path) in parts.items()}
     evidence = {path: shape for path, shape in paths.items() if shape} or paths
-    found = candidates(FAMILIES.values(), evidence)
-    if len(found) > 1 and all(prefix in _NATIVE for prefix, _ in parts.values()):
-        found = [family for family in found if _all_native(family, evidence)] or found
+    prefixes = {prefix for prefix, _ in parts.values()}
+    native_prefix = min(prefixes, default=None) if prefixes <= {*_NATIVE} else None
+    found = candidates(FAMILIES.values(), evidence, native_prefix)
     family = settled(found, evidence)
 
     styles: Counter[tuple[str, bool]] = Counter()
@@ -78,10 +78,6 @@ def read_stems(shapes: Shapes) -> Naming:
         dialect = "kohya" if flattened else "diffusers" if style.diffusers else "comfy"
         style = dialect_style(dialect, family)
     return Naming(names, unloaded, style, family, tuple(family.name for family in found))
-
-
-def _all_native(family: Family, shapes: Shapes) -> bool:
-    return all(flat(family.native(*item) or item[0]) == flat(item[0]) for item in shapes.items())
 
 
 def family_of(spelling: Spelling) -> Family | None:
@@ -114,17 +110,16 @@ def write_stem(
         stem = encoders.write(name, old.stem if old and old.loads else None, style, family)
     elif family and name in family.paths:
         stem = _stem(name, style.prefix, style.diffusers, family)
-        if family.unet and ".processor." in stem and pair == B_A:
-            pair = (
-                PROCESSOR  # the one spelling of these layers that both ComfyUI and diffusers take
-            )
+        if family.unet and style.diffusers and pair in (B_A, PROCESSOR, UNET):
+            # The one spelling of a UNet that both ComfyUI and diffusers take.
+            pair = PROCESSOR if ".processor." in stem else UNET
     elif old and not old.stem.startswith(_NATIVE):
         stem = old.stem  # its native path is not known
     elif style.prefix == _KOHYA.prefix and weight:
         stem = _KOHYA.prefix + flat(name)
     else:
         stem = old.stem if old and "." not in name else COMFY.prefix + name
-    if pair == PROCESSOR and ".processor." not in stem:
+    if pair in (PROCESSOR, UNET) and encoders.is_text_encoder(name):
         pair = B_A
     return Key(stem, pair if "." in stem else UP_DOWN, style.alpha)
 

@@ -1,0 +1,5 @@
+"""A whole model's weights, read one at a time under the names that LoRAs use."""
+
+from .weights import Checkpoint, Weights
+
+__all__ = ["Checkpoint", "Weights"]

@@ -1,0 +1,60 @@
+"""The leading singular components of dense matrices, by a randomised range finder."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.backend import Backend
+
+# With these, the error is within 1% of the least possible even where the spectrum hardly falls.
+_POWER_STEPS = 3
+_LEAST_SPARE = 16
+# A component under this share of the largest is the rounding noise of float32.
+_NULL = 1e-6
+
+
+class Sketch(NamedTuple):
+    """A[i] = up[i] @ down[i] + a rest that is orthogonal to every component."""
+
+    up: Tensor  # U√s: (batch, out, rank)
+    down: Tensor  # √s·Vᵀ: (batch, rank, in)
+    s: Tensor  # (batch, rank), descending; 0 for null components
+    rest: Tensor  # (batch,) in float64 on the CPU: ‖A − up @ down‖²
+
+
+def sketch_width(rank: int, shape: tuple[int, int]) -> int:
+    """How many directions are followed to find `rank`. Near the whole, the whole is cheaper."""
+    width = rank + max(_LEAST_SPARE, rank // 2)
+    return width if 2 * width < min(shape) else min(shape)
+
+
+def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
+    """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes."""
+    batch, out, inputs = a.shape
+    width = sketch_width(rank, (out, inputs))
+    # On a GPU, torch's own product may quietly run in TF32.
+    matmul = backend.matmul if a.is_cuda else torch.bmm
+    if width == min(out, inputs):
+        u, s, vh = backend.svd(a)
+        u, vh = u[:, :, :rank], vh[:, :rank]
+    else:
+        # Drawn on the CPU and shared by the batch: a layer meets the same numbers anywhere.
+        probe = torch.randn(inputs, width, generator=torch.Generator().manual_seed(seed))
+        basis = backend.svd(matmul(a, probe.to(a.device).expand(batch, -1, -1)))[0]
+        v, s, turn = backend.svd(matmul(basis.mT, a).mT)
+        for _ in range(_POWER_STEPS):
+            # A step with AAᵀ less half the weakest s² found, which a flat tail survives far less.
+            shift = (s[:, -1:] / s).nan_to_num(0) * s[:, -1:] / 2
+            basis = backend.svd(matmul(a, v) - matmul(basis, turn.mT * shift[:, None, :]))[0]
+            v, s, turn = backend.svd(matmul(basis.mT, a).mT)
+        u, vh = matmul(basis, turn[:, :rank].mT), v[:, :, :rank].mT
+    s = s[:, :rank]
+    s = s.masked_fill(s <= _NULL * s[:, :1], 0)
+    # The sign that makes each column's largest entry positive.
+    signs = u.gather(1, u.abs().argmax(1, keepdim=True))[:, 0].sign()
+    root = s.sqrt() * signs
+    up, down = (u * root[:, None, :]).contiguous(), (vh * root[:, :, None]).contiguous()
+    # Measured, since ‖A‖² − Σs² has no digits left when the rest is small.
+    rest = a.sub_(matmul(up, down)) if a.is_cuda else a.baddbmm_(up, down, alpha=-1)
+    return Sketch(up, down, s, rest.norm(dim=2).cpu().double().square().sum(1))

@@ -24,6 +24,7 @@ _HOMES = {
     "align": ".lora.alignment",
     "merge": ".lora.merging",
     "compare": ".lora.comparison",
+    "reweight": ".lora.weighting",
     "extract": ".lora.extraction",
 }
 

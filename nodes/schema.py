@@ -1,0 +1,92 @@
+"""What the nodes have in common: their base class, kinds of input, and the form of a result."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from ..lora.files import DTYPES
+from ..lora.panels import Panel
+
+LORA = "SPECTRA_LORA"
+KEEP = "keep"
+NO_LIMIT = "none"
+_LIMITS = ["rank", "size_mb", "max_error", "energy"]
+
+Input = tuple[Any, dict[str, Any]]
+Inputs = Mapping[str, Input]
+Result = dict[str, Any]
+
+REPORT = ("STRING", "The full report as JSON, as the command line's --json prints it.")
+
+
+class Node:
+    """A subclass states its inputs and outputs, and its docstring describes it to users."""
+
+    CATEGORY = "LoRA Spectra"
+    FUNCTION = "run"
+    HAS_INTERMEDIATE_OUTPUT = True  # so that a cached node sends its panel again
+    DESCRIPTION: ClassVar[str]
+    RETURN_NAMES: ClassVar[tuple[str, ...]]
+    RETURN_TYPES: ClassVar[tuple[str, ...]]
+    OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
+
+    title: ClassVar[str]
+    required: ClassVar[Inputs] = {}
+    optional: ClassVar[Inputs] = {}
+    outputs: ClassVar[Mapping[str, tuple[str, str]]] = {}  # name: (type, tooltip)
+
+    def __init_subclass__(cls) -> None:
+        cls.DESCRIPTION = " ".join((cls.__doc__ or "").split())
+        cls.RETURN_NAMES = tuple(cls.outputs)
+        cls.RETURN_TYPES = tuple(kind for kind, _ in cls.outputs.values())
+        cls.OUTPUT_TOOLTIPS = tuple(tooltip for _, tooltip in cls.outputs.values())
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        return {"required": cls.required, "optional": cls.optional}
+
+
+def field(kind: str | Sequence[str], tooltip: str, **options: Any) -> Input:
+    """A socket or widget of a type, or a choice among names."""
+    return kind if isinstance(kind, str) else [*kind], {"tooltip": tooltip, **options}
+
+
+def strength(tooltip: str) -> Input:
+    return field("FLOAT", tooltip, default=1.0, min=-100.0, max=100.0, step=0.01)
+
+
+def limit_inputs(*, optional: bool = False) -> Inputs:
+    return {
+        "limit": field(
+            [NO_LIMIT, *_LIMITS] if optional else _LIMITS,
+            "rank: at most this many components in each layer. size_mb: the least error in a file "
+            "of this size. max_error: the smallest file within this error (0.05 is 5%). energy: "
+            "each layer keeps this share of its energy.",
+        ),
+        # Not rounded, because a dragged cut is a size to the byte.
+        "value": field(
+            "FLOAT", "The limit's value.", default=16.0, min=0.0, max=1e6, step=0.001, round=False
+        ),
+        "max_rank": field(
+            "INT", "A cap on each layer's rank, beside the limit. 0 is no cap.", default=0, min=0
+        ),
+    }
+
+
+def limits(limit: str, value: float, max_rank: int) -> dict[str, Any]:
+    """The library's keywords for `limit_inputs`."""
+    chosen: dict[str, Any] = {"rank": max_rank} if max_rank else {}
+    if limit == "rank":
+        chosen["rank"] = min(round(value), chosen.get("rank", round(value)))
+    elif limit != NO_LIMIT:
+        chosen[limit] = value
+    return chosen
+
+
+def dtype_input(tooltip: str) -> Input:
+    return field([KEEP, *DTYPES], tooltip)
+
+
+def result(panel: Panel, *outputs: Any, report: Mapping[str, Any] | None = None) -> Result:
+    last = () if report is None else (json.dumps(report),)
+    return {"ui": {"spectra": [panel]}, "result": (*outputs, *last)}

@@ -1,0 +1,71 @@
+"""Inputs for any number of LoRAs: numbered sockets, and other packs' LORA_STACK."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..lora.errors import LoraError
+from ..lora.files import load
+from ..lora.value import Lora
+from ..lora.weighting import reweight
+from .loading import Stamp, lora_path, lora_stamp
+from .schema import LORA, Node, field
+
+
+class SeveralLoras(Node):
+    """`web/comfy/sockets.js` adds `lora_3` and on; ComfyUI passes links that are not declared."""
+
+    OUTPUT_NODE = True
+    optional = {
+        "lora_stack": field("LORA_STACK", "More LoRAs, with strengths, from another node pack."),
+        "lora_1": field(LORA, "A LoRA."),
+        "lora_2": field(LORA, "Another LoRA. A new socket appears when the last is taken."),
+    }
+
+    # ComfyUI asks what has changed before a stack is known, so past stacks' files are watched.
+    _stacked: ClassVar[dict[Path, Stamp]] = {}
+    _changes = 0
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> int:
+        if "lora_stack" not in inputs:
+            return 0
+        now = {path: lora_stamp(path) for path in cls._stacked}
+        SeveralLoras._changes += now != cls._stacked
+        cls._stacked.update(now)
+        return SeveralLoras._changes
+
+    def connected(self, sockets: dict[str, Any]) -> list[Lora]:
+        """The LoRAs at the numbered sockets, in their order."""
+        names = sorted(sockets, key=lambda name: int(name.removeprefix("lora_")))
+        for name in names:
+            if not isinstance(sockets[name], Lora):
+                raise LoraError(f"{name} must come from a Spectra node, such as Load LoRA")
+        return [sockets[name] for name in names]
+
+    def stacked(self, stack: Any) -> list[tuple[Lora, float]]:
+        """The LoRAs of a stack, each with its weight."""
+        entries = [_entry(entry) for entry in stack or () if entry is not None]
+        loras = []
+        for name, model, clip in entries:
+            if name in (None, "None") or model == clip == 0:
+                continue
+            path = lora_path(name)
+            self._stacked[path] = lora_stamp(path)
+            weight = model or clip
+            lora = load(path)
+            if model != clip:
+                lora = reweight(lora, model=model / weight, text_encoder=clip / weight)
+            loras.append((lora, weight))
+        return loras
+
+
+def _entry(entry: Any) -> tuple[str | None, float, float]:
+    match entry:
+        case [str() | None as name, int() | float() as model, int() | float() as clip]:
+            return name, model, clip
+        case {"lora_name": name, "strength_model": model, "strength_clip": clip}:
+            return name, model, clip
+    raise LoraError(
+        "each entry of lora_stack must be (file name, model strength, CLIP strength), "
+        f"not {entry!r:.200}"
+    )

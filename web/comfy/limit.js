@@ -1,0 +1,40 @@
+// A node's `limit`, `value` and `max_rank` widgets, as the panel reads and writes them.
+
+/** @type {Record<string, {usual: number, step2: number, precision: number}>} */
+const KINDS = {
+  rank: { usual: 16, step2: 1, precision: 0 },
+  size_mb: { usual: 50, step2: 1, precision: 2 },
+  max_error: { usual: 0.05, step2: 0.01, precision: 3 },
+  energy: { usual: 0.95, step2: 0.01, precision: 3 },
+};
+
+/** @type {(node: any, name: string) => any} */
+const widgetOf = (node, name) => node.widgets?.find((/** @type {any} */ w) => w.name === name);
+
+/** @type {(node: any) => import("../panel.js").Inputs} */
+export const limitInputs = (node) => ({
+  read: () => /** @type {any} */ (
+    Object.fromEntries(node.widgets.map((/** @type {any} */ w) => [w.name, w.value]))
+  ),
+  write(limit) {
+    for (const [name, value] of Object.entries(limit)) {
+      const widget = widgetOf(node, name);
+      if (widget.value === value) continue;
+      widget.value = value;
+      widget.callback?.(value);
+    }
+    node.setDirtyCanvas(true);
+  },
+});
+
+/**
+ * Gives `value` the step and the digits of the kind of limit. A rank makes no sense as an energy,
+ * so a kind that was just chosen starts from its usual value.
+ * @type {(node: any, chosen: boolean) => void}
+ */
+export function fitValueToLimit(node, chosen) {
+  const [kind, value] = [KINDS[widgetOf(node, "limit")?.value], widgetOf(node, "value")];
+  if (!kind) return;
+  Object.assign(value.options, { step2: kind.step2, precision: kind.precision });
+  if (chosen) value.value = kind.usual;
+}

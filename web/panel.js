@@ -1,0 +1,124 @@
+// A result as people see it: a title, any warnings, and its views. Knows nothing of ComfyUI.
+
+import { box, element, switches } from "./drawing/elements.js";
+import { unpack } from "./maths/spectra.js";
+import { bars } from "./views/bars.js";
+import { cut } from "./views/cut.js";
+import { map } from "./views/map.js";
+import { overlay } from "./views/overlay.js";
+import { spectra } from "./views/spectra.js";
+import { table } from "./views/table.js";
+
+/** @typedef {import("./maths/spectra.js").Layer} Layer */
+/** @typedef {import("./maths/cut.js").Limit} Limit */
+/** @typedef {{read: () => Limit, write: (limit: Limit) => void}} Inputs a node's limit */
+/**
+ * @typedef {object} Payload as lora/panels makes it
+ * @property {string} title
+ * @property {string[]} warnings
+ * @property {string[]} notes
+ * @property {import("./maths/spectra.js").PackedLayer[]} layers
+ * @property {{type: string, tab: string, answer: string}[]} views
+ */
+/**
+ * @typedef {object} Surroundings
+ * @property {Layer[]} layers
+ * @property {(text: string) => void} say writes under the view
+ * @property {(layer: Layer) => void} showLayer
+ * @property {Inputs} [inputs]
+ */
+/**
+ * @typedef {object} View
+ * @property {import("./drawing/plot.js").Plot} [plot]
+ * @property {HTMLElement} [content] in place of a plot
+ * @property {HTMLElement[]} [controls]
+ * @property {(layer: Layer) => void} [showLayer]
+ */
+/**
+ * @template [Data={}]
+ * @typedef {(data: Data, surroundings: Surroundings) => View} Builder
+ */
+
+/** @type {Record<string, Builder<any>>} */
+const BUILDERS = { bars, cut, map, overlay, spectra, table };
+
+export class Panel {
+  element = box("panel");
+  /** @type {(View & {section: HTMLElement})[]} */
+  #views = [];
+  #options;
+  #resizes = new ResizeObserver(() => this.#refresh());
+  // No event tells of a new zoom or theme.
+  #watch = setInterval(() => this.#refresh(), 300);
+
+  /** @param {{tabs?: boolean, inputs?: Inputs}} options without tabs, all views show at once */
+  constructor(options = {}) {
+    this.#options = options;
+    this.#resizes.observe(this.element);
+  }
+
+  /** @param {string} text */
+  prompt(text) {
+    this.#views = [];
+    this.element.replaceChildren(box("prompt", text));
+  }
+
+  /** @param {Payload} payload */
+  show({ title, warnings, notes, views, layers: packed }) {
+    const layers = packed.map(unpack);
+    const labels = views.map((view) => view.tab);
+    const before = this.element.querySelector(".spectra-tabs [aria-pressed=true]")?.textContent;
+    const tabs = switches(labels, (chosen) => {
+      if (!this.#options.tabs) return this.#views[chosen].section.scrollIntoView();
+      this.#views.forEach(({ section }, index) => (section.hidden = index !== chosen));
+      this.#refresh();
+    });
+    /** @param {number} index */
+    const open = (index) => tabs.querySelectorAll("button")[index]?.click();
+    /** @param {Layer} layer */
+    const showLayer = (layer) => {
+      const index = this.#views.findIndex((view) => view.showLayer);
+      open(index);
+      this.#views[index].showLayer?.(layer);
+    };
+
+    this.#views = views.map((data) => {
+      const readout = box("readout");
+      const say = (/** @type {string} */ text) => void (readout.textContent = text);
+      const view = BUILDERS[data.type](data, { ...this.#options, layers, say, showLayer });
+      const section = element("section", { ariaLabel: data.tab }, box("answer", data.answer));
+      if (view.plot) section.append(box("controls", ...(view.controls ?? [])), view.plot.element, readout);
+      if (view.content) section.append(view.content);
+      return { ...view, section };
+    });
+    this.element.replaceChildren(
+      box("title", title),
+      ...(this.#options.tabs && views.length > 1 ? [box("tabs", tabs)] : []),
+      ...this.#views.map((view) => view.section),
+      box(
+        "remarks",
+        ...warnings.map((text) => box("warning", text)),
+        ...notes.map((text) => box("note", text)),
+      ),
+    );
+    if (this.#options.tabs) open(Math.max(0, labels.indexOf(before ?? "")));
+    this.#refresh();
+  }
+
+  /** Follows a change of the node's limit. */
+  inputsChanged() {
+    for (const { plot } of this.#views) plot?.drawMarks();
+  }
+
+  close() {
+    this.#resizes.disconnect();
+    clearInterval(this.#watch);
+  }
+
+  #refresh() {
+    if (!this.element.clientWidth) return;
+    const ink = getComputedStyle(this.element).color.match(/[\d.]+/g) ?? [];
+    this.element.classList.toggle("spectra-dark", Number(ink[1]) > 127);
+    for (const { plot } of this.#views) plot?.refresh();
+  }
+}

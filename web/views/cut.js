@@ -1,0 +1,99 @@
+// How small the LoRA can get: file size against error, with a cut to drag.
+
+import { axes, rule } from "../drawing/axes.js";
+import { legend } from "../drawing/elements.js";
+import { dot, label, line, Plot } from "../drawing/plot.js";
+import { limitAt, pointAt } from "../maths/cut.js";
+import { figure, least, megabytes, percent, roundPercent } from "../maths/scales.js";
+
+/** @typedef {import("../maths/cut.js").Point} Point */
+/** @typedef {import("../maths/cut.js").Limit} Limit */
+/** @typedef {import("../drawing/axes.js").Frame} Frame */
+/**
+ * `chosen` is the point that the limit `ran` gave, or a suggestion.
+ * @typedef {import("../maths/cut.js").Curves & {bytes: number, chosen: Point, ran?: Limit}} Cut
+ */
+
+/** @type {import("../panel.js").Builder<Cut>} */
+export function cut(view, { say, inputs }) {
+  const { size_curve, rank_curve, chosen, ran } = view;
+  /** @type {Limit | undefined} */ let explored; // the cut, where there is no node to hold it
+  const limit = () => (ran && inputs ? inputs.read() : explored);
+  const unchanged = () =>
+    Object.entries(ran ?? {}).every(([name, value]) => Object(limit())[name] === value);
+  /** @type {(frame: Frame, point: Point) => [number, number]} */
+  const spot = ({ x, y }, { bytes, error }) => [x(bytes / 1e6), y(error)];
+
+  function current() {
+    const now = limit();
+    if (!now || (ran && unchanged())) return { point: chosen, exact: true };
+    // Sizes were counted in the dtype of the last run.
+    return Object(now).dtype === Object(ran).dtype ? pointAt(view, now) : undefined;
+  }
+
+  const plot = new Plot(
+    (pen) => {
+      const points = [...size_curve, ...rank_curve, chosen];
+      const widest = Math.max(...points.map((point) => point.bytes));
+      const highest = Math.max(0.01, ...points.map((point) => point.error));
+      const frame = axes(
+        pen,
+        { title: "file size, MB", domain: [0, widest / 1e6] },
+        { title: "error", domain: [0, highest * 1.04], format: roundPercent },
+      );
+      const ranks = rank_curve.map((point) => spot(frame, point));
+      line(pen, ranks, pen.colour("series-1"), 1.5);
+      if (ranks.length <= 32) ranks.forEach((at) => dot(pen, at, pen.colour("series-1"), 3.5));
+      line(pen, size_curve.map((point) => spot(frame, point)), pen.colour("series-0"), 2.5);
+      return frame;
+    },
+    (pen, frame) => {
+      const found = current();
+      if (!found) return say("Run to see what these settings give, or drag on the curve.");
+      const { point, exact } = found;
+      const [x, y] = spot(frame, point);
+      const figures = `${megabytes(point.bytes)}, ${percent(point.error)} error`;
+      rule(pen, [x, frame.top], [x, frame.bottom], 0.9);
+      rule(pen, [frame.left, y], [x, y], 0.35);
+      dot(pen, [x, y], pen.colour("ink"), 7);
+      const side = x > (frame.left + frame.right) / 2 ? -1 : 1;
+      pen.context.font = `bold ${pen.context.font.replace("11px", "13px")}`;
+      const text = `${exact ? "" : "≈ "}${figures}`;
+      label(pen, text, [x + 12 * side, frame.top + 10], side > 0 ? "left" : "right", 1);
+      const share = `${figure((100 * point.bytes) / view.bytes)}% of the size`;
+      const rank = point.rank ? `Rank ${point.rank}: ` : "";
+      say(`${exact ? "" : "About "}${rank}${figures}, ${share}.\n${advice()}`);
+    },
+  );
+
+  function advice() {
+    if (!ran) return "Drag the line to try another size.";
+    return unchanged() ? "Drag the line to choose the cut." : "Run to make this cut.";
+  }
+
+  /** @param {PointerEvent} event */
+  function drag(event) {
+    if (!plot.frame || !plot.element.hasPointerCapture(event.pointerId)) return;
+    const bytes = plot.frame.x.invert(plot.locate(event)[0]) * 1e6;
+    const curve = limit()?.limit === "rank" ? rank_curve : size_curve;
+    explored = limitAt(least(curve, (point) => Math.abs(point.bytes - bytes)) ?? chosen);
+    if (ran) inputs?.write(explored);
+    plot.drawMarks();
+  }
+
+  plot.element.classList.add("spectra-draggable");
+  plot.element.onpointermove = drag;
+  plot.element.onpointerdown = (event) => {
+    if (event.button) return;
+    event.stopPropagation(); // or the node would move
+    plot.element.setPointerCapture(event.pointerId);
+    drag(event);
+  };
+  return {
+    plot,
+    controls: legend([
+      ["best rank for each layer", "series-0"],
+      ["one rank for all", "series-1"],
+    ]),
+  };
+}

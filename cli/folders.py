@@ -79,7 +79,8 @@ def find_duplicates(paths: Sequence[Path], compare: Callable[[list[Lora]], Json]
     loras, failed = _load_all(paths)
     names = [lora.name for lora in loras]
     cosine: list[list[float | None]] = [[None] * len(loras) for _ in loras]
-    groups, near = [], []
+    groups: list[Json] = []
+    near: list[Json] = []
     for group in _by_model(loras):
         cosine[group[0]][group[0]] = 1.0
         while len(group) > 1:

@@ -1,5 +1,6 @@
 """Writing to a terminal: messages, tables and a progress bar."""
 
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,10 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from tqdm import tqdm
 
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=plain(label), disable=None, leave=False, bar_format=layout) as bar:
+    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing where the size is unset
+    with tqdm(
+        desc=label, disable=None, leave=False, bar_format=layout, ncols=columns - 1, nrows=rows
+    ) as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total

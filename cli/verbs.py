@@ -11,8 +11,10 @@ from ..lora.alignment import align
 from ..lora.analysis import inspect
 from ..lora.comparison import compare
 from ..lora.devices import named_device
+from ..lora.dora import to_plain
 from ..lora.engine import Job
 from ..lora.errors import LoraError
+from ..lora.extraction import extract
 from ..lora.files import DTYPES, load
 from ..lora.merging import merge
 from ..lora.resizing import resize
@@ -97,11 +99,9 @@ def _convert(args: Namespace) -> Outcome:
 
 
 def _extract(args: Namespace) -> Outcome:
-    from ..lora.extraction import extract
-
     check_target(args.out, args.force)
-    made = _call(extract, args, args.base, args.tuned, seed=args.seed, **_limits(args))
-    return _write(*made, args.out, args)
+    lora, report = _call(extract, args, args.base, args.tuned, seed=args.seed, **_limits(args))
+    return _write(lora, report, args.out, args)
 
 
 def _demo(args: Namespace) -> Outcome:
@@ -133,8 +133,6 @@ def _read_plain(path: Path, args: Namespace) -> tuple[Lora, Json | None]:
     base = getattr(args, "base", None)
     if not base or all(layer.magnitude is None for layer in lora.layers.values()):
         return lora, None
-    from ..lora.dora import to_plain
-
     lora, report = _call(to_plain, args, lora, base)
     note = f"The DoRA was made plain, at an error of {wording.percent(report['error'])}."
     return replace(lora, notes=(*lora.notes, note)), report

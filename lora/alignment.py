@@ -75,7 +75,7 @@ def _align_batch(job: Job, batch: Batch, moved: Spectral, fixed: Spectral) -> tu
     unturned = backend.matmul(stored[0].mT, stored[1])
     traces = torch.stack([entry_sum(backend, cross * r) for r in (unturned, turn)], 1)
     figures = np.column_stack([traces.cpu().numpy(), *(values.sum(1) for values in spectra)])
-    return [moved.balanced(ranks, turn), reference], figures
+    return [moved.balanced(ranks, turn=turn), reference], figures
 
 
 def _live(spectra: Floats) -> Ints:

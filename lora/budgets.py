@@ -20,7 +20,7 @@ from .value import Lora
 AS_IT_IS = -1
 
 # Rounding both factors costs about this many of a dtype's eps, in relative error.
-_ROUNDING = 0.3
+_ROUNDING = 0.31
 # The error of a plan is known to float32 precision, so it aims this much below its limit.
 _MARGIN = 1e-5
 _CURVE_POINTS = 200

@@ -6,16 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ..kernels.ragged import Ragged
 from .blocks import Blocks
 from .budgets import AS_IT_IS, Budget, Kinds, Plan
 from .engine import Batch, Job
 from .errors import LoraError
-from .files.numbers import dtype_name, narrow
+from .files import dtype_name
 from .kronecker import KroneckerForm
 from .layers import Kronecker, Layer, LowRank
 from .limits import Floats, Ints, Limits, losses, relative
+from .narrowing import round_sides
+from .packing import unpacked
 from .reports import CutReport, RankPoint
 from .spectral import Spectral
 from .transfer import download
@@ -36,7 +39,7 @@ def low_rank_layers(
     sides: tuple[Ragged, Ragged], like: list[Layer], home: torch.device
 ) -> list[LowRank]:
     """Results as layers, with the window and the DoRA magnitude of those they stand for."""
-    ups, downs = (download(side, home).tensors for side in sides)
+    ups, downs = (unpacked(download(side, home)) for side in sides)
     return [
         LowRank(up, down, 1.0, layer.kernel, layer.magnitude)
         for up, down, layer in zip(ups, downs, like, strict=True)
@@ -146,14 +149,13 @@ class Cut:
             self._job.advance(len(batch.rows), passes=2 if plan else 1)
 
     def _cut_batch(self, batch: Batch, form: Form, like: list[Layer], plan: Plan | None) -> None:
-        rows, spectra = batch.rows, self._job.values(batch, form.s)
-        lost = losses(spectra)
+        rows, lost = batch.rows, losses(self._job.values(batch, form.s))
         ranks = plan.ranks[rows] if plan else self._limits.ranks(lost)
         if not plan and not batch.plain and len(batch.inputs) == 1:
             ranks = Kinds(like).prefer(ranks, self._limits.rank)
-        sides = form.balanced(np.maximum(ranks, 0))
-        if self._dtype not in (None, torch.float32):
-            sides = self._round(sides[0], sides[1], spectra, rows)
+        sides = form.balanced(np.maximum(ranks, 0), cap=self._limits.rank)
+        if self._dtype and self._dtype != torch.float32:
+            sides = self._round(sides, form.s, rows, self._dtype)
         made = low_rank_layers(sides, like, self._job.home)
         for row, layer in zip(rows.tolist(), made, strict=True):
             self._layers[row] = layer
@@ -163,26 +165,16 @@ class Cut:
             self._layers[rows[i]], self._ranks[rows[i]] = like[i], like[i].rank
 
     def _round(
-        self, up: Ragged, down: Ragged, spectra: Floats, rows: Ints
+        self, sides: tuple[Ragged, Ragged], s: torch.Tensor, rows: Ints, dtype: torch.dtype
     ) -> tuple[Ragged, Ragged]:
-        """Both sides in the dtype. The other side of column j has the squared length s[j] and is
-        orthogonal to its fellows, so a rounding error d there costs the energy s[j] · ‖d‖²."""
-        backend, dtype = self._job.backend(up.width), self._dtype or self._draft.dtype
-        rounded, squares = [], []
-        for side in (up, down):
-            rounded.append(side.over(narrow(side.buffer, dtype)))
-            side.buffer.sub_(rounded[-1].buffer.float())
-            squares.append(backend.cross(side, side).diagonal(dim1=1, dim2=2))
-        width = min(up.width, spectra.shape[1])
-        missed = (squares[0] + squares[1])[:, :width].cpu().numpy()
-        finite = np.isfinite(missed).all(1)
-        if not finite.all():
+        width = sides[0].width
+        gram = pad(s, (0, width - s.shape[1])).diag_embed()  # of either balanced factor
+        sides, lost = round_sides(self._job.backend(width), sides, (gram, gram), dtype)
+        self._rounding[rows] = lost.cpu().numpy()
+        for row in rows[~np.isfinite(self._rounding[rows])][:1]:
             cause = f"it overflows {dtype_name(dtype)}: choose a wider dtype"
-            raise LoraError(
-                cause, file=self._draft.name, layer=self._job.names[rows[finite.argmin()]]
-            )
-        self._rounding[rows] = (spectra[:, :width] * missed).sum(1)
-        return rounded[0], rounded[1]
+            raise LoraError(cause, file=self._draft.name, layer=self._job.names[row])
+        return sides
 
     def _error(self) -> float:
         # fsum: the order of the layers must not show in the recipe.

@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +21,7 @@ from . import devices
 from .errors import LoraError
 from .layers import Kronecker, Layer, LowRank, factors, map_factors
 from .limits import Ints
+from .packing import PACKED_DTYPES, Packed
 from .reports import Report
 from .spectral import Factors
 from .transfer import small, upload
@@ -42,11 +42,11 @@ class Batch:
 
     rows: Ints  # their places in the job
     inputs: tuple[int, ...]  # the inputs that have them
-    layers: list[list[Layer]]  # for each of those inputs
+    layers: list[list[Any]]  # for each of those inputs
     backend: Backend
     part_width: int  # wide enough for any one input's factors
     width: int  # in a merge, for all of them side by side
-    plain: bool  # all are LowRank
+    plain: bool  # all are LowRank, in a dtype that the kernels read
     held_bytes: int  # to keep their spectral form until a second pass
 
 
@@ -63,20 +63,22 @@ class Job:
             self.layers.update(lora.layers)
         self.names = list(self.layers)
         self._columns: list[list[Any]] = [list(map(x.layers.get, self.names)) for x in loras]
-        self._kinds = [
-            [x.down.dtype if type(x) is LowRank else type(x) for x in column]
-            for column in self._columns
-        ]
-        ranks = [[x.rank if x else 0 for x in column] for column in self._columns]
-        self.ranks: Ints = np.array(ranks, np.int64).reshape(len(loras), -1)
-        sizes = chain.from_iterable([layer.shape for layer in self.layers.values()])
-        self.shapes: Ints = np.fromiter(sizes, np.int64).reshape(-1, 2)
+        self._kinds = list(map(_kinds, self._columns))
+        sizes = np.stack([_sizes(column) for column in self._columns])
+        self.ranks: Ints = sizes[:, :, 1]  # (inputs, rows); 0 where an input lacks the layer
+        self.shapes: Ints = sizes[:, :, ::3].max(0)
+
+        for i, row in np.argwhere(sizes[:, :, 1] != sizes[:, :, 2])[:1]:
+            cause = f"its factors have the ranks {sizes[i, row, 1]} and {sizes[i, row, 2]}"
+            raise LoraError(cause, file=loras[i].name, layer=self.names[row])
 
         first = next(iter(self.layers.values()), None)
         self.home = next(factors(first)).device if first else devices.CPU
         seconds = math.inf if backend == "triton" else self._cpu_seconds()
         self.device = devices.choose_device(device, self.home, seconds)
+        self.budget = self._done = 0
         self._warnings: list[str] = []
+        self._backends: dict[int, Backend] = {}
 
     def run(self, work: Callable[[], Result]) -> Result:
         """`work()`, begun again with smaller chunks and at last on the CPU if memory runs out."""
@@ -104,7 +106,7 @@ class Job:
             zip(widths.tolist(), widest.tolist(), sizes.tolist(), *self._kinds, strict=True)
         ):
             alike[key].append(row)
-        groups = defaultdict(list)
+        groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
         for (width, part_width, *rest), rows in alike.items():
             if width > MAX_WIDTH:
                 cause = f"its rank of {width} is past the limit of {MAX_WIDTH}"
@@ -129,17 +131,24 @@ class Job:
 
     def parts(self, batch: Batch) -> list[Factors]:
         """The batch's factors on the device, for each input that has them."""
-        return [self.load(x, batch.backend, batch.part_width, batch.plain) for x in batch.layers]
+        if not batch.plain:
+            return [self.expand(x, batch.backend, batch.part_width) for x in batch.layers]
+        parts, (outputs, inputs), width = [], self.shapes[batch.rows].T, batch.part_width
+        for ranks, layers in zip(
+            self.ranks[list(batch.inputs)][:, batch.rows], batch.layers, strict=True
+        ):
+            up = Packed([x.up for x in layers], outputs, ranks, width, transposed=False)
+            down = Packed([x.down for x in layers], inputs, ranks, width, transposed=True)
+            sides = upload(up, self.device), upload(down, self.device)
+            parts.append(Factors(batch.backend, *sides, self._scales(layers)))
+        return parts
 
-    def load(self, layers: Sequence[Any], backend: Backend, width: int, plain: bool) -> Factors:
-        if not plain:
-            # Expanded where the work is done: they are small to move, and large to multiply.
-            layers = [map_factors(x, lambda t: t.to(self.device)).low_rank() for x in layers]
-        up = Ragged([x.up for x in layers], width=width)
-        down = Ragged([x.down for x in layers], width=width, transposed=True)
-        with np.errstate(over="ignore"):
-            scale = small(np.array([x.scale for x in layers], np.float32)[:, None], self.device)
-        return Factors(backend, upload(up, self.device), upload(down, self.device), scale)
+    def expand(self, layers: Sequence[Layer], backend: Backend, width: int) -> Factors:
+        """Layers of any kind as factors. They are small to move, so that comes first."""
+        plain = [map_factors(x, lambda t: t.to(self.device)).low_rank() for x in layers]
+        up = Ragged([x.up.float() for x in plain], width=width)
+        down = Ragged([x.down.float() for x in plain], width=width, transposed=True)
+        return Factors(backend, up, down, self._scales(plain))
 
     def values(self, batch: Batch, spectra: torch.Tensor) -> np.ndarray:
         """The batch's singular values on the CPU, once they are known to be finite."""
@@ -175,14 +184,14 @@ class Job:
         }
 
     def _attempt(self, work: Callable[[], Result], budget: int) -> Result:
-        self.budget, self._done = budget, 0
-        self._backends: dict[int, Backend] = {}
+        self.budget, self._done, self._backends = budget, 0, {}
         with torch.no_grad():
             return work()
 
     def _chunks(self, rows: Ints, width: int, part_width: int, kinds: list[Any]) -> Iterator[Batch]:
         inputs = tuple(i for i, kind in enumerate(kinds) if kind is not type(None))
-        plain = all(isinstance(kinds[i], torch.dtype) for i in inputs)
+        plain = all(kinds[i] in PACKED_DTYPES for i in inputs)
+        rows = rows[np.lexsort(self.shapes[rows].T)]  # results of one shape unpack together
         numbers = self.shapes[rows].sum(1) * self.ranks[:, rows].sum(0)
         cores = max(width**2, len(inputs) * part_width**2)
         # The factors as loaded and joined, the result before and after rounding, and the cores.
@@ -195,11 +204,15 @@ class Job:
             )
             stop = start + 1 if Kronecker in kinds else max(start + 1, fit)
             chunk = rows[start:stop].tolist()
-            layers = [[self._columns[i][row] for row in chunk] for i in inputs]
+            layers = [list(map(self._columns[i].__getitem__, chunk)) for i in inputs]
             held = 4 * int(numbers[start:stop].sum()) * copied + 8 * width**2 * len(chunk)
             backend = self.backend(width)
             yield Batch(rows[start:stop], inputs, layers, backend, part_width, width, plain, held)
             start = stop
+
+    def _scales(self, layers: Sequence[Layer]) -> torch.Tensor:
+        with np.errstate(over="ignore"):  # found later, with the layer's name
+            return small(np.array([x.scale for x in layers], np.float32)[:, None], self.device)
 
     def _cpu_seconds(self) -> float:
         """A rough guess, for a few cores of a desktop."""
@@ -215,3 +228,23 @@ class Job:
             if column[row] and not all(t.float().isfinite().all() for t in factors(column[row])):
                 return LoraError("it holds NaN or infinity", file=lora.name, layer=name)
         return LoraError("its change is too large for float32", file=self._files(), layer=name)
+
+
+def _kinds(column: list[Any]) -> list[Any]:
+    """The dtype of each plain layer, and the class of any other."""
+    return [
+        dtype if type(x) is LowRank and (dtype := x.up.dtype) is x.down.dtype else type(x)
+        for x in column
+    ]
+
+
+def _sizes(column: list[Any]) -> Ints:
+    """A row (out, rank, rank, in) for each layer."""
+    numbers: list[int] = []
+    for x in column:
+        if type(x) is LowRank:
+            numbers += x.up.shape
+            numbers += x.down.shape
+        else:
+            numbers += (x.shape[0], x.rank, x.rank, x.shape[1]) if x else (0, 0, 0, 0)
+    return np.fromiter(numbers, np.int64, len(numbers)).reshape(-1, 4)

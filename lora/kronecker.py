@@ -18,7 +18,7 @@ class KroneckerForm:
         self._outer, self._inner = (part.decompose() for part in load_parts(job, layer, weight))
         self.s, self._order = products(self._outer.s, self._inner.s, layer.rank)
 
-    def balanced(self, ranks: Ints) -> tuple[Ragged, Ragged]:
+    def balanced(self, ranks: Ints, *, cap: int | None = None) -> tuple[Ragged, Ragged]:
         rank, width = int(ranks[0]), self._inner.s.shape[1]
         first, second = self._order[:rank] // width, self._order[:rank] % width
         outer, inner = (
@@ -39,7 +39,7 @@ def load_parts(job: Job, layer: Kronecker, weight: float = 1.0) -> tuple[Factors
     loaded = []
     for part in (layer.outer, layer.inner):
         backend = job.backend(part.rank)
-        loaded.append(job.load([part], backend, backend.bucket(part.rank), plain=False))
+        loaded.append(job.expand([part], backend, backend.bucket(part.rank)))
     return loaded[0].weighted(layer.scale * weight), loaded[1]
 
 

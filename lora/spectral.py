@@ -46,10 +46,16 @@ class Spectral:
         """U and V."""
         return self._sides(self.to_u, self.to_v, self.up.widths)
 
-    def balanced(self, ranks: Ints, turn: Tensor | None = None) -> tuple[Ragged, Ragged]:
-        """The first columns of U√s and V√s, or of both times the rotation `turn`."""
-        root = self.s.sqrt()[:, None, :]
-        to_u, to_v = self.to_u * root, self.to_v * root
+    def balanced(
+        self, ranks: Ints, *, cap: int | None = None, turn: Tensor | None = None
+    ) -> tuple[Ragged, Ragged]:
+        """The first columns of U√s and V√s, or of both times the rotation `turn`.
+
+        No rank is above `cap`, so the result's padding need not be either.
+        """
+        width = cap and self.backend.bucket(cap)
+        root = self.s[:, None, :width].sqrt()
+        to_u, to_v = self.to_u[:, :, :width] * root, self.to_v[:, :, :width] * root
         if turn is not None:
             to_u, to_v = self.backend.matmul(to_u, turn), self.backend.matmul(to_v, turn)
         return self._sides(to_u, to_v, ranks)

@@ -99,16 +99,3 @@ def _slots(device: torch.device) -> list[tuple[Tensor, Any]]:
     with torch.inference_mode(False):
         slots = torch.empty(2, _SLOT_BYTES, dtype=torch.uint8, pin_memory=True)
         return [(slot, torch.cuda.Event()) for slot in slots]
-
-
-if not hasattr(Ragged, "over"):  # TEMPORARY, until Ragged has these
-
-    def _over(self, buffer):  # noqa
-        y = Ragged.__new__(Ragged)
-        vars(y).update(vars(self), _buffer=buffer, dtype=buffer.dtype, device=buffer.device)
-        vars(y).pop("tensors", None)
-        y.addresses = buffer.data_ptr() + self._starts * buffer.itemsize
-        return y
-
-    Ragged.over, Ragged.buffer = _over, property(lambda self: self._buffer)
-    Ragged.starts = property(lambda self: self._starts)

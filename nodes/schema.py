@@ -63,10 +63,7 @@ def limit_inputs(*, optional: bool = False) -> Inputs:
             "of this size. max_error: the smallest file within this error (0.05 is 5%). energy: "
             "each layer keeps this share of its energy.",
         ),
-        # Not rounded, because a dragged cut is a size to the byte.
-        "value": field(
-            "FLOAT", "The limit's value.", default=16.0, min=0.0, max=1e6, step=0.001, round=False
-        ),
+        "value": field("FLOAT", "The limit's value.", default=16.0, min=0.0, max=1e6, step=0.001),
         "max_rank": field(
             "INT", "A cap on each layer's rank, beside the limit. 0 is no cap.", default=0, min=0
         ),

@@ -11,7 +11,10 @@ import { table } from "./views/table.js";
 
 /** @typedef {import("./maths/spectra.js").Layer} Layer */
 /** @typedef {import("./maths/cut.js").Limit} Limit */
-/** @typedef {{read: () => Limit, write: (limit: Limit) => void}} Inputs a node's limit */
+/**
+ * A node's limit. It cannot be read while a link supplies it.
+ * @typedef {{read: () => Limit | undefined, write: (limit: Limit) => void}} Inputs
+ */
 /**
  * @typedef {object} Payload as lora/panels makes it
  * @property {string} title

@@ -19,6 +19,7 @@ from .words import count, megabytes, percent
 View = dict[str, Any]
 
 _MOST_ROWS = 100
+_WELL_USED = 0.75
 # Once aligned, unrelated LoRAs agree by about 0.1, and runs of one concept by 0.3 or more.
 _RELATED = 0.2
 _LIKENESS = ["cosine", "agreement", "input overlap", "output overlap"]
@@ -37,7 +38,7 @@ def ranks(layers: Sequence[LayerEntry]) -> str:
 def spectra(report: InspectReport) -> View:
     active = [layer for layer in report["layers"] if layer["norm"]]
     needed, rank = (median_low(layer[key] for layer in active) for key in ("rank_95", "rank"))
-    verdict = "It uses all of its rank" if needed == rank else "It has rank to spare"
+    verdict = "It uses its rank well" if needed > _WELL_USED * rank else "It has rank to spare"
     answer = f"{verdict}: a typical layer needs {needed:g} of its {count(int(rank), 'component')} "
     answer += "for 95% of its energy."
     if idle := len(report["layers"]) - len(active):

@@ -26,6 +26,15 @@ const PANELS = {
 /** @type {Map<any, (output: any) => void>} by node */
 const displays = new Map();
 
+/** @type {Map<string, HTMLElement>} the slots of nodes that were just removed */
+const vacated = new Map();
+
+/**
+ * A node's id, after its subgraph's if it is in one.
+ * @param {any} node
+ */
+const locator = ({ graph, id }) => (graph?.isRootGraph === false ? `${graph.id}:${id}` : `${id}`);
+
 /** @type {(target: any, name: string, after: (...values: any[]) => void) => void} */
 function chain(target, name, after) {
   const before = target[name];
@@ -59,10 +68,13 @@ function addPanel(node, { width, height }, prompt) {
     panel.prompt(prompt);
     slot.replaceChildren(panel.element);
     displays.set(node, display);
+    // Undo makes every node anew, but the Vue renderer goes on showing the old one's element.
+    vacated.get(locator(node))?.replaceWith(slot);
   });
   chain(node, "onRemoved", () => {
     panel?.close();
     displays.delete(node);
+    vacated.set(locator(node), slot);
   });
   chain(node, "onExecuted", display);
   chain(node, "onConfigure", () => fitValueToLimit(node, false));
@@ -73,11 +85,9 @@ function addPanel(node, { width, height }, prompt) {
   }
 }
 
-/** @param {Record<string, unknown>} outputs by node id, after its subgraph's if it is in one */
+/** @param {Record<string, unknown>} outputs by locator */
 function restore(outputs) {
-  for (const [{ graph, id }, display] of displays) {
-    display(outputs[graph?.isRootGraph === false ? `${graph.id}:${id}` : id]);
-  }
+  for (const [node, display] of displays) display(outputs[locator(node)]);
 }
 
 app.registerExtension({
@@ -96,5 +106,8 @@ app.registerExtension({
     }
   },
   onNodeOutputsUpdated: restore,
-  afterConfigureGraph: () => restore(app.nodeOutputs),
+  afterConfigureGraph() {
+    vacated.clear();
+    restore(app.nodeOutputs);
+  },
 });

@@ -13,9 +13,11 @@ const widgetOf = (node, name) => node.widgets?.find((/** @type {any} */ w) => w.
 
 /** @type {(node: any) => import("../panel.js").Inputs} */
 export const limitInputs = (node) => ({
-  read: () => /** @type {any} */ (
-    Object.fromEntries(node.widgets.map((/** @type {any} */ w) => [w.name, w.value]))
-  ),
+  read() {
+    if (node.inputs.some((/** @type {any} */ input) => input.widget && input.link != null)) return;
+    const values = node.widgets.map((/** @type {any} */ widget) => [widget.name, widget.value]);
+    return /** @type {any} */ (Object.fromEntries(values));
+  },
   write(limit) {
     for (const [name, value] of Object.entries(limit)) {
       const widget = widgetOf(node, name);
@@ -35,6 +37,7 @@ export const limitInputs = (node) => ({
 export function fitValueToLimit(node, chosen) {
   const [kind, value] = [KINDS[widgetOf(node, "limit")?.value], widgetOf(node, "value")];
   if (!kind) return;
-  Object.assign(value.options, { step2: kind.step2, precision: kind.precision });
+  // Shown short but never rounded, because a dragged cut is a size to the byte.
+  Object.assign(value.options, { step2: kind.step2, precision: kind.precision, round: 0 });
   if (chosen) value.value = kind.usual;
 }

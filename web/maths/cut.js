@@ -2,7 +2,7 @@
 // same code that resizes, so a limit made from one gives just that point.
 
 /** @typedef {{bytes: number, error: number, rank?: number}} Point */
-/** @typedef {{limit: string, value: number, max_rank: number}} Limit */
+/** @typedef {{limit: string, value: number, max_rank: number, dtype?: string}} Limit */
 /** @typedef {{size_curve: Point[], rank_curve: Point[]}} Curves */
 
 /** @type {(point: Point) => Limit} */

@@ -18,17 +18,18 @@ import { figure, least, megabytes, percent, roundPercent } from "../maths/scales
 export function cut(view, { say, inputs }) {
   const { size_curve, rank_curve, chosen, ran } = view;
   /** @type {Limit | undefined} */ let explored; // the cut, where there is no node to hold it
-  const limit = () => (ran && inputs ? inputs.read() : explored);
-  const unchanged = () =>
-    Object.entries(ran ?? {}).every(([name, value]) => Object(limit())[name] === value);
+  const held = () => ran && inputs?.read();
+  /** @type {(now: Limit) => boolean} */
+  const hasRun = (now) => Object.entries(ran ?? {}).every(([name, x]) => Object(now)[name] === x);
   /** @type {(frame: Frame, point: Point) => [number, number]} */
   const spot = ({ x, y }, { bytes, error }) => [x(bytes / 1e6), y(error)];
 
   function current() {
-    const now = limit();
-    if (!now || (ran && unchanged())) return { point: chosen, exact: true };
+    const now = held();
+    if (now ? hasRun(now) : !explored) return { point: chosen, exact: true };
+    if (!now) return explored && pointAt(view, explored);
     // Sizes were counted in the dtype of the last run.
-    return Object(now).dtype === Object(ran).dtype ? pointAt(view, now) : undefined;
+    return now.dtype === ran?.dtype ? pointAt(view, now) : undefined;
   }
 
   const plot = new Plot(
@@ -61,23 +62,23 @@ export function cut(view, { say, inputs }) {
       const text = `${exact ? "" : "≈ "}${figures}`;
       label(pen, text, [x + 12 * side, frame.top + 10], side > 0 ? "left" : "right", 1);
       const share = `${figure((100 * point.bytes) / view.bytes)}% of the size`;
-      const rank = point.rank ? `Rank ${point.rank}: ` : "";
-      say(`${exact ? "" : "About "}${rank}${figures}, ${share}.\n${advice()}`);
+      say(`${text}, ${share}.\n${advice()}`);
     },
   );
 
   function advice() {
-    if (!ran) return "Drag the line to try another size.";
-    return unchanged() ? "Drag the line to choose the cut." : "Run to make this cut.";
+    const now = held();
+    if (!now) return "Drag the line to read off another size.";
+    return hasRun(now) ? "Drag the line to choose the cut." : "Run to make this cut.";
   }
 
   /** @param {PointerEvent} event */
   function drag(event) {
     if (!plot.frame || !plot.element.hasPointerCapture(event.pointerId)) return;
     const bytes = plot.frame.x.invert(plot.locate(event)[0]) * 1e6;
-    const curve = limit()?.limit === "rank" ? rank_curve : size_curve;
+    const curve = held()?.limit === "rank" ? rank_curve : size_curve;
     explored = limitAt(least(curve, (point) => Math.abs(point.bytes - bytes)) ?? chosen);
-    if (ran) inputs?.write(explored);
+    if (held()) inputs?.write(explored);
     plot.drawMarks();
   }
 

@@ -3,7 +3,7 @@
 import { area, blockAxis } from "../drawing/axes.js";
 import { box, switches } from "../drawing/elements.js";
 import { fitted, label, Plot } from "../drawing/plot.js";
-import { figure, least, scale } from "../maths/scales.js";
+import { clamp, figure, least, scale } from "../maths/scales.js";
 
 /** @typedef {import("../maths/spectra.js").Layer} Layer */
 /** @typedef {{column: number, row: number, layers: Layer[]}} Cell */
@@ -59,7 +59,9 @@ export function map({ blocks }, { layers, say, showLayer }) {
         pen.context.fillStyle = shade(measure(cell) / most || 0);
         pen.context.fillRect(...bounds(frame, cell));
       }
-      const stride = Math.ceil(9 / (y(1) - y(0)));
+      const size = clamp(y(1) - y(0), 8, 11);
+      const stride = Math.ceil(size / (y(1) - y(0)));
+      pen.context.font = pen.context.font.replace("11px", `${size}px`);
       kinds.forEach((kind, row) => {
         if (row % stride) return;
         label(pen, fitted(pen, kind, inside.left - 9), [inside.left - 5, y(row + 0.5)], "right");

@@ -1,0 +1,181 @@
+"""The example workflows in ComfyUI's own frontend, in both renderers."""
+
+import json
+import re
+from statistics import median
+
+import pytest
+from browser import Section, chromium
+from frontend import frontend
+from graphs import node
+
+INSPECT, SHRINK = "Inspect a LoRA", "Shrink a LoRA"
+
+
+@pytest.fixture(scope="module", params=["classic", "vue"])
+def ui(request, server, real_files):
+    with chromium() as browser, frontend(browser, server, vue=request.param == "vue") as opened:
+        yield opened
+
+
+@pytest.fixture
+def report(server):
+    """The JSON report of a node in the last run."""
+
+    def report(kind):
+        *_, last = server.get("/history?max_items=1").values()
+        graph = last["prompt"][2]
+        key = next(k for k, saved in graph.items() if saved["class_type"] == f"LoraSpectra{kind}")
+        slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Align": 2}.get(kind, 1)
+        entry = server.run(graph | {"text": node("PreviewAny", source=[key, slot])})
+        return json.loads(entry["outputs"]["text"]["text"][0])
+
+    return report
+
+
+def after_run(ui, example, kind, zoom=1):
+    ui.open(example)
+    ui.run()
+    return ui.focus(kind, zoom)
+
+
+def test_a_node_that_has_not_run_says_what_to_do(ui):
+    ui.open(INSPECT)
+    assert "press Run" in ui.focus("Analyse").text_content()
+    assert ui.page.locator(".lg-node").count() == 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
+
+
+def test_inspect_draws_and_names_what_the_report_holds(ui, report):
+    panel = after_run(ui, INSPECT, "Analyse")
+    layers = report("Analyse")["layers"]
+    top = max(layers, key=lambda layer: layer["singular_values"][0])
+    spectrum, value = Section(panel, "Spectrum"), top["singular_values"][0]
+    name, figures = spectrum.hover(1, value).split("\n")
+    assert name == top["name"]
+    assert float(figures.rpartition("component 1: ")[2]) == pytest.approx(value, rel=6e-3)
+    middle = median(layer["singular_values"][1] for layer in layers)
+    assert spectrum.pixel(2, middle) == [221, 221, 221, 255]  # the median, in the theme's ink
+
+    blocks = Section(panel, "Map")
+    cell = blocks.hover(2.5, 1.5).split("\n")[0]
+    ui.page.mouse.click(*blocks.spot(2.5, 1.5))
+    ui.page.mouse.move(0, 0)
+    assert spectrum.root.is_visible()
+    assert spectrum.text().split("\n")[0] == cell in {layer["name"] for layer in layers}
+
+
+@pytest.mark.parametrize(("limit", "zoom"), [("max_error", 1), ("rank", 0.7), ("energy", 1.25)])
+def test_the_next_run_gives_the_figures_of_the_dragged_cut(ui, report, limit, zoom):
+    ui.open(SHRINK)
+    ui.set("Resize", limit=limit)
+    ui.run()
+    panel, place = ui.focus("Resize", zoom), ui.on("Resize", "(node) => [...node.pos]")
+    said = Section(panel, "Size").drag((2.5, 0.2), (1.6, 0.2))
+    size, error = re.match(r"([\d.]+) MB, ([\d.]+%) error", said).groups()
+    assert float(size) == pytest.approx(1.6, abs=0.1)
+    assert said.endswith("Run to make this cut.")
+    assert ui.on("Resize", "(node) => [...node.pos]") == place
+    assert ui.widgets("Resize")["limit"] == ("rank" if limit == "rank" else "size_mb")
+
+    ui.run()
+    assert panel.locator(".spectra-title").text_content().endswith(f"→ {size} MB, {error} error")
+    assert Section(panel, "Size").text().split("\n")[0] == said.split("\n")[0]
+    assert f"{report('Resize')['error']:.1%}" == error
+    assert 0.98 * float(size) <= report("Save")["bytes"] / 1e6 <= float(size) + 0.005
+
+
+def test_align_merge_and_compare_show_their_results(ui, report):
+    panel = after_run(ui, "Align and merge LoRAs", "Align")
+    block = report("Align")["blocks"][3]
+    before, after = (f"{block[f'agreement_{when}']:.1%}" for when in ("before", "after"))
+    bars = Section(panel, "Agreement")
+    assert bars.hover(3.5, 0.5) == f"{block['name']}\nbefore {before} · after {after}"
+    assert bars.pixel(3.7, 0.8 * block["agreement_after"])[3] == 255
+    assert bars.pixel(3.7, block["agreement_after"] + 0.03)[3] < 255
+
+    assert Section(ui.focus("Compare"), "Likeness").text("answer") == " ".join(
+        report("Compare")["advice"]
+    )
+    spectra = Section(ui.focus("Merge"), "Spectra")
+    assert spectra.root.locator(".spectra-key").count() == 3
+    assert re.fullmatch(r"Component 8\nmerged [\d.e-]+ · \S+ 0 · \S+ 0", spectra.hover(8, 0.05))
+    assert "Saved loras/merged_" in ui.focus("Save").text_content()
+
+
+def test_extract_shows_its_error_by_block(ui, report):
+    ui.open("Extract a LoRA")
+    ui.set("ExtractFiles", value=2)
+    ui.run()
+    block = report("ExtractFiles")["blocks"][0]
+    said = Section(ui.focus("ExtractFiles"), "Error").hover(0.5, 0.01)
+    assert said == f"{block['name']}\nerror {block['error']:.1%}"
+
+
+def test_merge_grows_a_socket_and_keeps_it(ui, report):
+    def sockets():
+        ui.page.wait_for_timeout(200)
+        names = ui.on("Merge", "(node) => node.inputs.map((input) => input.name)")
+        return [name for name in names if re.fullmatch(r"lora_\d", name)]
+
+    ui.open("Align and merge LoRAs")
+    assert sockets() == ["lora_1", "lora_2", "lora_3"]
+    ui.on("Merge", "(node) => app.graph.nodes[0].connect(0, node, node.findInputSlot('lora_3'))")
+    ui.set("Merge", weights="1 2 3")
+    assert sockets()[3:] == ["lora_4"]
+    ui.page.evaluate("app.loadGraphData(app.graph.serialize())")
+    ui.run()
+    assert report("Merge")["weights"] == [1, 2, 3]
+    ui.on("Merge", "(node) => node.disconnectInput(node.findInputSlot('lora_3'))")
+    assert sockets() == ["lora_1", "lora_2", "lora_3"]
+
+
+def test_a_result_survives_the_editor_and_stays_out_of_the_workflow(ui):
+    def saved():
+        nodes = ui.page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize())).nodes")
+        return {node["id"]: (node["properties"], node["widgets_values"]) for node in nodes}
+
+    ui.open(INSPECT)
+    unrun = saved()
+    ui.run()
+    assert saved() == unrun
+
+    def canvas():
+        return Section(ui.focus("Analyse"), "Spectrum").plot.locator("canvas").first
+
+    width = canvas().evaluate("(canvas) => canvas.width")
+    ui.on("Analyse", "(node) => node.setSize([node.size[0] + 100, node.size[1]])")
+    assert canvas().evaluate("(canvas) => canvas.width") == width + 100
+
+    ui.page.evaluate("window.left = app.extensionManager.workflow.activeWorkflow; 0")
+    ui.open(SHRINK)
+    assert "press Run" in ui.focus("Resize").text_content()
+    ui.page.locator(".workflow-tab", has_text=ui.page.evaluate("left.filename")).last.click()
+    ui.page.wait_for_function("app.graph.nodes.some((n) => n.type === 'LoraSpectraAnalyse')")
+    assert canvas().is_visible()
+
+    ui.on("Analyse", "(node) => app.canvas.copyToClipboard([node])")
+    ui.page.evaluate("app.canvas.pasteFromClipboard({connectInputs: true}); 0")
+    ui.run()  # all of it is cached
+    titles = "app.graph.nodes.map((n) => n.widgets.at(-1).element?.textContent ?? '')"
+    assert sum("128 layers" in text for text in ui.page.evaluate(titles)) == 2
+
+
+def test_a_drag_can_be_undone(ui):
+    panel = after_run(ui, SHRINK, "Resize")
+    before = Section(panel, "Size").text()
+    assert Section(panel, "Size").drag((2.5, 0.2), (1.0, 0.2)) != before
+    ui.page.keyboard.press("Control+z")
+    assert Section(ui.focus("Resize"), "Size").text() == before
+    assert ui.widgets("Resize")["limit"] == "max_error"
+    Section(ui.focus("Resize"), "Size").drag((2.5, 0.2), (2.0, 0.2))
+    assert ui.widgets("Resize")["value"] == pytest.approx(2, abs=0.05)
+
+
+def test_the_picture_follows_the_theme_and_the_zoom(ui):
+    spectrum = Section(after_run(ui, INSPECT, "Analyse", zoom=1.3), "Spectrum")
+    sharp = "(plot) => plot.firstChild.width >= plot.getBoundingClientRect().width"
+    assert spectrum.plot.evaluate(sharp)
+    dark = spectrum.plot.evaluate("(plot) => plot.firstChild.toDataURL()")
+    ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
+    ui.page.wait_for_function("!document.querySelector('.spectra-dark')")
+    assert spectrum.plot.evaluate("(plot) => plot.firstChild.toDataURL()") != dark

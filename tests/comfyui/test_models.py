@@ -1,0 +1,200 @@
+"""The nodes beside real MODELs and CLIPs. ComfyUI's own loader and sampler are the judges."""
+
+import json
+
+import pytest
+import tiny_loras
+import torch
+from graphs import node
+from host import RunError
+from safetensors.torch import load_file, save_file
+
+FLUX = ["flux", 0]
+MODELS = {"flux": node("UNETLoader", unet_name="base.safetensors", weight_dtype="default")}
+
+
+def loader(name, strength=1.0, model=FLUX):
+    return node("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=strength)
+
+
+def load(name):
+    return node("Load", lora_name=name)
+
+
+APPLY = node("Apply", model=FLUX, lora=["lora", 0])
+
+
+@pytest.fixture
+def sample(ask):
+    """The latent that a graph's node "model" makes."""
+
+    def sample(**graph):
+        steps = {"seed": 1, "steps": 2, "cfg": 1.0, "denoise": 1.0}
+        steps |= {"sampler_name": "euler", "scheduler": "simple"}
+        inputs = {"positive": ["text", 0], "negative": ["text", 0], "latent_image": ["empty", 0]}
+        graph |= MODELS | {
+            "text": node("probe_conditioning"),
+            "empty": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
+            "sampler": node("KSampler", model=["model", 0], **steps, **inputs),
+        }
+        return torch.tensor(ask("latent", graph, samples=["sampler", 0]))
+
+    return sample
+
+
+@pytest.fixture
+def same(sample):
+    """Whether two latents agree, measured by how far the second is from the bare model's."""
+    bare = sample(model=MODELS["flux"])
+
+    def same(got, wanted, tolerance=1e-3):
+        return (got - wanted).norm() < tolerance * (wanted - bare).norm()
+
+    return same
+
+
+@pytest.fixture
+def write(server):
+    def write(name, tensors):
+        save_file(tensors, server.base / "models" / "loras" / name)
+        return name
+
+    return write
+
+
+def test_a_merge_applied_from_memory_samples_like_stacked_loaders(sample, same):
+    stacked = sample(
+        first=loader("a.safetensors", 0.35),
+        second=loader("b.safetensors", -0.2, ["first", 0]),
+        model=loader("c.safetensors", 0.5, ["second", 0]),
+    )
+    graph = {
+        "a": load("a.safetensors"),
+        "b": load("b.safetensors"),
+        "stack": node("probe_stack", entries=json.dumps([["c.safetensors", 1, 1]])),
+        "lora": node(
+            "Merge", weights="0.7 -0.4", lora_1=["a", 0], lora_3=["b", 0], lora_stack=["stack", 0]
+        ),
+    }
+    halved = node("Apply", model=FLUX, lora=["lora", 0], strength_model=0.5)
+    assert same(sample(**graph, model=halved), stacked)
+    assert not same(sample(**graph, model=APPLY), stacked)
+
+
+def test_comfyuis_own_type_goes_both_ways(sample, same):
+    got = sample(
+        theirs=node("probe_lora_model", name="a.safetensors"),
+        ours=node("FromLoraModel", lora_model=["theirs", 0]),
+        back=node("ToLoraModel", lora=["ours", 0]),
+        model=node("LoraModelLoader", model=FLUX, lora=["back", 0], strength_model=1, bypass=False),
+    )
+    assert same(got, sample(model=loader("a.safetensors")))
+
+
+@pytest.mark.parametrize("dialect", ["keep", "kohya", "diffusers", "comfy"])
+def test_a_saved_file_can_be_picked_in_comfyuis_loader(server, sample, same, dialect):
+    save = node("Save", lora=["a", 0], filename_prefix=f"picked/{dialect}", dialect=dialect)
+    server.run({"a": load("a.safetensors"), "save": save})
+    got = sample(model=loader(f"picked/{dialect}_00001_.safetensors"))
+    assert same(got, sample(model=loader("a.safetensors")))
+
+
+def test_a_lora_extracted_from_a_patched_model_reproduces_its_latent(sample, same):
+    patches = {
+        "first": loader("a.safetensors"),
+        "tuned": loader("b.safetensors", 0.5, ["first", 0]),
+    }
+    # Sampling leaves the patches in the module that the base shares.
+    wanted = sample(first=patches["first"], model=patches["tuned"])
+    extract = node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=16)
+    assert same(sample(**patches, lora=extract, model=APPLY), wanted)
+
+
+def test_a_lora_is_extracted_from_a_patched_fp8_model(server):
+    folder = server.base / "models" / "diffusion_models"
+    weights = load_file(folder / "base.safetensors")
+    for name in tiny_loras.SHAPES:
+        weights[f"{name}.weight"] = (weights[f"{name}.weight"] * 100).to(torch.float8_e4m3fn)
+        weights[f"{name}.weight_scale"] = torch.tensor(0.01)
+        weights[f"{name}.comfy_quant"] = torch.tensor([*b'{"format": "float8_e4m3fn"}']).byte()
+    save_file(weights, folder / "fp8.safetensors")
+    server.run(
+        {
+            "flux": node("UNETLoader", unet_name="fp8.safetensors", weight_dtype="default"),
+            "lora": load("a.safetensors"),
+            "tuned": APPLY,
+            "found": node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=8),
+            "save": node("Save", lora=["found", 0], filename_prefix="fp8", dtype="fp32"),
+        }
+    )
+    got = tiny_loras.deltas(server.base / "output" / "loras" / "fp8_00001_.safetensors")
+    wanted = tiny_loras.deltas(server.base / "models" / "loras" / "a.safetensors")
+    assert tiny_loras.distance(got, wanted) < 1e-4
+
+
+def test_a_lora_extracted_from_files_reproduces_the_tuned_model(sample, same):
+    files = {name: f"diffusion_models/{name}.safetensors" for name in ("base", "tuned")}
+    extract = node("ExtractFiles", **files, limit="rank", value=8, max_rank=0)
+    tuned = node("UNETLoader", unet_name="tuned.safetensors", weight_dtype="default")
+    assert same(sample(lora=extract, model=APPLY), sample(model=tuned))
+
+
+def test_a_dora_made_plain_samples_like_the_dora(sample, same, write):
+    generator = torch.Generator().manual_seed(0)
+    magnitudes = {
+        f"{stem}.dora_scale": 0.5 + torch.rand(1, columns, generator=generator)
+        for stem, (_, columns) in tiny_loras.LAYERS.items()
+    }
+    name = write("dora.safetensors", tiny_loras.tensors(0) | magnitudes)
+    wanted = sample(model=loader(name))
+    assert same(sample(lora=load(name), model=APPLY), wanted)
+    plain = node("DoraToLora", lora=["dora", 0], model=FLUX, limit="rank", value=128)
+    assert same(sample(dora=load(name), lora=plain, model=APPLY), wanted)
+
+
+def test_a_text_encoder_is_patched_and_extracted(ask, write):
+    tensors = tiny_loras.tensors(1, tiny_loras.LAYERS | tiny_loras.TEXT_LAYER)
+    graph = MODELS | {
+        "clip": node("probe_clip"),
+        "lora": load(write("text.safetensors", tensors)),
+        "tuned": node("Apply", model=FLUX, clip=["clip", 0], lora=["lora", 0], strength_clip=0.5),
+        "found": node("ExtractModels", base_clip=["clip", 0], tuned_clip=["tuned", 1], value=8),
+        "again": node("Apply", model=FLUX, clip=["clip", 0], lora=["found", 0]),
+    }
+    key = "clip_l.transformer.text_model.encoder.layers.0.self_attn.q_proj.weight"
+    wanted = 0.25 + 0.5 * tiny_loras.deltas(tensors)[next(iter(tiny_loras.TEXT_LAYER))][0]
+    for source in ("tuned", "again"):
+        got = torch.tensor(ask("clip_row", graph, clip=[source, 1], key=key), dtype=torch.float64)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-5)
+
+
+def apply(server, name):
+    # Any output node will do to make Apply run.
+    end = node("ExtractModels", base_model=FLUX, tuned_model=["apply", 0])
+    graph = {
+        "lora": load(name),
+        "apply": APPLY,
+        "end": end,
+        "see": node("Analyse", lora=["end", 0]),
+    }
+    return server.run(MODELS | graph)["outputs"]["apply"]["spectra"][0]
+
+
+def test_apply_names_the_layers_that_the_model_lacks(server, write):
+    absent = {"diffusion_model.double_blocks.7.img_attn.proj": (128, 128)}
+    tensors = tiny_loras.tensors(0, tiny_loras.LAYERS | absent | tiny_loras.TEXT_LAYER)
+    panel = apply(server, write("longer.safetensors", tensors))
+    assert panel["title"] == "Applied 4 of 6 layers"
+    assert panel["warnings"] == [
+        "The model lacks 1 layer: double_blocks.7.img_attn.proj.",
+        "Connect a CLIP to apply 1 text-encoder layer.",
+    ]
+
+
+def test_apply_refuses_a_lora_for_another_model(server, write, real_files):
+    with pytest.raises(RunError, match=r"sd15-a\.safetensors: none of its 128 layers"):
+        apply(server, real_files[0])
+    # ComfyUI would reshape this one without a word.
+    turned = tiny_loras.tensors(0, {"diffusion_model.single_blocks.0.linear2": (640, 128)})
+    with pytest.raises(RunError, match=r"linear2: .*640×128.*128×640"):
+        apply(server, write("turned.safetensors", turned))

@@ -1,0 +1,40 @@
+"""ComfyUI prompts, written short or read from a saved workflow."""
+
+import json
+
+from lora_spectra import NODE_CLASS_MAPPINGS
+
+
+def node(kind, **inputs):
+    """A node in API form. Ours go by their short names, and their widgets by their defaults."""
+    if (ours := f"LoraSpectra{kind}") not in NODE_CLASS_MAPPINGS:
+        return {"class_type": kind, "inputs": inputs}
+    return {"class_type": ours, "inputs": defaults(NODE_CLASS_MAPPINGS[ours]) | inputs}
+
+
+def defaults(node_class):
+    # Nodes that list files have no fixed `required`; their callers name every input.
+    widgets = {
+        name: kind[0] if isinstance(kind, list) else options.get("default")
+        for name, (kind, options) in node_class.required.items()
+    }
+    return {name: value for name, value in widgets.items() if value is not None}
+
+
+def from_workflow(path, input_types):
+    """The prompt that the frontend would send. `input_types(id)` gives a node's inputs."""
+    workflow = json.loads(path.read_text("utf-8"))
+    sources = {link: [str(source), slot] for link, source, slot, *_ in workflow["links"]}
+    prompt = {}
+    for saved in workflow["nodes"]:
+        if saved["type"] == "MarkdownNote":
+            continue
+        widgets = [
+            name
+            for name, (kind, *_) in input_types(saved["type"])["required"].items()
+            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING")
+        ]
+        inputs = dict(zip(widgets, saved.get("widgets_values", []), strict=True))
+        inputs |= {i["name"]: sources[i["link"]] for i in saved["inputs"] if i.get("link")}
+        prompt[str(saved["id"])] = {"class_type": saved["type"], "inputs": inputs}
+    return prompt

@@ -1,0 +1,137 @@
+"""A node pack for tests: tiny models, stand-ins for other packs, and views into the server."""
+
+import gc
+import json
+import runpy
+from pathlib import Path
+
+import comfy.lora
+import comfy.model_management
+import comfy.sd
+import comfy.supported_models
+import folder_paths
+import psutil
+import torch
+from safetensors.torch import load_file, save_file
+
+NODE_CLASS_MAPPINGS = {}
+
+
+def node(returns=None, **inputs):
+    """Makes a function a node. With no return type, its result goes to the history as `answer`."""
+
+    def register(function):
+        def run(self, **values):
+            value = function(**values)
+            return (value,) if returns else {"ui": {"answer": [value]}}
+
+        NODE_CLASS_MAPPINGS[f"probe_{function.__name__}"] = type(
+            function.__name__,
+            (),
+            {
+                "INPUT_TYPES": lambda: {"required": {k: (v, {}) for k, v in inputs.items()}},
+                "RETURN_TYPES": (returns,) if returns else (),
+                "OUTPUT_NODE": not returns,
+                "FUNCTION": "run",
+                "run": run,
+            },
+        )
+        return function
+
+    return register
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@node(path="STRING")
+def write_flux(path):
+    """A Flux of a million random parameters."""
+    from comfy.ldm.flux.model import Flux
+
+    sizes = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 16, "context_in_dim": 32}
+    sizes |= {"hidden_size": 128, "mlp_ratio": 4.0, "num_heads": 1, "axes_dim": [16, 56, 56]}
+    sizes |= {"depth": 1, "depth_single_blocks": 1, "theta": 10000, "patch_size": 2}
+    options = {"qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []}
+    flux = Flux(**sizes, **options, operations=comfy.ops.disable_weight_init, dtype=torch.float32)
+    weights = enumerate(flux.state_dict().items())
+    save_file({key: noise(*w.shape, seed=seed) * 0.05 for seed, (key, w) in weights}, path)
+
+
+@node("CLIP")
+def clip():
+    """Stable Diffusion 1.5's text encoder, with every weight 0.25."""
+    made = comfy.sd.CLIP(comfy.supported_models.SD15({}).clip_target())
+    for weight in made.cond_stage_model.parameters():
+        weight.data.fill_(0.25)
+    return made
+
+
+@node("CONDITIONING")
+def conditioning():
+    return [[noise(1, 4, 32), {"pooled_output": noise(1, 16)}]]
+
+
+@node("LORA_STACK", entries="STRING")
+def stack(entries):
+    return json.loads(entries)
+
+
+@node("LORA_MODEL", name="STRING")
+def lora_model(name):
+    return load_file(folder_paths.get_full_path_or_raise("loras", name))
+
+
+@node(samples="LATENT")
+def latent(samples):
+    return samples["samples"].flatten().tolist()
+
+
+@node(clip="CLIP", key="STRING")
+def clip_row(clip, key):
+    (weight, _), *patches = clip.get_key_patches()[key]
+    return comfy.lora.calculate_weight(patches, weight.float(), key)[0].tolist()
+
+
+@node(name="STRING", inputs="STRING")
+def sd15_patches(name, inputs):
+    """How ComfyUI's loader reads a LoRA for SD 1.5, against a weighted sum of other files."""
+    layout = {"use_checkpoint": False, "image_size": 32, "in_channels": 4, "out_channels": 4}
+    layout |= {"use_spatial_transformer": True, "legacy": False, "channel_mult": [1, 2, 4, 4]}
+    layout |= {"num_res_blocks": [2] * 4, "transformer_depth": [1] * 6 + [0] * 2}
+    layout |= {"transformer_depth_middle": 1, "transformer_depth_output": [1] * 9 + [0] * 3}
+    config = comfy.supported_models.SD15(comfy.supported_models.SD15.unet_config | layout)
+    config.set_inference_dtype(torch.float32, None)
+    model = config.get_model({}, device=torch.device("meta"))
+    key_map, shapes = comfy.lora.model_lora_keys_unet(model, {}), model.state_dict()
+
+    def patches(file):
+        path = folder_paths.get_full_path_or_raise("loras", file)
+        return comfy.lora.load_lora(comfy.utils.load_torch_file(path, safe_load=True), key_map)
+
+    def delta(key, *weighted):
+        applied = [(weight, patch[key], 1.0, None, None) for patch, weight in weighted]
+        return comfy.lora.calculate_weight(applied, torch.zeros(shapes[key].shape), key)
+
+    merged, parts = patches(name), [(patches(file), w) for file, w in json.loads(inputs).items()]
+    assert all(part.keys() == merged.keys() for part, _ in parts)
+    pairs = ((delta(key, (merged, 1.0)), delta(key, *parts)) for key in merged)
+    return [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
+
+
+@node()
+def host_answers():
+    return runpy.run_path(str(Path(__file__).resolve().with_name("host_answers.py")))["answers"]()
+
+
+@node(nonce="INT")
+def process(nonce):
+    gc.collect()
+    me = psutil.Process()
+    return {
+        "resident": me.memory_info().rss,
+        "files": me.num_fds(),
+        "threads": me.num_threads(),
+        "tensors": sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
+    }

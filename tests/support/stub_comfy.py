@@ -1,0 +1,83 @@
+"""The little of ComfyUI that the nodes call, for tests without it.
+
+tests/comfyui/test_stub.py asks this and the real one the same questions.
+"""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+_EXTENSIONS = {".safetensors", ".bin", ".pt", ".ckpt"}
+
+
+class InterruptProcessingException(BaseException):
+    pass
+
+
+def _folder_paths(base):
+    def roots(folder_name):
+        return [base / "models" / folder_name, base / "output" / folder_name]
+
+    def get_filename_list(folder_name):
+        files = [(root, path) for root in roots(folder_name) for path in root.rglob("*")]
+        return sorted(str(p.relative_to(root)) for root, p in files if p.suffix in _EXTENSIONS)
+
+    def get_full_path_or_raise(folder_name, filename):
+        for root in roots(folder_name):
+            if filename in get_filename_list(folder_name) and (root / filename).is_file():
+                return str(root / filename)
+        raise FileNotFoundError(filename)
+
+    def get_save_image_path(filename_prefix, output_dir):
+        target = Path(output_dir, filename_prefix).resolve()
+        if not target.parent.is_relative_to(output_dir):
+            raise Exception("outside the output folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        numbered = re.compile(rf"{re.escape(target.name)}_(\d+)_")
+        taken = [int(m[1]) for p in target.parent.iterdir() if (m := numbered.match(p.name))]
+        return str(target.parent), target.name, max(taken, default=0) + 1, "", filename_prefix
+
+    return SimpleNamespace(
+        get_filename_list=get_filename_list,
+        get_full_path_or_raise=get_full_path_or_raise,
+        get_output_directory=lambda: str(base / "output"),
+        get_save_image_path=get_save_image_path,
+    )
+
+
+def _model_management():
+    pending = []
+
+    def throw_exception_if_processing_interrupted():
+        if pending:
+            raise pending.pop()
+
+    return SimpleNamespace(
+        InterruptProcessingException=InterruptProcessingException,
+        interrupt_current_processing=lambda: pending.append(InterruptProcessingException()),
+        throw_exception_if_processing_interrupted=throw_exception_if_processing_interrupted,
+        get_torch_device=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        soft_empty_cache=lambda: None,
+    )
+
+
+def _utils():
+    class ProgressBar:
+        def __init__(self, total):
+            self.total = total
+
+        def update_absolute(self, value, total=None):
+            self.current, self.total = value, total or self.total
+            utils.updates.append((self.current, self.total))
+
+    utils = SimpleNamespace(ProgressBar=ProgressBar, updates=[])
+    return utils
+
+
+def modules(base):
+    """By name, for `sys.modules`."""
+    parts = {"model_management": _model_management(), "utils": _utils()}
+    named = {f"comfy.{name}": part for name, part in parts.items()}
+    return named | {"comfy": SimpleNamespace(**parts), "folder_paths": _folder_paths(base)}

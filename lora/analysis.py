@@ -25,11 +25,19 @@ _WORTH_SAVING = 0.9
 
 
 def inspect(
-    lora: Lora, *, device: Device = None, backend: str = "auto", progress: Progress = None
+    lora: Lora,
+    *,
+    channels: bool = True,
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
 ) -> InspectReport:
-    """The singular values of every layer, with figures by layer, by block and for the file."""
+    """The singular values of every layer, with figures by layer, by block and for the file.
+
+    Without `channels`, no dominant ones are looked for, which saves four passes over the factors.
+    """
     job = Job([lora], device, backend, progress)
-    spectra, channels = job.run(lambda: _measure(job))
+    spectra, dominant = job.run(lambda: _measure(job, channels))
     figures, ranks = _figures(spectra), job.ranks[0]
     counts = np.minimum(ranks, job.shapes.min(1))
     layers: list[InspectedLayer] = [
@@ -37,13 +45,15 @@ def inspect(
             "name": name,
             "shape": job.shapes[row].tolist(),
             "rank": int(ranks[row]),
-            "block": place(name)[0],
-            "kind": place(name)[1],
-            **_summary(figures[row : row + 1]),
+            "block": block,
+            "kind": kind,
+            **_named(figures[row].tolist()),
             "singular_values": spectra[row, : counts[row]].tolist(),
-            "dominant_channels": channels[row],
+            "dominant_channels": dominant[row],
         }
-        for row, name in enumerate(job.names)
+        for row, (name, (block, kind)) in enumerate(
+            zip(job.names, map(place, job.names), strict=True)
+        )
     ]
     whole, index = _summary(figures), Blocks(job.names)
     blocks: list[InspectedBlock] = []
@@ -75,10 +85,10 @@ def inspect(
     }
 
 
-def _measure(job: Job) -> tuple[Floats, list[list[Channel]]]:
+def _measure(job: Job, channels: bool) -> tuple[Floats, list[list[Channel]]]:
     batches = job.batches()
     spectra = np.zeros((len(job.names), max((batch.width for batch in batches), default=1)))
-    channels: list[list[Channel]] = [[] for _ in job.names]
+    dominant: list[list[Channel]] = [[] for _ in job.names]
     for batch in batches:
         first = batch.layers[0][0]
         if isinstance(first, Kronecker):
@@ -88,10 +98,13 @@ def _measure(job: Job) -> tuple[Floats, list[list[Channel]]]:
             parts = job.parts(batch)
             s = parts[0].spectrum()
         spectra[batch.rows, : s.shape[1]] = job.values(batch, s)
-        for row, found in zip(batch.rows, dominant_channels(batch.layers[0], parts), strict=True):
-            channels[row] = found
+        if channels:
+            for row, found in zip(
+                batch.rows, dominant_channels(batch.layers[0], parts), strict=True
+            ):
+                dominant[row] = found
         job.advance(len(batch.rows))
-    return spectra, channels
+    return spectra, dominant
 
 
 def _figures(spectra: Floats) -> Floats:
@@ -116,7 +129,10 @@ def _summary(figures: Floats) -> Summary:
     """Layers that are all zero have no ranks to speak of, and count in no mean."""
     norms = figures[:, 0]
     means = figures[:, 1:].sum(0) / max(1, np.count_nonzero(norms))
-    values = [float(np.sqrt(norms @ norms)), *means.tolist()]
+    return _named([float(np.sqrt(norms @ norms)), *means.tolist()])
+
+
+def _named(values: list[float]) -> Summary:
     return cast(Summary, dict(zip(Summary.__annotations__, values, strict=True)))
 
 

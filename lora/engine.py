@@ -6,6 +6,7 @@ the bookkeeping here is comprehensions and numpy, with no torch operation per la
 
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ Result = TypeVar("Result")
 
 # Of one layer of all inputs side by side. A matrix this wide takes a CPU many minutes.
 MAX_WIDTH = 16384
+_ATTEMPTS = 4
 
 _log = logging.getLogger(__name__)
 
@@ -76,18 +78,20 @@ class Job:
         self.home = next(factors(first)).device if first else devices.CPU
         seconds = math.inf if backend == "triton" else self._cpu_seconds()
         self.device = devices.choose_device(device, self.home, seconds)
-        self.budget = self._done = 0
+        self.budget = self._done = self._largest_chunk = 0
         self._warnings: list[str] = []
         self._backends: dict[int, Backend] = {}
 
     def run(self, work: Callable[[], Result]) -> Result:
         """`work()`, begun again with smaller chunks and at last on the CPU if memory runs out."""
-        for shrink in (1, 4, 32):
+        most = sys.maxsize
+        for _ in range(_ATTEMPTS):
             try:
-                return self._attempt(work, devices.memory_budget(self.device) // shrink)
+                return self._attempt(work, min(most, devices.memory_budget(self.device)))
             except RuntimeError as error:
                 if self.device == devices.CPU or "out of memory" not in str(error):
                     raise
+            most = min(self.budget, self._largest_chunk) // 4
             torch.cuda.empty_cache()
         self._warnings.append(f"{self.device} ran out of memory, so the work was done on the CPU.")
         _log.warning(self._warnings[-1])
@@ -184,7 +188,7 @@ class Job:
         }
 
     def _attempt(self, work: Callable[[], Result], budget: int) -> Result:
-        self.budget, self._done, self._backends = budget, 0, {}
+        self.budget, self._done, self._largest_chunk, self._backends = budget, 0, 0, {}
         with torch.no_grad():
             return work()
 
@@ -199,10 +203,10 @@ class Job:
         copied = not plain or len(inputs) > 1 or self.device != self.home
         start = 0
         while start < len(rows):
-            fit = int(
-                np.searchsorted(ends, (ends[start - 1] if start else 0) + self.budget, "right")
-            )
+            before = int(ends[start - 1]) if start else 0
+            fit = int(np.searchsorted(ends, before + self.budget, "right"))
             stop = start + 1 if Kronecker in kinds else max(start + 1, fit)
+            self._largest_chunk = max(self._largest_chunk, int(ends[stop - 1]) - before)
             chunk = rows[start:stop].tolist()
             layers = [list(map(self._columns[i].__getitem__, chunk)) for i in inputs]
             held = 4 * int(numbers[start:stop].sum()) * copied + 8 * width**2 * len(chunk)

@@ -147,24 +147,27 @@ def test_running_out_of_memory_means_smaller_chunks_and_then_the_cpu(loras, monk
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("allowed_mb", "place"), [(150, "cuda"), (1, "cpu")])
-def test_a_gpu_that_is_nearly_full(allowed_mb, place):
-    lora = planted.lora(1, (64,) * 100, ((3072, 3072),))
-    want, _ = resize(lora, rank=16, device="cuda")
+@pytest.mark.parametrize(
+    ("layers", "size", "allowed_mb", "place"), [(200, 3072, 150, "cuda"), (2, 200_000, 10, "cpu")]
+)
+def test_a_gpu_that_is_nearly_full(layers, size, allowed_mb, place):
+    lora = planted.lora(1, (64,) * layers, ((size, size),))
+    want, _ = resize(lora, rank=8, device="cuda")
     gc.collect()
     torch.cuda.empty_cache()
     held, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction(
-        (torch.cuda.memory_reserved() + allowed_mb * 1e6) / total
-    )
+    allowed = torch.cuda.memory_reserved() + allowed_mb * 1e6
+    torch.cuda.set_per_process_memory_fraction(allowed / total)
     try:
-        got, report = resize(lora, rank=16, device="cuda")
+        got, report = resize(lora, rank=8, device="cuda")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert report["device"].startswith(place)
-    assert torch.cuda.memory_allocated() == held
-    key = planted.name(99)
-    assert gap({key: planted.dense(got.layers[key])}, {key: planted.dense(want.layers[key])}) < 1e-4
+    assert torch.cuda.memory_allocated() <= held
+    corners = (
+        planted.changed(x, lambda y: LowRank(y.up[:99], y.down[:, :99])) for x in (got, want)
+    )
+    assert gap(*corners) < 1e-4
 
 
 def test_auto_takes_the_gpu_only_for_work_that_repays_starting_it(monkeypatch):

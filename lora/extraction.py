@@ -141,7 +141,7 @@ class _Pair:
                 keys[name] = Key(stem, ending=ending)
         family = naming.family
         style = dialect_style("diffusers", family) if foreign else COMFY
-        spelling = Spelling(style, keys, family and family.name, naming.families)
+        spelling = Spelling(style, keys, family.name if family else None, naming.families)
         return names, spelling, fuse_vectors(vectors, family) if family else vectors
 
     def warnings(self) -> list[str]:

@@ -58,9 +58,7 @@ class Factoring:
         self.found: dict[str, Found] = {}
         self.warnings: list[str] = []
         self._backends: dict[int, Backend] = {}
-        self._room = 0
-        if self.device.type == "cuda":
-            self._room = min(_BATCH_VALUES, devices.memory_budget(self.device) // 8)
+        self._room = _batch_room(self.device)
 
     def survey(self, names: Iterable[str]) -> None:
         """The first pass. Layers with no change stay out of `found`."""
@@ -133,7 +131,7 @@ class Factoring:
         self, lora: Lora, order: list[str], dtype: torch.dtype | None, rounding: float | None
     ) -> tuple[Plan, Budget | None, Floats]:
         """The ranks, were the unseen components as strong as they can be, and the loss table."""
-        guesses = [_at_best(self.found[key], self.limits.rank) for key in order]
+        guesses = [_at_best(self.found[key], self.limits) for key in order]
         spectra = np.zeros((len(order), max((len(s) for s, _ in guesses), default=1)))
         for row, (s, _) in zip(spectra, guesses, strict=True):
             row[: len(s)] = s
@@ -155,8 +153,9 @@ class Factoring:
         return point if all(seen) else None
 
     def _wider(self, key: str, needed: int) -> int:
-        # Few distinct ranks make for large batches.
-        rank = 2 ** math.ceil(math.log2(max(needed, 2 * len(self.found[key].s))))
+        # Under a shared budget, one layer's unseen components can seem worth all of it.
+        wanted = max(2 * len(self.found[key].s), 0 if self.limits.shared else needed)
+        rank = 2 ** math.ceil(math.log2(wanted))  # few distinct ranks make for large batches
         return min(rank, self.limits.rank or rank)
 
     def _look(self, ranks: Mapping[str, int]) -> None:
@@ -230,13 +229,20 @@ def factoring_device(request: devices.Device) -> torch.device:
     return devices.choose_device(request, devices.CPU, _GPU_SECONDS)
 
 
-def _at_best(found: Found, cap: int | None) -> tuple[Floats, float]:
+def _batch_room(device: torch.device) -> int:
+    """How many values of dense changes may wait together. A CPU gains nothing from a batch."""
+    return min(_BATCH_VALUES, devices.memory_budget(device) // 8) if device.type == "cuda" else 0
+
+
+def _at_best(found: Found, limits: Limits) -> tuple[Floats, float]:
     """The spectrum with the rest of the energy in components as strong as the last one seen."""
     s, rest, most = found.s, found.rest, min(found.layer.shape)
-    if s[-1] == 0 or rest == 0 or len(s) == min(most, cap or most):
+    # A size is met at any rank, and is shared out in fewer passes if no layer promises too much.
+    reach = min(most, limits.rank or most, most if limits.size_mb is None else 2 * len(s))
+    if s[-1] == 0 or rest == 0 or len(s) >= reach:
         return s, rest
     count = min(math.ceil(rest / s[-1] ** 2), most - len(s))
-    unseen = np.full(min(count, (cap or most) - len(s)), math.sqrt(rest / count))
+    unseen = np.full(min(count, reach - len(s)), math.sqrt(rest / count))
     return np.r_[s, unseen], rest * (1 - len(unseen) / count)
 
 

@@ -8,7 +8,7 @@ a `magnitude`, of shape (out, 1, …) or (1, channels, …).
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -168,6 +168,14 @@ class Kronecker:
 Layer = LowRank | Dense | Tucker | Hadamard | Kronecker
 Kind = TypeVar("Kind", bound=Layer)
 
+_PART_NAMES = {
+    LowRank: ("up", "down"),
+    Dense: ("delta",),
+    Tucker: ("up", "core", "down"),
+    Hadamard: ("first", "second"),
+    Kronecker: ("outer", "inner"),
+}
+
 
 def factors(layer: Layer) -> Iterator[Tensor]:
     """The tensors that ΔW is made of. It is linear in each."""
@@ -188,9 +196,7 @@ def map_factors(layer: Kind, change: Callable[[Tensor], Tensor]) -> Kind:
 
 
 def _parts(layer: Layer) -> Iterator[tuple[str, Tensor | Layer]]:
-    for field in fields(layer):
-        if field.name not in ("scale", "kernel", "magnitude"):
-            yield field.name, getattr(layer, field.name)
+    return ((name, getattr(layer, name)) for name in _PART_NAMES[type(layer)])
 
 
 def _kron(a: Tensor, b: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import torch
 
 from .conversion import convert
+from .devices import Device, named_device
 from .errors import LoraError
 from .files import folders, peft
 from .files.encoding import encode
@@ -74,7 +75,7 @@ def save(
     dtype: torch.dtype | None = None,
     dialect: str | None = None,
     force: bool = False,
-    device: torch.device | str | None = None,
+    device: Device = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Saved:
     """Write a safetensors file, or a PEFT folder if `path` has no extension.
@@ -89,10 +90,9 @@ def save(
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
     with in_file(weights.name):
+        place = None if device is None or device == "auto" else named_device(device)
         stored_as = dtype_name(dtype or lora.dtype)
-        stored, losses = rounded(
-            lora, dtype, None if device is None else torch.device(device), half(0)
-        )
+        stored, losses = rounded(lora, dtype, place, half(0))
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
         if error > 0:
             step = {"step": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}

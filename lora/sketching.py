@@ -33,8 +33,7 @@ def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
     """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes."""
     batch, out, inputs = a.shape
     width = sketch_width(rank, (out, inputs))
-    # On a GPU, torch's own product may quietly run in TF32.
-    matmul = backend.matmul if a.is_cuda else torch.bmm
+    matmul = backend.matmul if backend.name == "triton" else _torch_matmul
     if width == min(out, inputs):
         u, s, vh = backend.svd(a)
         u, vh = u[:, :, :rank], vh[:, :rank]
@@ -58,3 +57,10 @@ def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
     # Measured, since ‖A‖² − Σs² has no digits left when the rest is small.
     rest = a.sub_(matmul(up, down)) if a.is_cuda else a.baddbmm_(up, down, alpha=-1)
     return Sketch(up, down, s, rest.norm(dim=2).cpu().double().square().sum(1))
+
+
+def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """On the matrices' own device, which the torch back end's product for small ones is not."""
+    if a.is_cuda and torch.backends.cuda.matmul.allow_tf32:
+        return torch.bmm(a.double(), b.double()).float()
+    return torch.bmm(a, b)

@@ -11,7 +11,7 @@ from .shards import Fetch
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv", ".fp8_scale")
 _NO_WEIGHTS = (".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
-_BLOCK = 128  # of a scale per block, where the weight's size is no multiple of the blocks' number
+_BLOCK = 128  # the usual side of a block with its own scale; the last ones may be smaller
 _REFUSED = {
     r"\.(absmax|quant_map|SCB)$|\.quant_state\.": "bitsandbytes (NF4, FP4 or int8)",
     r"\.(wscales|wcscales|smooth_factor)$": "SVDQuant",
@@ -54,9 +54,10 @@ def _scaled(key: str, fetch_weight: Fetch, fetch_scale: Fetch) -> Fetch:
             return result.mul_(scale.float().reshape(()))
         # One scale for each row, or for each block of rows and columns.
         matrix, grid = result.view(len(result), -1), scale.float().reshape(len(scale), -1)
+        blocked = grid.shape == tuple(-(-size // _BLOCK) for size in matrix.shape)
         for axis, (size, count) in enumerate(zip(matrix.shape, grid.shape, strict=True)):
-            block = size // count if size % count == 0 else _BLOCK
-            if -(-size // block) != count:
+            block = _BLOCK if blocked else max(1, size // count)
+            if not blocked and size % count:
                 shapes = f"{tuple(scale.shape)}, for a weight of {tuple(weight.shape)}"
                 raise LoraError(
                     f"its quantisation cannot be read: the scale is {shapes}", layer=key

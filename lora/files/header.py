@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
@@ -67,9 +68,7 @@ def read_header(file: BinaryIO) -> Header:
         raise LoraError("it ends inside its header: the download was cut off")
     file.seek(_LENGTH)
     try:
-        fields = json.loads(file.read(length).decode(), object_pairs_hook=_unique)
-    except LoraError:
-        raise
+        fields = json.loads(file.read(length).decode())
     except (ValueError, RecursionError) as error:
         raise LoraError(f"its header is damaged ({error})") from error
     metadata = fields.pop(_METADATA, None) or {}
@@ -109,32 +108,28 @@ def encode_json(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise LoraError(f"its header is damaged: it lists {key} twice")
-            seen.add(key)
-    return fields
-
-
 def _entry(key: str, field: Any) -> Entry:
     try:
-        code, shape, (start, stop) = field["dtype"], tuple(field["shape"]), field["data_offsets"]
-        dtype = _DTYPES.get(code)
-        sizes = (start, stop, *shape)
-        sound = len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**48 for n in sizes)
+        code, (start, stop) = field["dtype"], field["data_offsets"]
+        if isinstance(code, str) and code not in _DTYPES:
+            raise LoraError(f"{key} is stored as {code}, which cannot be read")
+        dtype, shape, size = _layout(code, *field["shape"])
+        if type(start) is type(stop) is int and stop - start == size:
+            return Entry(start, stop, dtype, shape)
+    except LoraError:
+        raise
     except (TypeError, KeyError, ValueError):
-        sound = False
-    if sound and dtype is None:
-        raise LoraError(f"{key} is stored as {code}, which cannot be read")
-    if not sound or dtype is None or stop - start != math.prod(shape) * dtype.itemsize:
-        raise LoraError(f"its header is damaged at {key}")
-    if start == stop and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES:
-        raise LoraError(f"its header is damaged at {key}")
-    return Entry(start, stop, dtype, shape)
+        pass
+    raise LoraError(f"its header is damaged at {key}")
+
+
+@lru_cache(1024, typed=True)
+def _layout(code: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
+    whole = len(shape) <= 8 and all(type(n) is int and n >= 0 for n in shape)
+    # A tensor with no values takes no bytes, so the file's size does not bound its other sizes.
+    if not whole or (0 in shape and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES):
+        raise ValueError(shape)
+    return _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize
 
 
 def _what_it_is(start: bytes) -> str:
@@ -145,7 +140,7 @@ def _what_it_is(start: bytes) -> str:
         return "it is a Git LFS pointer, not the weights: fetch them with `git lfs pull`"
     if text.startswith(b"<"):
         return "it is a web page, not the weights: the download may have needed a login"
-    if text.startswith(b'{"') or text.startswith(b"{\n") or text.startswith(b"{\r"):
+    if text.startswith((b'{"', b"{\n", b"{\r")):
         return "it is JSON text, not the weights: the download may have failed"
     if start.startswith(b"GGUF"):
         return "it is a GGUF file, whose quantisation cannot be read"

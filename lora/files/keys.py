@@ -20,14 +20,12 @@ VECTORS = {
 }
 CARRIED = ("set_weight", "reshape_weight", "scalar")
 
-_PLAIN = "|".join(
-    sorted({*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"})
-)
+_PLAIN = {*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"}
+_COMMON = {"lora_up": "up", "lora_down": "down", "lora_B": "up", "lora_A": "down"}
 _ADAPTER = r"(?:\.[\w-]+)?"  # PEFT's name for it, when that was left in
 _SIDE = r"(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|(?<=_lora\d)\.)"
 _ENDING = re.compile(
-    rf"(?:\.(?P<plain>{_PLAIN})"
-    rf"|(?P<up>{_SIDE}up\.weight|\.lora_B(?:{_ADAPTER}\.weight)?|\.lora_embedding_A{_ADAPTER})"
+    rf"(?:(?P<up>{_SIDE}up\.weight|\.lora_B(?:{_ADAPTER}\.weight)?|\.lora_embedding_A{_ADAPTER})"
     rf"|(?P<down>{_SIDE}down\.weight|\.lora_A(?:{_ADAPTER}\.weight)?|\.lora_embedding_B{_ADAPTER})"
     r"|(?P<mid>\.lora_mid\.weight)"
     rf"|(?P<up_bias>\.lora_(?:up|B{_ADAPTER})\.bias)"
@@ -62,8 +60,15 @@ def sort_keys(keys: Collection[str]) -> Keys:
     """Refuses, on the keys alone, what is no LoRA or has a part that would be misread."""
     found = Keys(control=is_control(keys))
     for key in keys:
-        if match := _ENDING.search(key, max(1, key.rfind(".", 0, -40))):
-            stem, role = key[: match.start()], match["plain"] or match.lastgroup or ""
+        stem, _, last = key.rpartition(".")
+        module, _, side = stem.rpartition(".")
+        # The commonest endings are told first: the full pattern takes ten times as long.
+        if last == "weight" and side in _COMMON and module:
+            stem, role = module, _COMMON[side]
+        elif last in _PLAIN and stem:
+            role = last
+        elif match := _ENDING.search(key, max(1, key.rfind(".", 0, -40))):
+            stem, role = key[: match.start()], match.lastgroup or ""
         elif found.control and key.endswith(_BFL_NORM):
             stem, role = key.removesuffix(".scale"), "set_weight"
         else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -78,6 +79,18 @@ def with_magnitude(layer: Layer, magnitude: Tensor) -> Layer:
     if magnitude.ndim == 2:
         magnitude = magnitude.reshape(*axes, *[1] * len(layer.kernel))
     return replace(layer, magnitude=magnitude)
+
+
+def with_window(layer: Layer, kernel: tuple[int, ...]) -> Layer:
+    """LyCORIS stores a convolution's factors flat; as a plain layer, it needs its window back."""
+
+    def shaped(part: Any) -> Any:
+        flat = isinstance(part, LowRank) and part.shape[1] % math.prod(kernel) == 0
+        return replace(part, kernel=kernel) if flat else part
+
+    if isinstance(layer, Hadamard):
+        return replace(layer, first=shaped(layer.first), second=shaped(layer.second))
+    return replace(layer, inner=shaped(layer.inner)) if isinstance(layer, Kronecker) else layer
 
 
 def write_layer(layer: Layer, pair: Pair) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ..devices import CPU, Device, memory_budget, named_device
 from ..errors import LoraError
 from ..value import Lora
 from . import peft
@@ -14,10 +15,8 @@ from .parsing import in_file, parse
 from .pickles import read_pickle
 from .reader import open_file, read_tensors
 
-_CPU = torch.device("cpu")
 
-
-def load(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Lora:
+def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     """The LoRA in a safetensors file, a torch file or a PEFT folder.
 
     The tensors are on the CPU, or on `device` if they fit there with room to work. The file is
@@ -55,9 +54,6 @@ def _weights_in(folder: Path) -> Path:
     raise LoraError(f"it is a folder with no {peft.WEIGHTS}.safetensors or {peft.WEIGHTS}.bin")
 
 
-def _roomy(device: torch.device | str | None, size: int) -> torch.device:
-    device = torch.device(device or _CPU)
-    if device.type != "cuda":
-        return _CPU
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return device if 3 * size <= torch.cuda.mem_get_info(device)[0] + cached else _CPU
+def _roomy(device: Device, size: int) -> torch.device:
+    place = CPU if device is None or device == "auto" else named_device(device)
+    return place if place.type == "cuda" and size <= memory_budget(place) else CPU

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -190,8 +190,10 @@ class _Reader:
                 vectors["up_bias"] = vectors["up_bias"].float() * scale
         if "magnitude" in roles:
             magnitude = self._values(roles["magnitude"])
+            if not roles["magnitude"].endswith(".dora_scale"):
+                magnitude = magnitude.flatten()  # PEFT's is by output, in whatever shape
             layer = kinds.with_magnitude(layer, magnitude)
-            if magnitude.ndim == 1 or not roles["magnitude"].endswith(".dora_scale"):
+            if magnitude.ndim == 1:
                 self._note("Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's.")
         pair = EMBEDDING if embedding else _LOADED_PAIRS.get(ending, B_A if ending else UP_DOWN)
         return _Module(layer, Key(stem, pair, "alpha" in roles or not ending), vectors)
@@ -206,7 +208,7 @@ class _Reader:
                 raise LoraError(f"its alpha is {alpha}")
             return alpha / rank if rank else 1.0
         component, module = peft.split_component(stem)
-        if component not in self._scales:
+        if not component or component not in self._scales:
             component, module = "", stem.removeprefix(PEFT_PREFIX)
         if component not in self._scales:
             if rank and not self._scales:
@@ -252,7 +254,8 @@ def _by_name(
         if stem in naming.unloaded and not keys.control:
             key = key._replace(loads=False)
         if layer and not (isinstance(layer, LowRank) and layer.rank == 0):
-            layers[spell(name, key)] = layer
+            window = naming.family.window(name) if naming.family else ()
+            layers[spell(name, key)] = kinds.with_window(layer, window) if window else layer
         for role, vector in found.items():
             loads = key.loads and (role != "up_bias" or keys.control or not naming.family)
             # ComfyUI takes no bias for a part of a fused weight.
@@ -282,7 +285,7 @@ def _alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:
     return alphas
 
 
-def _main_dtype(tensors: Any) -> torch.dtype:
+def _main_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     """The one that holds most of the values."""
     counts: Counter[torch.dtype] = Counter()
     for tensor in tensors:

@@ -16,8 +16,16 @@ WEIGHTS = "adapter_model"
 HEADER_FIELD = "lora_adapter_metadata"
 
 _KINDS = ("LORA", "LOHA", "LOKR")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga")
-_NOT_ADDITIVE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_qalora")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "astra")
+_NOT_ADDITIVE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "target_parameters",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
 _LITERAL = re.compile(r"\^?(?:[\w-]|\\?\.)+")
 _COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?)\.(.+)")
 

@@ -10,7 +10,10 @@ from torch import Tensor
 
 from ...kernels.backend import Backend, select_backend
 from ...kernels.ragged import Ragged
+from .. import narrowing
 from ..layers import Kronecker, Layer, LowRank, factors, map_factors
+from ..spectral import entry_sum
+from ..transfer import download, upload
 from ..value import Lora
 from .numbers import narrow
 
@@ -49,8 +52,8 @@ def rounded(
         layers = {name: _widened(layer) for name, layer in layers.items()}
     elif not all(_is_stored(layer, dtype) for layer in layers.values()):
         others = {name: x for name, x in layers.items() if not isinstance(x, LowRank)}
-        for backend, width, chunk in _chunks(layers, device):
-            results = _round_pairs(list(chunk.values()), dtype, backend, width, device)
+        for (backend, place, width), chunk in _chunks(layers, device):
+            results = _round_pairs(list(chunk.values()), dtype, backend, width, place)
             for name, (layer, loss) in zip(chunk, results, strict=True):
                 layers[name], losses[name] = layer, loss
             if progress:
@@ -82,7 +85,7 @@ def _widened(layer: Layer) -> Layer:
 
 def _chunks(
     layers: Mapping[str, Layer], device: torch.device | None
-) -> Iterator[tuple[Backend, int, dict[str, LowRank]]]:
+) -> Iterator[tuple[tuple[Backend, torch.device, int], dict[str, LowRank]]]:
     groups: dict[tuple[torch.device, int], dict[str, LowRank]] = {}
     for name, layer in layers.items():
         if isinstance(layer, LowRank):
@@ -91,17 +94,18 @@ def _chunks(
     for (place, rank), group in groups.items():
         backend = select_backend(place, "auto", rank)
         buckets.setdefault((backend, place, backend.bucket(rank)), {}).update(group)
-    for (backend, _, width), group in buckets.items():
+    for bucket, group in buckets.items():
+        width = bucket[2]
         chunk: dict[str, LowRank] = {}
         values = 0
         for name, layer in group.items():
             chunk[name] = layer
             values += width * (sum(layer.shape) + 8 * width)
             if values >= _CHUNK_VALUES:
-                yield backend, width, chunk
+                yield bucket, chunk
                 chunk, values = {}, 0
         if chunk:
-            yield backend, width, chunk
+            yield bucket, chunk
 
 
 def _round_pairs(
@@ -109,31 +113,27 @@ def _round_pairs(
     dtype: torch.dtype,
     backend: Backend,
     width: int,
-    device: torch.device | None,
+    device: torch.device,
 ) -> Iterator[tuple[Layer, Loss]]:
-    ups = Ragged([x.up.to(device) for x in layers], width=width)
-    downs = Ragged([x.down.to(device) for x in layers], width=width, transposed=True)
-    grams = [backend.cross(side, side).double() for side in (ups, downs)]
-    scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64, device=ups.device)
+    home = layers[0].up.device
+    ups = upload(Ragged([x.up for x in layers], width=width), device)
+    downs = upload(Ragged([x.down for x in layers], width=width, transposed=True), device)
+    grams = [backend.cross(side, side) for side in (ups, downs)]
     # A power of two evens out a component's two norms without changing a digit.
-    up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2) for gram in grams)
+    up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)
+    scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64)
     shift = ((down_energy / (up_energy * scale**2)).log2() / 4).round().nan_to_num(0, 0, 0)
-    stored = torch.tensor([[_is_stored(x, dtype)] for x in layers], device=ups.device)
-    balance = shift.masked_fill(stored, 0).exp2()
+    balance = shift.masked_fill(torch.tensor([[_is_stored(x, dtype)] for x in layers]), 0).exp2()
 
-    results, products = [], []
-    for side, gram, gain in zip((ups, downs), grams, (scale * balance, 1 / balance), strict=True):
-        exact = backend.multiply(side, gain.float().diag_embed(), side.widths)
-        result = exact.over(narrow(exact.buffer, dtype))
-        slip = exact.over(result.buffer.float().sub_(exact.buffer))
-        mixed, slips = backend.cross(slip, exact).double(), backend.cross(slip, slip).double()
-        results.append(result.over(result.buffer.to(layers[0].up.device)).tensors)
-        products.append((gram * gain[:, :, None] * gain[:, None, :], mixed, slips))
-    # With U + E and D + F stored, the change in the product is E (D + F)ᵀ + U Fᵀ.
-    (uu, eu, ee), (dd, fd, ff) = products
-    lost = ee * (dd + fd + fd.mT + ff) + uu * ff + 2 * eu * (fd.mT + ff)
-    sums = torch.stack([lost.sum((1, 2)), (uu * dd).sum((1, 2))], 1).tolist()
-    for layer, up, down, loss in zip(layers, results[0], results[1], sums, strict=True):
+    sides = []
+    for i, (side, gain) in enumerate(((ups, scale * balance), (downs, 1 / balance))):
+        gain = gain.float().to(device)
+        sides.append(backend.multiply(side, gain.diag_embed(), side.widths))
+        grams[i] = grams[i] * gain[:, :, None] * gain[:, None, :]
+    results, lost = narrowing.round_sides(backend, sides, grams, dtype)
+    losses = zip(lost.tolist(), entry_sum(backend, grams[0] * grams[1]).tolist(), strict=True)
+    stored = [download(side, home).tensors for side in results]
+    for layer, up, down, loss in zip(layers, stored[0], stored[1], losses, strict=True):
         yield LowRank(up, down, 1.0, layer.kernel, layer.magnitude), Loss(*loss)
 
 

@@ -10,6 +10,7 @@ Shape = tuple[int, int]
 Shapes = Mapping[str, Shape | None]
 
 SWAPPED = ":swapped"
+_WINDOWED = ("in_layers.2", "out_layers.3", ".op", ".conv", "input_blocks.0.0", "out.2")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -65,6 +66,12 @@ class Family:
             if self.paths[whole] and not (shape and shape[0] == 2 * shape[1]):
                 return whole
         return native
+
+    def window(self, name: str) -> tuple[int, ...]:
+        """Of a layer that is a convolution in every version of the model."""
+        if self.unet and name.endswith(_WINDOWED):
+            return (3, 3)
+        return (1, 1) if self.unet and name.endswith("skip_connection") else ()
 
     def known(self, flats: Iterable[str]) -> set[str]:
         return self._natives.keys() & flats

@@ -64,7 +64,8 @@ def check_kin(a: Lora, b: Lora) -> None:
 
 def _shapes(lora: Lora) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {name: x.shape for name, x in lora.layers.items()}
-    return shapes | {name: tuple(vector.shape) for name, vector in lora.vectors.items()}
+    shapes.update((name, tuple(vector.shape)) for name, vector in lora.vectors.items())
+    return shapes
 
 
 def _mismatch(a: Lora, b: Lora, name: str, *shapes: tuple[int, ...]) -> LoraError:

@@ -65,8 +65,9 @@ def read_stems(shapes: Shapes) -> Naming:
         native = family.native(path, shapes[stem]) if family else None
         names[stem] = native or path
         if family and native:
-            diffusers = prefix not in _NATIVE or flat(native) != flat(path)
-            diffusers = diffusers and flat(family.paths[native]) == flat(path)
+            spelled = flat(path)
+            diffusers = prefix not in _NATIVE or flat(native) != spelled
+            diffusers = diffusers and flat(family.paths[native]) == spelled
             styles[prefix, diffusers] += 1
             if stem != _stem(native, prefix, diffusers, family):
                 unloaded.add(stem)

@@ -1,0 +1,223 @@
+"""Runs inside ComfyUI: what its own key maps and patch code make of a LoRA and of our output.
+
+The models are full-size on the meta device, for their names and shapes. The weights that are
+patched have those shapes shrunk, as the LoRAs have.
+"""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import comfy.lora
+import comfy.lora_convert
+import comfy.supported_models
+import torch
+from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, thinned
+
+from lora_spectra.lora.files import from_state_dict, to_state_dict
+from lora_spectra.lora.merging import merge
+from lora_spectra.lora.names import DIALECTS
+from lora_spectra.lora.resizing import resize
+
+
+def _unet(down, middle, **more):
+    return {
+        **{"use_checkpoint": False, "image_size": 32, "in_channels": 4, "out_channels": 4},
+        **{"use_spatial_transformer": True, "legacy": False, "transformer_depth_middle": middle},
+        "num_res_blocks": [2] * len(down),
+        "channel_mult": [1, 2, 4, 4][: len(down)],
+        "transformer_depth": [depth for depth in down for _ in range(2)],
+        "transformer_depth_output": [depth for depth in down for _ in range(3)],
+        **more,
+    }
+
+
+_FLUX = {"hidden_size": 3072, "num_heads": 24, "theta": 10000, "txt_ids_dims": []}
+_CONTEXT = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 1536}}
+_MODELS = {
+    "SD15": _unet([1, 1, 1, 0], 1),
+    "SD20": _unet([1, 1, 1, 0], 1),
+    "SDXL": _unet([0, 2, 10], 10, num_classes="sequential"),
+    "SDXLRefiner": _unet([0, 4, 4, 0], 4, num_classes="sequential"),
+    "Flux": _FLUX
+    | {"in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768, "depth": 19}
+    | {"context_in_dim": 4096, "mlp_ratio": 4.0, "depth_single_blocks": 38, "qkv_bias": True}
+    | {"axes_dim": [16, 56, 56]},
+    "Flux2": _FLUX
+    | {"in_channels": 128, "out_channels": 128, "patch_size": 1, "vec_in_dim": None, "depth": 5}
+    | {"context_in_dim": 7680, "mlp_ratio": 3.0, "depth_single_blocks": 20, "qkv_bias": False}
+    | {"axes_dim": [32] * 4, "global_modulation": True, "mlp_silu_act": True, "ops_bias": False}
+    | {"guidance_embed": True},
+    "SD3": {"patch_size": 2, "depth": 24, "input_size": None, "adm_in_channels": 2048}
+    | {"context_embedder_config": _CONTEXT, "num_patches": 36864, "pos_embed_max_size": 192}
+    | {"qk_norm": "rms", "x_block_self_attn_layers": list(range(13))},
+    "QwenImage": {},
+    "WAN21_I2V": {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40},
+    "WAN22_T2V": {"dim": 3072, "ffn_dim": 14336, "num_heads": 24, "num_layers": 30},
+    "ZImage": {"patch_size": 2, "in_channels": 16, "cap_feat_dim": 2560, "n_layers": 30}
+    | {"qk_norm": True, "n_heads": 30, "n_kv_heads": 30, "axes_dims": [32, 48, 48]}
+    | {"axes_lens": [1536, 512, 512], "ffn_dim_multiplier": 8 / 3, "z_image_modulation": True},
+    "Krea2": {"layers": 28},
+}
+_WITH_ENCODERS = ("SD15", "SD20", "SDXL", "SDXLRefiner", "Flux", "SD3")
+
+
+@cache
+def _model(name):
+    """The key map, with offsets shrunk, and every weight's shrunk shape."""
+    kind = getattr(comfy.supported_models, name)
+    config = kind({**kind.unet_config, **_MODELS[name]})
+    config.set_inference_dtype(torch.float32, None)
+    model = config.get_model({}, device=torch.device("meta"))
+    key_map, weights = comfy.lora.model_lora_keys_unet(model, {}), model.state_dict()
+    if name in _WITH_ENCODERS:
+        marks = ("clip_l.transformer.text_model", "clip_g.transformer.text_model")
+        found = {f"text_encoders.{mark}.final_layer_norm.weight": randn(0, 1) for mark in marks}
+        found["text_encoders.t5xxl.transformer.encoder.final_layer_norm.weight"] = randn(0, 1)
+        with torch.device("meta"):
+            encoders = config.clip_target(found).clip(device="meta", dtype=torch.float32)
+        key_map |= comfy.lora.model_lora_keys_clip(encoders, {})
+        weights |= encoders.state_dict()
+    for stem, target in list(key_map.items()):
+        if isinstance(target, tuple) and target[1]:
+            key_map[stem] = (target[0], tuple(n // SHRINK for n in target[1]), *target[2:])
+        if (target[0] if isinstance(target, tuple) else target) not in weights:
+            del key_map[stem]
+    return key_map, {key: shrunk(weight.shape) for key, weight in weights.items()}
+
+
+def _changes(tensors, key_map, shapes):
+    """What patching does to each weight. ComfyUI logs any key that it does not take."""
+    patches = {}
+    loaded = comfy.lora.load_lora(comfy.lora_convert.convert_lora(tensors), key_map)
+    for target, patch in loaded.items():
+        key, offset, function = (*target, None)[:3] if isinstance(target, tuple) else (target,) * 3
+        offset, function = (offset, function) if isinstance(target, tuple) else (None, None)
+        patches.setdefault(key, []).append((1.0, patch, 1.0, offset, function))
+    changes = {}
+    for key, found in patches.items():
+        base = randn(len(key), *shapes[key])
+        patched = comfy.lora.calculate_weight(found, base.clone(), key)
+        changes[key] = patched - base if patched.shape == base.shape else patched
+    return changes
+
+
+def _distance(found, expected):
+    if found.keys() != expected.keys():
+        return f"other weights: {sorted(found.keys() ^ expected.keys())[:4]}"
+    return max(float((found[key] - x).norm() / x.norm()) for key, x in expected.items())
+
+
+def _outputs(tensors, dialects=DIALECTS):
+    lora = from_state_dict(tensors)
+    yield "as it was", to_state_dict(lora)
+    yield "resized", to_state_dict(resize(lora, rank=4096)[0])
+    for dialect in dialects:
+        yield dialect, to_state_dict(lora, dialect=dialect)
+
+
+def _compare(tensors, model, meaning=None):
+    expected = _changes(meaning or tensors, *_model(model))
+    return {how: _distance(_changes(x, *_model(model)), expected) for how, x in _outputs(tensors)}
+
+
+def _layout(data, name, model, renames):
+    """`renames` makes a layout that ComfyUI does not load into one that it does."""
+    # ComfyUI ignores OneTrainer's `.scalar`, which we carry over.
+    tensors = {k: v for k, v in thinned(filled(Path(data), name)).items() if ".scalar" not in k}
+    meaning = {}
+    for key, tensor in tensors.items():
+        for old, new in renames:
+            key = key.replace(old, new)
+        meaning[key] = tensor
+    return _compare(tensors, model, meaning)
+
+
+def _all_layers(model, prefixes, seed=0):
+    """A layer for every matrix, under the names in ComfyUI's map that start as given."""
+    key_map, shapes = _model(model)
+    tensors, taken = {}, set()
+    for stem, target in sorted(key_map.items()):
+        key, offset = target[:2] if isinstance(target, tuple) else (target, None)
+        shape = [offset[2], *shapes[key][1:]] if offset else shapes[key]
+        prefix = next((prefix for prefix in prefixes if stem.startswith(prefix)), None)
+        native = prefix in ("diffusion_model.", "lora_unet_")
+        if (
+            prefix is None
+            or not key.endswith(".weight")
+            or len(shape) < 2
+            or (key, offset) in taken
+        ):
+            continue
+        own = key.removeprefix("diffusion_model.").removesuffix(".weight")
+        if native and stem.replace(".", "_") != (prefix + own).replace(".", "_"):
+            continue
+        # ComfyUI's map of Flux holds the diffusers names of both its versions.
+        other = ("linear_in", "linear_out", "to_qkv_mlp_proj")
+        second = any(part in stem for part in other) or (
+            "single_" in stem and stem.replace("_to_", ".to_").endswith(".to_out")
+        )
+        first = any(part in stem for part in ("net", "proj_mlp", "time_text", "class_embedding"))
+        first = first or ("single_" in stem and not second)
+        if not native and (second if model != "Flux2" else first):
+            continue
+        if "class_embedding" in stem or (model == "Krea2" and stem.endswith("to_out")):
+            continue
+        taken.add((key, offset))
+        make = peft_pair if prefix == "transformer." else pair
+        tensors |= make(stem, shape, 2, seed + len(taken))
+    return thinned(tensors)
+
+
+def _merged(model, inputs, weights=(0.7, -1.3)):
+    parts = [_changes(tensors, *_model(model)) for tensors in inputs]
+    results = {}
+    for order in (1, -1):
+        loras = [from_state_dict(tensors) for tensors in inputs][::order]
+        tensors = to_state_dict(merge(loras, list(weights[::order]))[0])
+        expected = {
+            key: sum(w * part[key] for w, part in zip(weights, parts, strict=True) if key in part)
+            for key in {key for part in parts for key in part}
+        }
+        results[order] = _distance(_changes(tensors, *_model(model)), expected)
+    return results
+
+
+def _kinds():
+    # ComfyUI's own patch code fails on a LoKr with a core.
+    tensors = {key: tensor for key, tensor in every_kind().items() if "lokr_core" not in key}
+    lora = from_state_dict(tensors)
+    shapes = {
+        name: [x.shape[0], x.shape[1] // math.prod(x.kernel), *x.kernel]
+        for name, x in lora.layers.items()
+    }
+    for name, axis in (("plain", 0), ("conv", 1), ("loha", 1), ("lokr_inner", 0)):
+        size = [n if i == axis else 1 for i, n in enumerate(shapes[name])]
+        tensors[f"diffusion_model.{name}.dora_scale"] = 1 + randn(1, *size).abs()
+    tensors |= {
+        "diffusion_model.norm.w_norm": randn(2, 5),
+        "diffusion_model.norm.b_norm": randn(3, 5),
+    }
+    tensors |= {"diffusion_model.plain.diff_b": randn(4, 12)}
+    shapes = {f"{name}.weight": shape for name, shape in (shapes | {"norm": [5]}).items()}
+    key_map = {p + key[:-7]: key for key in shapes for p in ("diffusion_model.", "lora_unet_")}
+    shapes |= {"norm.bias": [5], "plain.bias": [12]}
+    expected = _changes(tensors, key_map, shapes)
+    return {how: _distance(_changes(x, key_map, shapes), expected) for how, x in _outputs(tensors)}
+
+
+def run(data, layouts, spellings, layout_merges):
+    """The distance of each output's changes from the input's, or what else differs."""
+    results = {"kinds": _kinds()}
+    for name, (model, *renames) in layouts.items():
+        results[name] = _layout(data, name, model, renames)
+    for model, variants in spellings.items():
+        inputs = [_all_layers(model, x, 10_000 * seed) for seed, x in enumerate(variants)]
+        for prefixes, tensors in zip(variants, inputs, strict=True):
+            assert len(tensors) > 50, (model, prefixes)
+            results[f"{model} {prefixes[0]}"] = _compare(tensors, model)
+        results[f"{model} merged"] = _merged(model, [inputs[0], inputs[-1]])
+    for model, *names in layout_merges:
+        inputs = [thinned(filled(Path(data), name, seed)) for seed, name in enumerate(names)]
+        results[" + ".join(names)] = _merged(model, inputs)
+    return results

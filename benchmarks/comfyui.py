@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -16,21 +17,25 @@ sys.path.append(str(ROOT / "tests" / "support"))
 RUNS, WARM_UP = 100, 10
 
 
-def load_pack() -> dict[str, Any]:
+def load_pack(folder: str) -> dict[str, Any]:
     """Runs inside ComfyUI."""
+    import comfy_config.config_parser  # noqa: F401  ComfyUI has it by then, for its own nodes
+
     import nodes
 
     before, start = set(sys.modules), time.perf_counter()
-    assert asyncio.run(nodes.load_custom_node(str(ROOT)))
+    assert asyncio.run(nodes.load_custom_node(folder))
     return {"seconds": time.perf_counter() - start, "imported": [*sys.modules.keys() - before]}
 
 
-def start_up() -> None:
+def start_up(folder: Path) -> None:
     import host
+    from checkouts import repository
 
-    starts = [host.call(__file__, "load_pack") for _ in range(3)]
-    assert not any("triton" in name or ".fused" in name for name in starts[0]["imported"])
-    print("loading the pack:", ", ".join(f"{start['seconds']:.3f} s" for start in starts))
+    first, *later = [host.call(__file__, "load_pack", pack) for pack in [repository(folder)] * 4]
+    assert not any("triton" in name or ".fused" in name for name in first["imported"])
+    seconds = median(start["seconds"] for start in later)
+    print(f"loading the pack: {seconds:.3f} s; {first['seconds']:.3f} s with no bytecode yet")
 
 
 def many_runs(base: Path) -> None:
@@ -76,6 +81,6 @@ def many_runs(base: Path) -> None:
 
 
 if __name__ == "__main__":
-    start_up()
-    with tempfile.TemporaryDirectory() as folder:
-        many_runs(Path(folder))
+    for measure in (start_up, many_runs):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch))

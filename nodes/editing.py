@@ -5,7 +5,6 @@ from typing import Any
 
 from ..lora import panels
 from ..lora.alignment import align
-from ..lora.analysis import inspect
 from ..lora.budgets import Budget
 from ..lora.errors import LoraError
 from ..lora.files import DTYPES
@@ -28,7 +27,7 @@ from .schema import (
     strength,
 )
 from .several import SeveralLoras
-from .work import work
+from .work import spectra, work
 
 
 class Resize(Node):
@@ -47,7 +46,7 @@ class Resize(Node):
     def run(self, lora: Lora, dtype: str, **limit: Any) -> Result:
         lora = replace(lora, dtype=DTYPES.get(dtype, lora.dtype))
         cut = limits(**limit)
-        (resized, report), before = work(resize, lora, **cut), work(inspect, lora)
+        (resized, report), before = work(resize, lora, **cut), spectra(lora)
         # Only a budget reports a size. Other limits are priced as the curves are.
         size = report["bytes"] or Budget(drafted(lora), table(before)).plan(Limits(**cut)).bytes
         panel = panels.resized(report, before, size, limit | {"dtype": dtype})
@@ -72,7 +71,7 @@ class Align(Node):
 
     def run(self, lora: Lora, reference: Lora) -> Result:
         aligned, balanced, report = work(align, lora, reference)
-        panel = panels.aligned(report, [work(inspect, each) for each in (lora, reference)])
+        panel = panels.aligned(report, [spectra(each) for each in (lora, reference)])
         return result(panel, aligned, balanced, report=report)
 
 
@@ -117,8 +116,8 @@ class Merge(SeveralLoras):
         loras, factors = [lora for lora, _ in inputs], [weight for _, weight in inputs]
         cut = limits(limit, value, max_rank)
         merged, report = work(merge, loras, factors, method=method, density=density, **cut)
-        *spectra, own = [work(inspect, lora) for lora in (*loras, merged)]
-        return result(panels.merged(report, spectra, own), merged, report=report)
+        *theirs, own = [spectra(lora) for lora in (*loras, merged)]
+        return result(panels.merged(report, theirs, own), merged, report=report)
 
 
 def _weights(text: str, count: int) -> list[float]:

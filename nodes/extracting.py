@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from ..lora import panels
-from ..lora.analysis import inspect
 from ..lora.dora import to_plain
 from ..lora.errors import LoraError
 from ..lora.extraction import extract
@@ -13,13 +12,13 @@ from ..lora.value import Lora
 from .loading import stamp
 from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
 from .weights import PatchedWeights
-from .work import work
+from .work import spectra, work
 
 _FOLDERS = ("checkpoints", "diffusion_models")
 
 
 def _extracted(lora: Lora, report: CutReport) -> Result:
-    return result(panels.extracted(report, work(inspect, lora)), lora, report=report)
+    return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 
 def _checkpoint(name: str) -> Path:

@@ -8,7 +8,7 @@ from ..lora.comparison import compare
 from ..lora.value import Lora
 from .schema import LORA, REPORT, Node, Result, field, result
 from .several import SeveralLoras
-from .work import work
+from .work import spectra, work
 
 
 class Analyse(Node):
@@ -33,5 +33,5 @@ class Compare(SeveralLoras):
     def run(self, lora_stack: Any = None, **sockets: Any) -> Result:
         loras = self.connected(sockets) + [lora for lora, _ in self.stacked(lora_stack)]
         report = work(compare, loras)
-        panel = panels.compared(report, [work(inspect, lora) for lora in loras])
+        panel = panels.compared(report, [spectra(lora) for lora in loras])
         return result(panel, report=report)

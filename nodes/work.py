@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..lora.analysis import inspect
+from ..lora.reports import InspectReport
+from ..lora.value import Lora
+
 T = TypeVar("T")
 
 
@@ -22,3 +26,8 @@ def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         return function(*arguments, **keywords, device=device, progress=progress)
     finally:
         comfy.model_management.soft_empty_cache()
+
+
+def spectra(lora: Lora) -> InspectReport:
+    """As much of an analysis as another node's panel draws."""
+    return work(inspect, lora, channels=False)

@@ -1,6 +1,7 @@
 """The verbs and their flags."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def build_parser() -> Parser:
     def verb(name: str, summary: str, *groups: Callable[[Parser], None]) -> Parser:
         sub = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(parser=sub)
+        sub._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 would be taken for a flag
         for add in (*groups, _running):
             add(sub)
         return sub

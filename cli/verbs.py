@@ -47,11 +47,11 @@ def _inspect(args: Namespace) -> Outcome:
 
 def _resize(args: Namespace) -> Outcome:
     def one(path: Path, out: Path) -> Outcome:
-        check_target(out, args.force)
-        return _write(*cut(_weighted(_read(path, args), args)), out, args)
+        def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
+            lora = _weighted(_read(path, args), args)
+            return _call(resize, args, lora, **{"dtype": lora.dtype, **limits})
 
-    def cut(lora: Lora) -> tuple[Lora, Json]:
-        return _call(resize, args, lora, **_limits(args, lora))
+        return _make_to_limit(make, out, args)
 
     if folders.is_collection(args.file):
         return folders.for_each("resize", args.file, args.out, ".safetensors", one)
@@ -69,12 +69,16 @@ def _align(args: Namespace) -> Outcome:
 
 
 def _merge(args: Namespace) -> Outcome:
-    def merged(loras: list[Lora]) -> tuple[Lora, Json]:
-        options = _limits(args, loras[0]) | ({"density": args.density} if args.density else {})
+    def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
+        loras = [_read(path, args) for path in args.files]
+        options = {
+            "dtype": loras[0].dtype,
+            **limits,
+            **({"density": args.density} if args.density else {}),
+        }
         return _call(merge, args, loras, args.weights, method=args.method, **options)
 
-    check_target(args.out, args.force)
-    return _write(*merged([_read(path, args) for path in args.files]), args.out, args)
+    return _make_to_limit(make, args.out, args)
 
 
 def _compare(args: Namespace) -> Outcome:
@@ -99,9 +103,10 @@ def _convert(args: Namespace) -> Outcome:
 
 
 def _extract(args: Namespace) -> Outcome:
-    check_target(args.out, args.force)
-    lora, report = _call(extract, args, args.base, args.tuned, seed=args.seed, **_limits(args))
-    return _write(lora, report, args.out, args)
+    def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
+        return _call(extract, args, args.base, args.tuned, seed=args.seed, **limits)
+
+    return _make_to_limit(make, args.out, args)
 
 
 def _demo(args: Namespace) -> Outcome:
@@ -118,9 +123,18 @@ def _call(function: Callable[..., Any], args: Namespace, *inputs: Any, **options
         return function(*inputs, device=device, backend=args.backend, progress=progress, **options)
 
 
-def _limits(args: Namespace, first: Lora | None = None) -> dict[str, Any]:
-    dtype = DTYPES[args.dtype] if args.dtype else first and first.dtype
-    return {name: getattr(args, name) for name in LIMITS} | {"dtype": dtype}
+def _make_to_limit(
+    make: Callable[[dict[str, Any]], tuple[Lora, Json]], out: Path, args: Namespace
+) -> Outcome:
+    check_target(out, args.force)
+    limits = {name: getattr(args, name) for name in LIMITS}
+    limits |= {"dtype": DTYPES[args.dtype]} if args.dtype else {}
+    outcome = _write(*make(limits), out, args)
+    # A budget counts the keys of a file, and those of a PEFT folder can be longer.
+    while args.size_mb and (excess := outcome.report["bytes"] / 1e6 - args.size_mb) > 0:
+        limits["size_mb"] -= excess + 1e-4
+        outcome = _write(*make(limits), out, Namespace(**{**vars(args), "force": True}))
+    return outcome
 
 
 def _read(path: Path, args: Namespace) -> Lora:

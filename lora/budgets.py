@@ -72,8 +72,11 @@ class Budget:
         self._name, self._dtype = lora.name, dtype or lora.dtype
         layers, model = list(lora.layers.values()), size_model(lora, dtype=dtype)
         self._fixed, self._kinds = model.fixed, Kinds(layers)
-        # A DoRA's magnitude acts even where its factors are zero.
-        self._required = np.array([layer.magnitude is not None for layer in layers], bool)
+        # A DoRA's magnitude acts even where its factors are zero, and a carried tensor such as
+        # `reshape_weight` acts only with its layer.
+        carrying = {name.rpartition(".")[0] for name in lora.carried}
+        required = [x.magnitude is not None or name in carrying for name, x in lora.layers.items()]
+        self._required = np.array(required, bool)
         self._losses = losses(spectra, rest)
         self._energy = float(self._losses[:, 0].sum())
 

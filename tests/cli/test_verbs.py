@@ -32,7 +32,7 @@ def test_inspect_prints_a_table_by_block_and_a_size(run, here):
         ("resize a.safetensors --rank 99 --model 0.5", planted.weighted_sum([A], [0.5])),
         ("align a.safetensors --to b.safetensors", A),
         (
-            "merge a.safetensors b.safetensors --weights 1 -0.5 --energy 0.99",
+            "merge a.safetensors b.safetensors --weights 1 -5e-1 --energy 0.99",
             planted.weighted_sum([A, B], [1, -0.5]),
         ),
         ("convert a.safetensors", A),
@@ -56,6 +56,12 @@ def test_the_output_keeps_the_first_dtype_and_the_same_call_gives_the_same_bytes
         run(f"merge half.safetensors b.safetensors --method tsv --rank 4 -o {out}.safetensors")
     assert {x.dtype for x in load_file("one.safetensors").values()} == {torch.float16}
     assert (here / "one.safetensors").read_bytes() == (here / "two.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("out", ["out.safetensors", "peft-folder"])
+def test_a_size_holds_for_a_file_and_a_folder(run, data, out):
+    report = run(f"resize -o {out} --size-mb 1 --json", str(data / "real" / "sd15-a.safetensors"))
+    assert 0.98e6 <= report["bytes"] <= 1e6
 
 
 def test_align_writes_the_reference_too(run):

@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 
+import layouts
 import numpy as np
 import planted
 import pytest
@@ -135,3 +136,11 @@ def test_energy_beyond_the_spectrum_counts_as_lost():
     assert plan.bytes == model.fixed + sum(model.overhead.values()) + 2 * (96 + 64) * 4
     with pytest.raises(LoraError, match=r"least possible is 0\.35"):
         budget.plan(Limits(max_error=0.3))
+
+
+@pytest.mark.parametrize("layout", layouts.NAMES)
+def test_a_size_is_met_in_every_real_layout(data, tmp_path, layout):
+    lora = from_state_dict(layouts.thinned(layouts.filled(data, layout)), name=layout)
+    size = (written(lora, tmp_path)[0] + resize(lora, max_error=0.9)[1]["bytes"]) // 2
+    small, report = resize(lora, size_mb=size / 1e6)
+    assert written(small, tmp_path)[0] <= report["bytes"] <= size

@@ -165,8 +165,8 @@ def test_a_drag_can_be_undone(ui):
     before = Section(panel, "Size").text()
     assert Section(panel, "Size").drag((2.5, 0.2), (1.0, 0.2)) != before
     ui.page.keyboard.press("Control+z")
+    ui.page.wait_for_function("app.graph.getNodeById(2)?.widgets[0].value === 'max_error'")
     assert Section(ui.focus("Resize"), "Size").text() == before
-    assert ui.widgets("Resize")["limit"] == "max_error"
     Section(ui.focus("Resize"), "Size").drag((2.5, 0.2), (2.0, 0.2))
     assert ui.widgets("Resize")["value"] == pytest.approx(2, abs=0.05)
 

@@ -81,6 +81,17 @@ def test_a_merge_applied_from_memory_samples_like_stacked_loaders(sample, same):
     assert not same(sample(**graph, model=APPLY), stacked)
 
 
+def test_slices_dense_changes_and_biases_are_applied_as_the_loader_does(sample, same, write):
+    layers = {f"transformer.transformer_blocks.0.attn.to_{x}": (128, 128) for x in "qv"}
+    layers["transformer.single_transformer_blocks.0.proj_mlp"] = (512, 128)
+    tensors = tiny_loras.tensors(0, layers) | {
+        "diffusion_model.img_in.diff": torch.linspace(-0.1, 0.1, 128 * 64).view(128, 64),
+        "diffusion_model.img_in.diff_b": torch.linspace(-1, 1, 128),
+    }
+    name = write("mixed.safetensors", tensors)
+    assert same(sample(lora=load(name), model=APPLY), sample(model=loader(name)))
+
+
 def test_comfyuis_own_type_goes_both_ways(sample, same):
     got = sample(
         theirs=node("probe_lora_model", name="a.safetensors"),

@@ -20,9 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from .verbs import VERBS
+        from .verbs import perform
 
-        outcome = VERBS[args.verb](args)
+        outcome = perform(args)
         print(
             json.dumps(outcome.report, allow_nan=False) if args.json else outcome.text, flush=True
         )

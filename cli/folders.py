@@ -131,9 +131,9 @@ def _load_all(paths: Sequence[Path]) -> tuple[list[Lora], list[Json]]:
 
 
 def _by_model(loras: Sequence[Lora]) -> list[list[int]]:
-    def fit(group: list[int]) -> bool:
+    def fit(i: int, j: int) -> bool:
         try:
-            common_form([loras[i] for i in group], fuse=True)
+            common_form([loras[i], loras[j]], fuse=True)
         except LoraError:
             return False
         return True
@@ -141,7 +141,7 @@ def _by_model(loras: Sequence[Lora]) -> list[list[int]]:
     groups: list[list[int]] = []
     for i in range(len(loras)):
         for group in groups:
-            if fit([*group, i]):
+            if all(fit(member, i) for member in group):
                 group.append(i)
                 break
         else:

@@ -29,6 +29,11 @@ from .terminal import progress_bar
 from .wording import Json, Outcome, told
 
 
+def perform(args: Namespace) -> Outcome:
+    args.device = None if args.device == "auto" else named_device(args.device)
+    return _VERBS[args.verb](args)
+
+
 def _inspect(args: Namespace) -> Outcome:
     def one(path: Path, page: Path | None) -> Outcome:
         if page and page.exists() and not args.force:
@@ -90,7 +95,7 @@ def _compare(args: Namespace) -> Outcome:
 
 def _convert(args: Namespace) -> Outcome:
     check_target(args.out, args.force)
-    lora, report = _read_plain(args.file, args)
+    lora, report = _made_plain(load(args.file), args)
     lora = _weighted(lora, args)
     if report is None:
         layers = [
@@ -111,16 +116,19 @@ def _extract(args: Namespace) -> Outcome:
 
 def _demo(args: Namespace) -> Outcome:
     def run(arguments: list[str]) -> Outcome:
-        step = parse([*arguments, "--device", args.device, "--backend", args.backend])
-        return VERBS[step.verb](step)
+        step = parse(
+            [*arguments, "--device", str(args.device or "auto"), "--backend", args.backend]
+        )
+        return perform(step)
 
     return demonstrate(run)
 
 
 def _call(function: Callable[..., Any], args: Namespace, *inputs: Any, **options: Any) -> Any:
-    device = None if args.device == "auto" else named_device(args.device)
     with progress_bar(args.verb) as progress:
-        return function(*inputs, device=device, backend=args.backend, progress=progress, **options)
+        return function(
+            *inputs, device=args.device, backend=args.backend, progress=progress, **options
+        )
 
 
 def _make_to_limit(
@@ -138,12 +146,11 @@ def _make_to_limit(
 
 
 def _read(path: Path, args: Namespace) -> Lora:
-    return _read_plain(path, args)[0]
+    return _made_plain(load(path, device=args.device), args)[0]
 
 
-def _read_plain(path: Path, args: Namespace) -> tuple[Lora, Json | None]:
+def _made_plain(lora: Lora, args: Namespace) -> tuple[Lora, Json | None]:
     """The LoRA, and the report of making it plain if it is a DoRA and there is a `--base`."""
-    lora = load(path, device=None if args.device == "auto" else named_device(args.device))
     base = getattr(args, "base", None)
     if not base or all(layer.magnitude is None for layer in lora.layers.values()):
         return lora, None
@@ -186,7 +193,7 @@ def _both(cut: float, rounding: float) -> float:
     return math.hypot(cut, rounding * math.sqrt(max(1 - cut**2, 0)))
 
 
-VERBS: dict[str, Callable[[Namespace], Outcome]] = {
+_VERBS: dict[str, Callable[[Namespace], Outcome]] = {
     "inspect": _inspect,
     "resize": _resize,
     "align": _align,

@@ -63,6 +63,7 @@ class Cut:
         limits: Limits,
         dtype: torch.dtype | None,
     ) -> None:
+        dtype_name(dtype or draft.dtype)  # refuses one that no file can have
         self._job, self._batches, self._decompose = job, batches, decompose
         self._draft, self._limits, self._dtype = draft, limits, dtype
         self._layers = list(draft.layers.values())
@@ -71,7 +72,7 @@ class Cut:
         self._energy, self._lost, self._rounding = np.zeros((3, len(self._layers)))
         self._bytes: int | None = None
         self._uniform: RankPoint | None = None
-        if limits.shared and batches:
+        if limits.shared:
             self._cut_to_budget()
         else:
             self._cut(None)
@@ -130,8 +131,8 @@ class Cut:
 
     def _survey(self) -> Floats:
         """All spectra. The forms are kept as far as memory allows, to load nothing twice."""
-        spectra = np.zeros((len(self._layers), max(batch.width for batch in self._batches)))
-        room = self._job.budget
+        width = max((batch.width for batch in self._batches), default=1)
+        spectra, room = np.zeros((len(self._layers), width)), self._job.budget
         for number, batch in enumerate(self._batches):
             form = self._decompose(batch)
             spectra[batch.rows, : form.s.shape[1]] = self._job.values(batch, form.s)

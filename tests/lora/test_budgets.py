@@ -144,3 +144,11 @@ def test_a_size_is_met_in_every_real_layout(data, tmp_path, layout):
     size = (written(lora, tmp_path)[0] + resize(lora, max_error=0.9)[1]["bytes"]) // 2
     small, report = resize(lora, size_mb=size / 1e6)
     assert written(small, tmp_path)[0] <= report["bytes"] <= size
+
+
+def test_a_lora_of_vectors_alone_is_held_to_its_size():
+    lora = of(vectors={"norm.weight": torch.ones(5000)})
+    assert resize(lora, size_mb=1)[1]["bytes"] > 20_000
+    assert resize(lora, max_error=0.1)[1]["error"] == 0
+    with pytest.raises(LoraError, match="least possible"):
+        resize(lora, size_mb=0.01)

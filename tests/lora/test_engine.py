@@ -193,6 +193,19 @@ def test_nothing_waits_for_the_garbage_collector(loras, job):
         gc.enable()
 
 
+def test_a_job_runs_on_triton_when_asked_by_name(device):
+    """Without a GPU, under Triton's interpreter."""
+    pytest.importorskip("triton")
+    a, b = (of(planted.layer(rank, (40, 24), rank)) for rank in (2, 3))
+    a.layers[planted.name(0)].up[3] *= 200
+    loras = [on(device, a, torch.float16), on(device, b, torch.bfloat16)]
+    merged, report = merge(loras, [1, -2], backend="triton")
+    found = inspect(loras[0], backend="triton")
+    assert report["backend"] == found["backend"] == "triton"
+    assert gap(merged, planted.weighted_sum(loras, [1, -2])) < 2e-6
+    assert [channel["index"] for channel in found["layers"][0]["dominant_channels"]] == [3]
+
+
 def test_factors_may_be_strided_mixed_or_need_gradients(device):
     a, b, c = (planted.layer(seed) for seed in range(3))
     a = replace(a, up=a.up.T.contiguous().T, down=a.down.clone().requires_grad_())

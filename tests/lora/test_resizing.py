@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import planted
 import pytest
 import torch
@@ -52,6 +53,21 @@ def test_the_rank_never_grows_nor_passes_the_width(device):
     assert ranks(same) == [4, 5, 3]
     assert gap(same, lora) < 2e-6
     assert report["error"] == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_shapes_ranks_scales_and_conditions(device, seed):
+    random, layers = np.random.default_rng(seed), []
+    for i in range(12):
+        out, size, rank = random.integers(1, [150, 150, 40]).tolist()
+        decay = 10 ** (-random.uniform(0, 6) / rank)
+        layers.append(planted.layer(i, (out, size), rank, decay, 10 ** random.uniform(-8, 8)))
+    lora, rank = on(device, of(*layers)), int(random.integers(1, 20))
+    small, report = resize(lora, rank=rank)
+    for entry, whole in zip(report["layers"], deltas(lora).values(), strict=True):
+        least = float(torch.linalg.svdvals(whole)[rank:].norm() / whole.norm())
+        error = gap({0: planted.dense(small.layers[entry["name"]])}, {0: whole})
+        assert [error, entry["error"]] == pytest.approx([least] * 2, rel=1e-3, abs=3e-6)
 
 
 def test_a_zero_layer_stays_at_rank_one(device):
@@ -159,8 +175,9 @@ def test_everything_else_goes_through_and_the_input_stays(device):
         {"max_error": 1},
         {"size_mb": math.inf},
         {"energy": 0.9, "size_mb": 1},
+        {"rank": 1, "dtype": torch.int8},
     ],
 )
 def test_a_wrong_limit_is_refused(limits):
-    with pytest.raises(LoraError, match=r"rank|energy|max_error|size_mb"):
+    with pytest.raises(LoraError, match=r"rank|energy|max_error|size_mb|fp16"):
         resize(planted.lora(1), **limits)

@@ -1,5 +1,8 @@
 """The one exception that bad input raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LoraError(ValueError):
     """Input that cannot be used. The message names the file, the layer and the cause."""
@@ -8,3 +11,14 @@ class LoraError(ValueError):
         place = [file, None if layer is None else f"layer {layer}"]
         super().__init__(": ".join([*filter(None, place), cause]))
         self.cause, self.file, self.layer = cause, file, layer
+
+
+@contextmanager
+def in_file(name: str) -> Iterator[None]:
+    """Gives this file's name to the errors inside, the system's among them."""
+    try:
+        yield
+    except LoraError as error:
+        raise LoraError(error.cause, file=error.file or name, layer=error.layer) from error
+    except OSError as error:
+        raise LoraError(error.strerror or str(error), file=name) from error

@@ -72,33 +72,13 @@ class Factoring:
         """`draft` is the result but for its layers, which `names` names. Its recipe ends with
         the step being made."""
         order = sorted(self.found, key=names.__getitem__)
-        rounding: float | None = None
-        while True:
-            lora = replace(draft, layers={names[key]: self.found[key].layer for key in order})
-            plan, budget, table = self._plan(lora, order, dtype, rounding)
-            ranks = dict(zip(order, plan.ranks.tolist(), strict=True))
-            if short := {key: rank for key, rank in ranks.items() if rank > len(self.found[key].s)}:
-                self._look({key: self._wider(key, rank) for key, rank in short.items()})
-                continue
-            kept = {names[key]: _first(self.found[key].layer, k) for key, k in ranks.items() if k}
-            lora, slips = replace(lora, layers=kept), np.zeros(len(order))
-            if dtype is not None:
-                lora, measured = rounded(lora, dtype)
-                slips = np.array([measured.get(names[key], (0.0,))[0] for key in order])
-                if not np.isfinite(slips).all():
-                    raise LoraError("it overflows the dtype: choose a wider one", file=lora.name)
-            lost, energy = table[np.arange(len(order)), plan.ranks] + slips, table[:, 0]
-            error = float(relative(lost.sum(), energy.sum()))
-            if self.limits.max_error is None or error <= self.limits.max_error:
-                break
-            # The dtype rounded by more than expected: plan again with what it did.
-            rounding = 1.02 * max(rounding or 1e-9, float(relative(slips.sum(), energy.sum())))
-
+        lora, plan, budget, lost, energy = self._cut(draft, order, names, dtype)
+        ranks = dict(zip(order, plan.ranks.tolist(), strict=True))
+        error = float(relative(lost.sum(), energy.sum()))
         *earlier, step = lora.recipe
         lora = replace(lora, recipe=(*earlier, {**step, "error": float(f"{error:.6g}")}))
         blocks = Blocks([names[key] for key in order])
         by_block = zip(blocks.names, blocks.sum(lost), blocks.sum(energy), strict=True)
-        shared = self.limits.shared and budget is not None
         return lora, {
             "version": __version__,
             "command": command,
@@ -123,9 +103,41 @@ class Factoring:
                 for name, part, whole in by_block
             ],
             "dropped": [names[key] for key, rank in ranks.items() if not rank],
-            "bytes": plan.bytes if shared else None,
-            "uniform": self._uniform(budget, order) if budget and shared else None,
+            "bytes": plan.bytes if budget else None,
+            "uniform": self._uniform(budget, order) if budget else None,
         }
+
+    def _cut(
+        self, draft: Lora, order: list[str], names: Mapping[str, str], dtype: torch.dtype | None
+    ) -> tuple[Lora, Plan, Budget | None, Floats, Floats]:
+        """The result, its plan and budget, and each layer's lost and whole energy."""
+        allowed = math.inf if self.limits.max_error is None else self.limits.max_error
+        rounding: float | None = None
+        while True:
+            lora = replace(draft, layers={names[key]: self.found[key].layer for key in order})
+            plan, budget, table = self._plan(lora, order, dtype, rounding)
+            ranks = dict(zip(order, plan.ranks.tolist(), strict=True))
+            if short := {key: rank for key, rank in ranks.items() if rank > len(self.found[key].s)}:
+                self._look({key: self._wider(key, rank) for key, rank in short.items()})
+                continue
+            kept = {names[key]: _first(self.found[key].layer, k) for key, k in ranks.items() if k}
+            lora, slips = replace(lora, layers=kept), np.zeros(len(order))
+            stored = lora
+            if dtype is not None or self.limits.max_error is not None:
+                stored, measured = rounded(lora, dtype)
+                slips = np.array([measured.get(names[key], (0.0,))[0] for key in order])
+            if not np.isfinite(slips).all():
+                name = names[order[np.isfinite(slips).argmin()]]
+                raise LoraError("it overflows the dtype: choose a wider one", layer=name)
+            lost, energy = table[np.arange(len(order)), plan.ranks], table[:, 0]
+            if relative(lost.sum() + slips.sum(), energy.sum()) <= allowed:
+                break
+            # The dtype rounded by more than expected: plan again with what it did.
+            rounding = 1.02 * max(rounding or 1e-9, float(relative(slips.sum(), energy.sum())))
+
+        if dtype is not None:
+            lora, lost = stored, lost + slips
+        return lora, plan, budget, lost, energy
 
     def _plan(
         self, lora: Lora, order: list[str], dtype: torch.dtype | None, rounding: float | None

@@ -11,12 +11,11 @@ import torch
 
 from .conversion import convert
 from .devices import Device, named_device
-from .errors import LoraError
+from .errors import LoraError, in_file
 from .files import folders, peft
 from .files.encoding import encode
 from .files.metadata import true_metadata
 from .files.numbers import dtype_name
-from .files.parsing import in_file
 from .files.rounding import Loss, rounded
 from .files.writer import replacing, write_safetensors
 from .names.stems import dialect_of

@@ -47,6 +47,8 @@ def _scaled(key: str, fetch_weight: Fetch, fetch_scale: Fetch) -> Fetch:
     def fetch(device: torch.device) -> Tensor:
         weight, scale = fetch_weight(device), fetch_scale(device)
         check_readable(key, weight)
+        if weight.dtype.itemsize > 1:
+            return weight  # never quantised, or dequantised already, as ComfyUI hands it over
         if not scale.is_floating_point():
             raise LoraError("it is quantised with MXFP8, which cannot be read", layer=key)
         result = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
+from ..errors import LoraError, in_file
 from ..files.header import Entry
-from ..files.parsing import in_file
 from ..files.pickles import read_pickle
 from ..files.reader import Source, open_file, typed
 

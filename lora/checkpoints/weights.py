@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
-from ..files.parsing import in_file
+from ..errors import LoraError, in_file
 from .layout import by_lora_names
 from .quantised import check_readable, dequantised
 from .shards import Fetch, stored_tensors

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ..conversion import convert
-from ..errors import LoraError
+from ..errors import LoraError, in_file
 from ..layers import Dense, LowRank, Tucker
 from ..value import Lora
 from . import kinds
 from .numbers import all_finite, dtype_name, narrow
-from .parsing import in_file
 from .rounding import rounded
 
 

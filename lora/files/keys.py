@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..errors import LoraError
+from . import limits
 
 _LYCORIS = {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
 FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
@@ -58,6 +59,10 @@ def is_control(keys: Collection[str]) -> bool:
 
 def sort_keys(keys: Collection[str]) -> Keys:
     """Refuses, on the keys alone, what is no LoRA or has a part that would be misread."""
+    if len(longest := max(keys, key=len, default="")) > limits.KEY_LENGTH:
+        raise LoraError(
+            f"the key {longest[:40]}… is over the limit of {limits.KEY_LENGTH:,} letters"
+        )
     found = Keys(control=is_control(keys))
     for key in keys:
         stem, _, last = key.rpartition(".")

@@ -1,6 +1,7 @@
 """How large an input may be. Each is well above any real LoRA, and is checked before allocating."""
 
 TENSORS = 100_000
+KEY_LENGTH = 1000
 HEADER_BYTES = 100_000_000  # the safetensors format's own
 CONFIG_BYTES = 10_000_000
 RANK = 8192

@@ -3,19 +3,18 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
+from ..errors import LoraError, in_file
 from ..layers import Dense, Kronecker, Layer, LowRank, factors
 from ..names.fusion import fuse_vectors
 from ..names.stems import PEFT_PREFIX, Naming, read_stems, split_prefix
-from ..spelling import B_A, COMFY, EMBEDDING, UP_DOWN, Key, Pair, Spelling
+from ..spelling import B_A, COMFY, EMBEDDING, UP_DOWN, Key, Pair, Spelling, Style
 from ..value import Lora
 from . import kinds, peft
 from .header import CODES, check_count
@@ -58,17 +57,6 @@ def from_state_dict(
         return parse(tensors, keys, name, metadata or {}, None, all_finite(tensors.values()))
 
 
-@contextmanager
-def in_file(name: str) -> Iterator[None]:
-    """Gives this file's name to the errors inside, the system's among them."""
-    try:
-        yield
-    except LoraError as error:
-        raise LoraError(error.cause, file=error.file or name, layer=error.layer) from error
-    except OSError as error:
-        raise LoraError(error.strerror or str(error), file=name) from error
-
-
 def parse(
     tensors: Mapping[str, Tensor],
     keys: Keys,
@@ -96,18 +84,14 @@ def parse(
     dtype = _main_dtype(
         [x for layer in layers.values() for x in factors(layer)] or vectors.values()
     )
-    usual = Counter(spelled[name][1:3] for name in layers).most_common(1)
-    style = naming.style
-    if usual and len(naming.unloaded) < len(modules):
-        style = style._replace(pair=usual[0][0][0], alpha=usual[0][0][1])
     spelling = Spelling(
-        COMFY if keys.control else style,
-        spelled,
-        naming.family.name if naming.family else None,
-        naming.families,
-        config or {},
-        _main_dtype(vectors.values()) if vectors else None,
-        keys.control,
+        style=COMFY if keys.control else _style(naming, [spelled[name] for name in layers]),
+        keys=spelled,
+        family=naming.family.name if naming.family else None,
+        families=naming.families,
+        adapter_config=config or {},
+        vector_dtype=_main_dtype(vectors.values()) if vectors else None,
+        control=keys.control,
     )
     notes = reader.notes
     if respelled := [key.stem for key in spelled.values() if not key.loads]:
@@ -267,6 +251,14 @@ def _by_name(
                 single = key._replace(ending=roles[role][len(stem) :])
                 carried[spell(f"{name}.{role}", single)] = tensors[roles[role]]
     return layers, vectors, carried, spelled
+
+
+def _style(naming: Naming, keys: list[Key]) -> Style:
+    """With the endings that most of the layers have, where ComfyUI takes those layers."""
+    endings = Counter((key.pair, key.alpha) for key in keys if key.loads)
+    for (pair, alpha), _ in endings.most_common(1):
+        return naming.style._replace(pair=pair, alpha=alpha)
+    return naming.style
 
 
 def _alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:

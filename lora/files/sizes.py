@@ -105,7 +105,9 @@ def _written(lora: Lora, name: str, target: Spelling) -> list[tuple[Key, Shape]]
         elif ":" in name:
             height = fusion.fused_height(name, layer.shape, family)
             shapes = {name: (height or layer.shape[0], layer.shape[1])}
-    return [(layer_key(lora, part, target), shape) for part, shape in shapes.items()]
+    return [
+        (target.keys.get(x) or layer_key(lora, x, target), shape) for x, shape in shapes.items()
+    ]
 
 
 def _metadata_size(lora: Lora) -> int:

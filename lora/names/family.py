@@ -87,6 +87,11 @@ class Family:
         familiar = len(set(map(pattern, known)))
         return familiar >= 3 * len(strange) or len(strange) <= min(2, familiar)
 
+    def rules_out(self, paths: Iterable[str]) -> bool:
+        """Whether these have both more blocks than this model, and layers that it lacks."""
+        others = {pattern(path) for path in paths if flat(path) not in self._natives}
+        return not self.unet and bool(others & self._patterns) and bool(others - self._patterns)
+
     def has_paths(self, shapes: Shapes) -> bool:
         """Whether the paths are this model's native ones."""
         return all(flat(self.native(*item) or item[0]) == flat(item[0]) for item in shapes.items())

@@ -7,7 +7,7 @@ from ..errors import LoraError
 from ..value import Lora
 from .encoders import PREFIX, is_text_encoder
 from .families import FAMILIES
-from .family import Shape, pattern
+from .family import Shape
 
 _CONTEXT = re.compile(r"attn2[._]to_[kv]$")
 
@@ -40,6 +40,9 @@ def check_kin(a: Lora, b: Lora) -> None:
             if lacking and _has(other, clip) and not _has(one, clip):
                 cause = f"{other.name} changes {clip}, which {families[0].name} does not have"
                 raise different_models(a, b, cause)
+        if families and all(family.rules_out(_denoiser(other)) for family in families):
+            cause = f"{other.name} has blocks and layers that {families[0].name} does not have"
+            raise different_models(a, b, cause)
     first, second = _denoiser(a), _denoiser(b)
     if not first or not second or first.keys() & second.keys():
         return
@@ -94,4 +97,4 @@ def _by_place(shapes: dict[str, Shape]) -> dict[str, dict[Shape, str]]:
 
 def _is_unet(place: str) -> bool:
     """A UNet's blocks differ in width."""
-    return pattern(place).startswith(("input_b", "middle_b", "output_b", "down_b", "up_b", "mid_b"))
+    return place.startswith(("input_b", "middle_b", "output_b", "down_b", "up_b", "mid_b"))

@@ -73,7 +73,9 @@ def read_stems(shapes: Shapes) -> Naming:
                 unloaded.add(stem)
         elif not family:
             styles[prefix, False] += 1
-    style = Style(*styles.most_common(1)[0][0]) if styles else COMFY
+    prefix = styles.most_common(1)[0][0][0] if styles else COMFY.prefix
+    # Paths that are the same in both models say nothing against those that are diffusers' alone.
+    style = Style(prefix, (prefix, True) in styles)
     if family and style.prefix not in (family.prefixes if style.diffusers else _NATIVE):
         flattened = style.prefix.endswith("_")
         dialect = "kohya" if flattened else "diffusers" if style.diffusers else "comfy"

@@ -15,6 +15,7 @@ from lora_spectra.lora.files import to_state_dict
 from lora_spectra.lora.saving import save
 
 SHAPES = {"blocks.0.a": (300, 260), "blocks.1.a": (300, 260), "blocks.0.b": (40, 30, 3, 3)}
+FP8 = randn(0, 4, 4).to(torch.float8_e4m3fn)
 
 
 def with_spectrum(seed, shape, values):
@@ -244,8 +245,8 @@ def test_fp8_is_dequantised(tmp_path, ending, shape, block, device):
         ({"a.qweight": torch.ones(4, 1).int()}, "GPTQ"),
         ({"a.weight": torch.ones(4, 2).byte(), "a.weight_scale_2": randn(0)}, "NVFP4"),
         ({"a.weight": torch.ones(4, 4).char(), "a.weight_scale": randn(0)}, "quantised to int8"),
-        ({"a.weight": randn(0, 4, 4), "a.weight_scale": torch.ones(4, 1).byte()}, "MXFP8"),
-        ({"a.weight": randn(0, 4, 4), "a.weight_scale": randn(0, 3, 3)}, "scale is"),
+        ({"a.weight": FP8, "a.weight_scale": torch.ones(4, 1).byte()}, "MXFP8"),
+        ({"a.weight": FP8, "a.weight_scale": randn(0, 3, 3)}, "scale is"),
         ({"a.weight": randn(0, 4, 4) / 0}, "layer a.weight: .*NaN"),
         ({"a.weight": randn(0, 4, 5)}, "4×4 in the first, 4×5 in the second"),
         ({"b.weight": randn(0, 4, 4)}, "different models"),
@@ -256,6 +257,12 @@ def test_fp8_is_dequantised(tmp_path, ending, shape, block, device):
 def test_what_cannot_be_extracted(tensors, cause, device):
     with pytest.raises(LoraError, match=cause):
         extract({"a.weight": randn(0, 4, 4)}, tensors, rank=2, device=device)
+
+
+def test_a_weight_that_is_dequantised_already_is_not_scaled_again():
+    tuned = {"a.weight": randn(0, 4, 4), "a.weight_scale": torch.tensor(0.5)}
+    lora, _ = extract({"a.weight": torch.zeros(4, 4)}, tuned, rank=4)
+    assert error(lora.layers["a"].dense(), randn(0, 4, 4)) < 1e-5
 
 
 def test_a_weight_that_only_one_has_is_named():

@@ -167,6 +167,11 @@ def test_too_many_tensors(tmp_path):
     assert "limit is 100,000" in refusal(tmp_path / "a.safetensors", with_header(fields))
 
 
+def test_too_long_a_key(tmp_path):
+    content = safetensors.torch.save(pair("a." * limits.KEY_LENGTH))
+    assert "limit of 1,000" in refusal(tmp_path / "a.safetensors", content)
+
+
 def test_an_infinite_alpha_that_is_ignored_is_no_error():
     tensors = parts(lokr_w1=(2, 2), lokr_w2=(3, 3)) | {"a.alpha": torch.tensor(float("inf"))}
     assert torch.equal(deltas(to_state_dict(from_state_dict(tensors)))["a"], deltas(tensors)["a"])

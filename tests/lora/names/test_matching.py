@@ -73,6 +73,15 @@ def test_parts_of_one_model_with_no_layer_in_common(one, other):
         assert len(found) == 2 and max(map(error, found, expected)) < 1e-5
 
 
+def test_hunyuan_video_is_not_flux_though_they_share_names_and_shapes():
+    stems = [
+        f"lora_unet_double_blocks_{n}_img_{x}" for n in (0, 19) for x in ("attn_qkv", "mlp_fc1")
+    ]
+    hunyuan = lora(*(pair(stem, (24, 8)) for stem in stems))
+    with pytest.raises(LoraError, match="different models"):
+        common_form([lora(pair(QKV, (24, 8))), hunyuan])
+
+
 def test_an_unknown_models_underscores_meet_its_dots():
     flat, dotted = (
         pair("lora_unet_my_stack_0_to_x"),

@@ -115,10 +115,17 @@ def test_a_lora_extracted_from_a_patched_model_reproduces_its_latent(sample, sam
         "first": loader("a.safetensors"),
         "tuned": loader("b.safetensors", 0.5, ["first", 0]),
     }
-    # Sampling leaves the patches in the module that the base shares.
     wanted = sample(first=patches["first"], model=patches["tuned"])
     extract = node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=16)
     assert same(sample(**patches, lora=extract, model=APPLY), wanted)
+
+
+def test_extraction_ignores_patches_left_in_the_module_that_the_base_shares(sample, same):
+    tuned = node("UNETLoader", unet_name="tuned.safetensors", weight_dtype="default")
+    wanted, clone = sample(model=tuned), loader("b.safetensors", 0.9)
+    sample(model=clone)
+    extract = node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=16)
+    assert same(sample(clone=clone, tuned=tuned, lora=extract, model=APPLY), wanted)
 
 
 def test_a_lora_is_extracted_from_a_patched_fp8_model(server):

@@ -6,12 +6,16 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+class KindError(TypeError, ValueError):
+    """An argument of the wrong type or dtype; either base class catches it."""
+
+
 def check_floats(name: str, x: object, shape: str, least: int, most: int = 64) -> None:
     """x is a floating-point tensor with `least` to `most` axes, which `shape` describes."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        raise KindError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.dtype not in FLOATS:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {x.dtype}")
+        raise KindError(f"{name} must be float16, bfloat16, float32 or float64, not {x.dtype}")
     if not least <= x.ndim <= most:
         raise ValueError(f"{name} must have the shape {shape}, not {tuple(x.shape)}")
 

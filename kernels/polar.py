@@ -21,7 +21,7 @@ def _signed_svd(m: Tensor, proper: bool) -> tuple[Tensor, Tensor, Tensor]:
     """An SVD; if `proper`, one with det(U Vh) = +1, whose last singular value may be negative."""
     u, s, vh = decompose(m)
     if proper:
-        sign = (_determinant(u) * _determinant(vh)).sign()
+        sign = _determinant(torch.cat([u, vh])).view(2, -1).prod(0).sign()
         u[:, :, -1] *= sign[:, None]
         s[:, -1] *= sign
     return u, s, vh

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import check_alike, check_count, check_floats, restored, working
+from .arguments import check_alike, check_count, check_floats, restored, wants_gradient, working
+from .dispatch import fused, uses_triton
 from .matmul import matmul
 from .newton_schulz import roots
 from .polar import polar
+from .reference import moments as reference
 from .svd import decompose
 
 _ALWAYS_FULL = 32  # up to this many dimensions, a subspace saves nothing
@@ -22,16 +24,26 @@ def _check_points(source: Tensor, target: Tensor) -> None:
         raise ValueError(f"at least one point of one dimension is needed, not {tuple(source.shape)}")
 
 
-def _centred(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The points about their mean in units that keep their squares in range; the mean; the unit."""
-    peak = torch.linalg.vector_norm(points.detach(), torch.inf, (-2, -1), keepdim=True)
-    unit = torch.where(peak > 0, peak, 1)
-    mean = points.mean(-2, keepdim=True)
-    return (points - mean) / unit, mean, unit
+def _fusable(x: Tensor, y: Tensor) -> bool:
+    return uses_triton(x.device) and not wants_gradient(x, y) and fused("moments").fits(x)
 
 
-def _trace(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2))
+def _moments(x: Tensor, y: Tensor, weights: Tensor | None = None) -> reference.Moments:
+    if weights is None and _fusable(x, y):
+        return fused("moments").moments(x, y)
+    return reference.moments(x, y, weights, matmul)
+
+
+def _between(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return matmul(matmul(a, b), c)
+
+
+def _cosine(mapping: Tensor, products: Tensor) -> float:
+    """Between X @ mapping and Y, centred and taken as vectors; the mean over the batch."""
+    xx, yy, xy = products.detach()
+    mapping = mapping.detach()
+    own = (matmul(xx, mapping) * mapping).sum((1, 2)) * yy.diagonal(0, 1, 2).sum(1)
+    return ((mapping * xy).sum((1, 2)) * own.clamp_min(1e-37).rsqrt()).mean().item()
 
 
 def batched_procrustes(
@@ -47,38 +59,37 @@ def batched_procrustes(
     _check_points(source, target)
     check_count("rank", rank, 1)
     check_count("schulz_iters", schulz_iters, 1)
-    n = source.shape[-1]
-    (x, _, x_unit), (y, y_mean, y_unit) = _centred(working(source)), _centred(working(target))
-    xx, xy, yy = matmul(x.mT, x), matmul(x.mT, y), matmul(y.mT, y)
-    cross = xy
+    x, y = working(source), working(target)
+    batch, _, n = x.shape
+    means, (x_unit, y_unit), products = _moments(x, y)
+    own, cross = products[:2].flatten(0, 1), products[2]
     if whiten:
         ridge = 8 * torch.finfo(x.dtype).eps  # keeps a singular covariance positive
-        root, inverse_root = roots(torch.cat([xx, yy]), schulz_iters, ridge)
-        white_x, white_y = inverse_root.unflatten(0, (2, len(x)))
-        cross = matmul(matmul(white_x, xy), white_y)
+        root, white = roots(own, schulz_iters, ridge)
+        cross = _between(white[:batch], cross, white[batch:])
 
     info: dict[str, Any] = {"method": "full", "N": n, "rank": n}
     if n <= _ALWAYS_FULL or rank >= n:
         mapping = polar(cross)
         info["rotation"] = restored(mapping, source)
     else:
-        if whiten:
-            spread = matmul(matmul(white_x, xx), white_x) + matmul(matmul(white_y, yy), white_y)
-        else:
-            spread = xx * (x_unit / y_unit) + yy * (y_unit / x_unit)
+        # The leading eigenvectors of (X − Y)ᵀ(X − Y).
+        own = _between(white, own, white) if whiten else own
+        ratio = 1 if whiten else x_unit / y_unit
+        spread = own[:batch] + own[batch:] if whiten else own[:batch] * ratio + own[batch:] / ratio
         basis = decompose(spread - cross - cross.mT)[2][:, :rank].mT
-        small = polar(matmul(matmul(basis.mT, cross), basis))
+        small = polar(_between(basis.mT, cross, basis))
         eye = torch.eye(n, dtype=x.dtype, device=x.device)
-        mapping = eye + matmul(matmul(basis, small - eye[:rank, :rank]), basis.mT)
+        mapping = eye + _between(basis, small - eye[:rank, :rank], basis.mT)
         info.update(method="subspace", rank=rank, rotation_k=restored(small, source))
         info["projection"] = restored(basis, source)
 
     if whiten:
-        mapping = matmul(matmul(white_x, mapping), root[len(x) :])
-    aligned = matmul(x, mapping * (y_unit if whiten else x_unit)) + y_mean
-    lengths = _trace(matmul(xx, mapping), mapping).sqrt() * yy.diagonal(0, 1, 2).sum(1).sqrt()
-    info["cos_after"] = (_trace(mapping, xy) / lengths.clamp_min(1e-30)).mean().item()
-    return restored(aligned, source), info
+        mapping = _between(white[:batch], mapping, root[batch:])
+    full = mapping * (y_unit / x_unit) if whiten else mapping
+    fusable = _fusable(x, y)
+    aligned = fused("moments").moved(x, means, full) if fusable else reference.moved(x, means, full, matmul)
+    return restored(aligned, source), {**info, "cos_after": _cosine(mapping, products)}
 
 
 def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -89,18 +100,14 @@ def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tup
     """
     _check_points(source, target)
     x, y = working(source), working(target)
-    if weights is None:
-        x_mean, y_mean = x.mean(1, keepdim=True), y.mean(1, keepdim=True)
-        x, y = x - x_mean, y - y_mean
-    else:
+    if weights is not None:
         check_floats("weights", weights, "(..., points)", 1)
         if weights.shape not in (source.shape[:-1], source.shape[-2:-1]):
             expected = tuple(source.shape[:-1])
             raise ValueError(f"weights must have the shape {expected}, not {tuple(weights.shape)}")
-        shares = working(weights.to(x).expand(source.shape[:-1])[..., None])
-        shares = shares / shares.sum(1, keepdim=True)
-        x_mean, y_mean = (shares * x).sum(1, keepdim=True), (shares * y).sum(1, keepdim=True)
-        x, y = (x - x_mean) * shares, y - y_mean
-    rotation = polar(matmul(y.mT, x), proper=True)
-    shift = y_mean[:, 0] - (rotation * x_mean).sum(2)
+        weights = working(weights.to(x).expand(source.shape[:-1])[..., None])
+        weights = weights / weights.sum(1, keepdim=True)
+    means, _, products = _moments(x, y, weights)
+    rotation = polar(products[2].mT, proper=True)
+    shift = means[1, :, 0] - (rotation * means[0]).sum(2)
     return restored(rotation, source), restored(shift, source)

@@ -11,6 +11,12 @@ def epsilon(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def least(x: tl.tensor) -> tl.tensor:
+    """A number just above underflow in the dtype of x."""
+    return tl.full((), 2.0**-1000 if x.dtype == tl.float64 else 2.0**-120, x.dtype)
+
+
+@triton.jit
 def unit_scale(peak: tl.tensor) -> tl.tensor:
     """A power of two that brings `peak` near 1, so that squares neither overflow nor vanish."""
     if peak.dtype == tl.float64:

@@ -42,7 +42,7 @@ def matmul_kernel(
     result = member(out, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
     DTYPE: tl.constexpr = out.dtype.element_ty
-    store_tile(result, i, j, product_tile(left, right, i, j, 1, ROWS, COLUMNS, DEPTH, DTYPE, PRECISION))
+    store_tile(result, i, j, product_tile(left, right, i, j, None, ROWS, COLUMNS, DEPTH, DTYPE, PRECISION))
 
 
 @lru_cache(maxsize=256)

@@ -107,6 +107,8 @@ def narrow_kernel(
     row, matrix = tl.arange(0, ROWS)[:, None], tl.arange(0, MATRICES)[None, :]
     inside = (row < m) & (matrix < count)
     a += (first + matrix) * batch_stride + row.to(tl.int64) * row_stride
+    if MATRICES > 1:  # never aligned enough to widen a load: this only gives each lane a matrix
+        a = tl.max_contiguous(tl.multiple_of(a, (1, 1)), (1, 2))
     x, y = tl.load(a, inside, other=0.0), tl.load(a + column_stride, inside, other=0.0)
     z = tl.load(a + column_stride + column_stride, inside, other=0.0) if N == 3 else tl.zeros_like(x)
     peaks = tl.maximum(tl.maximum(tl.abs(x), tl.abs(y)), tl.abs(z))

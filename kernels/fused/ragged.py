@@ -12,6 +12,7 @@ from . import matmul as products
 from . import ragged_kernels as kernels
 from . import svd as decompositions
 from .card import card_of
+from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch, ceil_div, power_of_two
 
 # Few widths, so that a file of many ranks compiles and launches few kernels.
@@ -43,7 +44,7 @@ def _alignment(*batches: Ragged) -> int:
 
 def _parts(x: Ragged) -> int:
     """How many programs share a matrix, so that each has a few tiles of the average one."""
-    return max(1, int(x.heights.mean()) // (TUNE.get("parts", 4) * _ROWS))
+    return max(1, int(x.heights.mean()) // (TUNE.get("parts", 8) * _ROWS))
 
 
 def cross(x: Ragged, y: Ragged) -> Tensor:
@@ -82,7 +83,7 @@ def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
         COLUMNS=32,
         DEPTH=min(32, bucket(x.width)),
         PRECISION=card_of(x.device).precision(torch.float32),
-        num_stages=TUNE.get("mstages", 2),
+        num_stages=TUNE.get("mstages", 3),
     )(*_arguments(x), *_arguments(out), maps.contiguous())
 
 
@@ -116,7 +117,7 @@ def svdvals(a: Tensor) -> Tensor:
 
 def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
     size = bucket(x.width)
-    tile = TUNE.get("gtile", 32 if size % 64 and size > 16 else min(size, 64))
+    tile = TUNE.get("gtile", min(size, 32))
     grams = torch.empty(len(x), size, size, dtype=dtype, device=x.device)
     Launch(
         kernels.ragged_gram_kernel,
@@ -127,7 +128,7 @@ def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
         TILE=tile,
         DEPTH=TUNE.get("gdepth", 32),
         PRECISION=card_of(x.device).precision(dtype),
-        num_warps=TUNE.get("gwarps", max(1, tile // 16)),
+        num_warps=TUNE.get("gwarps", 1),
     )(*_arguments(x), grams)
     return grams
 
@@ -135,9 +136,8 @@ def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
 def _cholesky(grams: Tensor) -> Tensor:
     batch, size, _ = grams.shape
     roots = torch.empty_like(grams, dtype=torch.float32)
-    rows = power_of_two(size)
-    launch = Launch(kernels.root_kernel, batch, SIZE=size, N=rows, num_warps=max(1, rows // 32))
-    launch(grams, grams.new_empty(batch, 2, size, size), roots)
+    launch = Launch(kernels.root_kernel, batch, **cholesky_constants(size))
+    launch(grams, grams.new_empty(batch, scratch_size(size)), roots)
     return roots
 
 

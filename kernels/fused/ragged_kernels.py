@@ -7,7 +7,7 @@ a multiple of 16 bytes and every line a multiple of ALIGN elements.
 import triton
 import triton.language as tl
 
-from .cholesky import cholesky
+from .cholesky import cholesky, scratch_of
 from .tiles import gram_tile, load_tile, product_tile, store_tile, transposed, view
 
 
@@ -44,10 +44,11 @@ def ragged_gram_kernel(
 
 @triton.jit
 def root_kernel(
-    grams: tl.tensor, scratch: tl.tensor, roots: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr
+    grams: tl.tensor, scratch: tl.tensor, roots: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr, WARPS: tl.constexpr
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * SIZE * SIZE
-    cholesky(grams + offset, scratch + 2 * offset, roots + offset, SIZE, SIZE, 0.0, 1.0, N, False)
+    own = scratch_of(scratch, tl.program_id(0), SIZE)
+    cholesky(grams + offset, own, roots + offset, SIZE, 0.0, 1.0, offset < 0, SIZE, N, WARPS)
 
 
 @triton.jit(do_not_specialize=["m", "n"])
@@ -73,7 +74,7 @@ def cross_kernel(
     x = transposed(_entry(x_table, x_kind, index, X_TRANSPOSED, ALIGN))
     y = _entry(y_table, y_kind, index, Y_TRANSPOSED, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
-    total = product_tile(x, y, i, j, 1, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
+    total = product_tile(x, y, i, j, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
     store_tile((out + index.to(tl.int64) * m * n, m, n, n, 1), i, j, total)
 
 
@@ -102,7 +103,7 @@ def multiply_kernel(
     right = view(maps + index.to(tl.int64) * depth * (n // 4) * 4, x[2], n, n, False, 4)
     for top in range(tl.program_id(0) % parts * ROWS, x[1], parts * ROWS):
         for left in range(0, out[2], COLUMNS):
-            tile = product_tile(x, right, top, left, 1, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
+            tile = product_tile(x, right, top, left, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
             store_tile(out, top, left, tile)
 
 

@@ -90,7 +90,8 @@ def row_step_kernel(
 ) -> None:
     """Scale the rows. Write the result if LAST; else this program's sums of squares by column."""
     j = tl.arange(0, COLUMNS)[None, :]
-    scale = tl.load(column_scale + j, j < n, other=0.0)
+    # Loaded as a whole tile, or the rows would take this load's layout and be slow to sum.
+    scale = tl.load(tl.broadcast_to(column_scale + j, (ROWS, COLUMNS)), j < n, other=0.0)
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     tiles = tl.cdiv(m, ROWS)
     for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=3):

@@ -9,14 +9,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import narrow
+from . import narrow, small
 from . import svd_kernels as kernels
 from .card import Card, card_of
+from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch, ceil_div, power_of_two
 from .layout import Layout, followable
 from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
 
-_MOST_SCRATCH = 1 << 28  # elements of one workspace tensor; a larger batch goes in parts
+_MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _LEAST_SPAN = 512  # rows; no core of a LoRA is taller, so its result never depends on the batch
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 TUNE = {}
@@ -64,7 +65,8 @@ class _Plan:
         return self._whole() if whole else self._staged()
 
     def _whole(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
-        programs = min(self.batch, 32 * self.card.processors)
+        programs = min(self.batch, 16 * self.card.processors)
+        warps = TUNE.get("wwarps", self.size // 16)
         launch = Launch(
             kernels.whole_kernel,
             programs,
@@ -74,15 +76,15 @@ class _Plan:
             passes=self.steps[-1] + 1,
             **self.layout._asdict(),
             SIZE=self.size,
-            N=power_of_two(self.n, 4),
-            ROWS=self.block_m or TUNE.get("wrows", power_of_two(self.m, 16, 1024 // self.size)),
+            WARPS=warps,
+            ROWS=self.block_m or TUNE.get("wrows", power_of_two(self.m, 16, 64)),
             GRAM=tl.float64 if self.gram_dtype == torch.float64 else tl.float32,
             GRAM_PRECISION=self.card.precision(self.gram_dtype),
             PRECISION=self.card.precision(self.dtype),
-            num_warps=TUNE.get("wwarps", 1),
+            num_warps=warps,
             num_stages=TUNE.get("wstages", 3),
         )
-        scratch = 3 * programs * workspace_size(self.size)
+        scratch = 5 * programs * workspace_size(self.size)
         return lambda a, u, s, vh: launch(a, u, s, vh, a.new_empty(scratch))
 
     def _staged(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
@@ -95,7 +97,7 @@ class _Plan:
         def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
             works = a.new_empty(batch, workspace_size(size))
             parts = a.new_empty(batch, self.splits, size, size, dtype=self.gram_dtype)
-            scratch = parts.new_empty(batch, 2, size, size)
+            scratch = parts.new_empty(batch, scratch_size(size))
             if self.gram_dtype == self.dtype:
                 works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
             for step, gram, cholesky, jacobi, rewrite in passes:
@@ -113,7 +115,7 @@ class _Plan:
         return {"m": self.m, "n": self.n, "SIZE": self.size, **(self.layout if is_input else of_u)._asdict()}
 
     def _gram(self, step: int) -> Launch:
-        tile = TUNE.get("gtile", 32 if 64 < self.n <= 96 else power_of_two(self.n, 16, 64))
+        tile = TUNE.get("gtile", min(self.size, 32))
         side = ceil_div(self.n, tile)
         depth = self.block_m or TUNE.get("gdepth", 32)
         return Launch(
@@ -125,45 +127,39 @@ class _Plan:
             span=ceil_div(self.m, self.splits * depth) * depth,
             TILE=tile,
             DEPTH=depth,
-            ONE_TILE=side == 1,
+            ONE_TILE=side == 1 and not TUNE.get('twice'),
             PRECISION=self.card.precision(self.gram_dtype),
-            num_warps=TUNE.get("gwarps", tile // 16),
+            num_warps=TUNE.get("gwarps", 1),
             num_stages=TUNE.get("gstages", 3),
         )
 
     def _cholesky(self, step: int) -> Launch:
-        rows = power_of_two(self.n, 16)
-        return Launch(
-            kernels.cholesky_kernel,
-            self.batch,
-            n=self.n,
-            SIZE=self.size,
-            step=step,
-            N=rows,
-            INVERT=step >= REPAIR.value,
-            num_warps=TUNE.get("cwarps", max(1, rows // 32)),
-        )
+        constants = cholesky_constants(self.size)
+        return Launch(kernels.cholesky_kernel, self.batch, n=self.n, step=step, **constants)
 
     def _jacobi(self, step: int) -> Launch:
-        rows = power_of_two(self.n, 4)
+        padded = power_of_two(self.size)
+        warps = TUNE.get("jwarps", max(1, padded * self.dtype.itemsize // 256))
         return Launch(
             kernels.jacobi_kernel,
             self.batch,
             n=self.n,
             SIZE=self.size,
             step=step,
-            N=rows,
-            TILE=power_of_two(self.n, 16, 32),
-            LANES=min(32, rows // 2),
+            N=padded,
+            TILE=min(padded, 32),
+            WARPS=warps,
+            SLOTS=TUNE.get("jslots", 2 if self.size > 32 else 1),
             REFINES=self.gram_dtype == self.dtype,
-            num_warps=TUNE.get("jwarps", max(1, rows * self.dtype.itemsize // 256)),
+            num_warps=warps,
             num_stages=1,
+            **({"maxnreg": TUNE["jregs"]} if "jregs" in TUNE else {}),
         )
 
     def _rewrite(self, step: int) -> Launch:
         tile = TUNE.get("rtile", power_of_two(self.n, 16, 64))
         rows = self.block_m or TUNE.get("rrows", 64)
-        span = rows * TUNE.get("rspan", 4)
+        span = rows * TUNE.get("rspan", 16 if self.n <= tile else 2)
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
@@ -176,7 +172,7 @@ class _Plan:
             ONE_TILE=self.n <= tile,
             PRECISION=self.card.precision(self.dtype),
             num_warps=TUNE.get("rwarps", 4),
-            num_stages=TUNE.get("rstages", 2),
+            num_stages=TUNE.get("rstages", 3),
         )
 
 
@@ -206,13 +202,13 @@ def svd(a: Tensor, block_m: int | None = None, sweeps: int = 6) -> tuple[Tensor,
     """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns."""
     if narrow.fits(a, block_m):
         return narrow.svd(a, sweeps)
-    return _decompose(a, "everything", block_m)
+    return small.svd(a) if small.fits(a) else _decompose(a, "everything", block_m)
 
 
 def svdvals(a: Tensor) -> Tensor:
-    return svd(a)[1] if narrow.fits(a, None) else _decompose(a, "values", None)[1]
+    return svd(a)[1] if narrow.fits(a, None) or small.fits(a) else _decompose(a, "values", None)[1]
 
 
 def rough_basis(a: Tensor) -> Tensor:
     """An orthogonal V that grades the columns of a @ V, from one pass."""
-    return _decompose(a, "basis", None)[2].mT
+    return (small.svd(a) if small.fits(a) else _decompose(a, "basis", None))[2].mT

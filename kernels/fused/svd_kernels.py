@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .cholesky import scratch_of
 from .svd_steps import (
     NUMBERS,
     PEAK,
@@ -10,14 +11,13 @@ from .svd_steps import (
     SOLVE,
     factorise,
     input_scale,
-    invert,
     needs,
     rewrite_rows,
     solve,
     vector,
     workspace,
 )
-from .tiles import gram_tile, load_tile, member
+from .tiles import gram_tile, load_tile, member, view
 
 SIZES = ["batch", "m", "n", "batch_stride", "stride", "step", "splits", "span", "passes"]
 
@@ -69,16 +69,13 @@ def cholesky_kernel(
     SIZE: tl.constexpr,
     step: tl.tensor,
     N: tl.constexpr,
-    INVERT: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
-    gram, scratch = grams + index * SIZE * SIZE, scratches + index * 2 * SIZE * SIZE
+    gram, scratch = grams + index * SIZE * SIZE, scratch_of(scratches, index, SIZE)
     if needs(work, SIZE, step):
-        if INVERT:
-            invert(gram, scratch, work, n, SIZE, step, N)
-        else:
-            factorise(gram, scratch, work, n, SIZE, N)
+        factorise(gram, scratch, work, n, step, SIZE, N, WARPS)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -91,13 +88,14 @@ def jacobi_kernel(
     step: tl.tensor,
     N: tl.constexpr,
     TILE: tl.constexpr,
-    LANES: tl.constexpr,
+    WARPS: tl.constexpr,
+    SLOTS: tl.constexpr,
     REFINES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
     if needs(work, SIZE, step):
-        solve(work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, LANES, REFINES)
+        solve(work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, WARPS, SLOTS, REFINES)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -134,6 +132,12 @@ def rewrite_kernel(
         )
 
 
+@triton.jit
+def _choose(first: tl.tensor, a: tl.tuple, b: tl.tuple, ALIGN: tl.constexpr) -> tl.tuple:
+    """One of two row-major matrices of one shape, so that their code is compiled once."""
+    return view(tl.where(first, a[0], b[0]), a[1], a[2], tl.where(first, a[3], b[3]), False, ALIGN)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def whole_kernel(
     x: tl.tensor,
@@ -150,7 +154,7 @@ def whole_kernel(
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     SIZE: tl.constexpr,
-    N: tl.constexpr,
+    WARPS: tl.constexpr,
     ROWS: tl.constexpr,
     GRAM: tl.constexpr,
     GRAM_PRECISION: tl.constexpr,
@@ -158,12 +162,12 @@ def whole_kernel(
 ) -> None:
     """Every pass for matrices of one tile's width; a program takes them one after another.
 
-    It owns three workspaces, of which two hold the Gram matrix and Cholesky's scratch. With
+    It owns five workspaces, of which four hold the Gram matrix and Cholesky's scratch. With
     fewer `passes` than REPAIR + 1, only S is wanted.
     """
     REFINES: tl.constexpr = works.dtype.element_ty == GRAM
-    work = workspace(works, 3 * tl.program_id(0), SIZE)
-    gram = workspace(works, 3 * tl.program_id(0) + 1, SIZE).to(tl.pointer_type(GRAM))
+    work = workspace(works, 5 * tl.program_id(0), SIZE)
+    gram = workspace(works, 5 * tl.program_id(0) + 1, SIZE).to(tl.pointer_type(GRAM))
     scratch, gram_out = gram + SIZE * SIZE, (gram, SIZE, SIZE, SIZE, 1)
     for taken in range(tl.program_id(0), batch, tl.num_programs(0)):
         index = tl.cast(taken, tl.int64)
@@ -178,21 +182,26 @@ def whole_kernel(
         for number in range(passes):
             step = tl.cast(number, tl.int32)
             if needs(work, SIZE, step):
-                if step == SOLVE:
-                    scale = input_scale(work, SIZE) if REFINES else 1
+                scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1) if REFINES else 1
+                if not TRANSPOSED:
+                    source = _choose(step == SOLVE, a, out, ALIGN)
+                    gram_tile(source, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
+                elif step == SOLVE:
                     gram_tile(a, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
                 else:
-                    gram_tile(out, gram_out, 0, 0, m, 1, SIZE, ROWS, True, GRAM_PRECISION)
+                    gram_tile(out, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
                 tl.debug_barrier()
+                factorise(gram, scratch, work, n, step, SIZE, SIZE, WARPS)
                 if step < REPAIR:
-                    factorise(gram, scratch, work, n, SIZE, SIZE)
                     values, vectors = s + index * n, vh + index * n * n
-                    solve(work, values, vectors, n, SIZE, step, N, SIZE, N // 2, REFINES)
-                    tl.debug_barrier()
-                    if (passes > REPAIR) | ((step + 1 < passes) & needs(work, SIZE, step + 1)):
+                    solve(work, values, vectors, n, SIZE, step, SIZE, SIZE, WARPS, 1, REFINES)
+                tl.debug_barrier()
+                if (passes > REPAIR) | ((step + 1 < passes) & needs(work, SIZE, step + 1)):
+                    if not TRANSPOSED:
+                        source = _choose(step < REPAIR, a, out, ALIGN)
+                        rewrite_rows(source, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                    elif step < REPAIR:
                         rewrite_rows(a, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
-                else:
-                    invert(gram, scratch, work, n, SIZE, step, SIZE)
-                    tl.debug_barrier()
-                    rewrite_rows(out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                    else:
+                        rewrite_rows(out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
                 tl.debug_barrier()

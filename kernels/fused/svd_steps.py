@@ -67,16 +67,19 @@ def factorise(
     scratch: tl.tensor,
     work: tl.tensor,
     n: tl.tensor,
+    step: tl.tensor,
     SIZE: tl.constexpr,
     N: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
-    """The factor for Jacobi, scaled to LENGTH; LONGEST is what that stands for, or NaN."""
-    numbers = vector(work, SIZE, NUMBERS)
+    """Before REPAIR: the factor for Jacobi, scaled to LENGTH; LONGEST is what that stands for, or
+    NaN. From then on: the map that makes U orthonormal, and whether it takes another pass.
+    """
     WORK: tl.constexpr = work.dtype.element_ty
+    numbers, repairs = vector(work, SIZE, NUMBERS), step >= REPAIR
     i = tl.arange(0, N)
     squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0)
-    finite = tl.sum(squares) < float("inf")
-    largest = tl.where(finite, tl.max(squares), float("nan"))
+    largest = tl.where(tl.sum(squares) < float("inf"), tl.max(squares), float("nan"))
     longest = tl.sqrt(largest)
     if gram.dtype.element_ty != WORK:  # float64 needed no scaling, so nothing has found the peak
         peak = tl.minimum(longest, 2.0**127).to(WORK)
@@ -85,8 +88,13 @@ def factorise(
     tl.store(numbers + LONGEST, longest)
     largest = tl.where(largest > 0, largest, 1)
     floor = FLOOR * epsilon(tl.zeros((), WORK))
-    out = square(work, SIZE, FACTOR)
-    cholesky(gram, scratch, out, n, SIZE, floor * floor * largest, LENGTH / tl.sqrt(largest), N, False)
+    floor = tl.where(repairs, 0, floor * floor * largest)
+    out = square(work, SIZE, FACTOR) + tl.where(repairs, (MAP - FACTOR) * SIZE * SIZE, 0)
+    growth = cholesky(gram, scratch, out, n, floor, LENGTH / tl.sqrt(largest), repairs, SIZE, N, WARPS)
+    if repairs:
+        # Rounding in the product grows by that much; in a plain Gram matrix, by its square.
+        most = 4 if gram.dtype.element_ty == WORK else 16
+        tl.store(numbers + step + 1, tl.where(growth > most, 1, 0))
 
 
 @triton.jit
@@ -99,7 +107,8 @@ def solve(
     step: tl.tensor,
     N: tl.constexpr,
     TILE: tl.constexpr,
-    LANES: tl.constexpr,
+    WARPS: tl.constexpr,
+    SLOTS: tl.constexpr,
     REFINES: tl.constexpr,
 ) -> None:
     """From the factor: S, Vh, the map from A to U, and the passes that are still needed."""
@@ -113,12 +122,12 @@ def solve(
     for top in range(0, n, TILE):
         for left in range(0, n, TILE):
             if REFINES and step == REFINE:  # the factor is that of A V: turn it back
-                tile = product_tile(to_u, factor, top, left, 1, TILE, TILE, 16, WORK, "ieee")
+                tile = product_tile(to_u, factor, top, left, None, TILE, TILE, 16, WORK, "ieee")
             else:
                 tile = load_tile(factor, top, left, TILE, TILE)
             inside = (top + i < SIZE) & (left + j < SIZE)
             tl.store(columns + interleaved(top + i, left + j, SIZE), tile, inside)
-    orthogonalise(columns, squares, order, n, SIZE, N, LANES)
+    orthogonalise(columns, squares, order, n, SIZE, N, WARPS, SLOTS)
 
     unit = tl.load(numbers + LONGEST) / LENGTH
     poison = 0 * unit
@@ -148,23 +157,6 @@ def solve(
     later = tl.arange(0, 8)
     following = tl.where(refine, REFINE, tl.where(repair, REPAIR, -1))
     tl.store(numbers + later, (later == following).to(WORK), later > step)
-
-
-@triton.jit
-def invert(
-    gram: tl.tensor,
-    scratch: tl.tensor,
-    work: tl.tensor,
-    n: tl.tensor,
-    SIZE: tl.constexpr,
-    step: tl.tensor,
-    N: tl.constexpr,
-) -> None:
-    """The map that makes U orthonormal, and whether it takes another pass."""
-    growth = cholesky(gram, scratch, square(work, SIZE, MAP), n, SIZE, 0.0, 1.0, N, True)
-    # Rounding in the product grows by that much; in the Gram matrix, by its square.
-    most = 4 if gram.dtype.element_ty == work.dtype.element_ty else 16
-    tl.store(vector(work, SIZE, NUMBERS) + step + 1, (growth > most).to(work.dtype.element_ty))
 
 
 @triton.jit

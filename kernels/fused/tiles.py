@@ -72,14 +72,34 @@ def store_tile(x: tl.tuple, top: tl.tensor, left: tl.tensor, tile: tl.tensor) ->
 
 
 @triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x rounded to TF32, and the rest."""
+    head = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return head, x - head
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a @ b, in the dtype of total."""
-    a, b = a.to(total.dtype), b.to(total.dtype)
-    if total.dtype == tl.float32 and PRECISION == "ieee":
-        # Summed apart, as tf32x3 does, so that rounding errors do not pile up along a tall matrix.
-        return tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
+    """total + a @ b, in the dtype of total.
+
+    A float32 product is summed on its own first, so that rounding errors do not pile up along a
+    tall matrix. Triton's own `tf32x3` takes twice the instructions, to keep infinities from NaN.
+    """
+    b = b.to(total.dtype)
+    if total.dtype == tl.float64:
+        return tl.dot(a.to(tl.float64), b, total, input_precision="ieee", out_dtype=tl.float64)
+    elif PRECISION == "ieee":
+        return tl.fma(tl.dot(a.to(tl.float32), b, input_precision="ieee"), 1.0, total)
     else:
-        return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+        b_head, b_rest = _split(b)
+        if a.dtype == tl.float32:
+            a_head, a_rest = _split(a)
+            part = tl.dot(a_rest, b_head, input_precision="tf32")
+            part = tl.dot(a_head, b_rest, part, input_precision="tf32")
+        else:  # 16-bit numbers are exact in TF32
+            a_head = a.to(tl.float32)
+            part = tl.dot(a_head, b_rest, input_precision="tf32")
+        return total + tl.dot(a_head, b_head, part, input_precision="tf32")
 
 
 @triton.jit
@@ -95,12 +115,24 @@ def product_tile(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of (scale · a) @ b."""
+    """One tile of (scale · a) @ b; the scale may be None."""
     total = tl.zeros((ROWS, COLUMNS), DTYPE)
     for k in range(0, a[2], DEPTH):
-        rows = load_tile(a, top, k, ROWS, DEPTH).to(DTYPE) * scale
+        rows = load_tile(a, top, k, ROWS, DEPTH)
+        if scale is not None:
+            rows *= scale
         total = dot(rows, load_tile(b, k, left, DEPTH, COLUMNS), total, PRECISION)
     return total
+
+
+@triton.jit
+def _widened(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.float64 and tile.dtype.primitive_bitwidth == 16:
+        # Triton cannot compile a float64 product that it can trace back to a 16-bit load. A sum
+        # over an axis of one hides the trail.
+        return tl.sum(tile.to(tl.float32)[:, :, None], 2).to(DTYPE)
+    else:
+        return tile.to(DTYPE)
 
 
 @triton.jit
@@ -118,13 +150,20 @@ def gram_tile(
 ) -> None:
     """Tile `index` of the lower triangle of YᵀY, and its mirror image; Y = scale · x[first:last]."""
     DTYPE: tl.constexpr = out[0].dtype.element_ty
-    row = ((tl.sqrt(8.0 * index + 2.0) - 1.0) * 0.5).to(tl.int32)
-    top, left = row * TILE, (index - row * (row + 1) // 2) * TILE
+    top, left = 0, 0
+    if not ONE_TILE:
+        left = index * TILE
+        while left > top:
+            top += TILE
+            left -= top
     total = tl.zeros((TILE, TILE), DTYPE)
     for k in range(first, last, DEPTH):
-        a = load_tile(x, k, top, DEPTH, TILE).to(DTYPE) * scale
-        b = a if ONE_TILE else load_tile(x, k, left, DEPTH, TILE).to(DTYPE) * scale
-        total = dot(tl.trans(a), b, total, PRECISION)
+        b = _widened(load_tile(x, k, left, DEPTH, TILE), DTYPE) * scale
+        if ONE_TILE:
+            a = tl.trans(b)
+        else:
+            a = _widened(load_tile(transposed(x), top, k, TILE, DEPTH), DTYPE) * scale
+        total = dot(a, b, total, PRECISION)
     store_tile(out, top, left, total)
     if not ONE_TILE and top != left:
         store_tile(transposed(out), top, left, total)

@@ -1,12 +1,23 @@
-"""Run the kernels' host code with no GPU, compiling each launch for a named one instead."""
+"""Compile every kernel for a GPU that is not here: python ahead_of_time.py CAPABILITY
 
+The kernels' own host code picks the variants; each launch is compiled instead of run, and printed
+as a line of JSON. Triton's interpreter must be off.
+"""
+
+import json
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from lora_spectra import kernels
+from lora_spectra.kernels import dispatch
+from lora_spectra.kernels.backend import select_backend
 from lora_spectra.kernels.fused import card, launch
+from lora_spectra.kernels.ragged import Ragged
 
 
 class _Driver:
@@ -36,5 +47,36 @@ def compiling_for(capability, fast_float64):
     with (
         patch.object(launch.Launch, "__call__", compile_only),
         patch.object(card, "override", card.Card(fast_float64, 132)),
+        patch.object(dispatch, "_preferred", lambda device: True),
     ):
         yield compiled
+
+
+def launch_everything():
+    """Every kernel, with its largest tiles."""
+    from lora_spectra.kernels.fused import trial
+
+    launch.Launch(trial.trial_kernel, 1)(torch.empty(1, dtype=torch.int32))
+    for shape in ((3, 3), (4096, 3), (16, 16), (32, 32), (64, 32), (64, 64), (512, 512)):
+        kernels.batched_svd(torch.empty(1, *shape))
+    kernels.batched_svd(torch.empty(1, 64, 64, dtype=torch.float64))
+    points = torch.empty(1, 64, 64)
+    kernels.batched_procrustes(points, points, rank=32)
+    kernels.mhc_sinkhorn(torch.empty(1, 128, 128))
+    kernels.l2_sinkhorn(torch.empty(8, 4096))
+    x = torch.empty(2, 4096, dtype=torch.bfloat16)
+    kernels.rms_norm_add_residual(x, x, x[0], 1e-6, x, x[0, :1], x[0, :1])
+    backend, factor = select_backend(points.device), torch.empty(64, 64, dtype=torch.float16)
+    left, right = Ragged([factor]), Ragged([factor], transposed=True)
+    backend.product_svd(left, right, torch.empty(1, 1))
+    backend.cross(left, left)
+    backend.multiply(right, points)
+    backend.join([left, left], 128)
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    with compiling_for(capability, fast_float64=capability == 90) as compiled:
+        launch_everything()
+    for kernel in compiled.values():
+        print(json.dumps([kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"])]))

@@ -1,0 +1,72 @@
+"""Other ways to cut the sum of some LoRAs to a rank. Each maps factors to factors."""
+
+from collections import defaultdict
+
+import torch
+from shaped_loras import Pair, side_by_side
+
+Inputs = list[list[Pair]]
+
+
+def plain_qr(inputs: Inputs, rank: int, driver: str | None = None) -> list[Pair]:
+    """The textbook method, layer by layer."""
+    result = []
+    for i in range(len(inputs[0])):
+        up, down = side_by_side(inputs, i) if len(inputs) > 1 else inputs[0][i]
+        (q_up, r_up), (q_down, r_down) = torch.linalg.qr(up.float()), torch.linalg.qr(down.float().T)
+        p, s, qh = torch.linalg.svd(r_up @ r_down.T, full_matrices=False, driver=driver)
+        result.append((q_up @ (p[:, :rank] * s[:rank]), qh[:rank] @ q_down.T))
+    return result
+
+
+def grouped(inputs: Inputs, rank: int) -> list[Pair]:
+    """Layers of one shape together: a float64 Gram, Cholesky and gesvda. Raises on a zero layer."""
+    groups, result = defaultdict(list), list(inputs[0])
+    for i, (up, down) in enumerate(inputs[0]):
+        groups[up.shape, down.shape].append(i)
+    for rows in groups.values():
+        ups, downs = ([torch.stack([x[i][side] for i in rows]) for x in inputs] for side in (0, 1))
+        up = (torch.cat(ups, 2) if len(ups) > 1 else ups[0]).double()
+        down = (torch.cat(downs, 1) if len(downs) > 1 else downs[0]).double()
+        left, right = torch.linalg.cholesky(up.mT @ up), torch.linalg.cholesky(down @ down.mT)
+        p, s, qh = torch.linalg.svd((left.mT @ right).float(), full_matrices=False, driver="gesvda")
+        new_up = up @ (right @ qh[:, :rank].mT.double())
+        new_down = (left @ (p[:, :, :rank] / s[:, None, :rank]).double()).mT @ down
+        for i, *pair in zip(rows, new_up.float(), new_down.float(), strict=True):
+            result[i] = pair[0], pair[1]
+    return result
+
+
+def dense_lowrank(inputs: Inputs, rank: int) -> list[Pair]:
+    """Each dense delta through `torch.svd_lowrank`."""
+    result = []
+    for up, down in inputs[0]:
+        u, s, v = torch.svd_lowrank(up.float() @ down.float(), q=rank + 10, niter=2)
+        result.append((u[:, :rank] * s[:rank], v[:, :rank].T))
+    return result
+
+
+class PeftMerge:
+    """PEFT's `svd` merge of one layer, with its quicker thin SVD."""
+
+    def __init__(self, parts: list[Pair], rank: int) -> None:
+        from peft import LoraConfig, get_peft_model
+
+        up, down = parts[0]
+        layer = torch.nn.Linear(down.shape[1], len(up), device=up.device)
+        config = LoraConfig(r=len(down), lora_alpha=len(down), target_modules=["0"])
+        self.names, self.rank = [f"input{i}" for i in range(len(parts))], rank
+        self.model = get_peft_model(torch.nn.Sequential(layer), config)
+        self.layer = self.model.base_model.model[0]
+        for name, (up, down) in zip(self.names, parts, strict=True):
+            self.model.add_adapter(name, config)
+            self.layer.lora_B[name].weight.data = up.float()
+            self.layer.lora_A[name].weight.data = down.float()
+
+    def __call__(self) -> Pair:
+        weights = [1.0] * len(self.names)
+        self.model.add_weighted_adapter(
+            self.names, weights, "merged", "svd", svd_rank=self.rank, svd_full_matrices=False
+        )
+        up, down = (side["merged"].weight.data for side in (self.layer.lora_B, self.layer.lora_A))
+        return up * self.layer.scaling["merged"], down

@@ -1,0 +1,133 @@
+"""Means and covariances in one launch, and the move in another: no centred copy is ever made."""
+
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.moments import Moments
+from .card import Card, card_of
+from .floats import unit_scale
+from .launch import Launch, power_of_two
+from .tiles import dot, load_tile, member, store_tile
+
+_MOST_COLUMNS, _MOST_POINTS = 64, 8192
+TUNE = {}
+
+
+@triton.jit
+def _centred(
+    x: tl.tuple, mean: tl.tensor, top: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    inside = top + tl.arange(0, ROWS)[:, None] < x[1]
+    return tl.where(inside, load_tile(x, top, 0, ROWS, N) - mean, 0)
+
+
+@triton.jit
+def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if total.shape[0] < 16:  # a tensor core would work on little but padding
+        return total + tl.sum(a[:, :, None] * b[:, None, :], 0)
+    else:
+        return dot(tl.trans(a), b, total, PRECISION)
+
+
+@triton.jit
+def _survey(x: tl.tuple, ROWS: tl.constexpr, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The mean, and a scale that brings the entries near 1."""
+    sums, peaks = tl.zeros((ROWS, N), tl.float32), tl.zeros((ROWS, N), tl.float32)
+    for top in tl.range(0, x[1], ROWS, num_stages=1 if N < 16 else 4):
+        tile = load_tile(x, top, 0, ROWS, N)
+        sums, peaks = sums + tile, tl.maximum(peaks, tl.abs(tile))
+    return tl.sum(sums, 0, keep_dims=True) / x[1], unit_scale(tl.max(peaks))
+
+
+@triton.jit(do_not_specialize=["m", "n"])
+def moments_kernel(
+    xs: tl.tensor,
+    ys: tl.tensor,
+    means: tl.tensor,
+    units: tl.tensor,
+    products: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    N: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index, batch = tl.program_id(0), tl.num_programs(0)
+    x = member(xs, index, m, n, m * n, n, False, ALIGN)
+    y = member(ys, index, m, n, m * n, n, False, ALIGN)
+    x_mean, x_scale = _survey(x, ROWS, N)
+    y_mean, y_scale = _survey(y, ROWS, N)
+    xx, yy, xy = tl.zeros((N, N), tl.float32), tl.zeros((N, N), tl.float32), tl.zeros((N, N), tl.float32)
+    for top in range(0, m, ROWS):
+        a = _centred(x, x_mean, top, ROWS, N) * x_scale
+        b = _centred(y, y_mean, top, ROWS, N) * y_scale
+        xx, xy = _add_product(a, a, xx, PRECISION), _add_product(a, b, xy, PRECISION)
+        yy = _add_product(b, b, yy, PRECISION)
+    store_tile(member(means, index, 1, n, n, n, False, ALIGN), 0, 0, x_mean)
+    store_tile(member(means, index + batch, 1, n, n, n, False, ALIGN), 0, 0, y_mean)
+    tl.store(units + index, 1 / x_scale)
+    tl.store(units + index + batch, 1 / y_scale)
+    store_tile(member(products, index, n, n, n * n, n, False, ALIGN), 0, 0, xx)
+    store_tile(member(products, index + batch, n, n, n * n, n, False, ALIGN), 0, 0, yy)
+    store_tile(member(products, index + 2 * batch, n, n, n * n, n, False, ALIGN), 0, 0, xy)
+
+
+@triton.jit(do_not_specialize=["m", "n"])
+def move_kernel(
+    xs: tl.tensor,
+    means: tl.tensor,
+    maps: tl.tensor,
+    outs: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    N: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index, batch = tl.program_id(0), tl.num_programs(0)
+    x = member(xs, index, m, n, m * n, n, False, ALIGN)
+    out = member(outs, index, m, n, m * n, n, False, ALIGN)
+    before = load_tile(member(means, index, 1, n, n, n, False, ALIGN), 0, 0, 1, N)
+    after = load_tile(member(means, index + batch, 1, n, n, n, False, ALIGN), 0, 0, 1, N)
+    mapping = load_tile(member(maps, index, n, n, n * n, n, False, ALIGN), 0, 0, N, N)
+    for top in range(0, m, ROWS):
+        rows = load_tile(x, top, 0, ROWS, N) - before
+        store_tile(out, top, 0, dot(rows, mapping, tl.broadcast_to(after, (ROWS, N)), PRECISION))
+
+
+def fits(x: Tensor) -> bool:
+    _, m, n = x.shape
+    return x.dtype == torch.float32 and n <= _MOST_COLUMNS and m <= _MOST_POINTS and len(x) > 0
+
+
+@lru_cache(maxsize=64)
+def _launches(shape: torch.Size, device: torch.device, card: Card) -> tuple[Launch, Launch]:
+    batch, m, n = shape
+    size, precision = power_of_two(n, 16), card.precision(torch.float32)
+    shared = {"m": m, "n": n, "ALIGN": 1 if n % 4 else 4, "PRECISION": precision}
+    tiling = {"N": size, "num_warps": TUNE.get("mwarps", size // 16), "num_stages": TUNE.get("mstages", 2)}
+    if n <= 4:
+        tiling = {"N": 4, "num_warps": 1, "num_stages": 1}
+    return (
+        Launch(moments_kernel, batch, **shared, **tiling, ROWS=TUNE.get("mrows", 32)),
+        Launch(move_kernel, batch, **shared, N=size, ROWS=64, num_warps=4),
+    )
+
+
+def moments(x: Tensor, y: Tensor) -> Moments:
+    batch, _, n = x.shape
+    found = Moments(x.new_empty(2, batch, 1, n), x.new_empty(2, batch, 1, 1), x.new_empty(3, batch, n, n))
+    _launches(x.shape, x.device, card_of(x.device))[0](x.contiguous(), y.contiguous(), *found)
+    return found
+
+
+def moved(x: Tensor, means: Tensor, mapping: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    _launches(x.shape, x.device, card_of(x.device))[1](x.contiguous(), means, mapping.contiguous(), out)
+    return out

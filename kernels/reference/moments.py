@@ -1,0 +1,35 @@
+"""The means and covariances of two sets of points, and moving a set by a linear map."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+class Moments(NamedTuple):
+    """Of X and Y, (batch, points, n). Products are of the centred points, each set divided by its
+    unit, which keeps them in range."""
+
+    means: Tensor  # (2, batch, 1, n)
+    units: Tensor  # (2, batch, 1, 1)
+    products: Tensor  # (3, batch, n, n): XᵀX, YᵀY, XᵀY
+
+
+def moments(x: Tensor, y: Tensor, weights: Tensor | None, matmul: Product) -> Moments:
+    """`weights`, (batch, points, 1), sum to 1."""
+    both = torch.stack([x, y])
+    peaks = torch.linalg.vector_norm(both.detach(), torch.inf, (2, 3), keepdim=True)
+    units = torch.where(peaks > 0, peaks, 1)
+    means = both.mean(2, keepdim=True) if weights is None else (both * weights).sum(2, keepdim=True)
+    centred = (both - means) / units
+    left = centred if weights is None else centred * weights
+    products = [matmul(left[i].mT, centred[j]) for i, j in ((0, 0), (1, 1), (0, 1))]
+    return Moments(means, units, torch.stack(products))
+
+
+def moved(x: Tensor, means: Tensor, mapping: Tensor, matmul: Product) -> Tensor:
+    """(x − means[0]) @ mapping + means[1]."""
+    return matmul(x - means[0], mapping) + means[1]

@@ -1,0 +1,41 @@
+"""Each path of the kernels. Without a GPU, Triton's interpreter runs them on small inputs."""
+
+import pytest
+import torch
+from needs import missing
+
+from lora_spectra import kernels
+from lora_spectra.kernels import dispatch
+
+
+def _take(path, monkeypatch):
+    monkeypatch.setattr(dispatch, "_preferred", lambda device: path != "torch")
+    if path != "torch":
+        if not kernels.HAS_TRITON:
+            missing("Triton")
+        from lora_spectra.kernels.fused import card
+
+        monkeypatch.setattr(card, "override", card.Card(path == "triton", processors=4))
+    return path
+
+
+@pytest.fixture(params=["torch", "triton"])
+def path(request, monkeypatch):
+    """Makes `auto` take this path on any device."""
+    return _take(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["torch", "triton", "triton, all fp32"])
+def variant(request, monkeypatch):
+    """As `path`, and also the kernels of cards with slow float64."""
+    return _take(request.param, monkeypatch)
+
+
+@pytest.fixture
+def randn(device):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, dtype=torch.float32):
+        return torch.randn(shape, generator=generator, dtype=torch.float64).to(device, dtype)
+
+    return draw

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lora_spectra.kernels import dispatch
+from lora_spectra.kernels.backend import select_backend
+
+
+def run(script):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, cwd=sys.prefix)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_without_triton_auto_works_and_asking_for_it_is_an_error():
+    output = run("""
+import sys, torch
+sys.modules["triton"] = None
+from lora_spectra import kernels
+print(kernels.HAS_TRITON, kernels.batched_svd(torch.eye(2))[1].tolist())
+try:
+    kernels.batched_svd(torch.eye(2), "triton")
+except RuntimeError as error:
+    print(error)
+""")
+    assert output.startswith("False [1.0, 1.0]\nTriton cannot run on cpu: ")
+
+
+def test_a_triton_that_cannot_compile_means_torch_and_one_log_line(monkeypatch, caplog):
+    class Broken:
+        def launch_on(self, device):
+            raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    monkeypatch.setattr(dispatch, "fused", lambda name: Broken())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    card = torch.device("cuda", 99)
+    assert [select_backend(card).name for _ in range(2)] == ["torch", "torch"]
+    [record] = caplog.records
+    assert record.getMessage().endswith("Failed to find C compiler.")
+    with pytest.raises(RuntimeError, match="C compiler"):
+        select_backend(card, "triton")
+
+
+def test_auto_takes_triton_on_a_gpu_alone_and_up_to_its_widest_kernel(device):
+    assert select_backend(device).name == ("triton" if device.type == "cuda" else "torch")
+    assert select_backend(device, width=513).name == "torch"

@@ -1,0 +1,223 @@
+import pytest
+import torch
+from matrices import families, svd_errors
+
+from lora_spectra.kernels import (
+    batched_svd,
+    batched_svd2,
+    batched_svd3,
+    batched_svdvals,
+    gram_eigh_svd,
+)
+
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+LIMITS = {"S": 3e-5, "USVh": 3e-5, "U": 1e-4, "Vh": 1e-4}
+# The interpreter takes seconds for one wide matrix, so there it gets one of each kind of trouble.
+TROUBLE = ("zero", "ones", "condition 1e+06", "rotated, near underflow", "uniform, huge")
+
+
+def check(a, factors, names=None, limits=LIMITS):
+    k = min(a.shape[-2:])
+    shapes = [(*a.shape[:-1], k), (*a.shape[:-2], k), (*a.shape[:-2], k, a.shape[-1])]
+    assert [(x.shape, x.dtype, x.device) for x in factors] == [(s, a.dtype, a.device) for s in shapes]
+    assert (factors[1].diff() <= 0).all()
+    assert (factors[1] >= 0).all()
+    for what, errors in svd_errors(a, *factors).items():
+        worst = errors.flatten().nan_to_num(1).argmax()
+        assert errors.max() <= limits[what], (what, names and names[worst], tuple(a.shape))
+
+
+def check_families(m, n, device, only=None, svd=batched_svd):
+    matrices = {k: v for k, v in families(m, n).items() if only is None or k in only}
+    a = torch.stack(list(matrices.values())).float().to(device)
+    check(a, svd(a), list(matrices))
+    return a
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (11, 2), (16, 3), (4, 4), (8, 7)])
+def test_every_family_in_one_batch_of_small_matrices(path, device, shape):
+    check_families(*shape, device)
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (40, 5), (20, 17), (33, 33)])
+def test_families_through_each_kernel(variant, device, shape):
+    few = ("ones",) if shape[1] > 32 else TROUBLE
+    check_families(*shape, device, None if GPU or variant == "torch" else few)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (9, 4), (40, 40), (300, 130)])
+def test_gram_eigh(device, shape):
+    check_families(*shape, device, svd=gram_eigh_svd)
+
+
+@pytest.mark.parametrize("first", range(1, 129, 16))
+def test_every_width(variant, device, first):
+    if variant != "torch" and not GPU:
+        pytest.skip("needs a GPU")
+    for n in range(first, first + 16, 1 if variant != "torch" else 5):
+        check_families(n + (n % 3) * 50, n, device)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(1024, 2), (5000, 3), (70000, 12), (200, 192), (520, 512)])
+def test_large_matrices(variant, device, shape):
+    a = check_families(*shape, device)
+    exact = torch.linalg.svdvals(a.cpu().double())
+    assert ((batched_svdvals(a).cpu() - exact).abs() <= 3e-5 * exact[:, :1]).all()
+
+
+def test_more_than_two_blocks_of_columns(path, randn):
+    a = randn(1, 70, 66) * 0.05 + torch.eye(70, 66).to(randn(1)) * 0.7 ** torch.arange(66).to(randn(1))
+    a = a * 0.7 ** torch.arange(66).to(a)  # graded, so that the interpreter is done in few sweeps
+    check(a, batched_svd(a))
+
+
+def test_a_few_tall_matrices_are_split_by_rows(variant, randn):
+    a = randn(1, 4200, 4)
+    a[..., 3] = a[..., 0]
+    check(a, batched_svd(a, block_m=128))
+
+
+def test_values_alone(variant, device):
+    a = torch.stack([families(40, 5)[name] for name in TROUBLE]).float().to(device)
+    exact = torch.linalg.svdvals(a.cpu().double())
+    for x in (a, a.mT):
+        assert ((batched_svdvals(x).cpu() - exact).abs() <= 3e-5 * exact[:, :1]).all()
+
+
+LAYOUTS = {
+    "no batch axis": lambda x: x[0, 0],
+    "two batch axes": lambda x: x,
+    "wide": lambda x: x[0].mT.contiguous(),
+    "column-major": lambda x: x[0].mT.contiguous().mT,
+    "every other row and column": lambda x: x.repeat_interleave(2, -1)[0, :, ::2, ::2],
+    "batch axis last": lambda x: x[0].permute(1, 2, 0).contiguous().permute(2, 0, 1),
+    "broadcast": lambda x: x[0, 0].expand(2, -1, -1),
+    "off alignment": lambda x: x.flatten()[1 : 1 + x[0, 0].numel()].view(x[0, 0].shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(path, randn, layout):
+    for shape in ((6, 3), (8, 4), (68, 4)):
+        a = LAYOUTS[layout](randn(2, 2, *shape))
+        before = a.clone()
+        check(a, batched_svd(a))
+        assert torch.equal(a, before)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 4, 4), (2, 0, 3), (2, 3, 0), (0, 0)])
+def test_empty(path, randn, shape):
+    expected = torch.linalg.svd(torch.empty(shape), full_matrices=False)
+    assert [x.shape for x in batched_svd(randn(*shape))] == [x.shape for x in expected]
+    assert batched_svdvals(randn(*shape)).shape == expected.S.shape
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_each_dtype_comes_back_with_its_gradient(path, randn, dtype):
+    for shape in ((9, 3), (9, 5), (40, 5)):
+        a = randn(1, *shape, dtype=dtype).requires_grad_()
+        factors = batched_svd(a)
+        limit = (50 if dtype == torch.float64 else 2) * torch.finfo(dtype).eps
+        check(a.detach(), [x.detach() for x in factors], limits=dict.fromkeys(LIMITS, limit))
+        assert torch.autograd.grad(factors[1].sum(), a)[0].dtype == dtype
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(7, 3), (12, 12), (100, 20), (100, 70)])
+def test_float64_families(path, device, shape):
+    matrices = families(*shape)
+    a = torch.stack(list(matrices.values())).to(device)
+    a = torch.cat([a, a * 1e250, a * 1e-250])
+    u, s, vh = batched_svd(a)
+    size = a.abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
+    check(a / size, (u, s / size[:, 0], vh), [*matrices] * 3, dict.fromkeys(LIMITS, 1e-12))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("shape", [(3, 3), (50, 2), (6, 5), (40, 4)])
+def test_a_matrix_that_is_not_finite_keeps_to_itself(variant, randn, shape):
+    a = randn(3, *shape)
+    clean = batched_svd(a)
+    a[0, 1, 1], a[2, 2, 0] = torch.nan, torch.inf
+    for before, after in zip(clean, batched_svd(a), strict=True):
+        assert torch.equal(before[1], after[1])
+        assert after[::2].isnan().all()
+
+
+def test_autocast_and_tf32_change_nothing(path, randn, device):
+    a = randn(1, 40, 6).requires_grad_()
+
+    def run():
+        u, s, vh = batched_svd(a)
+        return u, s, vh, torch.autograd.grad(u[:, 0].sum() + s.sum() + vh[:, :, 0].sum(), a)[0]
+
+    plain = run()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device.type, torch.bfloat16):
+            assert all(map(torch.equal, plain, run()))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (1, 4, 4), (1, 2, 5), (6, 1)])
+def test_gradcheck(randn, shape):
+    def up_to_signs(a):
+        u, s, vh = batched_svd(a)
+        return u**2, s, vh**2, u @ vh, batched_svdvals(a), gram_eigh_svd(a)[2] ** 2
+
+    assert torch.autograd.gradcheck(up_to_signs, randn(*shape, dtype=torch.float64).requires_grad_())
+
+
+def test_gradients_at_repeated_and_zero_values(path, device):
+    a = torch.stack([torch.eye(5, 4), torch.zeros(5, 4)]).to(device).requires_grad_()
+    torch.testing.assert_close(torch.autograd.grad(batched_svdvals(a).square().sum(), a)[0], 2 * a)
+    u, _, vh = batched_svd(a)
+    assert torch.autograd.grad((u @ vh).cos().sum(), a)[0].isfinite().all()
+
+
+def test_two_and_three_columns(path, randn):
+    for svd, n in ((batched_svd2, 2), (batched_svd3, 3)):
+        a = randn(2, 40, n)
+        check(a, svd(a))
+        check(a, svd(a, block_m=16))
+        check(a[:, :1], svd(a[:, :1]))
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(2**28 + 9, 3, 3), (2**23 + 9, 16, 16), (2**16 + 9, 1024, 32), (2**15 + 9, 1024, 64)])
+def test_a_batch_of_more_than_2_to_the_31_elements(shape):
+    if torch.cuda.mem_get_info()[0] < 45e9:
+        pytest.skip("needs 45 GB of GPU memory")
+    a = torch.randn(shape, device="cuda")
+    ends = [0, len(a) // 2, -2, -1]
+    check(a[ends], [x[ends] for x in batched_svd(a)])
+    del a
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_another_gpu_than_the_current_one():
+    a = torch.randn(4, 100, 40, device="cuda:1")
+    check(a, batched_svd(a))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: batched_svd([[1.0]]), TypeError, "must be a tensor"),
+        (lambda: batched_svd(torch.ones(3)), ValueError, r"\(..., m, n\)"),
+        (lambda: batched_svdvals(torch.ones(3, 3).long()), TypeError, "float32"),
+        (lambda: batched_svd(torch.ones(3, 3).cfloat()), TypeError, "complex64"),
+        (lambda: batched_svd(torch.ones(3, 3), "fast"), ValueError, "gram_eigh"),
+        (lambda: batched_svd(torch.ones(3, 3), block_m=48), ValueError, "power of two"),
+        (lambda: batched_svd(torch.ones(600, 600), "triton"), ValueError, "at most 512"),
+        (lambda: batched_svd2(torch.ones(4, 3)), ValueError, r"\(..., m, 2\)"),
+        (lambda: batched_svd3(torch.ones(4, 3), jacobi_iters=0), ValueError, "at least 1"),
+    ],
+)
+def test_wrong_calls(call, error, words):
+    with pytest.raises(error, match=words):
+        call()

@@ -1,5 +1,6 @@
 """A DoRA as a plain LoRA, for one base model."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -59,7 +60,8 @@ def to_plain(
         return _rescaled(weight, delta.view(weight.shape), layer.magnitude.to(delta))
 
     inputs = [lora.name, weights.name]
-    factoring = Factoring(change, limits, seed, factoring_device(device), backend, progress, inputs)
+    place = factoring_device(device, sum(math.prod(x.shape) for x in lora.layers.values()))
+    factoring = Factoring(change, limits, seed, place, backend, progress, inputs)
     factoring.survey(lora.layers)
     step = {"step": "dora to plain", "inputs": inputs, **limits.given(), "seed": seed}
     draft = replace(lora, recipe=(*lora.recipe, step))

@@ -48,7 +48,7 @@ def extract(
     dtype_name(dtype or torch.float32)
     pair = _Pair(Weights(base, "the base"), Weights(tuned, "the tuned model"))
     inputs = [pair.base.name, pair.tuned.name]
-    place = factoring_device(device)
+    place = factoring_device(device, pair.base.values)
     factoring = Factoring(pair.change, limits, seed, place, backend, progress, inputs)
     factoring.warnings += pair.warnings()
     factoring.survey(pair.keys)

@@ -29,7 +29,7 @@ Change = Callable[[str, torch.device], Tensor | None]
 
 _FIRST_RANK = 64  # of the first look, under a limit that does not state a rank
 _BATCH_VALUES = 2**29  # on a GPU with room for three times as many
-_GPU_SECONDS = 60.0  # any real model takes a CPU longer
+_CPU_SECONDS_PER_VALUE = 2e-8
 
 
 class Found(NamedTuple):
@@ -237,8 +237,9 @@ class Factoring:
         return self._backends[width]
 
 
-def factoring_device(request: devices.Device) -> torch.device:
-    return devices.choose_device(request, devices.CPU, _GPU_SECONDS)
+def factoring_device(request: devices.Device, values: int) -> torch.device:
+    """For dense changes with about this many values in all."""
+    return devices.choose_device(request, devices.CPU, _CPU_SECONDS_PER_VALUE * values)
 
 
 def _batch_room(device: torch.device) -> int:

@@ -19,16 +19,18 @@ Fetch = Callable[[torch.device], Tensor]
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\..+)")
 
 
-def stored_tensors(path: Path) -> dict[str, Fetch]:
-    """How to read each tensor of a file, of a folder, or of the shards that an index lists."""
+def stored_tensors(path: Path) -> tuple[dict[str, Fetch], int]:
+    """How to read each tensor of a file, a folder or an index of shards; and their bytes."""
     tensors: dict[str, Fetch] = {}
+    size = 0
     for shard in _shards(path):
         with in_file(shard.name):
             found = _one_file(shard)
             if twice := tensors.keys() & found.keys():
                 raise LoraError(f"{min(twice)} is in another shard too")
             tensors |= found
-    return tensors
+            size += shard.stat().st_size
+    return tensors, size
 
 
 def _shards(path: Path) -> list[Path]:

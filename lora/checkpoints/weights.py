@@ -17,6 +17,7 @@ from .shards import Fetch, stored_tensors
 Checkpoint = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
+_USUAL_BYTES = 2**21  # of a tensor, where only making it would tell
 
 
 class Weights:
@@ -27,9 +28,11 @@ class Weights:
             checkpoint = Path(os.path.abspath(checkpoint))
         self.name = checkpoint.name if isinstance(checkpoint, Path) else role
         with in_file(self.name):
-            stored = (
-                stored_tensors(checkpoint) if isinstance(checkpoint, Path) else _held(checkpoint)
-            )
+            if isinstance(checkpoint, Path):
+                stored, size = stored_tensors(checkpoint)
+            else:
+                stored, size = _held(checkpoint), _USUAL_BYTES * len(checkpoint)
+            self.values = size // 2  # roughly
             if key := next(filter(_LORA_KEY.search, stored), None):
                 raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
             weights = dequantised(stored)

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 
 from ..conversion import layer_key, single_keys, target_spelling
-from ..layers import Layer, LowRank, factors
+from ..layers import Layer, LowRank
 from ..names import fusion
 from ..names.family import Shape
 from ..names.stems import family_of
-from ..spelling import UP_DOWN, Key, Spelling
+from ..spelling import Key, Spelling
 from ..value import Lora
 from . import peft
 from .encoding import alpha_dtype
 from .header import CODES, encode_header, encode_json
+from .kinds import write_layer
 from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, RECIPE_FIELD, adapter_module, recipe_text
 from .rounding import vector_dtype
 from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
@@ -60,28 +61,33 @@ def size_model(
 
     overhead, as_it_is, components = {}, {}, set()
     for name, layer in lora.layers.items():
-        rank, kernel, size = layer.rank, layer.kernel, 0
+        kernel, magnitude = layer.kernel, layer.magnitude
+        # Fusing adds up the ranks of up to four layers.
+        rank = layer.rank if name in target.keys else 10 * layer.rank
+        kind = dtype if rank < 256 and alpha_dtype(255, dtype) == dtype else torch.float32
+        plain = shared = 0
         for key, (out, inputs) in written[name]:
             stem = len(key.stem) + 2 if _is_plain(key.stem) else len(encode_json(key.stem))
-            # Fusing adds up the ranks of up to four layers.
-            shown = rank if name in target.keys else 10 * rank
-            size += entry(stem + len(key.pair.up), dtype, (out, shown, *[1] * len(kernel)))
-            size += entry(stem + len(key.pair.down), dtype, (shown, inputs, *kernel))
+            alpha = entry(stem + len(".alpha"), kind, (1,)) + kind.itemsize
+            plain += entry(stem + len(key.pair.up), dtype, (out, rank, *[1] * len(kernel)))
+            plain += entry(stem + len(key.pair.down), dtype, (rank, inputs, *kernel))
             if key.alpha:
-                kind = dtype if shown < 256 and alpha_dtype(255, dtype) == dtype else torch.float32
-                size += entry(stem + len(".alpha"), kind, (1,)) + kind.itemsize
+                plain += alpha
             elif place := adapter_module(key):
                 components.add(place[0])
-                size += 3 * (len(json.dumps(json.dumps(place[1]))) - 4) + 3
-            if layer.magnitude is not None:
-                size += entry(stem + len(".dora_scale"), torch.bfloat16, (*layer.magnitude.shape,))
-        size += 0 if layer.magnitude is None else layer.magnitude.nbytes
-        overhead[name] = size
+                plain += 3 * (len(json.dumps(json.dumps(place[1]))) - 4) + 3
+            if magnitude is not None:
+                shared += entry(stem + len(".dora_scale"), torch.bfloat16, (*magnitude.shape,))
+        shared += 0 if magnitude is None else magnitude.nbytes
+        overhead[name] = plain + shared
         if not isinstance(layer, LowRank):
-            parts = len(written[name])
-            each = entry(stem + len(UP_DOWN.down), dtype, (*layer.shape, *kernel, 1))
-            sizes = [factor.numel() * dtype.itemsize + each for factor in factors(layer)]
-            as_it_is[name] = size + sum(sizes) * (4 if ":" in name else parts)
+            whole = alpha + sum(
+                entry(stem + len(ending), dtype, (*x.shape,)) + x.numel() * dtype.itemsize
+                for ending, x in write_layer(layer, key.pair).items()
+            )
+            # Fused, a piece is padded with zeros to at most seven times its height.
+            copies = 7 if ":" in name and name not in target.keys else len(written[name])
+            as_it_is[name] = shared + copies * whole
 
     for name, key in single_keys(lora, target).items():
         tensor, kind = singles[name]

@@ -116,12 +116,12 @@ def write_stem(
         if family.unet and style.diffusers and pair in (B_A, PROCESSOR, UNET):
             # The one spelling of a UNet that both ComfyUI and diffusers take.
             pair = PROCESSOR if ".processor." in stem else UNET
-    elif old and not old.stem.startswith(_NATIVE):
+    elif old and not split_prefix(old.stem)[0].endswith((*_NATIVE, "lora_unet__")):
         stem = old.stem  # its native path is not known
     elif style.prefix == _KOHYA.prefix and weight:
         stem = _KOHYA.prefix + flat(name)
     else:
-        stem = old.stem if old and "." not in name else COMFY.prefix + name
+        stem = old.stem if old and "." not in old.stem else COMFY.prefix + name
     if pair in (PROCESSOR, UNET) and encoders.is_text_encoder(name):
         pair = B_A
     return Key(stem, pair if "." in stem else UP_DOWN, style.alpha)

@@ -14,6 +14,7 @@ import comfy.supported_models
 import torch
 from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, thinned
 
+from lora_spectra.lora.extraction import extract
 from lora_spectra.lora.files import from_state_dict, to_state_dict
 from lora_spectra.lora.merging import merge
 from lora_spectra.lora.names import DIALECTS
@@ -206,9 +207,29 @@ def _kinds():
     return {how: _distance(_changes(x, key_map, shapes), expected) for how, x in _outputs(tensors)}
 
 
+def _extracted():
+    """An SDXL checkpoint's own keys against ComfyUI's reading of that checkpoint."""
+    key_map, shapes = _model("SDXL")
+    config = comfy.supported_models.SDXL(comfy.supported_models.SDXL.unet_config)
+    weights = {
+        key: randn(n, *shape)
+        for n, (key, shape) in enumerate(thinned(shapes).items())
+        if key.startswith("diffusion_model.")
+        or (key.startswith("clip_") and ".transformer." in key)
+    }
+    # ComfyUI's conversion to a checkpoint needs every block of the encoders.
+    weights |= {key: randn(len(key), *shapes[key]) for key in shapes if ".text_model." in key}
+    del weights["clip_l.transformer.text_projection.weight"]  # no checkpoint has it
+    encoders = {key: x for key, x in weights.items() if key.startswith("clip_")}
+    tuned = config.process_clip_state_dict_for_saving(encoders)
+    tuned |= {f"model.{key}": x for key, x in weights.items() if key.startswith("diffusion_model.")}
+    lora, _ = extract({key: 0 * x for key, x in tuned.items()}, tuned, rank=4096)
+    return {"extracted": _distance(_changes(to_state_dict(lora), key_map, shapes), weights)}
+
+
 def run(data, layouts, spellings, layout_merges):
     """The distance of each output's changes from the input's, or what else differs."""
-    results = {"kinds": _kinds()}
+    results = {"kinds": _kinds(), "extracted": _extracted()}
     for name, (model, *renames) in layouts.items():
         results[name] = _layout(data, name, model, renames)
     for model, variants in spellings.items():

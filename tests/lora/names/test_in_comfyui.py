@@ -56,6 +56,7 @@ MERGES = [
 ]
 CASES = [
     "kinds",
+    "extracted",
     *LAYOUTS,
     *(f"{model} {x[0]}" for model, variants in SPELLINGS.items() for x in variants),
     *(f"{model} merged" for model in SPELLINGS),

@@ -100,7 +100,7 @@ class Ragged:
     def tensors(self) -> list[Tensor]:
         """The matrices as they are stored."""
         rows, columns = self.stored_shape
-        view, starts = self.buffer.as_strided, self.starts + self.buffer.storage_offset()
+        view, starts = self.buffer.as_strided, self.starts + int(self.buffer.storage_offset())
         places = zip(rows.tolist(), columns.tolist(), starts.tolist(), strict=True)
         return [view((m, n), (n, 1), start) for m, n, start in places]
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .blocks import Blocks
-from .cutting import decompose_alone, low_rank_layers
+from .cutting import decompose_alone
 from .devices import Device
 from .engine import Batch, Job, Progress
 from .errors import LoraError
@@ -17,6 +17,7 @@ from .reports import Agreement, AlignReport
 from .rotation import best_rotation, polar
 from .spectral import Spectral, crosses, entry_sum
 from .transfer import small
+from .unpacking import Results
 from .value import Lora
 
 
@@ -50,7 +51,7 @@ def align(
                 sides, figures[batch.rows] = _align_batch(job, batch, *forms)
             names = [job.names[row] for row in batch.rows.tolist()]
             for i, like, result in zip(batch.inputs, batch.layers, sides, strict=True):
-                made[i].update(zip(names, low_rank_layers(result, like, job.home), strict=True))
+                made[i].update(zip(names, Results(result, like, job.home), strict=True))
             job.advance(len(batch.rows))
 
     job.run(work)

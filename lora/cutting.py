@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,10 +19,9 @@ from .kronecker import KroneckerForm
 from .layers import Kronecker, Layer, LowRank
 from .limits import Floats, Ints, Limits, losses, relative
 from .narrowing import round_sides
-from .packing import unpacked
 from .reports import CutReport, RankPoint
 from .spectral import Spectral
-from .transfer import download
+from .unpacking import LayersOnDemand, Results
 from .value import Lora
 
 Form = Spectral | KroneckerForm
@@ -33,17 +33,6 @@ def decompose_alone(job: Job, batch: Batch, weight: float = 1.0) -> Form:
     if isinstance(first, Kronecker):
         return KroneckerForm(job, first, weight)
     return job.parts(batch)[0].weighted(weight).decompose()
-
-
-def low_rank_layers(
-    sides: tuple[Ragged, Ragged], like: list[Layer], home: torch.device
-) -> list[LowRank]:
-    """Results as layers, with the window and the DoRA magnitude of those they stand for."""
-    ups, downs = (unpacked(download(side, home)) for side in sides)
-    return [
-        LowRank(up, down, 1.0, layer.kernel, layer.magnitude)
-        for up, down, layer in zip(ups, downs, like, strict=True)
-    ]
 
 
 class Cut:
@@ -68,10 +57,15 @@ class Cut:
         self._draft, self._limits, self._dtype = draft, limits, dtype
         self._layers = list(draft.layers.values())
         self._held: dict[int, Form] = {}
+        self._results: list[tuple[Ints, Results]] = []
+        self._whole: dict[int, Layer] = {}  # the rows that stay as they are
         self._ranks = np.zeros(len(self._layers), np.int64)
         self._energy, self._lost, self._rounding = np.zeros((3, len(self._layers)))
         self._bytes: int | None = None
         self._uniform: RankPoint | None = None
+        if not limits.shared:
+            self._queue()
+        self._blocks, self._shapes = Blocks(job.names), job.shapes.tolist()  # while a GPU works
         if limits.shared:
             self._cut_to_budget()
         else:
@@ -79,17 +73,15 @@ class Cut:
 
     def result(self, command: str) -> tuple[Lora, CutReport]:
         names, ranks, error = self._job.names, self._ranks.tolist(), self._error()
-        layers = dict(zip(names, self._layers, strict=True))
+        layers = LayersOnDemand(partial(_gathered, names, self._ranks, self._results, self._whole))
         dropped = [names[row] for row in np.flatnonzero(self._ranks == 0)]
-        for name in dropped:
-            del layers[name]
         *earlier, step = self._draft.recipe
         recipe = (*earlier, {**step, **self._limits.given(), "error": float(f"{error:.6g}")})
         dtype = self._dtype or self._draft.dtype
         lora = replace(self._draft, layers=layers, dtype=dtype, recipe=recipe)
 
-        lost, blocks = self._lost + self._rounding, Blocks(names)
-        by_layer = names, self._job.shapes.tolist(), ranks, *_figures(lost, self._energy)
+        lost, blocks = self._lost + self._rounding, self._blocks
+        by_layer = names, self._shapes, ranks, *_figures(lost, self._energy)
         by_block = blocks.names, *_figures(blocks.sum(lost), blocks.sum(self._energy))
         return lora, {
             **self._job.report(command),
@@ -141,15 +133,25 @@ class Cut:
             self._job.advance(len(batch.rows), passes=2)
         return spectra
 
+    def _queue(self) -> None:
+        """Start on the first batches without waiting for any, as far as memory holds them."""
+        room = self._job.budget
+        for number, batch in enumerate(self._batches):
+            room -= batch.held_bytes
+            if room < 0 or batch.backend.name != "triton":
+                break
+            self._held[number] = self._decompose(batch)
+
     def _cut(self, plan: Plan | None) -> None:
-        drafted = list(self._draft.layers.values())
+        self._results, self._whole = [], {}
         for number, batch in enumerate(self._batches):
             form = self._held.pop(number, None) or self._decompose(batch)
-            self._cut_batch(batch, form, [drafted[row] for row in batch.rows.tolist()], plan)
+            self._cut_batch(batch, form, plan)
             del form
             self._job.advance(len(batch.rows), passes=2 if plan else 1)
 
-    def _cut_batch(self, batch: Batch, form: Form, like: list[Layer], plan: Plan | None) -> None:
+    def _cut_batch(self, batch: Batch, form: Form, plan: Plan | None) -> None:
+        like = list(map(self._layers.__getitem__, batch.rows.tolist()))
         rows, lost = batch.rows, losses(self._job.values(batch, form.s))
         ranks = plan.ranks[rows] if plan else self._limits.ranks(lost)
         if not plan and not batch.plain and len(batch.inputs) == 1:
@@ -157,13 +159,11 @@ class Cut:
         sides = form.balanced(np.maximum(ranks, 0), cap=self._limits.rank)
         if self._dtype and self._dtype != torch.float32:
             sides = self._round(sides, form.s, rows, self._dtype)
-        made = low_rank_layers(sides, like, self._job.home)
-        for row, layer in zip(rows.tolist(), made, strict=True):
-            self._layers[row] = layer
+        self._results.append((rows, Results(sides, like, self._job.home)))
         self._ranks[rows], self._energy[rows] = ranks, lost[:, 0]
         self._lost[rows] = lost[np.arange(len(rows)), ranks]
         for i in np.flatnonzero(ranks == AS_IT_IS):
-            self._layers[rows[i]], self._ranks[rows[i]] = like[i], like[i].rank
+            self._whole[int(rows[i])], self._ranks[rows[i]] = like[i], like[i].rank
 
     def _round(
         self, sides: tuple[Ragged, Ragged], s: torch.Tensor, rows: Ints, dtype: torch.dtype
@@ -181,6 +181,17 @@ class Cut:
         # fsum: the order of the layers must not show in the recipe.
         lost = math.fsum((self._lost + self._rounding).tolist())
         return float(relative(lost, math.fsum(self._energy.tolist())))
+
+
+def _gathered(
+    names: list[str], ranks: Ints, results: list[tuple[Ints, Results]], whole: dict[int, Layer]
+) -> dict[str, Layer]:
+    """The layers that were not dropped, in the job's order."""
+    made: dict[int, Layer] = {}
+    for rows, layers in results:
+        made.update(zip(rows.tolist(), layers, strict=True))
+    made |= whole
+    return {names[row]: made[row] for row in np.flatnonzero(ranks).tolist()}
 
 
 def _figures(lost: Floats, energy: Floats) -> tuple[list[float], list[float]]:

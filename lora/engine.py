@@ -20,9 +20,10 @@ from ..kernels.backend import Backend, select_backend
 from ..kernels.ragged import Ragged
 from . import devices
 from .errors import LoraError
-from .layers import Kronecker, Layer, LowRank, factors, map_factors
+from .layers import Kronecker, Layer, factors, map_factors
 from .limits import Ints
-from .packing import PACKED_DTYPES, Packed
+from .names.kinship import check_shapes
+from .packing import PACKED_DTYPES, Column
 from .reports import Report
 from .spectral import Factors
 from .transfer import small, upload
@@ -60,16 +61,19 @@ class Job:
     ) -> None:
         self.loras, self._request, self._progress = loras, backend, progress
         # Each name, with its layer in the first input that has it.
+        tables = [dict(lora.layers.items()) for lora in loras]
         self.layers: dict[str, Layer] = {}
-        for lora in (*loras, *loras[-2::-1]):
-            self.layers.update(lora.layers)
+        for table in (*tables, *tables[-2::-1]):
+            self.layers.update(table)
         self.names = list(self.layers)
-        self._columns: list[list[Any]] = [list(map(x.layers.get, self.names)) for x in loras]
-        self._kinds = list(map(_kinds, self._columns))
-        sizes = np.stack([_sizes(column) for column in self._columns])
+        self._columns = [Column(list(map(table.get, self.names))) for table in tables]
+        sizes = np.stack([column.sizes for column in self._columns])
         self.ranks: Ints = sizes[:, :, 1]  # (inputs, rows); 0 where an input lacks the layer
         self.shapes: Ints = sizes[:, :, ::3].max(0)
 
+        shapes = sizes[:, :, ::3]
+        if ((shapes != self.shapes) & (shapes > 0)).any():
+            check_shapes(loras)
         for i, row in np.argwhere(sizes[:, :, 1] != sizes[:, :, 2])[:1]:
             cause = f"its factors have the ranks {sizes[i, row, 1]} and {sizes[i, row, 2]}"
             raise LoraError(cause, file=loras[i].name, layer=self.names[row])
@@ -105,9 +109,9 @@ class Job:
         widest = self.ranks.max(0)
         widths = self.ranks.sum(0) if joined else widest
         sizes = self.shapes[:, 1] * same_input_size
-        alike = defaultdict(list)
+        alike, all_kinds = defaultdict(list), [column.kinds for column in self._columns]
         for row, key in enumerate(
-            zip(widths.tolist(), widest.tolist(), sizes.tolist(), *self._kinds, strict=True)
+            zip(widths.tolist(), widest.tolist(), sizes.tolist(), *all_kinds, strict=True)
         ):
             alike[key].append(row)
         groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -137,14 +141,11 @@ class Job:
         """The batch's factors on the device, for each input that has them."""
         if not batch.plain:
             return [self.expand(x, batch.backend, batch.part_width) for x in batch.layers]
-        parts, (outputs, inputs), width = [], self.shapes[batch.rows].T, batch.part_width
-        for ranks, layers in zip(
-            self.ranks[list(batch.inputs)][:, batch.rows], batch.layers, strict=True
-        ):
-            up = Packed([x.up for x in layers], outputs, ranks, width, transposed=False)
-            down = Packed([x.down for x in layers], inputs, ranks, width, transposed=True)
-            sides = upload(up, self.device), upload(down, self.device)
-            parts.append(Factors(batch.backend, *sides, self._scales(layers)))
+        parts = []
+        for i, layers in zip(batch.inputs, batch.layers, strict=True):
+            sides = self._columns[i].sides(batch.rows, layers, batch.part_width)
+            up, down = (upload(side, self.device) for side in sides)
+            parts.append(Factors(batch.backend, up, down, self._scales(layers)))
         return parts
 
     def expand(self, layers: Sequence[Layer], backend: Backend, width: int) -> Factors:
@@ -208,7 +209,7 @@ class Job:
             stop = start + 1 if Kronecker in kinds else max(start + 1, fit)
             self._largest_chunk = max(self._largest_chunk, int(ends[stop - 1]) - before)
             chunk = rows[start:stop].tolist()
-            layers = [list(map(self._columns[i].__getitem__, chunk)) for i in inputs]
+            layers = [list(map(self._columns[i].layers.__getitem__, chunk)) for i in inputs]
             held = 4 * int(numbers[start:stop].sum()) * copied + 8 * width**2 * len(chunk)
             backend = self.backend(width)
             yield Batch(rows[start:stop], inputs, layers, backend, part_width, width, plain, held)
@@ -229,26 +230,7 @@ class Job:
     def _not_finite(self, row: int) -> LoraError:
         name = self.names[row]
         for lora, column in zip(self.loras, self._columns, strict=True):
-            if column[row] and not all(t.float().isfinite().all() for t in factors(column[row])):
+            layer = column.layers[row]
+            if layer and not all(t.float().isfinite().all() for t in factors(layer)):
                 return LoraError("it holds NaN or infinity", file=lora.name, layer=name)
         return LoraError("its change is too large for float32", file=self._files(), layer=name)
-
-
-def _kinds(column: list[Any]) -> list[Any]:
-    """The dtype of each plain layer, and the class of any other."""
-    return [
-        dtype if type(x) is LowRank and (dtype := x.up.dtype) is x.down.dtype else type(x)
-        for x in column
-    ]
-
-
-def _sizes(column: list[Any]) -> Ints:
-    """A row (out, rank, rank, in) for each layer."""
-    numbers: list[int] = []
-    for x in column:
-        if type(x) is LowRank:
-            numbers += x.up.shape
-            numbers += x.down.shape
-        else:
-            numbers += (x.shape[0], x.rank, x.rank, x.shape[1]) if x else (0, 0, 0, 0)
-    return np.fromiter(numbers, np.int64, len(numbers)).reshape(-1, 4)

@@ -46,7 +46,8 @@ def merge(
     weights = [1.0] * len(loras) if weights is None else [float(w) for w in weights]
     _check(loras, weights, method, density)
     chosen, names = METHODS[method], [lora.name for lora in loras]
-    forms = common_form(loras, fuse=not chosen.linear)
+    ready = all(weights) and _named_alike(loras)
+    forms = loras if ready else common_form(loras, fuse=not chosen.linear)
     used = [x for x, weight in zip(forms, weights, strict=True) if weight]
     strengths = [weight for weight in weights if weight]
     for lora in used:
@@ -116,6 +117,16 @@ def _check(loras: Sequence[Lora], weights: list[float], method: str, density: fl
             raise LoraError(cause, file=lora.name)
     if not any(weights):
         raise LoraError("there is nothing to merge: no LoRA has a weight other than 0")
+
+
+def _named_alike(loras: Sequence[Lora]) -> bool:
+    """Whether `common_form` would only compare the layers' shapes, which a `Job` does faster."""
+    return all(
+        x.layers.keys() == loras[0].layers.keys()
+        and x.spelling.families == loras[0].spelling.families
+        and not (x.vectors or x.carried)
+        for x in loras
+    )
 
 
 class _Spread:

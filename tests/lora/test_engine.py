@@ -96,7 +96,7 @@ def test_no_torch_operation_runs_per_layer_outside_the_kernels(monkeypatch):
         calls = 0
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            free = function.__name__ in ("__get__", "data_ptr", "contiguous")
+            free = function.__name__ in ("__get__", "data_ptr", "is_contiguous")
             self.calls += not free
             return function(*args, **(kwargs or {}))
 
@@ -238,3 +238,10 @@ def test_factors_that_do_not_fit_or_are_too_wide_are_refused():
     wide = of(LowRank(torch.ones(2, 9000), torch.ones(9000, 2)))
     with pytest.raises(LoraError, match="18000 is past the limit"):
         merge([wide, wide])
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [1, 0]])
+def test_inputs_of_the_same_names_and_other_shapes_are_refused(weights):
+    a, b = (of(planted.layer(1, shape)) for shape in ((40, 24), (40, 32)))
+    with pytest.raises(LoraError, match="40×24 in the first, 40×32 in the second"):
+        merge([a, b], weights)

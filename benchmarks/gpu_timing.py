@@ -31,7 +31,10 @@ def wall_ms(job: Callable[[], object], repeats: int = 7) -> float:
 
 
 def print_row(cells: Sequence[object]) -> None:
-    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
 
 
 def print_head(*names: str) -> None:

@@ -13,7 +13,10 @@ def plain_qr(inputs: Inputs, rank: int, driver: str | None = None) -> list[Pair]
     result = []
     for i in range(len(inputs[0])):
         up, down = side_by_side(inputs, i) if len(inputs) > 1 else inputs[0][i]
-        (q_up, r_up), (q_down, r_down) = torch.linalg.qr(up.float()), torch.linalg.qr(down.float().T)
+        (q_up, r_up), (q_down, r_down) = (
+            torch.linalg.qr(up.float()),
+            torch.linalg.qr(down.float().T),
+        )
         p, s, qh = torch.linalg.svd(r_up @ r_down.T, full_matrices=False, driver=driver)
         result.append((q_up @ (p[:, :rank] * s[:rank]), qh[:rank] @ q_down.T))
     return result

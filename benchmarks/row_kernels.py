@@ -19,7 +19,9 @@ from lora_spectra.kernels.reference import sinkhorn as eager
 Job = Callable[[], Tensor]
 
 
-def contest(name: str, exact: Tensor, ours: Job, peers: dict[str, tuple[Job, float | None]]) -> None:
+def contest(
+    name: str, exact: Tensor, ours: Job, peers: dict[str, tuple[Job, float | None]]
+) -> None:
     """`peers` gives each one's job, and the least ratio to it."""
 
     def entry(job: Job) -> tuple[float, str]:
@@ -43,7 +45,10 @@ def l2_by_squares(x: Tensor) -> Tensor:
 
 def sinkhorn() -> None:
     for shape in ((65536, 4, 4), (1024, 32, 32)):
-        x, plain = torch.randn(shape, device="cuda"), partial(eager.mhc_sinkhorn, repeat=10, eps=1e-6)
+        x, plain = (
+            torch.randn(shape, device="cuda"),
+            partial(eager.mhc_sinkhorn, repeat=10, eps=1e-6),
+        )
         compiled = torch.compile(plain, dynamic=False)
         peers = {"eager": (partial(plain, x), 10), "torch.compile": (partial(compiled, x), 1)}
         name = "mhc_sinkhorn, " + " × ".join(map(str, shape))
@@ -58,7 +63,9 @@ def sinkhorn() -> None:
         "torch.compile": (partial(torch.compile(balance), x), 1),
         "eager, on the squares": (partial(l2_by_squares, x), None),
     }
-    contest("l2_sinkhorn, 131072 × 128", balance(x.double()), lambda: kernels.l2_sinkhorn(x)[0], peers)
+    contest(
+        "l2_sinkhorn, 131072 × 128", balance(x.double()), lambda: kernels.l2_sinkhorn(x)[0], peers
+    )
 
 
 def rms_norm() -> None:
@@ -84,12 +91,22 @@ def rms_norm() -> None:
     copy = kernel_ms(lambda: out.copy_(x))
     for name, job, copies in (("rms_norm", ours, 1), ("rms_norm_add_residual", ours_adding, 2)):
         own = kernel_ms(job)
-        print_row([name, own, "a copy of as many bytes", copies * copy, verdict(copies * copy / own, 0.85)])
+        print_row(
+            [
+                name,
+                own,
+                "a copy of as many bytes",
+                copies * copy,
+                verdict(copies * copy / own, 0.85),
+            ]
+        )
 
 
 def gemm_shapes() -> None:
     """Whether a bf16 product has the same bits when fewer outputs, or fewer rows, are asked for."""
-    print_head("bf16 rows × in × out", "call", "ms", "differ, a quarter of the outputs", "of the rows")
+    print_head(
+        "bf16 rows × in × out", "call", "ms", "differ, a quarter of the outputs", "of the rows"
+    )
     for rows, size, outputs in ((128, 12288, 4096), (4096, 3070, 4096)):
         x = torch.randn(rows, size, device="cuda", dtype=torch.bfloat16)
         weight = torch.randn(outputs, size, device="cuda", dtype=torch.bfloat16)
@@ -101,7 +118,14 @@ def gemm_shapes() -> None:
                 linear(x[: rows // 4], weight) != whole[: rows // 4],
             )
             shares = [f"{part.float().mean():.2%}" for part in parts]
-            print_row([f"{rows} × {size} × {outputs}", name, kernel_ms(partial(linear, x, weight)), *shares])
+            print_row(
+                [
+                    f"{rows} × {size} × {outputs}",
+                    name,
+                    kernel_ms(partial(linear, x, weight)),
+                    *shares,
+                ]
+            )
 
 
 def main() -> None:

@@ -86,7 +86,10 @@ def contest(shape: Shape, peers: tuple[str, ...], target: float) -> dict[str, fl
     cells = [", ".join(f"{name} {entry(PEERS[name], ms)}" for name, ms in times.items())]
     best = min(times.values())
     processors = card.card_of(easy.device).processors
-    for name, chosen, least in (("ours", None, target), ("all fp32", card.Card(False, processors), None)):
+    for name, chosen, least in (
+        ("ours", None, target),
+        ("all fp32", card.Card(False, processors), None),
+    ):
         with patch.object(card, "override", chosen):
             times[name] = kernel_ms(partial(batched_svd, easy))
             slowdown = kernel_ms(partial(batched_svd, hard)) / times[name]
@@ -120,7 +123,9 @@ def alignments() -> None:
     source = torch.randn(65536, 64, 3, device="cuda")
     turn = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]])).cuda()
     target = source @ turn.T + 1
-    peers = {how: partial(lambda f: plain_kabsch(source, target, f)[0], f) for how, f in PEERS.items()}
+    peers = {
+        how: partial(lambda f: plain_kabsch(source, target, f)[0], f) for how, f in PEERS.items()
+    }
     alignment_contest("Kabsch, 65536 × 64 × 3", lambda: kabsch(source, target)[0], peers, turn)
 
 
@@ -128,13 +133,21 @@ def plot(times: dict[int, dict[str, float]], path: str) -> None:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    styles = {"gesvda": "C1s-", "Gram": "C4^-", "all fp32": "C0o:", "ours": "C0o-", "one copy": "k--"}
+    styles = {
+        "gesvda": "C1s-",
+        "Gram": "C4^-",
+        "all fp32": "C0o:",
+        "ours": "C0o-",
+        "one copy": "k--",
+    }
     for name, style in styles.items():
         widths = [n for n in times if name in times[n]]
         axes.loglog(widths, [times[n][name] for n in widths], style, label=name, markersize=4)
     axes.set_xticks(list(times), map(str, times))
     axes.set_xticks([], minor=True)
-    axes.set(xlabel="N", ylabel="ms", title=f"SVD of 512 × 1024 × N, {torch.cuda.get_device_name()}")
+    axes.set(
+        xlabel="N", ylabel="ms", title=f"SVD of 512 × 1024 × N, {torch.cuda.get_device_name()}"
+    )
     axes.legend()
     figure.savefig(path)
 

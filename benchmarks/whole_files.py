@@ -43,7 +43,9 @@ def title(model: str, rank: int | None, cut: int) -> str:
     return f"{model}, {rank or '4…128'} → {cut}"
 
 
-def timed(job: Callable[[], list[Pair]], inputs: Inputs, cut: int, repeats: int) -> tuple[float, str]:
+def timed(
+    job: Callable[[], list[Pair]], inputs: Inputs, cut: int, repeats: int
+) -> tuple[float, str]:
     results = []
     ms = wall_ms(lambda: results.append(job()), 1)
     if repeats > 1:
@@ -77,21 +79,30 @@ def from_factors(name: str, loras: list[Lora], cut: int, target: int, with_peft:
         assert report["backend"] == "triton"
         return result
 
+    def unpacked() -> object:
+        """A result makes each layer's tensors when they are first read; the peers do at once."""
+        return ours().layers.values()
+
     def our_entry() -> tuple[float, str]:
-        error, ms = excess(inputs, pairs(ours()), cut), wall_ms(ours, 11)
+        error, ms = excess(inputs, pairs(ours()), cut), wall_ms(unpacked, 11)
         return ms, f"{ms:.1f} ({error:.4f})"
 
     own, own_cell = our_entry()
-    with patch.object(card, "override", card.Card(False, card.card_of(inputs[0][0][0].device).processors)):
+    call = wall_ms(ours, 11)
+    with patch.object(
+        card, "override", card.Card(False, card.card_of(inputs[0][0][0].device).processors)
+    ):
         _, single_cell = our_entry()
-    plain, plain_cell = timed(partial(plain_qr, inputs, cut, best_driver(inputs, cut)), inputs, cut, 1)
+    plain, plain_cell = timed(
+        partial(plain_qr, inputs, cut, best_driver(inputs, cut)), inputs, cut, 1
+    )
     group, group_cell = timed(partial(grouped, inputs, cut), inputs, cut, 3)
     if len(loras) == 1:
         today = "svd_lowrank " + timed(partial(dense_lowrank, inputs, cut), inputs, cut, 1)[1]
     else:
         today = peft_estimate(inputs, cut) if with_peft else ""
     ratios = verdict(plain / own, target), verdict(group / own, 2)
-    print_row([name, own_cell, single_cell, plain_cell, ratios[0], group_cell, ratios[1], today])
+    print_row([name, own_cell, f"{call:.1f}", single_cell, plain_cell, ratios[0], group_cell, ratios[1], today])
 
 
 def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
@@ -123,7 +134,7 @@ def main() -> None:
     with_peft = not parser.parse_args().without_peft
     torch.manual_seed(0)
     print(machine())
-    columns = ("ours", "ours, all fp32", "plain QR", "ratio", "grouped", "ratio", "today's tools")
+    columns = ("ours", "layers unread", "all fp32", "plain QR", "ratio", "grouped", "ratio", "today's tools")
     print_head("factors on the GPU, ms", *columns)
     file_rows = []
     for model, rank, cut, target in FILES:

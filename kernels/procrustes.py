@@ -11,7 +11,7 @@ from .matmul import matmul
 from .newton_schulz import roots
 from .polar import polar
 from .reference import moments as reference
-from .svd import decompose
+from .svd import right_vectors
 
 _ALWAYS_FULL = 32  # up to this many dimensions, a subspace saves nothing
 
@@ -21,7 +21,9 @@ def _check_points(source: Tensor, target: Tensor) -> None:
     check_floats("target", target, "(..., points, N)", 2)
     check_alike(source, target)
     if 0 in source.shape[-2:]:
-        raise ValueError(f"at least one point of one dimension is needed, not {tuple(source.shape)}")
+        raise ValueError(
+            f"at least one point of one dimension is needed, not {tuple(source.shape)}"
+        )
 
 
 def _fusable(x: Tensor, y: Tensor) -> bool:
@@ -77,7 +79,7 @@ def batched_procrustes(
         own = _between(white, own, white) if whiten else own
         ratio = 1 if whiten else x_unit / y_unit
         spread = own[:batch] + own[batch:] if whiten else own[:batch] * ratio + own[batch:] / ratio
-        basis = decompose(spread - cross - cross.mT)[2][:, :rank].mT
+        basis = right_vectors(spread - cross - cross.mT)[:, :, :rank]
         small = polar(_between(basis.mT, cross, basis))
         eye = torch.eye(n, dtype=x.dtype, device=x.device)
         mapping = eye + _between(basis, small - eye[:rank, :rank], basis.mT)
@@ -88,7 +90,11 @@ def batched_procrustes(
         mapping = _between(white[:batch], mapping, root[batch:])
     full = mapping * (y_unit / x_unit) if whiten else mapping
     fusable = _fusable(x, y)
-    aligned = fused("moments").moved(x, means, full) if fusable else reference.moved(x, means, full, matmul)
+    aligned = (
+        fused("moments").moved(x, means, full)
+        if fusable
+        else reference.moved(x, means, full, matmul)
+    )
     return restored(aligned, source), {**info, "cos_after": _cosine(mapping, products)}
 
 

@@ -26,7 +26,11 @@ class _MhcSinkhorn(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         with torch.enable_grad():
             x = ctx.saved_tensors[0].detach().requires_grad_()
-            return torch.autograd.grad(reference.mhc_sinkhorn(x, *ctx.options), x, grad)[0], None, None
+            return (
+                torch.autograd.grad(reference.mhc_sinkhorn(x, *ctx.options), x, grad)[0],
+                None,
+                None,
+            )
 
 
 def _fusable(x: Tensor) -> bool:

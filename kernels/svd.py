@@ -55,11 +55,15 @@ def reciprocal(x: Tensor, s: Tensor) -> Tensor:
 def _runs_fused(a: Tensor, method: str) -> bool:
     width = min(a.shape[1:])
     if method == "triton" and width > MOST_WIDTH:
-        raise ValueError(f"method 'triton' takes a shorter side of at most {MOST_WIDTH}, not {width}")
+        raise ValueError(
+            f"method 'triton' takes a shorter side of at most {MOST_WIDTH}, not {width}"
+        )
     return width <= MOST_WIDTH and uses_triton(a.device, method)
 
 
-def decompose(a: Tensor, method: str = "auto", block_m: int | None = None, sweeps: int = 6) -> Factors:
+def decompose(
+    a: Tensor, method: str = "auto", block_m: int | None = None, sweeps: int = 6
+) -> Factors:
     """The SVD of a batch in the `working` form."""
     batch, m, n = a.shape
     if m < n:
@@ -75,6 +79,13 @@ def decompose(a: Tensor, method: str = "auto", block_m: int | None = None, sweep
         return reference.gram_eigh_svd(a) if method == "gram_eigh" else reference.svd(a)
 
     return _SVD.apply(a, run) if wants_gradient(a) else run(a)
+
+
+def right_vectors(a: Tensor) -> Tensor:
+    """V of tall matrices in the `working` form."""
+    if a.numel() and _runs_fused(a, "auto") and not wants_gradient(a):
+        return fused("svd").svd(a, wanted="values")[2].mT
+    return decompose(a)[2].mT
 
 
 def _svd(a: Tensor, method: str, block_m: int | None, sweeps: int = 6) -> Factors:

@@ -15,9 +15,11 @@ class Card:
     fast_float64: bool
     processors: int
 
-    def precision(self, dtype: torch.dtype) -> str:
-        """The fastest `input_precision` of `tl.dot` that is as exact as the dtype."""
-        return "tf32x3" if self.fast_float64 and dtype == torch.float32 else "ieee"
+    def precision(self, dtype: torch.dtype, scaled: bool = False) -> str:
+        """The fastest way of `tiles.dot` that is as exact as the dtype; `scaled` for float16."""
+        if not self.fast_float64 or dtype != torch.float32:
+            return "ieee"
+        return "fp16x3" if scaled else "tf32x3"
 
 
 @cache

@@ -15,11 +15,8 @@ from .tiles import dot, load_tile, store_tile
 PANEL = tl.constexpr(16)
 
 
-TUNE = {}
-
-
 def cholesky_constants(size: int) -> dict[str, int]:
-    warps = TUNE.get("cwarps", power_of_two(size // 64, most=4))
+    warps = power_of_two(size // 64, most=4)
     return {"SIZE": size, "N": power_of_two(size), "WARPS": warps, "num_warps": warps}
 
 
@@ -46,7 +43,7 @@ def _eliminate(
     """Turn some rows of a panel into those of the factor. Returns the least pivot."""
     place = tl.arange(0, WARPS)[:, None] * 32 + tl.arange(0, 32)[None, :]
     row, nowhere = top + place, 0 * place
-    block, rows = (), ()
+    block, rows = (), ()  # type: tl.tuple, tl.tuple
     for k in tl.static_range(PANEL):
         block += (tl.load(panel + k * 2 * SIZE + start + place % PANEL),)
         rows += (tl.load(panel + k * 2 * SIZE + row, row < end, other=0.0),)
@@ -57,7 +54,7 @@ def _eliminate(
         root = tl.rsqrt(tl.where(pivot > epsilon(pivot), pivot, 1))
         done_block, done = block[0] * root, tl.where(row >= start + k, rows[0] * root, 0)
         tl.store(columns + (start + k) * 2 * SIZE + row, done, row < end)
-        later_block, later = (), ()
+        later_block, later = (), ()  # type: tl.tuple, tl.tuple
         for j in tl.static_range(1, PANEL - k):
             share = tl.gather(done_block, nowhere + (k + j), 1)
             later_block += (block[j] - done_block * share,)
@@ -141,7 +138,9 @@ def cholesky(
             inverse = tl.load(weights + row, row < SIZE, other=0.0)
             direct = tl.where(inverse == 0, 0, scale) / tl.where(inverse == 0, 1, inverse)
             own = tl.load(order + row, row < SIZE, other=0.0).to(tl.int32)
-            tl.store(out + own * SIZE + column, tile * tl.where(invert, inverse, direct), row < SIZE)
+            tl.store(
+                out + own * SIZE + column, tile * tl.where(invert, inverse, direct), row < SIZE
+            )
         growth = tl.maximum(growth, lengths)
     tl.debug_barrier()
     return tl.sqrt(tl.max(growth))

@@ -1,6 +1,6 @@
 """One-sided Jacobi on one square matrix in memory, two blocks of columns at a time.
 
-The matrix is interleaved, four rows at a time, so that a lane loads 16 bytes of its column at once.
+The matrix is interleaved, eight rows at a time, so that a column fills whole memory sectors.
 """
 
 import triton
@@ -13,7 +13,7 @@ from .rotations import MOST_SWEEPS, converged, meet, settled, slot_of
 @triton.jit
 def interleaved(rows: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The offsets of entries of a SIZE × SIZE matrix."""
-    return (rows // 4 * SIZE + columns) * 4 + rows % 4
+    return (rows // 8 * SIZE + columns) * 8 + rows % 8
 
 
 @triton.jit
@@ -26,9 +26,11 @@ def _piece(
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     top, ids = TOP + 4 * tl.arange(0, ROWS // 4)[None, :, None], ids[:, None, None]
-    pointers = matrix + 4 * ids + (top * SIZE + tl.arange(0, 4)[None, None, :])
+    pointers = matrix + 8 * ids + (interleaved(top, 0, SIZE) + tl.arange(0, 4)[None, None, :])
     # The 2 is too small to widen a load. It only makes the compiler spread lanes along the columns.
-    return tl.max_contiguous(pointers, (2, 1, 4)), (top < SIZE) & (ids < n)
+    return tl.max_contiguous(tl.multiple_of(pointers, (4, 4, 16)), (2, 1, 4)), (top < SIZE) & (
+        ids < n
+    )
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def _load(
     lane = tl.arange(0, LANES)
     present = (lane < used) & (first + lane < n)
     ids = tl.where(present, tl.load(order + first + lane, present, other=0.0).to(tl.int32), n)
-    pieces = ()
+    pieces = ()  # type: tl.tuple
     for piece in tl.static_range(PIECES):
         pointers, inside = _piece(matrix, ids, n, piece * ROWS, SIZE, ROWS)
         tile = tl.permute(tl.load(pointers, inside, other=0.0), (2, 1, 0))
@@ -66,7 +68,7 @@ def _store(
     PIECES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    pieces, square, _, by_thread = settled(slot, PIECES, True)
+    pieces, square, _, by_thread = slot
     LANES: tl.constexpr = square.shape[3]
     ids = tl.reshape(tl.max(by_thread, 2), (LANES,))
     for piece in tl.static_range(PIECES):
@@ -104,19 +106,26 @@ def orthogonalise(
         cosine = tl.zeros((1, 1, GROUPS, LANES), matrix.dtype.element_ty)
         tangent = tl.zeros_like(cosine)
         for first in range(blocks - 1):
-            for second in range(first + 1, blocks):
-                xs, ys = (), ()
+            xs = ()  # type: tl.tuple
+            for slot in tl.static_range(SLOTS):
+                start = (first * SLOTS + slot) * used
+                xs += (_load(matrix, order, start, used, n, SIZE, PIECES, ROWS, GROUPS, LANES),)
+            # The next block comes last, because pairing within the two mixes their columns.
+            for later in range(first + 2, blocks + 1):
+                second = tl.where(later < blocks, later, first + 1)
+                ys = ()  # type: tl.tuple
                 for slot in tl.static_range(SLOTS):
-                    i_x, i_y = (first * SLOTS + slot) * used, (second * SLOTS + slot) * used
-                    xs += (_load(matrix, order, i_x, used, n, SIZE, PIECES, ROWS, GROUPS, LANES),)
-                    ys += (_load(matrix, order, i_y, used, n, SIZE, PIECES, ROWS, GROUPS, LANES),)
+                    begin = (second * SLOTS + slot) * used
+                    ys += (_load(matrix, order, begin, used, n, SIZE, PIECES, ROWS, GROUPS, LANES),)
                 within = (second == first + 1) & (first % 2 == 0)
                 xs, ys, worst = meet(xs, ys, used, within, least(cosine), PIECES, True)
                 cosine, tangent = tl.maximum(cosine, worst[0]), tl.maximum(tangent, worst[1])
+                xs = [settled(each, PIECES, True) for each in xs]
                 for slot in tl.static_range(SLOTS):
-                    _store(matrix, squares, xs[slot], n, SIZE, PIECES, ROWS)
-                    _store(matrix, squares, ys[slot], n, SIZE, PIECES, ROWS)
-                tl.debug_barrier()
+                    _store(matrix, squares, settled(ys[slot], PIECES, True), n, SIZE, PIECES, ROWS)
+            for slot in tl.static_range(SLOTS):
+                _store(matrix, squares, xs[slot], n, SIZE, PIECES, ROWS)
+            tl.debug_barrier()
         # Sorting keeps equal singular values together, without which they converge slowly.
         tl.store(order + places(squares, 1, n, N), i, i < n)
         tl.debug_barrier()

@@ -1,5 +1,9 @@
 """A kernel launch that is prepared once and repeated cheaply."""
 
+import logging
+import os
+import time
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,6 +11,7 @@ from torch import Tensor
 
 # Pipelined loads assume that a pointer is a multiple of this many bytes, or assume nothing.
 _POINTER_ALIGNMENT = 16
+_NOTICED_SECONDS = 0.2
 
 
 class Launch:
@@ -28,9 +33,22 @@ class Launch:
             if aligned and self._runner is not None:
                 self._runner(*addresses, *self._rest)
                 return
+            started = time.time()
             compiled = self.kernel[self.grid](*tensors, **self.arguments)
-            if aligned and compiled is not None:  # the interpreter compiles nothing
+            if compiled is None:  # the interpreter compiles nothing
+                return
+            if aligned:
                 self._runner = compiled[self.grid]
+        files = compiled.metadata_group.values()  # older than this call if they were cached
+        if time.time() - started > _NOTICED_SECONDS and max(map(os.path.getmtime, files)) > started:
+            _announce_compiling()
+
+
+@cache
+def _announce_compiling() -> None:
+    logging.getLogger("lora_spectra").warning(
+        "LoRA Spectra is compiling kernels for this GPU. That takes some seconds, once."
+    )
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -42,12 +42,20 @@ def matmul_kernel(
     result = member(out, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
     DTYPE: tl.constexpr = out.dtype.element_ty
-    store_tile(result, i, j, product_tile(left, right, i, j, None, ROWS, COLUMNS, DEPTH, DTYPE, PRECISION))
+    store_tile(
+        result, i, j, product_tile(left, right, i, j, None, ROWS, COLUMNS, DEPTH, DTYPE, PRECISION)
+    )
 
 
 @lru_cache(maxsize=256)
 def _launch(
-    shape: torch.Size, n: int, a: Layout, b: Layout, dtype: torch.dtype, device: torch.device, card: Card
+    shape: torch.Size,
+    n: int,
+    a: Layout,
+    b: Layout,
+    dtype: torch.dtype,
+    device: torch.device,
+    card: Card,
 ) -> Launch:
     batch, m, depth = shape
     rows, columns = power_of_two(m, 16, 64), power_of_two(n, 16, 64)
@@ -76,5 +84,7 @@ def _launch(
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     (a, a_layout), (b, b_layout) = followable(a), followable(b)
     out = a.new_empty(*a.shape[:2], b.shape[2])
-    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card_of(a.device))(a, b, out)
+    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card_of(a.device))(
+        a, b, out
+    )
     return out

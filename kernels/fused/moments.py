@@ -14,7 +14,7 @@ from .launch import Launch, power_of_two
 from .tiles import dot, load_tile, member, store_tile
 
 _MOST_COLUMNS, _MOST_POINTS = 64, 8192
-TUNE = {}
+PEAK = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -26,7 +26,9 @@ def _centred(
 
 
 @triton.jit
-def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _add_product(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
     if total.shape[0] < 16:  # a tensor core would work on little but padding
         return total + tl.sum(a[:, :, None] * b[:, None, :], 0)
     else:
@@ -35,12 +37,12 @@ def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.con
 
 @triton.jit
 def _survey(x: tl.tuple, ROWS: tl.constexpr, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The mean, and a scale that brings the entries near 1."""
+    """The mean, and a scale that brings the largest entry near PEAK."""
     sums, peaks = tl.zeros((ROWS, N), tl.float32), tl.zeros((ROWS, N), tl.float32)
     for top in tl.range(0, x[1], ROWS, num_stages=1 if N < 16 else 4):
         tile = load_tile(x, top, 0, ROWS, N)
         sums, peaks = sums + tile, tl.maximum(peaks, tl.abs(tile))
-    return tl.sum(sums, 0, keep_dims=True) / x[1], unit_scale(tl.max(peaks))
+    return tl.sum(sums, 0, keep_dims=True) / x[1], unit_scale(tl.max(peaks) / PEAK)
 
 
 @triton.jit(do_not_specialize=["m", "n"])
@@ -62,7 +64,11 @@ def moments_kernel(
     y = member(ys, index, m, n, m * n, n, False, ALIGN)
     x_mean, x_scale = _survey(x, ROWS, N)
     y_mean, y_scale = _survey(y, ROWS, N)
-    xx, yy, xy = tl.zeros((N, N), tl.float32), tl.zeros((N, N), tl.float32), tl.zeros((N, N), tl.float32)
+    xx, yy, xy = (
+        tl.zeros((N, N), tl.float32),
+        tl.zeros((N, N), tl.float32),
+        tl.zeros((N, N), tl.float32),
+    )
     for top in range(0, m, ROWS):
         a = _centred(x, x_mean, top, ROWS, N) * x_scale
         b = _centred(y, y_mean, top, ROWS, N) * y_scale
@@ -109,25 +115,29 @@ def fits(x: Tensor) -> bool:
 @lru_cache(maxsize=64)
 def _launches(shape: torch.Size, device: torch.device, card: Card) -> tuple[Launch, Launch]:
     batch, m, n = shape
-    size, precision = power_of_two(n, 16), card.precision(torch.float32)
-    shared = {"m": m, "n": n, "ALIGN": 1 if n % 4 else 4, "PRECISION": precision}
-    tiling = {"N": size, "num_warps": TUNE.get("mwarps", size // 16), "num_stages": TUNE.get("mstages", 2)}
+    size, shared = power_of_two(n, 16), {"m": m, "n": n, "ALIGN": 1 if n % 4 else 4}
+    plain, scaled = card.precision(torch.float32), card.precision(torch.float32, scaled=True)
+    tiling = {"N": size, "num_warps": size // 16, "num_stages": 2}
     if n <= 4:
         tiling = {"N": 4, "num_warps": 1, "num_stages": 1}
     return (
-        Launch(moments_kernel, batch, **shared, **tiling, ROWS=TUNE.get("mrows", 32)),
-        Launch(move_kernel, batch, **shared, N=size, ROWS=64, num_warps=4),
+        Launch(moments_kernel, batch, **shared, **tiling, PRECISION=scaled, ROWS=32),
+        Launch(move_kernel, batch, **shared, N=size, ROWS=64, PRECISION=plain, num_warps=4),
     )
 
 
 def moments(x: Tensor, y: Tensor) -> Moments:
     batch, _, n = x.shape
-    found = Moments(x.new_empty(2, batch, 1, n), x.new_empty(2, batch, 1, 1), x.new_empty(3, batch, n, n))
+    found = Moments(
+        x.new_empty(2, batch, 1, n), x.new_empty(2, batch, 1, 1), x.new_empty(3, batch, n, n)
+    )
     _launches(x.shape, x.device, card_of(x.device))[0](x.contiguous(), y.contiguous(), *found)
     return found
 
 
 def moved(x: Tensor, means: Tensor, mapping: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
-    _launches(x.shape, x.device, card_of(x.device))[1](x.contiguous(), means, mapping.contiguous(), out)
+    _launches(x.shape, x.device, card_of(x.device))[1](
+        x.contiguous(), means, mapping.contiguous(), out
+    )
     return out

@@ -22,7 +22,9 @@ def _inner(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rotate(first: tl.tuple, second: tl.tuple, null: tl.tensor) -> tuple[tl.tuple, tl.tuple, tl.tensor]:
+def _rotate(
+    first: tl.tuple, second: tl.tuple, null: tl.tensor
+) -> tuple[tl.tuple, tl.tuple, tl.tensor]:
     """Make two columns orthogonal. Each comes with its column of V and its squared length."""
     x, p, xx = first
     y, q, yy = second
@@ -86,7 +88,9 @@ def _store(
     tl.store(out + (matrix * m + i) * N + j, tile, (matrix < count) & (i < m) & (j < N))
 
 
-@triton.jit(do_not_specialize=["batch", "m", "batch_stride", "row_stride", "column_stride", "sweeps"])
+@triton.jit(
+    do_not_specialize=["batch", "m", "batch_stride", "row_stride", "column_stride", "sweeps"]
+)
 def narrow_kernel(
     a: tl.tensor,
     u: tl.tensor,
@@ -110,7 +114,11 @@ def narrow_kernel(
     if MATRICES > 1:  # never aligned enough to widen a load: this only gives each lane a matrix
         a = tl.max_contiguous(tl.multiple_of(a, (1, 1)), (1, 2))
     x, y = tl.load(a, inside, other=0.0), tl.load(a + column_stride, inside, other=0.0)
-    z = tl.load(a + column_stride + column_stride, inside, other=0.0) if N == 3 else tl.zeros_like(x)
+    z = (
+        tl.load(a + column_stride + column_stride, inside, other=0.0)
+        if N == 3
+        else tl.zeros_like(x)
+    )
     peaks = tl.maximum(tl.maximum(tl.abs(x), tl.abs(y)), tl.abs(z))
     scale = unit_scale(tl.max(peaks, 0, keep_dims=True))
     x, y, z = x * scale, y * scale, z * scale
@@ -155,7 +163,11 @@ def fits(a: Tensor, block_m: int | None) -> bool:
 
 @lru_cache(maxsize=256)
 def _launch(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, sweeps: int
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    sweeps: int,
 ) -> Launch:
     batch, m, n = shape
     rows = power_of_two(m)

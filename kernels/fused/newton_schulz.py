@@ -13,6 +13,18 @@ from .launch import Launch, power_of_two
 from .tiles import dot, load_tile, store_tile
 
 MOST_ROW_BYTES = 256
+_FEW_STEPS = 10  # in which Z grows less than 2¹¹ times, so that it fits float16
+
+
+@triton.jit
+def _times(
+    a: tl.tensor,
+    b: tl.tensor,
+    A_SCALE: tl.constexpr,
+    B_SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    return dot(a * A_SCALE, b * B_SCALE, tl.zeros_like(a), PRECISION) * (1 / (A_SCALE * B_SCALE))
 
 
 @triton.jit(do_not_specialize=["n", "iters"])
@@ -36,15 +48,20 @@ def roots_kernel(
     y, z = y / bound + tl.where(eye, ridge, 0), eye.to(y.dtype)
     for k in range(iters):
         gain = tl.load(schedule + k)
-        t = gain * (tl.where(eye, 1.5, 0) - 0.5 * gain * gain * dot(z, y, tl.zeros_like(y), PRECISION))
-        y, z = dot(y, t, tl.zeros_like(y), PRECISION), dot(t, z, tl.zeros_like(y), PRECISION)
+        t = gain * (tl.where(eye, 1.5, 0) - 0.5 * gain * gain * _times(z, y, 16, 4096, PRECISION))
+        y, z = _times(y, t, 4096, 4096, PRECISION), _times(t, z, 4096, 16, PRECISION)
     store_tile((roots + offset, n, n, n, 1), 0, 0, y * tl.sqrt(bound))
     store_tile((inverse_roots + offset, n, n, n, 1), 0, 0, z / tl.sqrt(bound))
 
 
 @lru_cache(maxsize=64)
 def _prepare(
-    shape: torch.Size, iters: int, ridge: float, dtype: torch.dtype, device: torch.device, card: Card
+    shape: torch.Size,
+    iters: int,
+    ridge: float,
+    dtype: torch.dtype,
+    device: torch.device,
+    card: Card,
 ) -> tuple[Launch, Tensor]:
     size = power_of_two(shape[1], 16)
     launch = Launch(
@@ -54,7 +71,7 @@ def _prepare(
         iters=iters,
         ridge=ridge,
         N=size,
-        PRECISION=card.precision(dtype),
+        PRECISION=card.precision(dtype, scaled=iters <= _FEW_STEPS),
         num_warps=size // 16,
     )
     return launch, torch.tensor(gains(iters, dtype), dtype=dtype, device=device)

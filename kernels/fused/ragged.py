@@ -18,7 +18,6 @@ from .launch import Launch, ceil_div, power_of_two
 # Few widths, so that a file of many ranks compiles and launches few kernels.
 _BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
 _ROWS = 64
-TUNE = {}
 _tables: WeakKeyDictionary[Ragged, Tensor] = WeakKeyDictionary()
 
 
@@ -44,7 +43,7 @@ def _alignment(*batches: Ragged) -> int:
 
 def _parts(x: Ragged) -> int:
     """How many programs share a matrix, so that each has a few tiles of the average one."""
-    return max(1, int(x.heights.mean()) // (TUNE.get("parts", 8) * _ROWS))
+    return max(1, int(x.heights.mean()) // (8 * _ROWS))
 
 
 def cross(x: Ragged, y: Ragged) -> Tensor:
@@ -83,19 +82,20 @@ def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
         COLUMNS=32,
         DEPTH=min(32, bucket(x.width)),
         PRECISION=card_of(x.device).precision(torch.float32),
-        num_stages=TUNE.get("mstages", 3),
+        num_stages=3,
     )(*_arguments(x), *_arguments(out), maps.contiguous())
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
     columns = np.zeros_like(out.widths)
+    sharing, align = _parts(out), _alignment(*parts, out)
     for part in parts:
         Launch(
             kernels.place_kernel,
-            len(out) * _parts(out),
-            parts=_parts(out),
+            len(out) * sharing,
+            parts=sharing,
             TRANSPOSED=out.transposed,
-            ALIGN=_alignment(*parts, out),
+            ALIGN=align,
             ROWS=_ROWS,
             COLUMNS=32,
         )(*_arguments(part), *_arguments(out), _upload(columns, out.device))
@@ -108,16 +108,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return decompositions.svd(a.contiguous())
+    return decompositions.svd(a.contiguous(), same_in_any_batch=True)
 
 
 def svdvals(a: Tensor) -> Tensor:
-    return decompositions.svdvals(a.contiguous())
+    return decompositions.svd(a.contiguous(), wanted="values", same_in_any_batch=True)[1]
 
 
 def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
     size = bucket(x.width)
-    tile = TUNE.get("gtile", min(size, 32))
+    tile = min(size, 32)
     grams = torch.empty(len(x), size, size, dtype=dtype, device=x.device)
     Launch(
         kernels.ragged_gram_kernel,
@@ -126,9 +126,9 @@ def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
         TRANSPOSED=x.transposed,
         ALIGN=_alignment(x),
         TILE=tile,
-        DEPTH=TUNE.get("gdepth", 32),
+        DEPTH=32,
         PRECISION=card_of(x.device).precision(dtype),
-        num_warps=TUNE.get("gwarps", 1),
+        num_warps=1,
     )(*_arguments(x), grams)
     return grams
 
@@ -148,7 +148,8 @@ def _padded_root(x: Ragged) -> Tensor:
     # graded already. The first one yields a basis that grades them, and the second one the root.
     grams = _gram(x, torch.float32)
     lengths = grams.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-18)[:, :, None]
-    basis = decompositions.rough_basis((_cholesky(grams) / lengths).mT.contiguous())
+    rough = (_cholesky(grams) / lengths).mT.contiguous()
+    basis = decompositions.svd(rough, wanted="basis", same_in_any_batch=True)[2].mT
     graded = x.like(np.full(len(x), grams.shape[1]), grams.shape[1], torch.float32)
     multiply(x, basis / lengths, graded)
     return matmul(basis * lengths, _cholesky(_gram(graded, torch.float32)))

@@ -13,7 +13,11 @@ from .tiles import gram_tile, load_tile, product_tile, store_tile, transposed, v
 
 @triton.jit
 def _entry(
-    table: tl.tensor, kind: tl.tensor, index: tl.tensor, TRANSPOSED: tl.constexpr, ALIGN: tl.constexpr
+    table: tl.tensor,
+    kind: tl.tensor,
+    index: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tl.tuple:
     pointer = tl.load(table + 3 * index).to(kind.dtype)
     if ALIGN > 1:
@@ -44,7 +48,12 @@ def ragged_gram_kernel(
 
 @triton.jit
 def root_kernel(
-    grams: tl.tensor, scratch: tl.tensor, roots: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr, WARPS: tl.constexpr
+    grams: tl.tensor,
+    scratch: tl.tensor,
+    roots: tl.tensor,
+    SIZE: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * SIZE * SIZE
     own = scratch_of(scratch, tl.program_id(0), SIZE)
@@ -103,7 +112,9 @@ def multiply_kernel(
     right = view(maps + index.to(tl.int64) * depth * (n // 4) * 4, x[2], n, n, False, 4)
     for top in range(tl.program_id(0) % parts * ROWS, x[1], parts * ROWS):
         for left in range(0, out[2], COLUMNS):
-            tile = product_tile(x, right, top, left, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
+            tile = product_tile(
+                x, right, top, left, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION
+            )
             store_tile(out, top, left, tile)
 
 

@@ -1,6 +1,7 @@
 """RMS norm with a whole row in registers: one read and one write."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -38,7 +39,9 @@ def rms_norm_kernel(
         row *= tl.load(in_scale).to(tl.float32)
     if ADDS:
         residual += i * residual_stride + j
-        total = (row + tl.load(residual, j < n, other=0.0).to(tl.float32)).to(residual.dtype.element_ty)
+        total = (row + tl.load(residual, j < n, other=0.0).to(tl.float32)).to(
+            residual.dtype.element_ty
+        )
         tl.store(residual, total, j < n)
         row = total.to(tl.float32)
     row = row * tl.rsqrt(tl.sum(row * row) / n + eps) * gains
@@ -53,7 +56,7 @@ def _launch(
     shape: torch.Size,
     strides: tuple[int, int, int],
     eps: float,
-    dtypes: tuple[torch.dtype | None, ...],
+    dtypes: tuple[Any, ...],
     device: torch.device,
 ) -> Launch:
     _, _, out, residual, in_scale, out_scale = dtypes

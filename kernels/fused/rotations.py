@@ -72,7 +72,7 @@ def _rotate(
     root = tl.rsqrt(tl.abs(gap) + tl.sqrt(tl.fma(gap, gap, 4 * coupling) + least))
     rate = root * root * tl.where(rotates, tl.where(gap < 0, -2.0, 2.0), 0.0)
     to_x, to_y, moved = -rate * y_share, rate * x_share, rate * coupling
-    xs, ys = (), ()
+    xs, ys = (), ()  # type: tl.tuple, tl.tuple
     for piece in tl.static_range(len(x[0])):
         ys += (y[0][piece] + to_y * x[0][piece],)
         xs += (x[0][piece] + to_x * y[0][piece],)
@@ -98,7 +98,9 @@ def _rotate_slots(
         x, y, worst = _rotate(xs[0], ys[0], _total(own, SHARED), worst, least)
         return (x,), (y,), worst
     else:  # summed together, so that warps wait for each other once
-        xy, other_xy = tl.split(_total(tl.join(own, _own_part(xs[1][0], ys[1][0], COUNTED)), SHARED))
+        xy, other_xy = tl.split(
+            _total(tl.join(own, _own_part(xs[1][0], ys[1][0], COUNTED)), SHARED)
+        )
         x, y, worst = _rotate(xs[0], ys[0], xy, worst, least)
         other_x, other_y, worst = _rotate(xs[1], ys[1], other_xy, worst, least)
         return (x, other_x), (y, other_y), worst
@@ -117,7 +119,7 @@ def _from_lanes(slot: tl.tuple, lanes: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _either(first: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    pieces = ()
+    pieces = ()  # type: tl.tuple
     for piece in tl.static_range(len(a[0])):
         pieces += (tl.where(first, a[0][piece], b[0][piece]),)
     square, growth = tl.where(first, a[1], b[1]), tl.where(first, a[2], b[2])
@@ -156,7 +158,7 @@ def meet(
         if within & (steps > 1):
             # Of two lanes `stride` apart, the first takes both x columns and the second both y.
             second = (lane & stride) != 0
-            new_xs, new_ys = (), ()
+            new_xs, new_ys = (), ()  # type: tl.tuple, tl.tuple
             for slot in tl.static_range(len(xs)):
                 received = _from_lanes(_either(second, xs[slot], ys[slot]), lane ^ stride)
                 new_xs += (_either(second, received, xs[slot]),)

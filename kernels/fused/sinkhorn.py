@@ -136,7 +136,9 @@ def _l2_launches(
     parts = min(ceil_div(m, rows), most)
     shared = {"m": m, "n": n, "stride": stride, "eps": eps, "alpha": alpha, "ROWS": rows}
     row_steps = {
-        (last, odd): Launch(row_step_kernel, parts, **shared, backwards=odd, COLUMNS=columns, LAST=last)
+        (last, odd): Launch(
+            row_step_kernel, parts, **shared, backwards=odd, COLUMNS=columns, LAST=last
+        )
         for last in (False, True)
         for odd in (0, 1)
     }

@@ -13,7 +13,6 @@ from .rotations import MOST_SWEEPS, converged, meet, settled, slot_of, take
 
 _MOST_ROWS = 32
 PEAK = tl.constexpr(2.0**14)
-TUNE = {}
 
 
 @triton.jit
@@ -25,7 +24,12 @@ def _by_matrix(x: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _refilled(
-    slot: tl.tuple, row: tl.tensor, m: tl.tensor, n: tl.tensor, seed: tl.tensor, SHARED: tl.constexpr
+    slot: tl.tuple,
+    row: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    seed: tl.tensor,
+    SHARED: tl.constexpr,
 ) -> tl.tuple:
     """A column that has vanished starts again as noise, far under rounding, to complete U."""
     size = epsilon(slot[1]) * PEAK / 16
@@ -42,7 +46,10 @@ def _place(slot: tl.tuple, slots: tl.tuple) -> tl.tensor:
     place = tl.zeros_like(slot[3])
     for lane in range(place.shape[3]):
         for other in tl.static_range(len(slots)):
-            square, ids = take(slots[other][1], 0 * place + lane), take(slots[other][3], 0 * place + lane)
+            square, ids = (
+                take(slots[other][1], 0 * place + lane),
+                take(slots[other][3], 0 * place + lane),
+            )
             place += ((square > slot[1]) | ((square == slot[1]) & (ids < slot[3]))).to(tl.int32)
     return place
 
@@ -75,19 +82,22 @@ def small_kernel(
         matrix = tl.program_id(0).to(tl.int64) * T + t
     present = matrix < batch
 
-    columns, peak = (), tl.zeros((1, 1, T, LANES), a.dtype.element_ty)
+    columns = ()  # type: tl.tuple
+    peak = tl.zeros((1, 1, T, LANES), a.dtype.element_ty)
     for slot in tl.static_range(2 * SLOTS):
         column = slot * LANES + lane
         pointers = a + matrix * batch_stride + row.to(tl.int64) * row_stride
         # Never aligned enough to widen a load: the hint only says which axes get the lanes.
         pointers = tl.multiple_of(pointers + column.to(tl.int64) * column_stride, (1, 1, 1, 1))
-        x = tl.load(tl.max_contiguous(pointers, (1, 1, 2, 4)), present & (row < m) & (column < n), 0.0)
+        x = tl.load(
+            tl.max_contiguous(pointers, (1, 1, 2, 4)), present & (row < m) & (column < n), 0.0
+        )
         sizes = tl.where(tl.abs(x) < float("inf"), tl.abs(x), float("inf"))
         peak = tl.maximum(peak, tl.max(tl.max(sizes, 0, keep_dims=True), 1, keep_dims=True))
         columns += (x,)
     peak = _by_matrix(peak, SHARED)
     finite, scale = peak < float("inf"), unit_scale(peak)
-    slots = ()
+    slots = ()  # type: tl.tuple
     for slot in tl.static_range(2 * SLOTS):
         column = slot * LANES + lane
         x = tl.where(finite, columns[slot], 0) * scale * PEAK
@@ -100,7 +110,9 @@ def small_kernel(
     while sweeps > 0:
         slots = [_refilled(each, row, m, n, sweeps, SHARED) for each in slots]
         threshold = tl.where(done, float("inf"), least(peak))
-        xs, ys, worst = meet(slots[:SLOTS], slots[SLOTS:], LANES + 0 * n, n > 0, threshold, 1, SHARED)
+        xs, ys, worst = meet(
+            slots[:SLOTS], slots[SLOTS:], LANES + 0 * n, n > 0, threshold, 1, SHARED
+        )
         slots = [settled(each, 1, SHARED) for each in xs + ys]
         done |= converged(_by_matrix(worst[0], SHARED), _by_matrix(worst[1], SHARED))
         sweeps = (sweeps - 1) * (1 - tl.min(done.to(tl.int32)))
@@ -122,7 +134,7 @@ def small_kernel(
 
 
 def fits(a: Tensor) -> bool:
-    return a.shape[1] <= TUNE.get("small", _MOST_ROWS)
+    return a.shape[1] <= _MOST_ROWS
 
 
 @lru_cache(maxsize=256)
@@ -131,8 +143,8 @@ def _launch(
 ) -> Launch:
     batch, m, n = shape
     rows, columns = power_of_two(m, 4), power_of_two(n, 4)
-    slots = TUNE.get("slots", 2 if rows <= 16 else 1)
-    shared = TUNE.get("shared", columns == 32)
+    slots = 2 if rows <= 16 else 1
+    shared = columns == 32
     lanes = columns // (2 * slots)
     return Launch(
         small_kernel,

@@ -18,9 +18,9 @@ from .layout import Layout, followable
 from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
-_LEAST_SPAN = 512  # rows; no core of a LoRA is taller, so its result never depends on the batch
+_MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
+_LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
-TUNE = {}
 
 Wanted = Literal["everything", "values", "basis"]
 
@@ -37,6 +37,7 @@ class _Plan:
     device: torch.device
     card: Card
     wanted: Wanted
+    same_in_any_batch: bool
     block_m: int | None
 
     @cached_property
@@ -51,22 +52,28 @@ class _Plan:
     def steps(self) -> list[int]:
         refines = self.gram_dtype == self.dtype and self.wanted != "basis"
         repairs = (4 if refines else 2) if self.wanted == "everything" else 0
-        return [SOLVE.value, *[REFINE.value] * refines, *range(REPAIR.value, REPAIR.value + repairs)]
+        return [
+            SOLVE.value,
+            *[REFINE.value] * refines,
+            *range(REPAIR.value, REPAIR.value + repairs),
+        ]
 
     @cached_property
     def splits(self) -> int:
         """Into how many parts the rows go, so that a few tall matrices still fill the card."""
+        if self.same_in_any_batch:
+            return ceil_div(self.m, 4 * _LEAST_SPAN)
         wanted = ceil_div(2 * self.card.processors, self.batch * ceil_div(self.n, 64) ** 2)
         return max(ceil_div(self.m, _MOST_SPAN), min(wanted, self.m // _LEAST_SPAN))
 
     @cached_property
     def run(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
-        whole = self.n <= TUNE.get("whole", 32) and (self.splits == 1 or self.m * self.size <= 1 << 16)
+        whole = self.n <= _MOST_WHOLE and (self.splits == 1 or self.m * self.size <= 1 << 16)
         return self._whole() if whole else self._staged()
 
     def _whole(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         programs = min(self.batch, 16 * self.card.processors)
-        warps = TUNE.get("wwarps", self.size // 16)
+        warps = self.size // 16
         launch = Launch(
             kernels.whole_kernel,
             programs,
@@ -77,12 +84,12 @@ class _Plan:
             **self.layout._asdict(),
             SIZE=self.size,
             WARPS=warps,
-            ROWS=self.block_m or TUNE.get("wrows", power_of_two(self.m, 16, 64)),
+            ROWS=self.block_m or power_of_two(self.m, 16, 64),
             GRAM=tl.float64 if self.gram_dtype == torch.float64 else tl.float32,
             GRAM_PRECISION=self.card.precision(self.gram_dtype),
             PRECISION=self.card.precision(self.dtype),
             num_warps=warps,
-            num_stages=TUNE.get("wstages", 3),
+            num_stages=3,
         )
         scratch = 5 * programs * workspace_size(self.size)
         return lambda a, u, s, vh: launch(a, u, s, vh, a.new_empty(scratch))
@@ -112,12 +119,17 @@ class _Plan:
 
     def _source(self, is_input: bool) -> dict[str, int]:
         of_u = Layout(self.m * self.n, self.n, False, self.layout.ALIGN)
-        return {"m": self.m, "n": self.n, "SIZE": self.size, **(self.layout if is_input else of_u)._asdict()}
+        return {
+            "m": self.m,
+            "n": self.n,
+            "SIZE": self.size,
+            **(self.layout if is_input else of_u)._asdict(),
+        }
 
     def _gram(self, step: int) -> Launch:
-        tile = TUNE.get("gtile", min(self.size, 32))
+        tile = min(self.size, 32)
         side = ceil_div(self.n, tile)
-        depth = self.block_m or TUNE.get("gdepth", 32)
+        depth = self.block_m or 32
         return Launch(
             kernels.gram_kernel,
             self.batch * self.splits * side * (side + 1) // 2,
@@ -127,10 +139,10 @@ class _Plan:
             span=ceil_div(self.m, self.splits * depth) * depth,
             TILE=tile,
             DEPTH=depth,
-            ONE_TILE=side == 1 and not TUNE.get('twice'),
+            ONE_TILE=side == 1,
             PRECISION=self.card.precision(self.gram_dtype),
-            num_warps=TUNE.get("gwarps", 1),
-            num_stages=TUNE.get("gstages", 3),
+            num_warps=1,
+            num_stages=3,
         )
 
     def _cholesky(self, step: int) -> Launch:
@@ -139,7 +151,7 @@ class _Plan:
 
     def _jacobi(self, step: int) -> Launch:
         padded = power_of_two(self.size)
-        warps = TUNE.get("jwarps", max(1, padded * self.dtype.itemsize // 256))
+        warps = max(1, padded * self.dtype.itemsize // 256)
         return Launch(
             kernels.jacobi_kernel,
             self.batch,
@@ -149,17 +161,16 @@ class _Plan:
             N=padded,
             TILE=min(padded, 32),
             WARPS=warps,
-            SLOTS=TUNE.get("jslots", 2 if self.size > 32 else 1),
+            SLOTS=2 if self.size > 32 else 1,
             REFINES=self.gram_dtype == self.dtype,
             num_warps=warps,
             num_stages=1,
-            **({"maxnreg": TUNE["jregs"]} if "jregs" in TUNE else {}),
         )
 
     def _rewrite(self, step: int) -> Launch:
-        tile = TUNE.get("rtile", power_of_two(self.n, 16, 64))
-        rows = self.block_m or TUNE.get("rrows", 64)
-        span = rows * TUNE.get("rspan", 16 if self.n <= tile else 2)
+        tile = power_of_two(self.n, 16, 64)
+        rows = self.block_m or 64
+        span = rows * 16 if self.n <= tile else 2
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
@@ -171,20 +182,33 @@ class _Plan:
             DEPTH=min(tile, 32),
             ONE_TILE=self.n <= tile,
             PRECISION=self.card.precision(self.dtype),
-            num_warps=TUNE.get("rwarps", 4),
-            num_stages=TUNE.get("rstages", 3),
+            num_warps=4,
+            num_stages=3,
         )
 
 
 _plan = lru_cache(maxsize=256)(_Plan)
 
 
-def _decompose(a: Tensor, wanted: Wanted, block_m: int | None) -> tuple[Tensor, Tensor, Tensor]:
+def _decompose(
+    a: Tensor, wanted: Wanted, block_m: int | None, same_in_any_batch: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, m, n = a.shape
     a, layout = followable(a)
 
     def plan(count: int) -> _Plan:
-        return _plan(count, m, n, layout, a.dtype, a.device, card_of(a.device), wanted, block_m)
+        return _plan(
+            count,
+            m,
+            n,
+            layout,
+            a.dtype,
+            a.device,
+            card_of(a.device),
+            wanted,
+            same_in_any_batch,
+            block_m,
+        )
 
     whole = plan(batch)
     s, vh = a.new_empty(batch, n), a.new_empty(batch, n, n)
@@ -198,17 +222,23 @@ def _decompose(a: Tensor, wanted: Wanted, block_m: int | None) -> tuple[Tensor, 
     return u, s, vh
 
 
-def svd(a: Tensor, block_m: int | None = None, sweeps: int = 6) -> tuple[Tensor, Tensor, Tensor]:
-    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns."""
+def svd(
+    a: Tensor,
+    block_m: int | None = None,
+    sweeps: int = 6,
+    *,
+    wanted: Wanted = "everything",
+    same_in_any_batch: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns.
+
+    With "values" wanted, U is meaningless. With "basis", so is S, and V, which takes one pass, only
+    grades the columns of A V.
+    """
     if narrow.fits(a, block_m):
         return narrow.svd(a, sweeps)
-    return small.svd(a) if small.fits(a) else _decompose(a, "everything", block_m)
+    return small.svd(a) if small.fits(a) else _decompose(a, wanted, block_m, same_in_any_batch)
 
 
 def svdvals(a: Tensor) -> Tensor:
-    return svd(a)[1] if narrow.fits(a, None) or small.fits(a) else _decompose(a, "values", None)[1]
-
-
-def rough_basis(a: Tensor) -> Tensor:
-    """An orthogonal V that grades the columns of a @ V, from one pass."""
-    return (small.svd(a) if small.fits(a) else _decompose(a, "basis", None))[2].mT
+    return svd(a, wanted="values")[1]

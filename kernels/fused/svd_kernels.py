@@ -48,10 +48,8 @@ def gram_kernel(
     part = tl.program_id(0) // tiles
     work = workspace(works, part // splits, SIZE)
     if needs(work, SIZE, step):
-        if grams.dtype == works.dtype:
-            scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1)
-        else:
-            scale: tl.constexpr = 1
+        scales: tl.constexpr = grams.dtype == works.dtype
+        scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1) if scales else 1
         source = member(x, part // splits, m, n, batch_stride, stride, TRANSPOSED, ALIGN)
         out = (grams + part.to(tl.int64) * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
         first = part % splits * (span // DEPTH) * DEPTH
@@ -95,7 +93,9 @@ def jacobi_kernel(
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
     if needs(work, SIZE, step):
-        solve(work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, WARPS, SLOTS, REFINES)
+        solve(
+            work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, WARPS, SLOTS, REFINES
+        )
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -199,9 +199,15 @@ def whole_kernel(
                 if (passes > REPAIR) | ((step + 1 < passes) & needs(work, SIZE, step + 1)):
                     if not TRANSPOSED:
                         source = _choose(step < REPAIR, a, out, ALIGN)
-                        rewrite_rows(source, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                        rewrite_rows(
+                            source, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                        )
                     elif step < REPAIR:
-                        rewrite_rows(a, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                        rewrite_rows(
+                            a, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                        )
                     else:
-                        rewrite_rows(out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION)
+                        rewrite_rows(
+                            out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                        )
                 tl.debug_barrier()

@@ -90,7 +90,9 @@ def factorise(
     floor = FLOOR * epsilon(tl.zeros((), WORK))
     floor = tl.where(repairs, 0, floor * floor * largest)
     out = square(work, SIZE, FACTOR) + tl.where(repairs, (MAP - FACTOR) * SIZE * SIZE, 0)
-    growth = cholesky(gram, scratch, out, n, floor, LENGTH / tl.sqrt(largest), repairs, SIZE, N, WARPS)
+    growth = cholesky(
+        gram, scratch, out, n, floor, LENGTH / tl.sqrt(largest), repairs, SIZE, N, WARPS
+    )
     if repairs:
         # Rounding in the product grows by that much; in a plain Gram matrix, by its square.
         most = 4 if gram.dtype.element_ty == WORK else 16
@@ -134,7 +136,7 @@ def solve(
     eps = epsilon(unit)
     largest = tl.sqrt(tl.load(squares + tl.load(order).to(tl.int32)))
     smallest = tl.sqrt(tl.load(squares + tl.load(order + n - 1).to(tl.int32)))
-    # U's error is a few rounding errors times the condition, or its square from a plain Gram matrix.
+    # U is off by a few rounding errors times the condition, or its square with a plain Gram.
     refine = REFINES & (step == SOLVE) & (largest > 5 * smallest) & (unit > 0)
     repair = ((largest > 16 * smallest) & (unit > 0)) | (unit == 0)
     null = NULL * eps * largest
@@ -201,7 +203,9 @@ def rewrite_rows(
         for top in range(first, last, ROWS):
             for done in range(tl.cdiv(n, TILE)):
                 left = ((n - 1) // TILE - done) * TILE
-                tile = product_tile(source, to_u, top, left, scale, ROWS, TILE, DEPTH, WORK, PRECISION)
+                tile = product_tile(
+                    source, to_u, top, left, scale, ROWS, TILE, DEPTH, WORK, PRECISION
+                )
                 if dithers:
                     tile = _dithered(tile, u, amounts, top, left)
                 tl.debug_barrier()

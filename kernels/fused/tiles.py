@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 
-
 @triton.jit
 def view(
     pointer: tl.tensor,
@@ -84,12 +83,18 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 
     A float32 product is summed on its own first, so that rounding errors do not pile up along a
     tall matrix. Triton's own `tf32x3` takes twice the instructions, to keep infinities from NaN.
+    `fp16x3` is as exact and faster, for entries whose largest lie between 2⁴ and 2¹⁵.
     """
     b = b.to(total.dtype)
     if total.dtype == tl.float64:
         return tl.dot(a.to(tl.float64), b, total, input_precision="ieee", out_dtype=tl.float64)
     elif PRECISION == "ieee":
         return tl.fma(tl.dot(a.to(tl.float32), b, input_precision="ieee"), 1.0, total)
+    elif PRECISION == "fp16x3":
+        a_head, b_head = a.to(tl.float16), b.to(tl.float16)
+        part = tl.dot((a - a_head).to(tl.float16), b_head)
+        part = tl.dot(a_head, (b - b_head).to(tl.float16), part)
+        return total + tl.dot(a_head, b_head, part)
     else:
         b_head, b_rest = _split(b)
         if a.dtype == tl.float32:
@@ -127,7 +132,7 @@ def product_tile(
 
 @triton.jit
 def _widened(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == tl.float64 and tile.dtype.primitive_bitwidth == 16:
+    if tile.dtype.primitive_bitwidth == 16 and DTYPE.is_fp64():
         # Triton cannot compile a float64 product that it can trace back to a 16-bit load. A sum
         # over an axis of one hides the trail.
         return tl.sum(tile.to(tl.float32)[:, :, None], 2).to(DTYPE)
@@ -148,7 +153,7 @@ def gram_tile(
     ONE_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Tile `index` of the lower triangle of YᵀY, and its mirror image; Y = scale · x[first:last]."""
+    """Tile `index` of YᵀY's lower triangle, and its mirror image; Y = scale · x[first:last]."""
     DTYPE: tl.constexpr = out[0].dtype.element_ty
     top, left = 0, 0
     if not ONE_TILE:

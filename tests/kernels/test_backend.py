@@ -14,7 +14,9 @@ def decompose(device, pairs):
     width = backend.bucket(max(len(down) for _, down in pairs))
     ups, downs = zip(*pairs, strict=True)
     left, right = Ragged(ups, width=width), Ragged(downs, width=width, transposed=True)
-    s, to_u, to_v = backend.product_svd(left, right, torch.full((len(pairs), 1), 2.0, device=device))
+    s, to_u, to_v = backend.product_svd(
+        left, right, torch.full((len(pairs), 1), 2.0, device=device)
+    )
     sides = backend.multiply(left, to_u).tensors, backend.multiply(right, to_v).tensors
     return list(zip(s, *sides, strict=True))
 
@@ -89,7 +91,10 @@ def test_join_cross_and_multiply(path, randn, device, transposed):
     xs, ys = [randn(70, 3).half(), randn(9, 0).half()], [randn(70, 34), randn(9, 5)]
     joined = backend.join([ragged(xs), ragged(ys)], 40)
     maps = randn(2, 40, 6)
-    crosses, products = backend.cross(ragged(xs), joined), backend.multiply(joined, maps, [6, 2]).tall()
+    crosses, products = (
+        backend.cross(ragged(xs), joined),
+        backend.multiply(joined, maps, [6, 2]).tall(),
+    )
     for i, (x, y, kept) in enumerate(zip(xs, ys, (6, 2), strict=True)):
         both = torch.cat([x, y], 1).double()
         assert torch.equal(joined.tall()[i], both.float())

@@ -11,7 +11,13 @@ from lora_spectra.kernels.backend import select_backend
 
 def run(script):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, cwd=sys.prefix)
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env=environment,
+        capture_output=True,
+        text=True,
+        cwd=sys.prefix,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

@@ -8,7 +8,9 @@ from lora_spectra.kernels.linear import shaped_linear
 
 @pytest.mark.parametrize(("chunk", "alignment"), [(0, 1), (3, 8), (20, 5), (1, 2)])
 def test_padding_and_chunking_keep_the_function_and_its_gradient(randn, chunk, alignment):
-    x, weight, bias = (randn(*s, dtype=torch.float64).requires_grad_() for s in ((2, 1, 5), (7, 5), (7,)))
+    x, weight, bias = (
+        randn(*s, dtype=torch.float64).requires_grad_() for s in ((2, 1, 5), (7, 5), (7,))
+    )
     for b in (bias, None):
         got = shaped_linear(x, weight, b, chunk, alignment)
         torch.testing.assert_close(got, functional.linear(x, weight, b))
@@ -17,7 +19,9 @@ def test_padding_and_chunking_keep_the_function_and_its_gradient(randn, chunk, a
 
 def test_only_cuda_bfloat16_is_reshaped(randn, monkeypatch):
     shapes, linear = [], functional.linear
-    monkeypatch.setattr(functional, "linear", lambda x, w, b: shapes.append(w.shape) or linear(x, w, b))
+    monkeypatch.setattr(
+        functional, "linear", lambda x, w, b: shapes.append(w.shape) or linear(x, w, b)
+    )
     x, weight = randn(4, 5, dtype=torch.bfloat16), randn(7, 5, dtype=torch.bfloat16)
     torch.testing.assert_close(compatible_linear(x, weight, None, 4, 8), linear(x, weight))
     assert shapes == ([(4, 8), (3, 8)] if x.is_cuda else [(7, 5)])

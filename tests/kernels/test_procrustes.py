@@ -80,7 +80,9 @@ def test_kabsch_matches_scipy(path, randn, weighted):
     sources, targets = (torch.stack(side) for side in zip(*cases.values(), strict=True))
     weights = randn(12).abs() if weighted else None
     w = weights.cpu().double().numpy() if weighted else np.ones(12)
-    results = (x.cpu().double().numpy() for x in (sources, targets, *kabsch(sources, targets, weights)))
+    results = (
+        x.cpu().double().numpy() for x in (sources, targets, *kabsch(sources, targets, weights))
+    )
     for name, x, y, r, t in zip(cases, *results, strict=True):
         x_mean, y_mean = np.average(x, 0, w), np.average(y, 0, w)
         best = Rotation.align_vectors(y - y_mean, x - x_mean, w)[0].as_matrix()

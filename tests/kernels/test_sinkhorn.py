@@ -13,7 +13,9 @@ def by_the_contract(x, repeat=10, eps=1e-6):
     return p
 
 
-@pytest.mark.parametrize("shape", [(4, 4), (70, 4, 4), (2, 3, 5, 3), (2, 128, 128), (1, 1), (130, 2)])
+@pytest.mark.parametrize(
+    "shape", [(4, 4), (70, 4, 4), (2, 3, 5, 3), (2, 128, 128), (1, 1), (130, 2)]
+)
 @pytest.mark.parametrize(("size", "repeat"), [(1, 10), (100, 10), (3, 1)])
 def test_mhc(path, randn, shape, size, repeat):
     x = randn(*shape).clamp(-1, 1) * size
@@ -32,7 +34,9 @@ def test_mhc_gradient(path, randn):
     exact, weights = randn(2, 3, 3, dtype=torch.float64).requires_grad_(), randn(2, 3, 3)
     assert torch.autograd.gradcheck(mhc_sinkhorn, exact)
     x = exact.detach().float().requires_grad_()
-    got, expected = torch.autograd.grad(((mhc_sinkhorn(x) + mhc_sinkhorn(exact)) * weights).sum(), (x, exact))
+    got, expected = torch.autograd.grad(
+        ((mhc_sinkhorn(x) + mhc_sinkhorn(exact)) * weights).sum(), (x, exact)
+    )
     torch.testing.assert_close(got, expected.float())
 
 

@@ -20,7 +20,9 @@ TROUBLE = ("zero", "ones", "condition 1e+06", "rotated, near underflow", "unifor
 def check(a, factors, names=None, limits=LIMITS):
     k = min(a.shape[-2:])
     shapes = [(*a.shape[:-1], k), (*a.shape[:-2], k), (*a.shape[:-2], k, a.shape[-1])]
-    assert [(x.shape, x.dtype, x.device) for x in factors] == [(s, a.dtype, a.device) for s in shapes]
+    assert [(x.shape, x.dtype, x.device) for x in factors] == [
+        (s, a.dtype, a.device) for s in shapes
+    ]
     assert (factors[1].diff() <= 0).all()
     assert (factors[1] >= 0).all()
     for what, errors in svd_errors(a, *factors).items():
@@ -68,7 +70,9 @@ def test_large_matrices(variant, device, shape):
 
 
 def test_more_than_two_blocks_of_columns(path, randn):
-    a = randn(1, 70, 66) * 0.05 + torch.eye(70, 66).to(randn(1)) * 0.7 ** torch.arange(66).to(randn(1))
+    a = randn(1, 70, 66) * 0.05 + torch.eye(70, 66).to(randn(1)) * 0.7 ** torch.arange(66).to(
+        randn(1)
+    )
     a = a * 0.7 ** torch.arange(66).to(a)  # graded, so that the interpreter is done in few sweeps
     check(a, batched_svd(a))
 
@@ -168,7 +172,9 @@ def test_gradcheck(randn, shape):
         u, s, vh = batched_svd(a)
         return u**2, s, vh**2, u @ vh, batched_svdvals(a), gram_eigh_svd(a)[2] ** 2
 
-    assert torch.autograd.gradcheck(up_to_signs, randn(*shape, dtype=torch.float64).requires_grad_())
+    assert torch.autograd.gradcheck(
+        up_to_signs, randn(*shape, dtype=torch.float64).requires_grad_()
+    )
 
 
 def test_gradients_at_repeated_and_zero_values(path, device):
@@ -187,7 +193,9 @@ def test_two_and_three_columns(path, randn):
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", [(2**28 + 9, 3, 3), (2**23 + 9, 16, 16), (2**16 + 9, 1024, 32), (2**15 + 9, 1024, 64)])
+@pytest.mark.parametrize(
+    "shape", [(2**28 + 9, 3, 3), (2**23 + 9, 16, 16), (2**16 + 9, 1024, 32), (2**15 + 9, 1024, 64)]
+)
 def test_a_batch_of_more_than_2_to_the_31_elements(shape):
     if torch.cuda.mem_get_info()[0] < 45e9:
         pytest.skip("needs 45 GB of GPU memory")

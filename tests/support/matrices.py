@@ -1,4 +1,4 @@
-"""Test matrices for an SVD: the families of LAPACK's own tests, and others that break fast methods."""
+"""Matrices for an SVD: the families of LAPACK's tests, and others that break fast methods."""
 
 import torch
 

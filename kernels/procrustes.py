@@ -40,12 +40,12 @@ def _between(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return matmul(matmul(a, b), c)
 
 
-def _cosine(mapping: Tensor, products: Tensor) -> float:
-    """Between X @ mapping and Y, centred and taken as vectors; the mean over the batch."""
-    xx, yy, xy = products.detach()
-    mapping = mapping.detach()
-    own = (matmul(xx, mapping) * mapping).sum((1, 2)) * yy.diagonal(0, 1, 2).sum(1)
-    return ((mapping * xy).sum((1, 2)) * own.clamp_min(1e-37).rsqrt()).mean().item()
+def _moved(
+    x: Tensor, y: Tensor, found: reference.Moments, mapping: Tensor
+) -> tuple[Tensor, Tensor]:
+    if _fusable(x, y):
+        return fused("moments").moved(x, found, mapping)
+    return reference.moved(x, found, mapping, matmul)
 
 
 def batched_procrustes(
@@ -63,7 +63,7 @@ def batched_procrustes(
     check_count("schulz_iters", schulz_iters, 1)
     x, y = working(source), working(target)
     batch, _, n = x.shape
-    means, (x_unit, y_unit), products = _moments(x, y)
+    _, (x_unit, y_unit), products = found = _moments(x, y)
     own, cross = products[:2].flatten(0, 1), products[2]
     if whiten:
         ridge = 8 * torch.finfo(x.dtype).eps  # keeps a singular covariance positive
@@ -76,9 +76,10 @@ def batched_procrustes(
         info["rotation"] = restored(mapping, source)
     else:
         # The leading eigenvectors of (X − Y)ᵀ(X − Y).
-        own = _between(white, own, white) if whiten else own
-        ratio = 1 if whiten else x_unit / y_unit
-        spread = own[:batch] + own[batch:] if whiten else own[:batch] * ratio + own[batch:] / ratio
+        if whiten:
+            spread = torch.add(*_between(white, own, white).unflatten(0, (2, batch)))
+        else:
+            spread = own[:batch] * (x_unit / y_unit) + own[batch:] * (y_unit / x_unit)
         basis = right_vectors(spread - cross - cross.mT)[:, :, :rank]
         small = polar(_between(basis.mT, cross, basis))
         eye = torch.eye(n, dtype=x.dtype, device=x.device)
@@ -87,15 +88,9 @@ def batched_procrustes(
         info["projection"] = restored(basis, source)
 
     if whiten:
-        mapping = _between(white[:batch], mapping, root[batch:])
-    full = mapping * (y_unit / x_unit) if whiten else mapping
-    fusable = _fusable(x, y)
-    aligned = (
-        fused("moments").moved(x, means, full)
-        if fusable
-        else reference.moved(x, means, full, matmul)
-    )
-    return restored(aligned, source), {**info, "cos_after": _cosine(mapping, products)}
+        mapping = _between(white[:batch], mapping, root[batch:]) * (y_unit / x_unit)
+    aligned, cosines = _moved(x, y, found, mapping)
+    return restored(aligned, source), {**info, "cos_after": cosines.mean().item()}
 
 
 def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,8 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        self.kernel, self.grid, self.arguments = kernel, (programs, 1, 1), arguments
+        self.kernel, self.grid = kernel, (programs, 1, 1)
+        self.arguments = {**arguments, "enable_fp_fusion": True}
         self._rest = [arguments[name] for name in kernel.arg_names if name in arguments]
         self._runner: Any = None
 

@@ -18,6 +18,11 @@ PEAK = tl.constexpr(2.0**12)
 
 
 @triton.jit
+def _square(base: tl.tensor, index: tl.tensor, n: tl.tensor, ALIGN: tl.constexpr) -> tl.tuple:
+    return member(base, index, n, n, n * n, n, False, ALIGN)
+
+
+@triton.jit
 def _centred(
     x: tl.tuple, mean: tl.tensor, top: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
@@ -78,17 +83,19 @@ def moments_kernel(
     store_tile(member(means, index + batch, 1, n, n, n, False, ALIGN), 0, 0, y_mean)
     tl.store(units + index, 1 / x_scale)
     tl.store(units + index + batch, 1 / y_scale)
-    store_tile(member(products, index, n, n, n * n, n, False, ALIGN), 0, 0, xx)
-    store_tile(member(products, index + batch, n, n, n * n, n, False, ALIGN), 0, 0, yy)
-    store_tile(member(products, index + 2 * batch, n, n, n * n, n, False, ALIGN), 0, 0, xy)
+    store_tile(_square(products, index, n, ALIGN), 0, 0, xx)
+    store_tile(_square(products, index + batch, n, ALIGN), 0, 0, yy)
+    store_tile(_square(products, index + 2 * batch, n, ALIGN), 0, 0, xy)
 
 
 @triton.jit(do_not_specialize=["m", "n"])
 def move_kernel(
     xs: tl.tensor,
     means: tl.tensor,
+    products: tl.tensor,
     maps: tl.tensor,
     outs: tl.tensor,
+    cosines: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     ALIGN: tl.constexpr,
@@ -101,7 +108,14 @@ def move_kernel(
     out = member(outs, index, m, n, m * n, n, False, ALIGN)
     before = load_tile(member(means, index, 1, n, n, n, False, ALIGN), 0, 0, 1, N)
     after = load_tile(member(means, index + batch, 1, n, n, n, False, ALIGN), 0, 0, 1, N)
-    mapping = load_tile(member(maps, index, n, n, n * n, n, False, ALIGN), 0, 0, N, N)
+    mapping = load_tile(_square(maps, index, n, ALIGN), 0, 0, N, N)
+    unit = mapping * unit_scale(tl.max(tl.abs(mapping)))
+    xx = load_tile(_square(products, index, n, ALIGN), 0, 0, N, N)
+    squares = tl.sum(dot(xx, unit, tl.zeros_like(xx), PRECISION) * unit)
+    yy, i = _square(products, index + batch, n, ALIGN), tl.arange(0, N)
+    squares *= tl.sum(tl.load(yy[0] + i * (n + 1), i < n, other=0.0))
+    xy = load_tile(_square(products, index + 2 * batch, n, ALIGN), 0, 0, N, N)
+    tl.store(cosines + index, tl.sum(unit * xy) * tl.rsqrt(tl.maximum(squares, 1e-37)))
     for top in range(0, m, ROWS):
         rows = load_tile(x, top, 0, ROWS, N) - before
         store_tile(out, top, 0, dot(rows, mapping, tl.broadcast_to(after, (ROWS, N)), PRECISION))
@@ -122,7 +136,7 @@ def _launches(shape: torch.Size, device: torch.device, card: Card) -> tuple[Laun
         tiling = {"N": 4, "num_warps": 1, "num_stages": 1}
     return (
         Launch(moments_kernel, batch, **shared, **tiling, PRECISION=scaled, ROWS=32),
-        Launch(move_kernel, batch, **shared, N=size, ROWS=64, PRECISION=plain, num_warps=4),
+        Launch(move_kernel, batch, **shared, N=size, ROWS=64, PRECISION=plain),
     )
 
 
@@ -135,9 +149,8 @@ def moments(x: Tensor, y: Tensor) -> Moments:
     return found
 
 
-def moved(x: Tensor, means: Tensor, mapping: Tensor) -> Tensor:
-    out = x.new_empty(x.shape)
-    _launches(x.shape, x.device, card_of(x.device))[1](
-        x.contiguous(), means, mapping.contiguous(), out
-    )
-    return out
+def moved(x: Tensor, found: Moments, mapping: Tensor) -> tuple[Tensor, Tensor]:
+    out, cosines = x.new_empty(x.shape), x.new_empty(len(x))
+    launch = _launches(x.shape, x.device, card_of(x.device))[1]
+    launch(x.contiguous(), found.means, found.products, mapping.contiguous(), out, cosines)
+    return out, cosines

@@ -19,6 +19,7 @@ from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
+_MOST_ROWS = 128  # of a tile that fits shared memory
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 
@@ -170,7 +171,7 @@ class _Plan:
     def _rewrite(self, step: int) -> Launch:
         tile = power_of_two(self.n, 16, 64)
         rows = self.block_m or 64
-        span = rows * 16 if self.n <= tile else 2
+        span = rows * (16 if self.n <= tile else 2)
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
@@ -195,6 +196,7 @@ def _decompose(
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, m, n = a.shape
     a, layout = followable(a)
+    block_m = block_m and min(block_m, _MOST_ROWS)
 
     def plan(count: int) -> _Plan:
         return _plan(

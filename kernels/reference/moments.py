@@ -30,6 +30,10 @@ def moments(x: Tensor, y: Tensor, weights: Tensor | None, matmul: Product) -> Mo
     return Moments(means, units, torch.stack(products))
 
 
-def moved(x: Tensor, means: Tensor, mapping: Tensor, matmul: Product) -> Tensor:
-    """(x − means[0]) @ mapping + means[1]."""
-    return matmul(x - means[0], mapping) + means[1]
+def moved(x: Tensor, found: Moments, mapping: Tensor, matmul: Product) -> tuple[Tensor, Tensor]:
+    """X about its mean, times `mapping`, about Y's mean; and the cosine of that and Y, centred."""
+    aligned = matmul(x - found.means[0], mapping) + found.means[1]
+    (xx, yy, xy), mapping = found.products.detach(), mapping.detach()
+    mapping = mapping / mapping.abs().amax((1, 2), keepdim=True).clamp_min(1e-37)
+    squares = (matmul(xx, mapping) * mapping).sum((1, 2)) * yy.diagonal(0, 1, 2).sum(1)
+    return aligned, (mapping * xy).sum((1, 2)) * squares.clamp_min(1e-37).rsqrt()

@@ -61,7 +61,10 @@ def _typical(energies: Floats) -> float:
 
 
 def _is_suspect(energies: Floats) -> bool:
-    return bool(energies.max() > _SUSPECT**2 * _typical(energies))
+    """Whether the strongest is far above `_typical`. Counting is faster than finding that."""
+    live = energies > 0
+    far_below = np.count_nonzero(live & (_SUSPECT**2 * energies < energies.max()))
+    return bool(far_below > np.count_nonzero(live) // 2)
 
 
 def _named(side: str, energies: Floats) -> list[Channel]:

@@ -13,6 +13,10 @@ from ..ragged import Ragged
 from .matmul import precise, with_float64
 
 _EPSILON = torch.finfo(torch.float64).eps
+# The columns in a band of a Gram matrix: a multiple of the tiles that CPU libraries multiply.
+_BAND = 24
+# A CPU multiplies by fewer columns than this several times faster when they are rows.
+_NARROW = 16
 
 
 def bucket(width: int) -> int:
@@ -35,7 +39,9 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
     for a, right, slot in zip(x.tall(), maps, out.tall(), strict=True):
-        slot.copy_(_product(a, right[: a.shape[1], : slot.shape[1]]))
+        b = right[: a.shape[1], : slot.shape[1]]
+        by_rows = out.transposed or b.shape[1] < _NARROW
+        slot.copy_(_product(b.T.clone(), a.T).T if by_rows else _product(a, b))
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
@@ -52,7 +58,9 @@ def _each(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
     """`function` of each matrix in float64; NaN for a matrix that is not finite."""
     matrices = batch.cpu()
     poison = (0 * matrices).sum((1, 2), keepdim=True)
-    results = [function(a.to(torch.float64, copy=True)).float() for a in matrices.nan_to_num(0, 0, 0)]
+    results = [
+        function(a.to(torch.float64, copy=True)).float() for a in matrices.nan_to_num(0, 0, 0)
+    ]
     return torch.stack(results).add_(poison)
 
 
@@ -92,12 +100,22 @@ def _cholesky(gram: Tensor) -> Tensor:
     return factor
 
 
+def _lower_gram(a: Tensor, out: Tensor) -> None:
+    """The lower triangle of AᵀA, all that a Cholesky factor needs, and little of the rest."""
+    a = precise(a.float())  # a CPU widens half precision faster in two steps
+    width = a.shape[1]
+    step = _BAND if a.is_cpu else max(1, width)
+    for start in range(0, width, step):
+        stop = min(start + step, width)
+        out[start:width, start:stop] = a[:, start:].T @ a[:, start:stop]
+
+
 def root(x: Ragged) -> Tensor:
     """F with F Fᵀ = XᵀX, as accurate as a QR decomposition."""
     device = with_float64(torch.empty(0, device=x.device)).device
     grams = torch.zeros(len(x), x.width, x.width, dtype=torch.float64, device=device)
-    for slot, a in zip(grams, map(precise, x.tall()), strict=True):
-        slot[: a.shape[1], : a.shape[1]] = a.T @ a
+    for slot, a in zip(grams, x.tall(), strict=True):
+        _lower_gram(a, slot)
     # A matrix that is not finite has no factor: zero stands in for it.
     grams = grams.cpu()
     poison = (0 * grams.diagonal(dim1=1, dim2=2)).sum(1).float()[:, None, None]

@@ -1,0 +1,119 @@
+"""Resizing and analysing LoRAs on the CPU, against plain QR on the same threads.
+
+    [OMP_NUM_THREADS=1] python benchmarks/cpu.py [--repeats N]
+
+Times are for a sample of each model's layers.
+Every result is checked against float64 algebra first.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from lora_peers import plain_qr
+from shaped_loras import Pair, excess, pairs, random_lora
+from torch import Tensor
+
+from lora_spectra import inspect, resize
+from lora_spectra.lora.value import Lora
+
+# (model, rank, the rank to cut to, every n-th layer)
+FILES = [
+    ("SDXL", 32, 8, 3),
+    ("SDXL", 128, 32, 11),
+    ("Flux", 32, 8, 7),
+    ("Flux", 128, 32, 19),
+    ("SDXL", None, 16, 1),  # whole: a sample would leave one layer of each rank
+]
+TARGET = 1.5
+
+
+def qr_values(layers: list[Pair], mode: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """Singular values by QR: the whole plain method, or with mode "r" no vectors at all."""
+    spectra = []
+    for up, down in layers:
+        left, right = (torch.linalg.qr(x.to(dtype), mode).R for x in (up, down.T))
+        core = left @ right.T
+        spectra.append(torch.linalg.svdvals(core) if mode == "r" else torch.linalg.svd(core).S)
+    return spectra
+
+
+def inspected(lora: Lora, channels: bool) -> list[list[float]]:
+    layers = inspect(lora, channels=channels, device="cpu")["layers"]
+    return [x["singular_values"] for x in sorted(layers, key=lambda x: x["name"])]
+
+
+def best_ms(jobs: list[Callable], check: Callable, repeats: int) -> list[float]:
+    """The jobs take turns, so that a busy spell of the machine slows them alike."""
+    for job in jobs:
+        check(job())
+    times = [[] for _ in jobs]
+    for _ in range(repeats):
+        for job, own in zip(jobs, times, strict=True):
+            time.sleep(0.2)  # until the last job's idle threads have stopped spinning
+            start = time.perf_counter()
+            job()
+            own.append(1e3 * (time.perf_counter() - start))
+    return list(map(min, times))
+
+
+def resizing(lora: Lora, cut: int, repeats: int) -> list[float]:
+    inputs = [pairs(lora)]
+
+    def check(result: list[Pair]) -> None:
+        assert abs(excess(inputs, result, cut) - 1) < 1e-4
+
+    def ours() -> list[Pair]:
+        return pairs(resize(lora, rank=cut, device="cpu")[0])
+
+    return best_ms([ours, partial(plain_qr, inputs, cut)], check, repeats)
+
+
+def analysing(lora: Lora, repeats: int) -> list[float]:
+    exact = qr_values(pairs(lora), "r", torch.float64)
+
+    def check(spectra: list) -> None:
+        for got, want in zip(spectra, exact, strict=True):
+            assert (torch.as_tensor(got) - want).abs().max() < 1e-5 * want[0]
+
+    ours = [partial(inspected, lora, channels) for channels in (True, False)]
+    peers = [partial(qr_values, pairs(lora), mode) for mode in ("reduced", "r")]
+    return best_ms(ours + peers, check, repeats)
+
+
+def ratio(peer: float, own: float) -> str:
+    return f"{peer / own:.2f}×" + " (MISSED)" * (peer / own < TARGET)
+
+
+def print_table(head: list[str], rows: list[list]) -> None:
+    print()
+    for row in (head, ["---"] * len(head), *rows):
+        print("| " + " | ".join(f"{x:.0f}" if isinstance(x, float) else x for x in row) + " |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    repeats = parser.parse_args().repeats
+    torch.manual_seed(0)
+    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    resized, analysed = [], []
+    for model, rank, cut, every in FILES:
+        lora = random_lora(model, rank, "cpu", every)
+        name = f"{model}, {len(lora.layers)} layers of rank {rank or '4…128'}"
+        own, plain = resizing(lora, cut, repeats)
+        resized.append([f"{name} → {cut}", own, plain, ratio(plain, own)])
+        whole, spectra, plain, values = analysing(lora, repeats)
+        ratios = ratio(plain, whole), ratio(plain, spectra), ratio(values, spectra)
+        analysed.append([name, whole, spectra, plain, values, *ratios])
+    print_table(["resize, ms", "ours", "plain QR", "ratio"], resized)
+    times = ["inspect", "without channels", "plain QR", "values-only QR"]
+    ratios = ["plain / inspect", "plain / without", "values-only / without"]
+    print_table(["analyse, ms", *times, *ratios], analysed)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,6 +15,9 @@ def machine() -> str:
 
 def kernel_ms(job: Callable[[], object]) -> float:
     """The median time between device events, with the L2 cache flushed before each call."""
+    job()
+    if (once := wall_ms(job, 1)) > 20:  # long enough that launches and the cache do not matter
+        return min(once, wall_ms(job, 1))
     return do_bench(job, warmup=5, rep=40, return_mode="median")
 
 

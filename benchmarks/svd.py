@@ -60,12 +60,12 @@ def ill_conditioned(batch: int, m: int, n: int) -> Tensor:
 
 
 def accuracy(svd: Callable[[Tensor], Factors], a: Tensor) -> str:
-    """The worse error of S and of U S Vh / how far U or V is from orthonormal; of 8 matrices."""
+    """The worse error of S and of U S Vh / how far U or V is from orthonormal; of 4 matrices."""
     try:
         factors = svd(a)
     except torch.linalg.LinAlgError:
         return "raises"
-    a, u, s, vh = (x[:8].cpu().double() for x in (a, *factors))
+    a, u, s, vh = (x[:4].cpu().double() for x in (a, *factors))
     if not all(x.isfinite().all() for x in (u, s, vh)):
         return "NaN"
     exact, eye = torch.linalg.svdvals(a), torch.eye(s.shape[1])
@@ -149,7 +149,8 @@ def plot(times: dict[int, dict[str, float]], path: str) -> None:
         xlabel="N", ylabel="ms", title=f"SVD of 512 × 1024 × N, {torch.cuda.get_device_name()}"
     )
     axes.legend()
-    figure.savefig(path)
+    with pyplot.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:

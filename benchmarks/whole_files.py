@@ -1,6 +1,6 @@
 """Resizing and merging whole LoRAs on a GPU, from factors and from file to file.
 
-    python benchmarks/whole_files.py [--without-peft]
+    python benchmarks/whole_files.py factors|files
 
 Each time is followed by the result's error over the least possible, from float64 dense algebra.
 """
@@ -128,25 +128,32 @@ def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
     return [name, sizes, f"{own:.0f} ({error:.4f})", f"{bare:.0f}", verdict(bare / own, 1)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--without-peft", action="store_true", help="skip the slowest peer")
-    with_peft = not parser.parse_args().without_peft
-    torch.manual_seed(0)
-    print(machine())
-    columns = ("ours", "layers unread", "all fp32", "plain QR", "ratio", "grouped", "ratio", "today's tools")
-    print_head("factors on the GPU, ms", *columns)
-    file_rows = []
+def factors_table() -> None:
+    columns = ("ours", "layers unread", "all fp32", "plain QR", "ratio", "grouped", "ratio")
+    print_head("factors on the GPU, ms", *columns, "today's tools")
     for model, rank, cut, target in FILES:
         loras, name = [random_lora(model, rank, "cuda") for _ in range(3)], title(model, rank, cut)
         from_factors(f"resize {name}", loras[:1], cut, target, False)
         # PEFT's time does not depend on the rank.
-        from_factors(f"merge three {name}", loras, cut, target, with_peft and rank == 32)
-        with tempfile.TemporaryDirectory() as folder:
-            file_rows.append(file_to_file(name, loras[0], cut, Path(folder)))
+        from_factors(f"merge three {name}", loras, cut, target, rank == 32)
+
+
+def files_table() -> None:
     print_head("resize, file to file", "MB", "ours, ms", "safetensors alone", "ratio")
-    for row in file_rows:
-        print_row(row)
+    for model, rank, cut, _ in FILES:
+        with tempfile.TemporaryDirectory() as folder:
+            lora = random_lora(model, rank, "cuda")
+            print_row(file_to_file(title(model, rank, cut), lora, cut, Path(folder)))
+
+
+def main() -> None:
+    tables = {"factors": factors_table, "files": files_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    table = tables[parser.parse_args().table]
+    torch.manual_seed(0)
+    print(machine())
+    table()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
-_MOST_ROWS = 128  # of a tile that fits shared memory
+_MOST_TILE_BYTES = 256  # of one column of a row tile, which must fit any card's shared memory
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 
@@ -44,6 +44,11 @@ class _Plan:
     @cached_property
     def size(self) -> int:
         return ceil_div(self.n, 16) * 16
+
+    @cached_property
+    def rows(self) -> int:
+        most = _MOST_TILE_BYTES // self.dtype.itemsize
+        return min(self.block_m or most, most)
 
     @cached_property
     def gram_dtype(self) -> torch.dtype:
@@ -85,7 +90,7 @@ class _Plan:
             **self.layout._asdict(),
             SIZE=self.size,
             WARPS=warps,
-            ROWS=self.block_m or power_of_two(self.m, 16, 64),
+            ROWS=self.rows,
             GRAM=tl.float64 if self.gram_dtype == torch.float64 else tl.float32,
             GRAM_PRECISION=self.card.precision(self.gram_dtype),
             PRECISION=self.card.precision(self.dtype),
@@ -130,7 +135,7 @@ class _Plan:
     def _gram(self, step: int) -> Launch:
         tile = min(self.size, 32)
         side = ceil_div(self.n, tile)
-        depth = self.block_m or 32
+        depth = min(self.rows, 32)
         return Launch(
             kernels.gram_kernel,
             self.batch * self.splits * side * (side + 1) // 2,
@@ -170,15 +175,14 @@ class _Plan:
 
     def _rewrite(self, step: int) -> Launch:
         tile = power_of_two(self.n, 16, 64)
-        rows = self.block_m or 64
-        span = rows * (16 if self.n <= tile else 2)
+        span = self.rows * (16 if self.n <= tile else 2)
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
             **self._source(step < REPAIR.value),
             step=step,
             span=span,
-            ROWS=rows,
+            ROWS=self.rows,
             TILE=tile,
             DEPTH=min(tile, 32),
             ONE_TILE=self.n <= tile,
@@ -196,7 +200,6 @@ def _decompose(
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, m, n = a.shape
     a, layout = followable(a)
-    block_m = block_m and min(block_m, _MOST_ROWS)
 
     def plan(count: int) -> _Plan:
         return _plan(

@@ -102,3 +102,25 @@ def test_join_cross_and_multiply(path, randn, device, transposed):
         padded[: x.shape[1], : both.shape[1]] = x.double().T @ both
         assert_close(crosses[i], padded, atol=3e-5, rtol=1e-5)
         assert_close(products[i], (both @ maps[i, : both.shape[1], :kept].double()).float())
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU: each case compiles to different code")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("widths", [(3, 37), (8, 64), (32, 32), (96, 16), (128, 128)])
+def test_products_in_each_tiling(randn, device, widths, dtype, transposed):
+    backend, heights = select_backend(device), (72, 600) if widths[0] % 8 == 0 else (70, 9)
+    for other in {dtype, torch.float32}:
+        xs, ys = (
+            [randn(m, n, dtype=d) for m in heights]
+            for n, d in zip(widths, (dtype, other), strict=True)
+        )
+        x, y = (
+            Ragged([t.T if transposed else t for t in side], transposed=transposed)
+            for side in (xs, ys)
+        )
+        maps = randn(2, *widths)
+        results = backend.cross(x, y), backend.multiply(x, maps).tall()
+        for a, b, right, cross, product in zip(xs, ys, maps, *results, strict=True):
+            assert_close(cross.double(), a.double().T @ b.double(), atol=1e-4, rtol=0)
+            assert_close(product.double(), a.double() @ right.double(), atol=1e-4, rtol=0)

@@ -102,7 +102,19 @@ def from_factors(name: str, loras: list[Lora], cut: int, target: int, with_peft:
     else:
         today = peft_estimate(inputs, cut) if with_peft else ""
     ratios = verdict(plain / own, target), verdict(group / own, 2)
-    print_row([name, own_cell, f"{call:.1f}", single_cell, plain_cell, ratios[0], group_cell, ratios[1], today])
+    print_row(
+        [
+            name,
+            own_cell,
+            f"{call:.1f}",
+            single_cell,
+            plain_cell,
+            ratios[0],
+            group_cell,
+            ratios[1],
+            today,
+        ]
+    )
 
 
 def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .compiler import sound_compiler
+
 # Pipelined loads assume that a pointer is a multiple of this many bytes, or assume nothing.
 _POINTER_ALIGNMENT = 16
 _NOTICED_SECONDS = 0.2
@@ -35,7 +37,7 @@ class Launch:
                 self._runner(*addresses, *self._rest)
                 return
             started = time.time()
-            compiled = self.kernel[self.grid](*tensors, **self.arguments)
+            compiled = self.dispatch(tensors)
             if compiled is None:  # the interpreter compiles nothing
                 return
             if aligned:
@@ -43,6 +45,11 @@ class Launch:
         files = compiled.metadata_group.values()  # older than this call if they were cached
         if time.time() - started > _NOTICED_SECONDS and max(map(os.path.getmtime, files)) > started:
             _announce_compiling()
+
+    def dispatch(self, tensors: tuple[Tensor, ...], *, only_compile: bool = False) -> Any:
+        """The launch as Triton makes it, compiling if need be. Returns the compiled kernel."""
+        with sound_compiler():
+            return self.kernel.run(*tensors, grid=self.grid, warmup=only_compile, **self.arguments)
 
 
 @cache

@@ -13,15 +13,28 @@ from lora_spectra import kernels
 CARDS = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
+def compile_for(capability, *job, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+    command = [sys.executable, ROOT / "tests/support/ahead_of_time.py", str(capability), *job]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
 @pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles_and_fits(capability):
     if not kernels.HAS_TRITON:
         missing("Triton")
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests/support/ahead_of_time.py", str(capability)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    compiled = compile_for(capability)
     source = "".join(path.read_text("utf-8") for path in (ROOT / "kernels/fused").glob("*.py"))
-    assert {name for name, _, _ in compiled} == set(re.findall(r"def (\w+_kernel)\(", source))
-    assert [row for row in compiled if row[1] > 1024 * CARDS[capability] or not row[2]] == []
+    assert {x["name"] for x in compiled} == set(re.findall(r"def (\w+_kernel)\(", source))
+    assert [x for x in compiled if x["shared"] > 1024 * CARDS[capability] or x["leaks"]] == []
+
+
+@pytest.mark.parametrize(
+    ("job", "leaks"), [("launch_a_lopsided_cross", False), ("launch_it_unguarded", True)]
+)
+def test_the_fault_of_triton_3_6_is_kept_out(tmp_path, job, leaks):
+    folder = os.environ.get("TRITON_3_6_DIR") or missing("Triton 3.6 (TRITON_3_6_DIR)")
+    [kernel] = compile_for(90, job, PYTHONPATH=folder, TRITON_CACHE_DIR=str(tmp_path))
+    assert kernel["leaks"] == leaks

@@ -1,10 +1,13 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from needs import ROOT
 
+from lora_spectra import kernels
 from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
 
@@ -54,3 +57,10 @@ def test_a_triton_that_cannot_compile_means_torch_and_one_log_line(monkeypatch, 
 def test_auto_takes_triton_on_a_gpu_alone_and_up_to_its_widest_kernel(device):
     assert select_backend(device).name == ("triton" if device.type == "cuda" else "torch")
     assert select_backend(device, width=513).name == "torch"
+
+
+def test_the_examples_in_the_manual_run():
+    text = (ROOT / "docs" / "kernels.md").read_text("utf-8")
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    assert all(f"kernels.{name}" in code for name in kernels.__all__)
+    run(code)

@@ -1,10 +1,11 @@
-"""Compile every kernel for a GPU that is not here: python ahead_of_time.py CAPABILITY
+"""Compile every kernel for a GPU that is not here: python ahead_of_time.py CAPABILITY [JOB]
 
 The kernels' own host code picks the variants; each launch is compiled instead of run, and printed
 as a line of JSON. Triton's interpreter must be off.
 """
 
 import json
+import re
 import sys
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from lora_spectra import kernels
 from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
-from lora_spectra.kernels.fused import card, launch
+from lora_spectra.kernels.fused import card, compiler, launch
 from lora_spectra.kernels.ragged import Ragged
 
 
@@ -40,7 +41,7 @@ def compiling_for(capability, fast_float64):
     compiled = {}
 
     def compile_only(self, *tensors):
-        kernel = self.kernel.warmup(*tensors, grid=self.grid, **self.arguments)
+        kernel = self.dispatch(tensors, only_compile=True)
         compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(_Driver(capability))
@@ -74,9 +75,22 @@ def launch_everything():
     backend.join([left, left], 128)
 
 
+def launch_a_lopsided_cross():
+    """The tiling that Triton 3.6 miscompiles when it is left to itself."""
+    x, y = (Ragged([torch.empty(n, 70)], transposed=True) for n in (3, 37))
+    select_backend(x.device).cross(x, y)
+
+
+def launch_it_unguarded():
+    with patch.object(compiler, "_AFFECTED", False):
+        launch_a_lopsided_cross()
+
+
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     with compiling_for(capability, fast_float64=capability == 90) as compiled:
-        launch_everything()
+        globals()[sys.argv[2] if len(sys.argv) > 2 else "launch_everything"]()
     for kernel in compiled.values():
-        print(json.dumps([kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"])]))
+        # A thread's index times 2³¹, in 64 bits: the overflow that Triton 3.6 lets through.
+        leaks = bool(re.search(r"mul\.wide\.u32.*, 2147483648;", kernel.asm["ptx"]))
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "leaks": leaks}))

@@ -1,0 +1,38 @@
+"""A way round a fault in the code generator of Triton 3.6, which later versions have mended.
+
+LLVM may pair two unrelated 32-bit operations into one on a vector, of which only one lane is used.
+The other may then overflow in spite of the operation's no-overflow flags. That is harmless until
+Triton 3.6 packs both lanes into a 64-bit register, trusts the flags, and lets the overflow run into
+the lane that holds, say, a tile's address. Without the flags the code is right.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import triton
+
+_AFFECTED = triton.__version__.startswith("3.6.")
+_FLAGS = re.compile(r"(?:nuw |nsw )+(?=<\d+ x i32>)")
+
+
+@contextmanager
+def sound_compiler() -> Iterator[None]:
+    """Kernels that are compiled within this have no such flags on vectors."""
+    if not _AFFECTED:
+        yield
+        return
+    earlier = triton.knobs.runtime.add_stages_inspection_hook
+
+    def edit(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
+        if earlier:
+            earlier(backend, stages, *rest)
+        make_ptx = stages["ptx"]
+        stages["ptx"] = lambda code, metadata: make_ptx(_FLAGS.sub("", code), metadata)
+
+    triton.knobs.runtime.add_stages_inspection_hook = edit
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.add_stages_inspection_hook = earlier

@@ -225,6 +225,9 @@ class Factoring:
         for name, up, down, s, rest in zip(
             names, result.up.cpu(), result.down.cpu(), spectra, result.rest.tolist(), strict=True
         ):
+            if not (np.isfinite(s).all() and math.isfinite(rest)):
+                cause = "its change is too large for float32, or its SVD failed"
+                raise LoraError(cause, file=" and ".join(self.inputs), layer=name)
             if s[0] > 0:
                 self.found[name] = Found(LowRank(up, down, 1.0, tuple(shape[2:])), s, rest)
 

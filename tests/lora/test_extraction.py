@@ -298,3 +298,13 @@ def test_checkpoints_in_diffusers_format_give_keys_that_comfyui_takes():
     tensors = to_state_dict(extract({k: 0 * x for k, x in tuned.items()}, tuned, rank=8)[0])
     assert error(deltas(tensors)[f"transformer.{block}.attn.to_k"], randn(0, 8, 8)) < 1e-5
     assert torch.equal(tensors["diffusion_model.single_blocks.0.linear1.diff_b"][8:16], randn(1, 8))
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_a_change_that_overflows_in_the_sketch_is_not_taken_for_none(size):
+    base, tuned = models()
+    key = "model.diffusion_model.huge.weight"
+    base[key], tuned[key] = torch.zeros(size, size), torch.full((size, size), 3e38)
+    with pytest.raises(LoraError, match="too large") as caught:
+        extract(base, tuned, rank=4)
+    assert caught.value.layer == "huge.weight"

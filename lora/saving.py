@@ -59,7 +59,7 @@ def check_target(path: str | os.PathLike[str], force: bool = False) -> Path:
             path = path / f"{peft.WEIGHTS}{_EXTENSION}"
         elif path.suffix.lower() != _EXTENSION:
             raise LoraError(f"the name must end in {_EXTENSION}, or in / for a PEFT folder")
-        for taken in (path, path.with_name(peft.CONFIG)) if _is_peft(path) else (path,):
+        for taken in (path, path.with_name(peft.CONFIG)) if is_peft(path) else (path,):
             if os.path.lexists(taken) and not force:
                 raise LoraError("it exists already; --force replaces it", file=taken.name)
             if taken.exists() and not taken.is_file():
@@ -96,7 +96,7 @@ def save(
         if error > 0:
             step = {"step": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
             stored = replace(stored, recipe=(*stored.recipe, step))
-        if _is_peft(weights):
+        if is_peft(weights):
             if dialect not in (None, "diffusers"):
                 raise LoraError(f"a PEFT folder has no {dialect} dialect: give a {_EXTENSION} name")
             stored, config = folders.as_peft(stored)
@@ -118,11 +118,21 @@ def save(
             }
             for name, layer in lora.layers.items()
         ],
-        "notes": list(stored.notes[len(lora.notes) :]),
+        "notes": [*stored.notes[len(lora.notes) :], *_over_budget(lora, size)],
     }
 
 
-def _is_peft(weights: Path) -> bool:
+def _over_budget(lora: Lora, size: int) -> list[str]:
+    asked = lora.recipe[-1].get("size_mb") if lora.recipe else None
+    if not isinstance(asked, int | float) or size / 1e6 <= asked:
+        return []
+    return [
+        f"It takes {size / 1e6:g} MB, over the {asked:g} MB that it was cut to: "
+        "that counted on another dtype or other keys."
+    ]
+
+
+def is_peft(weights: Path) -> bool:
     # Beside a configuration that was not made for it, a file of this name would be misread.
     return weights.stem.lower() == peft.WEIGHTS
 

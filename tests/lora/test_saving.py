@@ -16,6 +16,7 @@ from lora_spectra.lora.errors import LoraError
 from lora_spectra.lora.files import DTYPES, from_state_dict, load, rounding, to_state_dict, writer
 from lora_spectra.lora.layers import map_factors
 from lora_spectra.lora.names import DIALECTS
+from lora_spectra.lora.resizing import resize
 from lora_spectra.lora.saving import save
 
 
@@ -163,3 +164,12 @@ def test_a_round_trip_loses_what_it_reports(seed, tmp_path, device):
     whole = error(*(torch.cat([x[stem].flatten() for stem in before]) for x in (after, before)))
     assert saved["error"] == pytest.approx(whole, rel=1e-2, abs=1e-6)
     assert whole < max(1e-6, torch.finfo(target).eps) or target.itemsize == 1
+
+
+def test_a_save_says_when_it_is_over_the_size_that_was_asked_for(data, tmp_path):
+    small, _ = resize(load(data / "real" / "sd15-a.safetensors"), size_mb=1, dtype=torch.float16)
+    assert save(small, tmp_path / "same.safetensors")["notes"] == []
+    for name, dtype in (("folder", None), ("wider.safetensors", torch.float32)):
+        saved = save(small, tmp_path / name, dtype=dtype)
+        assert saved["bytes"] > 1e6
+        assert "over the 1 MB" in saved["notes"][-1]

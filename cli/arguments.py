@@ -32,7 +32,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             wrong("--density is for --method ties")
     if args.verb == "compare" and len(args.files) < 2 and not args.files[0].is_dir():
         wrong("give at least two files, or a folder")
-    if (second := getattr(args, "reference_out", None)) and second.resolve() == args.out.resolve():
+    second = getattr(args, "reference_out", None)
+    if second and Path(second).resolve() == Path(args.out).resolve():
         wrong("-o and --reference-out name the same file")
     return args
 
@@ -66,7 +67,10 @@ def build_parser() -> Parser:
     sub.add_argument("file", type=Path, metavar="FILE")
     sub.add_argument("--to", type=Path, required=True, metavar="REFERENCE")
     sub.add_argument(
-        "--reference-out", type=Path, metavar="OUT2", help="also write the reference, in that frame"
+        "--reference-out",
+        type=_output,
+        metavar="OUT2",
+        help="also write the reference, in that frame",
     )
 
     sub = verb("merge", "make one LoRA of several", _writing, _limits, _base)
@@ -107,7 +111,7 @@ def _running(parser: Parser) -> None:
 def _writing(parser: Parser) -> None:
     group = parser.add_argument_group("writing")
     group.add_argument(
-        "-o", "--out", type=Path, required=True, help="a .safetensors file, or a folder"
+        "-o", "--out", type=_output, required=True, help="a .safetensors file, or a folder"
     )
     group.add_argument("--dtype", choices=DTYPES, help="default: that of the first input")
     group.add_argument("--force", action="store_true", help="replace an existing file")
@@ -155,6 +159,13 @@ def _base(parser: Parser) -> None:
     parser.add_argument(
         "--base", type=Path, metavar="CHECKPOINT", help="make a DoRA plain, with these base weights"
     )
+
+
+def _output(text: str) -> str:
+    """It stays text: a `Path` would lose the final slash that asks for a folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a name")
+    return text
 
 
 def _number(

@@ -14,7 +14,7 @@ from ..lora.value import Lora
 from .terminal import complain, plain
 from .wording import Json, Outcome, told
 
-_SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
 
 
 def is_collection(path: Path) -> bool:
@@ -31,7 +31,7 @@ def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
             if path.name.startswith("."):
                 continue
             if not is_collection(path):
-                if path.is_dir() or path.suffix.lower() in _SUFFIXES:
+                if path.is_dir() or path.suffix.lower() in SUFFIXES:
                     yield path
             elif path.resolve() not in seen:  # links can lead in a circle
                 seen.add(path.resolve())

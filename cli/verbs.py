@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..lora.alignment import align
@@ -13,12 +14,13 @@ from ..lora.comparison import compare
 from ..lora.devices import named_device
 from ..lora.dora import to_plain
 from ..lora.engine import Job
-from ..lora.errors import LoraError
+from ..lora.errors import LoraError, in_file
 from ..lora.extraction import extract
 from ..lora.files import DTYPES, load
+from ..lora.files.writer import replacing
 from ..lora.merging import merge
 from ..lora.resizing import resize
-from ..lora.saving import check_target, save
+from ..lora.saving import check_target, is_peft, save
 from ..lora.value import Lora
 from ..lora.weighting import parse_blocks, reweight
 from . import folders, wording
@@ -28,6 +30,8 @@ from .page import render
 from .terminal import progress_bar
 from .wording import Json, Outcome, told
 
+Output = str | Path
+
 
 def perform(args: Namespace) -> Outcome:
     args.device = None if args.device == "auto" else named_device(args.device)
@@ -36,12 +40,16 @@ def perform(args: Namespace) -> Outcome:
 
 def _inspect(args: Namespace) -> Outcome:
     def one(path: Path, page: Path | None) -> Outcome:
+        if page and (page.is_dir() or page.suffix.lower() in folders.SUFFIXES):
+            raise LoraError("--html needs a name for the page, such as page.html", file=str(page))
         if page and page.exists() and not args.force:
             raise LoraError("it exists: --force replaces it", file=str(page))
         report = _call(inspect, args, _read(path, args))
         lines = wording.inspected(report)
         if page:
-            page.write_text(render(report), "utf-8", errors="replace")
+            page.parent.mkdir(parents=True, exist_ok=True)
+            with in_file(page.name), replacing(page) as file:
+                file.write(render(report).encode(errors="replace"))
             lines.append(f"Wrote {page}.")
         return told(report, lines)
 
@@ -51,15 +59,22 @@ def _inspect(args: Namespace) -> Outcome:
 
 
 def _resize(args: Namespace) -> Outcome:
-    def one(path: Path, out: Path) -> Outcome:
+    weighs = args.blocks or args.model != 1 or args.text_encoder != 1
+
+    def one(path: Path, out: Output) -> Outcome:
         def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
-            lora = _weighted(_read(path, args), args)
-            return _call(resize, args, lora, **{"dtype": lora.dtype, **limits})
+            lora = load(path, device=args.device)
+            options = {"dtype": lora.dtype, **limits}
+            if _needs_base(lora, args) and not weighs:
+                # In one step, the limit and the error are against the DoRA's own change.
+                lora, report = _call(to_plain, args, lora, args.base, **options)
+                return lora, {**report, "command": "resize"}
+            return _call(resize, args, _weighted(_plain(lora, args), args), **options)
 
         return _make_to_limit(make, out, args)
 
     if folders.is_collection(args.file):
-        return folders.for_each("resize", args.file, args.out, ".safetensors", one)
+        return folders.for_each("resize", args.file, Path(args.out), ".safetensors", one)
     return one(args.file, args.out)
 
 
@@ -95,7 +110,9 @@ def _compare(args: Namespace) -> Outcome:
 
 def _convert(args: Namespace) -> Outcome:
     check_target(args.out, args.force)
-    lora, report = _made_plain(load(args.file), args)
+    lora, report = load(args.file), None
+    if _needs_base(lora, args):
+        lora, report = _call(to_plain, args, lora, args.base)
     lora = _weighted(lora, args)
     if report is None:
         layers = [
@@ -132,31 +149,44 @@ def _call(function: Callable[..., Any], args: Namespace, *inputs: Any, **options
 
 
 def _make_to_limit(
-    make: Callable[[dict[str, Any]], tuple[Lora, Json]], out: Path, args: Namespace
+    make: Callable[[dict[str, Any]], tuple[Lora, Json]], out: Output, args: Namespace
 ) -> Outcome:
-    check_target(out, args.force)
+    folder = is_peft(check_target(out, args.force))
     limits = {name: getattr(args, name) for name in LIMITS}
     limits |= {"dtype": DTYPES[args.dtype]} if args.dtype else {}
-    outcome = _write(*make(limits), out, args)
-    # A budget counts the keys of a file, and those of a PEFT folder can be longer.
-    while args.size_mb and (excess := outcome.report["bytes"] / 1e6 - args.size_mb) > 0:
-        limits["size_mb"] -= excess + 1e-4
-        outcome = _write(*make(limits), out, Namespace(**{**vars(args), "force": True}))
-    return outcome
+    lora, report = make(limits)
+    # A budget counts one file. A PEFT folder has other keys, and a configuration too.
+    while folder and args.size_mb and (size := _folder_mb(lora)) > args.size_mb:
+        limits["size_mb"] *= args.size_mb / size * 0.9995
+        lora, report = make(limits)
+    return _write(lora, report, out, args)
+
+
+def _folder_mb(lora: Lora) -> float:
+    with TemporaryDirectory() as trial:
+        save(lora, trial)
+        return sum(file.stat().st_size for file in Path(trial).iterdir()) / 1e6
 
 
 def _read(path: Path, args: Namespace) -> Lora:
-    return _made_plain(load(path, device=args.device), args)[0]
+    return _plain(load(path, device=args.device), args)
 
 
-def _made_plain(lora: Lora, args: Namespace) -> tuple[Lora, Json | None]:
-    """The LoRA, and the report of making it plain if it is a DoRA and there is a `--base`."""
-    base = getattr(args, "base", None)
-    if not base or all(layer.magnitude is None for layer in lora.layers.values()):
-        return lora, None
-    lora, report = _call(to_plain, args, lora, base)
-    note = f"The DoRA was made plain, at an error of {wording.percent(report['error'])}."
-    return replace(lora, notes=(*lora.notes, note)), report
+def _needs_base(lora: Lora, args: Namespace) -> bool:
+    """Whether it is a DoRA, and there is a `--base` to make it plain with."""
+    given = getattr(args, "base", None)
+    return bool(given) and any(layer.magnitude is not None for layer in lora.layers.values())
+
+
+def _plain(lora: Lora, args: Namespace) -> Lora:
+    if not _needs_base(lora, args):
+        return lora
+    lora, report = _call(to_plain, args, lora, args.base)
+    note = (
+        f"The DoRA was made plain at an error of {wording.percent(report['error'])}, "
+        "which the reported error and any limit do not include."
+    )
+    return replace(lora, notes=(*lora.notes, note))
 
 
 def _weighted(lora: Lora, args: Namespace) -> Lora:
@@ -164,12 +194,12 @@ def _weighted(lora: Lora, args: Namespace) -> Lora:
     return reweight(lora, model=args.model, text_encoder=args.text_encoder, blocks=blocks)
 
 
-def _write(lora: Lora, report: Json, out: Path, args: Namespace) -> Outcome:
+def _write(lora: Lora, report: Json, out: Output, args: Namespace) -> Outcome:
     report = _saved(lora, report, out, args)
     return told(report, wording.written(report))
 
 
-def _saved(lora: Lora, report: Json, out: Path, args: Namespace) -> Json:
+def _saved(lora: Lora, report: Json, out: Output, args: Namespace) -> Json:
     """Save, and add the file and what its rounding lost to the report."""
     dtype, dialect = DTYPES.get(args.dtype), getattr(args, "dialect", None)
     with progress_bar("write") as progress:

@@ -1,6 +1,7 @@
 """Sharing one size or one error among all layers of a file."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -91,7 +92,8 @@ class Budget:
     def plan(self, limits: Limits, rounding: float | None = None) -> Plan:
         """The ranks under any limits. `rounding` is the dtype's error, where it was measured."""
         if limits.size_mb is not None:
-            return self._for_size(math.floor(round(limits.size_mb * 1e6, 3)), limits.rank)
+            size = min(limits.size_mb * 1e6, sys.maxsize)
+            return self._for_size(math.floor(round(size, 3)), limits.rank)
         if limits.max_error is not None:
             return self._for_error(limits.max_error, limits.rank, rounding)
         return self._priced(self._kinds.prefer(limits.ranks(self._losses), limits.rank))

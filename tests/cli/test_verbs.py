@@ -22,6 +22,8 @@ def test_inspect_prints_a_table_by_block_and_a_size(run, here):
     assert "Suggested size" in text
     assert "a.safetensors" in (here / "page.html").read_text()
     assert "--force" in run("inspect a.safetensors --html page.html", status=1)
+    run("inspect a.safetensors --html new/page.html")
+    assert (here / "new" / "page.html").read_text() == (here / "page.html").read_text()
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp8"])
@@ -58,10 +60,23 @@ def test_the_output_keeps_the_first_dtype_and_the_same_call_gives_the_same_bytes
     assert (here / "one.safetensors").read_bytes() == (here / "two.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("out", ["out.safetensors", "peft-folder"])
-def test_a_size_holds_for_a_file_and_a_folder(run, data, out):
+@pytest.mark.parametrize("out", ["out.safetensors", "peft-folder", "peft-v1.5/"])
+def test_a_size_holds_for_a_file_and_a_folder(run, here, data, out):
     report = run(f"resize -o {out} --size-mb 1 --json", str(data / "real" / "sd15-a.safetensors"))
-    assert 0.98e6 <= report["bytes"] <= 1e6
+    files = [here / out] if out.endswith(".safetensors") else (here / out).iterdir()
+    assert 0.98e6 <= report["bytes"] <= sum(file.stat().st_size for file in files) <= 1e6
+
+
+def test_a_folder_resized_in_place_is_cut_once(run, data):
+    run("convert -o out", str(data / "real" / "sd15-a.safetensors"))
+    before = load("out")
+    report = run("resize out -o out --size-mb 1 --force --json")
+    assert report["error"] == pytest.approx(gap(load("out"), before), rel=1e-4)
+
+
+def test_a_size_beyond_any_file_keeps_all(run):
+    run("resize a.safetensors -o out.safetensors --size-mb 1e305")
+    assert gap(load("out.safetensors"), A) < 3e-6
 
 
 def test_align_writes_the_reference_too(run):
@@ -117,6 +132,25 @@ def test_a_dora_merges_once_its_base_is_given(run):
     assert gap(load("out.safetensors"), want) < 1e-3
 
 
+@pytest.mark.parametrize(("limit", "most"), [("--max-error 0.05", 0.05), ("--rank 200", 1e-5)])
+def test_a_dora_is_resized_against_its_own_change(run, limit, most):
+    weight, up, down = (
+        planted.randn(0, 200, 160),
+        planted.randn(1, 200, 4),
+        planted.randn(2, 4, 160),
+    )
+    magnitude = 1.1 * weight.norm(dim=0, keepdim=True)
+    save_file({"blocks.0.q.weight": weight}, "base.safetensors")
+    parts = {"lora_up.weight": up / 20, "lora_down.weight": down, "dora_scale": magnitude}
+    save_file({f"diffusion_model.blocks.0.q.{end}": x for end, x in parts.items()}, "dora.sft")
+    moved = weight.double() + up.double() / 20 @ down.double()
+    want = {"blocks.0.q": moved * magnitude / moved.norm(dim=0) - weight}
+    report = run(f"resize dora.sft --base base.safetensors -o out.safetensors {limit} --json")
+    error = gap(load("out.safetensors"), want)
+    assert error <= most
+    assert report["error"] == pytest.approx(error, abs=1e-5)
+
+
 def test_compare_ends_with_advice(run):
     assert "sum" in run("compare a.safetensors b.safetensors").splitlines()[-1]
     assert "near copies" in run("compare a.safetensors b.safetensors a.safetensors")
@@ -134,6 +168,7 @@ def test_demo_checks_itself_and_leaves_nothing(run, here):
     ("command", "message"),
     [
         ("inspect missing.safetensors", "missing.safetensors"),
+        ("inspect a.safetensors --html a.safetensors --force", "page.html"),
         ("inspect a.safetensors --device cuda:99", "cuda:99"),
         ("resize a.safetensors -o b.safetensors --rank 1", "--force"),
         ("resize a.safetensors -o a.safetensors --rank 1", "--force"),

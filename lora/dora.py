@@ -63,7 +63,7 @@ def to_plain(
     place = factoring_device(device, sum(math.prod(x.shape) for x in lora.layers.values()))
     factoring = Factoring(change, limits, seed, place, backend, progress, inputs)
     factoring.survey(lora.layers)
-    step = {"step": "dora to plain", "inputs": inputs, **limits.given(), "seed": seed}
+    step = {"command": "dora to plain", "inputs": inputs, **limits.given(), "seed": seed}
     draft = replace(lora, recipe=(*lora.recipe, step))
     return factoring.finish(draft, {name: name for name in lora.layers}, dtype, "extract")
 

@@ -56,7 +56,7 @@ def extract(
         raise LoraError("their weights are the same: there is nothing to extract", file=pair.files)
 
     names, spelling, vectors = pair.naming()
-    step = {"step": "extract", "inputs": inputs, **limits.given(), "seed": seed}
+    step = {"command": "extract", "inputs": inputs, **limits.given(), "seed": seed}
     draft = Lora(
         {},
         vectors,

@@ -94,7 +94,7 @@ def save(
         stored, losses = rounded(lora, dtype, place, half(0))
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
         if error > 0:
-            step = {"step": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
+            step = {"command": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
             stored = replace(stored, recipe=(*stored.recipe, step))
         if is_peft(weights):
             if dialect not in (None, "diffusers"):

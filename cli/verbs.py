@@ -19,6 +19,7 @@ from ..lora.extraction import extract
 from ..lora.files import DTYPES, load
 from ..lora.files.writer import replacing
 from ..lora.merging import merge
+from ..lora.reports import Report
 from ..lora.resizing import resize
 from ..lora.saving import check_target, is_peft, save
 from ..lora.value import Lora
@@ -121,7 +122,22 @@ def _convert(args: Namespace) -> Outcome:
         ]
         job = Job([lora], "cpu", "torch", None)
         report = {**job.report("convert"), "error": 0.0, "layers": layers}
+    else:
+        report = _as_weighted(report, lora)
     return _write(lora, {**report, "command": "convert"}, args.out, args)
+
+
+def _as_weighted(report: Json, lora: Lora) -> Json:
+    """The report of making a DoRA plain, once its layers have their weights as their scales."""
+    layers = [
+        {**x, "norm": x["norm"] * abs(lora.layers[x["name"]].scale)}
+        for x in report["layers"]
+        if x["name"] in lora.layers
+    ]
+    lost = math.hypot(*(x["norm"] * x["error"] for x in layers))
+    error = lost and lost / math.hypot(*(x["norm"] for x in layers))
+    common = {field: report[field] for field in Report.__annotations__}
+    return {**common, "error": error, "layers": layers}
 
 
 def _extract(args: Namespace) -> Outcome:

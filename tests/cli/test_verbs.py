@@ -132,23 +132,39 @@ def test_a_dora_merges_once_its_base_is_given(run):
     assert gap(load("out.safetensors"), want) < 1e-3
 
 
+@pytest.fixture
+def dora(here):
+    """Writes dora.sft and base.safetensors, wider than the default rank; returns the changes."""
+    base, tensors, changes = {}, {}, {}
+    for i, (name, gain) in enumerate({"blocks.0.q": 1.1, "blocks.1.q": 1, "blocks.2.q": 2}.items()):
+        weight = base[f"{name}.weight"] = planted.randn(i, 200, 160)
+        up, down = planted.randn(i + 3, 200, 4) / 20, planted.randn(i + 6, 4, 160)
+        magnitude = gain * weight.norm(dim=0, keepdim=True)
+        parts = {"lora_up.weight": up, "lora_down.weight": down, "dora_scale": magnitude}
+        tensors |= {f"diffusion_model.{name}.{end}": x for end, x in parts.items()}
+        moved = weight.double() + up.double() @ down.double()
+        changes[name] = moved * magnitude / moved.norm(dim=0) - weight
+    save_file(base, "base.safetensors")
+    save_file(tensors, "dora.sft")
+    return changes
+
+
 @pytest.mark.parametrize(("limit", "most"), [("--max-error 0.05", 0.05), ("--rank 200", 1e-5)])
-def test_a_dora_is_resized_against_its_own_change(run, limit, most):
-    weight, up, down = (
-        planted.randn(0, 200, 160),
-        planted.randn(1, 200, 4),
-        planted.randn(2, 4, 160),
-    )
-    magnitude = 1.1 * weight.norm(dim=0, keepdim=True)
-    save_file({"blocks.0.q.weight": weight}, "base.safetensors")
-    parts = {"lora_up.weight": up / 20, "lora_down.weight": down, "dora_scale": magnitude}
-    save_file({f"diffusion_model.blocks.0.q.{end}": x for end, x in parts.items()}, "dora.sft")
-    moved = weight.double() + up.double() / 20 @ down.double()
-    want = {"blocks.0.q": moved * magnitude / moved.norm(dim=0) - weight}
+def test_a_dora_is_resized_against_its_own_change(run, dora, limit, most):
     report = run(f"resize dora.sft --base base.safetensors -o out.safetensors {limit} --json")
-    error = gap(load("out.safetensors"), want)
+    error = gap(load("out.safetensors"), dora)
     assert error <= most
     assert report["error"] == pytest.approx(error, abs=1e-5)
+
+
+def test_a_weighted_dora_reports_the_layers_and_the_error_of_its_file(run, dora):
+    command = "convert dora.sft --base base.safetensors -o out.safetensors --dtype fp16 --json"
+    report = run(command, "--blocks", "blocks.1=-3, blocks.2=0")
+    want = {"blocks.0.q": dora["blocks.0.q"], "blocks.1.q": -3 * dora["blocks.1.q"]}
+    saved = load("out.safetensors")
+    assert [x["name"] for x in report["layers"]] == list(want)
+    assert report["error"] == pytest.approx(gap(saved, want), rel=1e-3)
+    assert [step["command"] for step in saved.recipe] == ["dora to plain", "reweight", "save"]
 
 
 def test_compare_ends_with_advice(run):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..lora.errors import LoraError
+
 
 class _Source(NamedTuple):
     key: str  # in its module
@@ -28,6 +30,9 @@ class PatchedWeights(Mapping[str, Tensor]):
         import comfy.lora
 
         key, weight, dequantise, patches = self._sources[name]
+        if key.endswith(".weight") and not (dequantise or weight.is_floating_point()):
+            cause = "its weights are packed, as in GGUF or NF4: load the model unquantised"
+            raise LoraError(cause, layer=name)
         weight = weight.to("cpu", torch.float32, copy=True)
         if dequantise:
             weight = dequantise(weight, inplace=True)

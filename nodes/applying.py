@@ -42,6 +42,11 @@ class Apply(Node):
     ) -> Result:
         import comfy.sd
 
+        names = [*lora.layers, *lora.vectors]
+        if not names and not lora.carried:  # as after a block weight of 0 for all
+            return result(panels.message("The LoRA is empty, so nothing changed"), model, clip)
+        if names and clip is None and all(map(is_text_encoder, names)):
+            raise LoraError("it changes only text encoders: connect a CLIP", file=lora.name)
         # ComfyUI renames the keys of a Flux control LoRA before it looks them up.
         lora = convert(lora, "comfy" if lora.spelling.control else None)
         fitting = _fitting(lora, _targets(model, clip))

@@ -216,3 +216,16 @@ def test_apply_refuses_a_lora_for_another_model(server, write, real_files):
     turned = tiny_loras.tensors(0, {"diffusion_model.single_blocks.0.linear2": (640, 128)})
     with pytest.raises(RunError, match=r"linear2: .*640×128.*128×640"):
         apply(server, write("turned.safetensors", turned))
+
+
+def test_apply_asks_for_a_clip_when_that_is_all_a_lora_changes(server, write):
+    name = write("words.safetensors", tiny_loras.tensors(0, tiny_loras.TEXT_LAYER))
+    with pytest.raises(RunError, match="only text encoders: connect a CLIP"):
+        apply(server, name)
+
+
+def test_a_lora_weighted_to_nothing_leaves_the_model_as_it_was(sample):
+    graph = {"a": load("a.safetensors")}
+    graph["lora"] = node("BlockWeights", lora=["a", 0], strength_model=0)
+    loader = node("LoraLoaderModelOnly", model=FLUX, lora_name="a.safetensors", strength_model=0)
+    assert sample(**graph, model=APPLY).tolist() == sample(model=loader).tolist()

@@ -55,3 +55,9 @@ def distance(got, wanted):
     assert got.keys() <= wanted.keys()
     lost = sum((got.get(stem, 0) - delta).square().sum() for stem, delta in wanted.items())
     return float((lost / sum(delta.square().sum() for delta in wanted.values())).sqrt())
+
+
+def lokr():
+    """One layer of rank 256, in far fewer numbers than plain factors would take."""
+    parts = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0))
+    return {f"diffusion_model.blocks.0.proj.lokr_w{i + 1}": part for i, part in enumerate(parts)}

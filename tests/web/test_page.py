@@ -114,3 +114,11 @@ def test_rank_one_and_zero_layers_are_drawn(show):
     value = float(tiny_loras.deltas(tensors)["diffusion_model.double_blocks.0.img_mlp.0"].norm())
     assert spectrum.pixel(1, value)[3] > 60
     assert spectrum.hover(1, value).startswith("double_blocks.0.img_mlp.0\n")
+
+
+def test_the_size_axis_of_a_lokr_ends_near_its_own_size(show):
+    lora = from_state_dict(tiny_loras.lokr(), name="lokr")
+    report, size = inspect(lora), Section(show(lora), "Size")
+    assert max(point["bytes"] for point in report["rank_curve"]) > 20 * report["bytes"]
+    end = size.plot.evaluate("({ plot: { frame } }) => frame.x.invert(frame.right)")
+    assert 1 < end * 1e6 / report["bytes"] < 1.3

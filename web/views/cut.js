@@ -17,6 +17,9 @@ import { figure, least, megabytes, percent, roundPercent } from "../maths/scales
 /** @type {import("../panel.js").Builder<Cut>} */
 export function cut(view, { say, inputs }) {
   const { size_curve, rank_curve, chosen, ran } = view;
+  // Plain factors of a LoKr or a LoHa can be many times its size, and would crowd out the rest.
+  const room = 1.25 * Math.max(view.bytes, chosen.bytes, ...size_curve.map((point) => point.bytes));
+  const uniform = rank_curve.filter((point) => point.bytes <= room);
   /** @type {Limit | undefined} */ let explored; // the cut, where there is no node to hold it
   const held = () => ran && inputs?.read();
   /** @type {(now: Limit) => boolean} */
@@ -34,7 +37,7 @@ export function cut(view, { say, inputs }) {
 
   const plot = new Plot(
     (pen) => {
-      const points = [...size_curve, ...rank_curve, chosen];
+      const points = [...size_curve, ...uniform, chosen];
       const widest = Math.max(...points.map((point) => point.bytes));
       const highest = Math.max(0.01, ...points.map((point) => point.error));
       const frame = axes(
@@ -42,7 +45,7 @@ export function cut(view, { say, inputs }) {
         { title: "file size, MB", domain: [0, widest / 1e6] },
         { title: "error", domain: [0, highest * 1.04], format: roundPercent },
       );
-      const ranks = rank_curve.map((point) => spot(frame, point));
+      const ranks = uniform.map((point) => spot(frame, point));
       line(pen, ranks, pen.colour("series-1"), 1.5);
       if (ranks.length <= 32) ranks.forEach((at) => dot(pen, at, pen.colour("series-1"), 3.5));
       line(pen, size_curve.map((point) => spot(frame, point)), pen.colour("series-0"), 2.5);
@@ -76,7 +79,7 @@ export function cut(view, { say, inputs }) {
   function drag(event) {
     if (!plot.frame || !plot.element.hasPointerCapture(event.pointerId)) return;
     const bytes = plot.frame.x.invert(plot.locate(event)[0]) * 1e6;
-    const curve = held()?.limit === "rank" ? rank_curve : size_curve;
+    const curve = held()?.limit === "rank" ? uniform : size_curve;
     explored = limitAt(least(curve, (point) => Math.abs(point.bytes - bytes)) ?? chosen);
     if (held()) inputs?.write(explored);
     plot.drawMarks();

@@ -44,11 +44,13 @@ class Resize(Node):
     outputs = {"lora": (LORA, "The smaller LoRA."), "report": REPORT}
 
     def run(self, lora: Lora, dtype: str, **limit: Any) -> Result:
-        lora = replace(lora, dtype=DTYPES.get(dtype, lora.dtype))
-        cut = limits(**limit)
-        (resized, report), before = work(resize, lora, **cut), spectra(lora)
+        typed, cut = replace(lora, dtype=DTYPES.get(dtype, lora.dtype)), limits(**limit)
+        (resized, report), before = work(resize, typed, **cut), spectra(typed)
+        values = table(before)
         # Only a budget reports a size. Other limits are priced as the curves are.
-        size = report["bytes"] or Budget(drafted(lora), table(before)).plan(Limits(**cut)).bytes
+        size = report["bytes"] or Budget(drafted(typed), values).plan(Limits(**cut)).bytes
+        if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
+            before["bytes"] = Budget(drafted(lora), values).uncut_bytes()
         panel = panels.resized(report, before, size, limit | {"dtype": dtype})
         return result(panel, resized, report=report)
 

@@ -11,6 +11,8 @@ from .words import count, megabytes, percent
 
 Panel = dict[str, Any]
 
+_GROWN = 1.05  # less is only a longer header
+
 
 def message(title: str, *, warnings: Sequence[str] = (), notes: Sequence[str] = ()) -> Panel:
     return {"title": title, "warnings": [*warnings], "notes": [*notes], "layers": [], "views": []}
@@ -25,6 +27,8 @@ def inspected(report: InspectReport) -> Panel:
         f"{report['inputs'][0]}: {count(len(report['layers']), 'layer')}, "
         f"rank {views.ranks(report['layers'])}, {megabytes(report['bytes'])} in {report['dtype']}"
     )
+    if not report["layers"]:
+        return _panel(f"{title}. Biases and norms, if it has any, have no spectrum.", report)
     if not report["norm"]:
         return _panel(f"{title}. No layer changes anything.", report)
     shown = views.spectra(report), views.block_map(report), views.sizes(report)
@@ -38,6 +42,10 @@ def resized(report: CutReport, before: InspectReport, size: int, inputs: dict[st
         f"{report['inputs'][0]}: {megabytes(before['bytes'])} → {megabytes(size)}, "
         f"{percent(report['error'])} error"
     )
+    if before["dtype"].startswith("fp8"):
+        title += f" before rounding to {before['dtype']}"  # which adds several percent
+    if size > _GROWN * before["bytes"]:
+        title += ": larger than before"
     if not before["norm"]:
         return _panel(title, report)
     kept = {layer["name"]: layer["rank"] for layer in report["layers"]}
@@ -55,10 +63,15 @@ def aligned(report: AlignReport, inputs: Sequence[InspectReport]) -> Panel:
 def merged(report: MergeReport, inputs: Sequence[InspectReport], result: InspectReport) -> Panel:
     title = (
         f"{report['method']} of {count(len(inputs), 'LoRA')}: rank "
-        f"{views.ranks(report['layers'])}, {megabytes(result['bytes'])}, "
-        f"{percent(report['error'])} error"
+        f"{views.ranks(report['layers'])}, {megabytes(result['bytes'])}"
     )
-    answer = "The merged LoRA beside its inputs, each at strength 1."
+    # The error is the limit's alone: only a sum is exact without it.
+    if report["error"]:
+        title += f", {percent(report['error'])} error from the limit"
+    elif report["method"] == "sum":
+        title += ", exact"
+    weights = ", ".join(f"{weight:g}" for weight in report["weights"])
+    answer = f"The merged LoRA beside its inputs, before their weights ({weights})."
     if report["distance"] is not None:
         answer += f" It is {percent(report['distance'])} away from their exact mean."
     spectra = views.overlay(answer, inputs, result)

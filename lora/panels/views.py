@@ -1,6 +1,7 @@
 """The tabs of a panel. Each answers one question in words, and holds what `web/views` draws."""
 
 from collections.abc import Sequence
+from math import prod
 from statistics import median_low
 from typing import Any
 
@@ -20,6 +21,7 @@ View = dict[str, Any]
 
 _MOST_ROWS = 100
 _WELL_USED = 0.75
+_EVEN = 2  # times an equal share
 # Once aligned, unrelated LoRAs agree by about 0.1, and runs of one concept by 0.3 or more.
 _RELATED = 0.2
 _LIKENESS = ["cosine", "agreement", "input overlap", "output overlap"]
@@ -51,6 +53,9 @@ def block_map(report: InspectReport) -> View:
     answer = f"It acts most in {first['name']} ({first['share']:.0%} of its energy)"
     then = " and ".join(f"{block['name']} ({block['share']:.0%})" for block in others)
     answer += f", then in {then}." if then else "."
+    if (blocks := len(report["blocks"])) > len(others) + 1 and first["share"] < _EVEN / blocks:
+        answer = f"It is spread over {blocks} blocks: none holds more than {first['share']:.0%} "
+        answer += "of its energy."
     return _view("map", "Map", answer, blocks=[block["name"] for block in report["blocks"]])
 
 
@@ -195,6 +200,8 @@ def likeness(report: CompareReport) -> View:
 def shared_components(report: CompareReport) -> View:
     total = sum(pair["shared_count"] for pair in report["pairs"])
     answer = f"They share {count(total, 'component')}. The strongest come first."
+    found = [(pair, shared) for pair in report["pairs"] for shared in pair["shared"]]
+    found.sort(key=lambda entry: -abs(entry[1]["similarity"]) * prod(entry[1]["singular_values"]))
     rows = [
         [
             shared["layer"],
@@ -202,8 +209,7 @@ def shared_components(report: CompareReport) -> View:
             " and ".join(str(index + 1) for index in shared["components"]),
             percent(shared["similarity"]),
         ]
-        for pair in report["pairs"]
-        for shared in pair["shared"]
+        for pair, shared in found
     ]
     return _view(
         "table",

@@ -112,3 +112,38 @@ def test_work_on_the_gpu_leaves_no_memory_held(run, load, monkeypatch):
     out = run("Merge", lora_1=load("a"), lora_2=load("c"))
     assert out.report["device"].startswith("cuda")
     assert torch.cuda.memory_allocated() == before
+
+
+def test_resize_counts_its_saving_from_the_file_as_it_came(run, load, loras):
+    size = (loras / "a.safetensors").stat().st_size
+    panel = run("Resize", lora=load("a"), value=8.0, dtype="fp16").panel
+    assert panel["title"].startswith(f"a.safetensors: {size / 1e6:.2f} MB → ")
+    assert panel["views"][0]["chosen"]["bytes"] < 0.6 * size
+    assert panel["views"][0]["bytes"] == pytest.approx(size, rel=0.02)
+
+
+def test_resize_does_not_pass_off_an_8_bit_file_as_lossless(run, load):
+    out = run("Resize", lora=load("a"), value=8.0, dtype="fp8")
+    assert out.panel["title"].endswith("0.0% error before rounding to fp8")
+    assert run("Save", lora=out.lora).report["error"] > 0.01
+
+
+def test_resize_says_when_plain_factors_outgrow_a_lokr(run):
+    lora = run("FromLoraModel", lora_model=tiny_loras.lokr()).lora
+    assert run("Resize", lora=lora, value=16.0).panel["title"].endswith("larger than before")
+    assert run("Resize", lora=lora, limit="max_error", value=0.1).panel["title"].endswith("error")
+
+
+@pytest.mark.parametrize(
+    ("method", "limit", "ending"),
+    [
+        ("sum", "none", "MB, exact"),
+        ("procrustes", "none", " MB"),
+        ("sum", "rank", "from the limit"),
+    ],
+)
+def test_merge_calls_only_a_whole_sum_exact(run, load, method, limit, ending):
+    inputs = {"lora_1": load("a"), "lora_2": load("b"), "weights": "0.7 0.3", "value": 2.0}
+    panel = run("Merge", method=method, limit=limit, **inputs).panel
+    assert panel["title"].endswith(ending)
+    assert "(0.7, 0.3)" in panel["views"][0]["answer"]

@@ -42,3 +42,24 @@ def test_compare_shows_advice_and_the_components_that_two_share(run, load):
     assert sorted(tab(out.panel, "Shared")["rows"]) == [
         [name, "1 and 3", "1 and 1", "100.0%"] for name in sorted(tiny_loras.SHAPES)
     ]
+
+
+def test_the_strongest_shared_components_come_first_whatever_their_pair(run, load):
+    weak, strong = load("a"), run("BlockWeights", lora=load("b"), strength_model=1000).lora
+    out = run("Compare", lora_1=weak, lora_2=weak, lora_3=strong, lora_4=strong)
+    rows = tab(out.panel, "Shared")["rows"]
+    assert (rows[0][1], rows[-1][1]) == ("3 and 4", "1 and 2")
+
+
+def test_the_map_names_a_block_only_if_it_stands_out(run):
+    layers = {f"diffusion_model.blocks.{i}.proj": (64, 64) for i in range(6)}
+    even = run("FromLoraModel", lora_model=tiny_loras.tensors(0, layers)).lora
+    uneven = run("BlockWeights", lora=even, blocks="blocks.4=5").lora
+    answers = [tab(run("Analyse", lora=x).panel, "Map")["answer"] for x in (even, uneven)]
+    assert answers[0].startswith("It is spread over 6 blocks")
+    assert answers[1].startswith("It acts most in blocks.4")
+
+
+def test_a_lora_of_biases_is_not_said_to_do_nothing(run):
+    lora = run("FromLoraModel", lora_model={"diffusion_model.img_in.diff_b": torch.ones(8)}).lora
+    assert run("Analyse", lora=lora).panel["title"].endswith("have no spectrum.")

@@ -11,10 +11,15 @@ from torch import Tensor
 
 Sizes = NDArray[np.int64]
 
-_STORED = (torch.float16, torch.bfloat16, torch.float32)
+STORED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Matrices that share a buffer start at multiples of this many elements: wide loads need that, and
 # a CPU's matrix product rounds differently at different alignments.
 _ALIGNMENT = 32
+
+
+def small(values: np.ndarray, device: torch.device) -> Tensor:
+    """A table of bookkeeping on the device, without waiting for the work that is queued there."""
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 class Ragged:
@@ -39,7 +44,7 @@ class Ragged:
         self, tensors: Sequence[Tensor], *, width: int | None = None, transposed: bool = False
     ) -> None:
         dtypes = {t.dtype for t in tensors}
-        if len(dtypes) > 1 or tensors[0].dtype not in _STORED:
+        if len(dtypes) > 1 or tensors[0].dtype not in STORED_DTYPES:
             tensors = [t.float() for t in tensors]
         self.tensors = [t.contiguous() for t in tensors]
         shapes = np.array([n for t in tensors for n in t.shape], np.int64).reshape(len(tensors), 2)

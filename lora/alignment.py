@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ..kernels.ragged import small
 from .blocks import Blocks
 from .cutting import decompose_alone
 from .devices import Device
@@ -16,7 +17,6 @@ from .names import common_form
 from .reports import Agreement, AlignReport
 from .rotation import best_rotation, polar
 from .spectral import Spectral, crosses, entry_sum
-from .transfer import small
 from .unpacking import Results
 from .value import Lora
 

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.ragged import Ragged
+from ..kernels.ragged import Ragged, small
 from .layers import Layer
 from .limits import Floats
 from .reports import Channel
 from .spectral import Factors
-from .transfer import small
 
 # Times the median channel. Random factors reach about 6, at rank 1.
 _DOMINANT = 10.0

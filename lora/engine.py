@@ -17,16 +17,16 @@ import torch
 
 from .. import __version__
 from ..kernels.backend import Backend, select_backend
-from ..kernels.ragged import Ragged
+from ..kernels.ragged import STORED_DTYPES, Ragged, small
 from . import devices
 from .errors import LoraError
 from .layers import Kronecker, Layer, factors, map_factors
 from .limits import Ints
 from .names.kinship import check_shapes
-from .packing import PACKED_DTYPES, Column
+from .packing import Column
 from .reports import Report
 from .spectral import Factors
-from .transfer import small, upload
+from .transfer import upload
 from .value import Lora
 
 Progress = Callable[[int, int], object] | None
@@ -195,7 +195,7 @@ class Job:
 
     def _chunks(self, rows: Ints, width: int, part_width: int, kinds: list[Any]) -> Iterator[Batch]:
         inputs = tuple(i for i, kind in enumerate(kinds) if kind is not type(None))
-        plain = all(kinds[i] in PACKED_DTYPES for i in inputs)
+        plain = all(kinds[i] in STORED_DTYPES for i in inputs)
         rows = rows[np.lexsort(self.shapes[rows].T)]  # results of one shape unpack together
         numbers = self.shapes[rows].sum(1) * self.ranks[:, rows].sum(0)
         cores = max(width**2, len(inputs) * part_width**2)

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..kernels.backend import Backend
-from ..kernels.ragged import Ragged
+from ..kernels.ragged import Ragged, small
 from .rotation import best_rotation, polar
 from .spectral import Factors, crosses, entry_sum
-from .transfer import small
 
 # Directions that inputs share give small eigenvalues, whose inverse would inflate their noise.
 _TSV_FLOOR = 0.3

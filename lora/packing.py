@@ -8,14 +8,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..kernels.ragged import Ragged
 from .layers import LowRank
 from .limits import Ints
-
-PACKED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Column:
@@ -43,7 +40,7 @@ class Column:
         self._addresses = table[:, 4:]
 
     def sides(self, rows: Ints, layers: list[LowRank], width: int) -> tuple[Ragged, Ragged]:
-        """`up` and `down` of the layers in these rows, which all have one of `PACKED_DTYPES`."""
+        """`up` and `down` of the layers in these rows, which all have one of `STORED_DTYPES`."""
         (outputs, ranks, _, inputs), (ups, downs) = self.sizes[rows].T, self._addresses[rows].T
         if not ups.all():
             up = Ragged([x.up for x in layers], width=width)

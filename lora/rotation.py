@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Backend
-from .transfer import small
+from ..kernels.ragged import small
 
 # Below this share of the largest possible, a singular value of the cross product is noise.
 _UNDECIDED = 1e-6

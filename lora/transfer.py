@@ -44,11 +44,6 @@ def download(x: Ragged, device: torch.device) -> Ragged:
     return out
 
 
-def small(values: np.ndarray, device: torch.device) -> Tensor:
-    """A table of bookkeeping on the device, without waiting for the work that is queued there."""
-    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
-
-
 def _room_for(x: Ragged, device: torch.device) -> Ragged:
     return Ragged.empty(
         x.heights, x.widths, width=x.width, transposed=x.transposed, dtype=x.dtype, device=device

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ragged import Ragged, Sizes
+from ..ragged import Ragged, small
 from . import matmul as products
 from . import ragged_kernels as kernels
 from . import svd as decompositions
@@ -25,14 +25,10 @@ def bucket(width: int) -> int:
     return next((size for size in _BUCKETS if size >= width), width)
 
 
-def _upload(numbers: Sizes, device: torch.device) -> Tensor:
-    return torch.from_numpy(numbers).to(device, non_blocking=True)
-
-
 def _arguments(x: Ragged) -> tuple[Tensor, Tensor]:
     """The batch as a kernel takes it: its table and its `kind`."""
     if x not in _tables:
-        _tables[x] = _upload(np.stack([x.addresses, x.heights, x.widths], 1), x.device)
+        _tables[x] = small(np.stack([x.addresses, x.heights, x.widths], 1), x.device)
     return _tables[x], _tables[x].view(x.dtype)
 
 
@@ -98,7 +94,7 @@ def join(parts: Sequence[Ragged], out: Ragged) -> None:
             ALIGN=align,
             ROWS=_ROWS,
             COLUMNS=32,
-        )(*_arguments(part), *_arguments(out), _upload(columns, out.device))
+        )(*_arguments(part), *_arguments(out), small(columns, out.device))
         columns = columns + part.widths
 
 

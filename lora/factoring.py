@@ -21,7 +21,7 @@ from .layers import LowRank
 from .limits import Floats, Limits, losses, relative
 from .names.family import pattern
 from .reports import CutReport, RankPoint
-from .sketching import sketch, sketch_width
+from .sketching import Sketch, collector, sketch, sketch_width
 from .value import Lora
 
 # A layer's change, (out, in, *kernel) in float32 on the device, to be overwritten; or None.
@@ -201,35 +201,44 @@ class Factoring:
                 waiting.setdefault((change.shape, ranks[name]), {})[name] = change
                 values += change.numel()
             del change
-        for (shape, rank), changes in waiting.items():
-            self._sketch(changes, shape, rank)
+        queued = [
+            (list(changes), shape, collector(self._sketch(changes, shape, rank)))
+            for (shape, rank), changes in waiting.items()
+        ]
+        for group, shape, collect in queued:
+            self._record(group, shape, collect())
         if self.progress and stop == len(names):
             self.progress(stop, stop)
         return stop
 
-    def _sketch(self, changes: dict[str, Tensor], shape: torch.Size, rank: int) -> None:
-        names, out, inputs = list(changes), shape[0], math.prod(shape[1:])
-        batch = torch.stack(list(changes.values())) if len(names) > 1 else changes[names[0]]
+    def _sketch(self, changes: dict[str, Tensor], shape: torch.Size, rank: int) -> Sketch:
+        """Empties `changes`, so that their memory is free for the next batch."""
+        out, inputs = shape[0], math.prod(shape[1:])
+        batch = torch.stack(list(changes.values())) if len(changes) > 1 else changes.popitem()[1]
         changes.clear()
         rank = min(rank, out, inputs)
         width = sketch_width(rank, (out, inputs))
         if width == min(out, inputs) and self.limits.given().keys() != {"rank"}:
             rank = min(width, self.limits.rank or width)  # they all come at no further cost
-        batch = batch.reshape(len(names), out, inputs)
-        finite = torch.stack(batch.flatten(1).aminmax(dim=1)).isfinite().all(0).tolist()
-        if not all(finite):
-            cause = "its weights hold NaN or infinity"
-            raise LoraError(cause, file=" or ".join(self.inputs), layer=names[finite.index(False)])
-        result = sketch(batch, rank, self._backend(width), self.seed)
-        spectra = result.s.cpu().double().numpy()
+        return sketch(batch.reshape(-1, out, inputs), rank, self._backend(width), self.seed)
+
+    def _record(self, names: list[str], shape: torch.Size, result: Sketch) -> None:
+        spectra, rests = result.s.double().numpy(), np.square(result.rest.numpy(), dtype=float)
         for name, up, down, s, rest in zip(
-            names, result.up.cpu(), result.down.cpu(), spectra, result.rest.tolist(), strict=True
+            names, result.up, result.down, spectra, rests.sum(1).tolist(), strict=True
         ):
             if not (np.isfinite(s).all() and math.isfinite(rest)):
-                cause = "its change is too large for float32, or its SVD failed"
-                raise LoraError(cause, file=" and ".join(self.inputs), layer=name)
+                raise self._not_finite(name)
             if s[0] > 0:
                 self.found[name] = Found(LowRank(up, down, 1.0, tuple(shape[2:])), s, rest)
+
+    def _not_finite(self, name: str) -> LoraError:
+        change = self.change(name, self.device)  # the sketch has overwritten it
+        if change is not None and not change.isfinite().all():
+            cause = "its weights hold NaN or infinity"
+            return LoraError(cause, file=" or ".join(self.inputs), layer=name)
+        cause = "its change is too large for float32, or its SVD failed"
+        return LoraError(cause, file=" and ".join(self.inputs), layer=name)
 
     def _backend(self, width: int) -> Backend:
         if width not in self._backends:

@@ -1,11 +1,13 @@
 """The leading singular components of dense matrices, by a randomised range finder."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.backend import Backend
+from ..kernels.ragged import small
 
 # With these, the error is within 1% of the least possible even where the spectrum hardly falls.
 _POWER_STEPS = 3
@@ -20,7 +22,7 @@ class Sketch(NamedTuple):
     up: Tensor  # U√s: (batch, out, rank)
     down: Tensor  # √s·Vᵀ: (batch, rank, in)
     s: Tensor  # (batch, rank), descending; 0 for null components
-    rest: Tensor  # (batch,) in float64 on the CPU: ‖A − up @ down‖²
+    rest: Tensor  # (batch, out): the length of each row of A − up @ down
 
 
 def sketch_width(rank: int, shape: tuple[int, int]) -> int:
@@ -30,7 +32,10 @@ def sketch_width(rank: int, shape: tuple[int, int]) -> int:
 
 
 def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
-    """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes."""
+    """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes.
+
+    On Triton it waits for nothing. A matrix that is not finite has a rest that is not.
+    """
     batch, out, inputs = a.shape
     width = sketch_width(rank, (out, inputs))
     matmul = backend.matmul if backend.name == "triton" else _torch_matmul
@@ -40,7 +45,7 @@ def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
     else:
         # Drawn on the CPU and shared by the batch: a layer meets the same numbers anywhere.
         probe = torch.randn(inputs, width, generator=torch.Generator().manual_seed(seed))
-        basis = backend.svd(matmul(a, probe.to(a.device).expand(batch, -1, -1)))[0]
+        basis = backend.svd(matmul(a, small(probe.numpy(), a.device).expand(batch, -1, -1)))[0]
         v, s, turn = backend.svd(matmul(basis.mT, a).mT)
         for _ in range(_POWER_STEPS):
             # A step with AAᵀ less half the weakest s² found, which a flat tail survives far less.
@@ -56,7 +61,21 @@ def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
     up, down = (u * root[:, None, :]).contiguous(), (vh * root[:, :, None]).contiguous()
     # Measured, since ‖A‖² − Σs² has no digits left when the rest is small.
     rest = a.sub_(matmul(up, down)) if a.is_cuda else a.baddbmm_(up, down, alpha=-1)
-    return Sketch(up, down, s, rest.norm(dim=2).cpu().double().square().sum(1))
+    return Sketch(up, down, s, rest.norm(dim=2))
+
+
+def collector(queued: Sketch) -> Callable[[], Sketch]:
+    """A call that brings the sketch to the CPU, while a GPU goes on with what is queued later."""
+    if not queued.s.is_cuda:
+        return lambda: Sketch(*(x.cpu() for x in queued))
+    aside = torch.cuda.Stream(queued.s.device)
+    aside.wait_stream(torch.cuda.current_stream(queued.s.device))
+
+    def collect() -> Sketch:
+        with torch.cuda.stream(aside):
+            return Sketch(*(x.cpu() for x in queued))
+
+    return collect
 
 
 def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -308,3 +308,13 @@ def test_a_change_that_overflows_in_the_sketch_is_not_taken_for_none(size):
     with pytest.raises(LoraError, match="too large") as caught:
         extract(base, tuned, rank=4)
     assert caught.value.layer == "huge.weight"
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_bad_value_is_laid_to_its_own_layer_of_a_batch(value, device, monkeypatch):
+    monkeypatch.setattr(factoring, "_batch_room", lambda device: 2**30)
+    base, tuned = models("")
+    tuned["blocks.1.a.weight"][17, 5] = value
+    with pytest.raises(LoraError, match="NaN or infinity") as caught:
+        extract(base, tuned, rank=4, device=device)
+    assert caught.value.layer == "blocks.1.a.weight"

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from ..kernels.ragged import small
+from .batching import Batch
 from .blocks import Blocks
 from .cutting import decompose_alone
 from .devices import Device
-from .engine import Batch, Job, Progress
+from .engine import Job, Progress
 from .errors import LoraError
 from .layers import Layer
 from .limits import Floats, Ints
@@ -17,7 +18,7 @@ from .names import common_form
 from .reports import Agreement, AlignReport
 from .rotation import best_rotation, polar
 from .spectral import Spectral, crosses, entry_sum
-from .unpacking import Results
+from .unpacking import unpack
 from .value import Lora
 
 
@@ -49,9 +50,8 @@ def align(
             else:
                 forms = [part.decompose() for part in job.parts(batch)]
                 sides, figures[batch.rows] = _align_batch(job, batch, *forms)
-            names = [job.names[row] for row in batch.rows.tolist()]
             for i, like, result in zip(batch.inputs, batch.layers, sides, strict=True):
-                made[i].update(zip(names, Results(result, like, job.home), strict=True))
+                made[i].update(zip(batch.names, unpack(result, like, job.home), strict=True))
             job.advance(len(batch.rows))
 
     job.run(work)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .batching import Batch
 from .blocks import Blocks
 from .devices import Device
-from .engine import Batch, Job, Progress
+from .engine import Job, Progress
 from .errors import LoraError
 from .limits import Floats
 from .names import common_form

@@ -1,42 +1,48 @@
 """Cutting spectral forms to a limit: the second half of a resize, and of a merge."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from ..kernels.ragged import Ragged
-from .blocks import Blocks
+from .batching import MAX_WIDTH, Batch
 from .budgets import AS_IT_IS, Budget, Kinds, Plan
-from .engine import Batch, Job
+from .engine import Job
 from .errors import LoraError
 from .files import dtype_name
 from .kronecker import KroneckerForm
-from .layers import Kronecker, Layer, LowRank
+from .layers import Kronecker, LowRank
 from .limits import Floats, Ints, Limits, losses, relative
 from .narrowing import round_sides
-from .reports import CutReport, RankPoint
+from .reports import CutReport
 from .spectral import Spectral
-from .unpacking import LayersOnDemand, Results
+from .tally import Tally
+from .unpacking import unpack
 from .value import Lora
 
 Form = Spectral | KroneckerForm
 
 
-def decompose_alone(job: Job, batch: Batch, weight: float = 1.0) -> Form:
+def decompose_alone(job: Job, batch: Batch, keep: int | None = None, weight: float = 1.0) -> Form:
     """The form of layers that only one input has."""
     first = batch.layers[0][0]
     if isinstance(first, Kronecker):
         return KroneckerForm(job, first, weight)
-    return job.parts(batch)[0].weighted(weight).decompose()
+    return job.parts(batch)[0].weighted(weight).decompose(keep)
+
+
+class _Made(NamedTuple):
+    """Of a batch whose layers are in the result, though a GPU may still be filling them."""
+
+    ranks: Ints
+    rounding: torch.Tensor | None
 
 
 class Cut:
-    """Makes `draft` anew from the forms that `decompose` gives.
+    """Makes `draft` anew from the forms that `decompose` gives for a batch and a `keep`.
 
     `draft` is the result but for its layers. Of those it gives the names and shapes, and the
     value too where only one input has the layer. Its recipe ends with the step being made,
@@ -47,7 +53,7 @@ class Cut:
         self,
         job: Job,
         batches: list[Batch],
-        decompose: Callable[[Batch], Form],
+        decompose: Callable[[Batch, int | None], Form],
         draft: Lora,
         limits: Limits,
         dtype: torch.dtype | None,
@@ -55,62 +61,40 @@ class Cut:
         dtype_name(dtype or draft.dtype)  # refuses one that no file can have
         self._job, self._batches, self._decompose = job, batches, decompose
         self._draft, self._limits, self._dtype = draft, limits, dtype
-        self._layers = list(draft.layers.values())
+        self._keep = None if limits.shared else limits.rank
+        self._layers = dict(draft.layers)
+        # By the batch's number: what is done ahead of its turn.
         self._held: dict[int, Form] = {}
-        self._results: list[tuple[Ints, Results]] = []
-        self._whole: dict[int, Layer] = {}  # the rows that stay as they are
-        self._ranks = np.zeros(len(self._layers), np.int64)
-        self._energy, self._lost, self._rounding = np.zeros((3, len(self._layers)))
-        self._bytes: int | None = None
-        self._uniform: RankPoint | None = None
+        self._guesses: dict[int, _Made] = {}
         if not limits.shared:
             self._queue()
-        self._blocks, self._shapes = Blocks(job.names), job.shapes.tolist()  # while a GPU works
+        self._tally = Tally(job)  # while a GPU works
         if limits.shared:
             self._cut_to_budget()
         else:
             self._cut(None)
 
     def result(self, command: str) -> tuple[Lora, CutReport]:
-        names, ranks, error = self._job.names, self._ranks.tolist(), self._error()
-        layers = LayersOnDemand(partial(_gathered, names, self._ranks, self._results, self._whole))
-        dropped = [names[row] for row in np.flatnonzero(self._ranks == 0)]
+        report = self._tally.report(command)
+        for name in report["dropped"]:
+            del self._layers[name]
         *earlier, step = self._draft.recipe
-        recipe = (*earlier, {**step, **self._limits.given(), "error": float(f"{error:.6g}")})
-        dtype = self._dtype or self._draft.dtype
-        lora = replace(self._draft, layers=layers, dtype=dtype, recipe=recipe)
-
-        lost, blocks = self._lost + self._rounding, self._blocks
-        by_layer = names, self._shapes, ranks, *_figures(lost, self._energy)
-        by_block = blocks.names, *_figures(blocks.sum(lost), blocks.sum(self._energy))
-        return lora, {
-            **self._job.report(command),
-            "error": error,
-            "layers": [
-                {"name": name, "shape": shape, "rank": rank, "norm": norm, "error": error}
-                for name, shape, rank, norm, error in zip(*by_layer, strict=True)
-            ],
-            "blocks": [
-                {"name": name, "norm": norm, "error": error}
-                for name, norm, error in zip(*by_block, strict=True)
-            ],
-            "dropped": dropped,
-            "bytes": self._bytes,
-            "uniform": self._uniform,
-        }
+        step = {**step, **self._limits.given(), "error": float(f"{report['error']:.6g}")}
+        dtype, recipe = self._dtype or self._draft.dtype, (*earlier, step)
+        return replace(self._draft, layers=self._layers, dtype=dtype, recipe=recipe), report
 
     def _cut_to_budget(self) -> None:
-        budget = Budget(self._uncut(), self._survey(), dtype=self._dtype)
+        budget, tally = Budget(self._uncut(), self._survey(), dtype=self._dtype), self._tally
         plan = budget.plan(self._limits)
         self._cut(plan)
         # Where the dtype rounded by more than expected, plan again with what it did.
         rounding = 0.0
-        while self._limits.max_error is not None and self._error() > self._limits.max_error:
-            measured = float(relative(self._rounding.sum(), self._energy.sum()))
+        while self._limits.max_error is not None and tally.error() > self._limits.max_error:
+            measured = float(relative(tally.rounding.sum(), tally.energy.sum()))
             rounding = 1.02 * max(rounding, measured, 1e-9)
             plan = budget.plan(self._limits, rounding)
             self._cut(plan)
-        self._bytes, self._uniform = plan.bytes, budget.uniform(self._limits)
+        tally.bytes, tally.uniform = plan.bytes, budget.uniform(self._limits)
 
     def _uncut(self) -> Lora:
         """The draft, with an empty stand-in of the full rank for each layer made of several."""
@@ -126,7 +110,7 @@ class Cut:
         width = max((batch.width for batch in self._batches), default=1)
         spectra, room = np.zeros((len(self._layers), width)), self._job.budget
         for number, batch in enumerate(self._batches):
-            form = self._decompose(batch)
+            form = self._decompose(batch, None)
             spectra[batch.rows, : form.s.shape[1]] = self._job.values(batch, form.s)
             if batch.held_bytes <= room:
                 self._held[number], room = form, room - batch.held_bytes
@@ -135,64 +119,53 @@ class Cut:
 
     def _queue(self) -> None:
         """Start on the first batches without waiting for any, as far as memory holds them."""
-        room = self._job.budget
+        job, room = self._job, self._job.budget
         for number, batch in enumerate(self._batches):
             room -= batch.held_bytes
             if room < 0 or batch.backend.name != "triton":
                 break
-            self._held[number] = self._decompose(batch)
+            self._held[number] = self._decompose(batch, self._keep)
+        if self._limits.energy is not None or job.home != job.device:
+            return
+        # Only null components make a rank lower than this, and the values will show those.
+        most = job.shapes.min(1).clip(max=min(self._keep or MAX_WIDTH, MAX_WIDTH))
+        for number, form in self._held.items():
+            if isinstance(form, Spectral) and (batch := self._batches[number]).plain:
+                ranks = np.minimum(most[batch.rows], form.up.widths)
+                self._guesses[number] = self._make(batch, form, ranks)
 
     def _cut(self, plan: Plan | None) -> None:
-        self._results, self._whole = [], {}
         for number, batch in enumerate(self._batches):
-            form = self._held.pop(number, None) or self._decompose(batch)
-            self._cut_batch(batch, form, plan)
+            form = self._held.pop(number, None) or self._decompose(batch, self._keep)
+            self._cut_batch(batch, form, plan, self._guesses.pop(number, None))
             del form
             self._job.advance(len(batch.rows), passes=2 if plan else 1)
 
-    def _cut_batch(self, batch: Batch, form: Form, plan: Plan | None) -> None:
-        like = list(map(self._layers.__getitem__, batch.rows.tolist()))
-        rows, lost = batch.rows, losses(self._job.values(batch, form.s))
+    def _cut_batch(self, batch: Batch, form: Form, plan: Plan | None, made: _Made | None) -> None:
+        rows, tally, lost = batch.rows, self._tally, losses(self._job.values(batch, form.s))
         ranks = plan.ranks[rows] if plan else self._limits.ranks(lost)
         if not plan and not batch.plain and len(batch.inputs) == 1:
-            ranks = Kinds(like).prefer(ranks, self._limits.rank)
-        sides = form.balanced(np.maximum(ranks, 0), cap=self._limits.rank)
+            ranks = Kinds(batch.layers[0]).prefer(ranks, self._limits.rank)
+        if not made or (made.ranks != ranks).any():
+            made = self._make(batch, form, np.maximum(ranks, 0))
+        tally.ranks[rows], tally.energy[rows] = ranks, lost[:, 0]
+        tally.lost[rows] = lost[np.arange(len(rows)), ranks]
+        for i in (ranks == AS_IT_IS).nonzero()[0]:
+            layer = self._layers[batch.names[i]] = self._draft.layers[batch.names[i]]
+            tally.ranks[rows[i]] = layer.rank
+        if self._dtype and made.rounding is not None:
+            tally.rounding[rows] = made.rounding.cpu().numpy()
+            for row in rows[~np.isfinite(tally.rounding[rows])]:
+                cause = f"it overflows {dtype_name(self._dtype)}: choose a wider dtype"
+                raise LoraError(cause, file=self._draft.name, layer=self._job.names[row])
+
+    def _make(self, batch: Batch, form: Form, ranks: Ints) -> _Made:
+        sides, rounding = form.balanced(ranks, cap=self._limits.rank), None
         if self._dtype and self._dtype != torch.float32:
-            sides = self._round(sides, form.s, rows, self._dtype)
-        self._results.append((rows, Results(sides, like, self._job.home)))
-        self._ranks[rows], self._energy[rows] = ranks, lost[:, 0]
-        self._lost[rows] = lost[np.arange(len(rows)), ranks]
-        for i in np.flatnonzero(ranks == AS_IT_IS):
-            self._whole[int(rows[i])], self._ranks[rows[i]] = like[i], like[i].rank
-
-    def _round(
-        self, sides: tuple[Ragged, Ragged], s: torch.Tensor, rows: Ints, dtype: torch.dtype
-    ) -> tuple[Ragged, Ragged]:
-        width = sides[0].width
-        gram = pad(s, (0, width - s.shape[1])).diag_embed()  # of either balanced factor
-        sides, lost = round_sides(self._job.backend(width), sides, (gram, gram), dtype)
-        self._rounding[rows] = lost.cpu().numpy()
-        for row in rows[~np.isfinite(self._rounding[rows])][:1]:
-            cause = f"it overflows {dtype_name(dtype)}: choose a wider dtype"
-            raise LoraError(cause, file=self._draft.name, layer=self._job.names[row])
-        return sides
-
-    def _error(self) -> float:
-        # fsum: the order of the layers must not show in the recipe.
-        lost = math.fsum((self._lost + self._rounding).tolist())
-        return float(relative(lost, math.fsum(self._energy.tolist())))
-
-
-def _gathered(
-    names: list[str], ranks: Ints, results: list[tuple[Ints, Results]], whole: dict[int, Layer]
-) -> dict[str, Layer]:
-    """The layers that were not dropped, in the job's order."""
-    made: dict[int, Layer] = {}
-    for rows, layers in results:
-        made.update(zip(rows.tolist(), layers, strict=True))
-    made |= whole
-    return {names[row]: made[row] for row in np.flatnonzero(ranks).tolist()}
-
-
-def _figures(lost: Floats, energy: Floats) -> tuple[list[float], list[float]]:
-    return np.sqrt(energy).tolist(), relative(lost, energy).tolist()
+            width = sides[0].width
+            gram = pad(form.s, (0, width - form.s.shape[1])).diag_embed()  # of either side
+            backend = self._job.backend(width)
+            sides, rounding = round_sides(backend, sides, (gram, gram), self._dtype)
+        layers = unpack(sides, batch.layers[0], self._job.home)
+        self._layers.update(zip(batch.names, layers, strict=True))
+        return _Made(ranks, rounding)

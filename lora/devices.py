@@ -19,9 +19,13 @@ _SHARE_OF_FREE = 0.4
 def named_device(device: torch.device | str) -> torch.device:
     """The device of this name, with its index, once it is known to work."""
     try:
-        found = torch.empty(0, device=device).device
+        named = torch.device(device)
+    except RuntimeError as error:
+        raise LoraError(f"there is no device {device!r}: try cpu, cuda or cuda:1") from error
+    try:
+        found = torch.empty(0, device=named).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0].partition(". ")[0]
         raise LoraError(f"cannot use the device {str(device)!r}: {cause}") from error
     if found.type == "meta":
         raise LoraError("cannot use the device 'meta': it holds no values")

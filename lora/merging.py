@@ -9,9 +9,10 @@ from pathlib import PurePath
 import numpy as np
 import torch
 
+from .batching import Batch
 from .cutting import Cut, Form, decompose_alone
 from .devices import Device
-from .engine import Batch, Job, Progress
+from .engine import Job, Progress
 from .errors import LoraError
 from .extras import merge_carried, merge_metadata, merge_vectors
 from .limits import Limits, relative
@@ -73,21 +74,21 @@ def merge(
     def alone(batch: Batch) -> float:
         return 1.0 if chosen.averages else strengths[batch.inputs[0]]
 
-    def decompose(batch: Batch) -> Form:
+    def decompose(batch: Batch, keep: int | None) -> Form:
         if len(batch.inputs) == 1:
-            return decompose_alone(job, batch, alone(batch))
+            return decompose_alone(job, batch, keep, alone(batch))
         own = [strengths[i] for i in batch.inputs]
         merged = chosen.merge(Inputs(batch.backend, job.parts(batch), own, batch.width, density))
         spread.add(batch, merged)
-        return merged.factors.decompose()
+        return merged.factors.decompose(keep)
 
     def work() -> tuple[Lora, CutReport]:
         batches = job.batches(joined=True, same_input_size=chosen.same_input_size)
         spread.clear()
         layers = dict(job.layers)
         for batch in (b for b in batches if len(b.inputs) == 1 and not b.plain):
-            for row, layer in zip(batch.rows, batch.layers[0], strict=True):
-                layers[job.names[row]] = replace(layer, scale=layer.scale * alone(batch))
+            for name, layer in zip(batch.names, batch.layers[0], strict=True):
+                layers[name] = replace(layer, scale=layer.scale * alone(batch))
         cut = Cut(job, batches, decompose, replace(draft, layers=layers), limits, dtype)
         return cut.result("merge")
 
@@ -105,6 +106,8 @@ def merge(
 def _check(loras: Sequence[Lora], weights: list[float], method: str, density: float) -> None:
     if method not in METHODS:
         raise LoraError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if not loras:
+        raise LoraError("there is nothing to merge: no LoRA was given")
     if len(weights) != len(loras):
         raise LoraError(f"there are {len(loras)} LoRAs but {len(weights)} weights")
     if not 0 < density <= 1:

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from lora_spectra import align, compare, inspect, merge, resize
 from lora_spectra.kernels.backend import Backend
-from lora_spectra.lora import devices, engine
+from lora_spectra.kernels.reference import ragged as reference
+from lora_spectra.lora import backends, devices, engine
 from lora_spectra.lora.errors import LoraError
 from lora_spectra.lora.layers import LowRank
 
@@ -204,6 +205,28 @@ def test_a_job_runs_on_triton_when_asked_by_name(device):
     assert report["backend"] == found["backend"] == "triton"
     assert gap(merged, planted.weighted_sum(loras, [1, -2])) < 2e-6
     assert [channel["index"] for channel in found["layers"][0]["dominant_channels"]] == [3]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_layers_made_ahead_of_their_values_are_made_again_only_for_a_null_component(
+    device, monkeypatch, dtype
+):
+    calls, multiply, values = [], Backend.multiply, engine.Job.values
+    monkeypatch.setattr(Backend, "multiply", lambda *a: calls.append("side") or multiply(*a))
+    monkeypatch.setattr(engine.Job, "values", lambda *a: calls.append("wait") or values(*a))
+    monkeypatch.setattr(backends, "select_backend", lambda *_: Backend("triton", reference))
+    monkeypatch.setattr(Backend, "bucket", lambda self, width: 8)
+    shapes = (((40, 24), 6), ((40, 24), 2), ((3, 24), 6))
+    layers = [planted.layer(i, shape, rank) for i, (shape, rank) in enumerate(shapes)]
+    zero = LowRank(torch.zeros(40, 6), layers[0].down)
+    for more, ranks, again in (([], [4, 2, 3], []), ([zero], [4, 2, 3, 1], ["side"] * 2)):
+        lora = on(device, of(*layers, *more))
+        want, wanted = resize(lora, rank=4, energy=1, dtype=dtype)  # waits for the values
+        calls.clear()
+        got, report = resize(lora, rank=4, dtype=dtype)
+        assert calls == ["side", "side", "wait", *again]
+        assert [layer.rank for layer in got.layers.values()] == ranks
+        assert same_bits(got, want) and report == wanted
 
 
 def test_factors_may_be_strided_mixed_or_need_gradients(device):

@@ -179,5 +179,5 @@ def test_everything_else_goes_through_and_the_input_stays(device):
     ],
 )
 def test_a_wrong_limit_is_refused(limits):
-    with pytest.raises(LoraError, match=r"rank|energy|max_error|size_mb|fp16"):
+    with pytest.raises(LoraError, match=r"rank|energy|max_error|size_mb|dtype"):
         resize(planted.lora(1), **limits)

@@ -18,7 +18,7 @@ def on_disk(small: Lora, whole: Lora) -> tuple[int, float]:
     """The size of the saved file, and its error from dense float64 matrices."""
     with TemporaryDirectory() as folder:
         saved = save(small, Path(folder) / "small.safetensors")
-        layers = load(saved["path"]).layers
+        layers = load(saved["output"]).layers
     lost = energy = 0.0
     for name, layer in whole.layers.items():
         delta = layer.dense().double()

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .. import __version__
@@ -75,7 +76,13 @@ def build_parser() -> Parser:
 
     sub = verb("merge", "make one LoRA of several", _writing, _limits, _base)
     sub.add_argument("files", type=Path, nargs="+", metavar="FILE")
-    sub.add_argument("--weights", type=float, nargs="+", metavar="W", help="default: 1 each")
+    sub.add_argument(
+        "--weights",
+        type=_number(float, lambda _: True, "numbers after the files, with spaces, as in 0.7 0.3"),
+        nargs="+",
+        metavar="W",
+        help="one for each file; default: 1 each",
+    )
     sub.add_argument(
         "--method",
         choices=METHODS,
@@ -111,7 +118,11 @@ def _running(parser: Parser) -> None:
 def _writing(parser: Parser) -> None:
     group = parser.add_argument_group("writing")
     group.add_argument(
-        "-o", "--out", type=_output, required=True, help="a .safetensors file, or a folder"
+        "-o",
+        "--out",
+        type=_output,
+        required=True,
+        help="a .safetensors file; a name with no extension makes a PEFT folder",
     )
     group.add_argument("--dtype", choices=DTYPES, help="default: that of the first input")
     group.add_argument("--force", action="store_true", help="replace an existing file")
@@ -131,7 +142,7 @@ def _limits(parser: Parser) -> None:
     )
     one.add_argument(
         "--max-error",
-        type=_number(float, lambda x: 0 <= x < 1, "a number from 0 to below 1"),
+        type=_number(float, lambda x: 0 <= x < 1, "a number from 0 to below 1 (5% is 0.05)"),
         metavar="F",
         help="the smallest file whose error is at most F",
     )
@@ -151,8 +162,8 @@ def _weighting(parser: Parser) -> None:
         metavar="RULES",
         help='by block or pattern: "attn2=0, *blocks.4=0.5"',
     )
-    for flag, side in (("--model", "the model"), ("--text-encoder", "the text encoders")):
-        group.add_argument(flag, type=float, default=1.0, metavar="W", help=f"strength on {side}")
+    for flag, side in (("--strength-model", "model"), ("--strength-clip", "text encoders")):
+        group.add_argument(flag, type=float, default=1.0, metavar="W", help=f"on the {side}")
 
 
 def _base(parser: Parser) -> None:
@@ -172,9 +183,10 @@ def _number(
     kind: Callable[[str], float], valid: Callable[[float], bool], expected: str
 ) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not valid(kind(text)):
-            raise argparse.ArgumentTypeError(f"expected {expected}, not {text}")
-        return kind(text)
+        with suppress(ValueError):
+            if valid(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
 
     return number
 

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from ..lora.files import from_state_dict, load
+from ..lora.reports import Report
 from ..lora.saving import save
 from ..lora.value import Lora
 from .wording import Outcome
@@ -24,7 +25,7 @@ _BLOCKS, _WIDTH, _RANK = 4, 256, 16
 
 
 def demonstrate(run: Callable[[list[str]], Outcome]) -> Outcome:
-    """`run` takes the arguments of a command. The report is the merge's, with all as `steps`."""
+    """`run` takes the arguments of a command. The report has the merge's layers and error."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         a, b = _training_run(1), _training_run(2)
@@ -42,7 +43,8 @@ def demonstrate(run: Callable[[list[str]], Outcome]) -> Outcome:
         *(f"$ lora-spectra {step}\n{done.text}" for step, done in zip(_STEPS, steps, strict=True)),
         f"Checked against dense matrices: the merged file is a + 0.5 b to {gap:.0e}.",
     ]
-    report = {**steps[-1].report, "command": "demo", "steps": [step.report for step in steps]}
+    report = {x: steps[-1].report[x] for x in (*Report.__annotations__, "layers", "error")}
+    report |= {"command": "demo", "steps": [step.report for step in steps]}
     return Outcome(report, "\n\n".join(parts).replace(f"{folder}{os.sep}", ""))
 
 

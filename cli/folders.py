@@ -1,5 +1,6 @@
 """Verbs over a folder of LoRAs. They go on past a bad file, and end with a summary."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -8,7 +9,7 @@ from typing import Any
 
 from .. import __version__
 from ..lora.errors import LoraError
-from ..lora.files import load
+from ..lora.files import load, peft
 from ..lora.names import common_form
 from ..lora.value import Lora
 from .terminal import complain, plain
@@ -18,8 +19,9 @@ SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
 
 
 def is_collection(path: Path) -> bool:
-    """A PEFT folder is one LoRA."""
-    return path.is_dir() and not (path / "adapter_config.json").exists()
+    """A PEFT folder is one LoRA. A stray configuration does not make a folder one."""
+    is_peft = (path / peft.CONFIG).exists() and any(path.glob(f"{peft.WEIGHTS}.*"))
+    return path.is_dir() and not is_peft
 
 
 def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
@@ -44,13 +46,13 @@ def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
 
 
 def for_each(
-    command: str,
-    folder: Path,
-    out: Path | None,
-    suffix: str,
-    work: Callable[[Path, Any], Outcome],
+    args: Namespace, out: Path | None, suffix: str, work: Callable[[Path, Any], Outcome]
 ) -> Outcome:
-    """`work(file, target)` for each LoRA, with targets laid out in `out` as the files are."""
+    """`work(file, target)` for each LoRA, with targets laid out in `out` as the files are.
+
+    Each file's text is printed as soon as it is done.
+    """
+    folder, gap = args.file, "\n\n" if args.verb == "inspect" else "\n"
     if out and (out.is_file() or (out.suffix.lower() == suffix and not out.is_dir())):
         raise LoraError("the output for a folder must be a folder", file=str(out))
     done: list[Outcome] = []
@@ -68,10 +70,11 @@ def for_each(
             done.append(work(path, target))
         except (LoraError, OSError) as error:
             failed.append(_failure(path, error))
-    report = {"version": __version__, "command": command, "files": [x.report for x in done]}
-    gap = "\n\n" if command == "inspect" else "\n"
-    text = gap.join([*(x.text for x in done), _summary(len(done), failed)])
-    return Outcome({**report, "failed": failed}, text)
+            continue
+        if not args.json:
+            print(done[-1].text, end=gap, flush=True)
+    report = {"version": __version__, "command": args.verb, "files": [x.report for x in done]}
+    return Outcome({**report, "failed": failed}, _summary(len(done), failed))
 
 
 def find_duplicates(paths: Sequence[Path], compare: Callable[[list[Lora]], Json]) -> Outcome:

@@ -5,33 +5,30 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..lora.alignment import align
 from ..lora.analysis import inspect
 from ..lora.comparison import compare
 from ..lora.devices import named_device
-from ..lora.dora import to_plain
-from ..lora.engine import Job
+from ..lora.dora import dora_to_lora
 from ..lora.errors import LoraError, in_file
 from ..lora.extraction import extract
-from ..lora.files import DTYPES, load
+from ..lora.files import load
 from ..lora.files.writer import replacing
 from ..lora.merging import merge
 from ..lora.reports import Report
 from ..lora.resizing import resize
-from ..lora.saving import check_target, is_peft, save
+from ..lora.saving import check_target
 from ..lora.value import Lora
 from ..lora.weighting import parse_blocks, reweight
 from . import folders, wording
-from .arguments import LIMITS, parse
+from .arguments import parse
 from .demo import demonstrate
 from .page import render
 from .terminal import progress_bar
 from .wording import Json, Outcome, told
-
-Output = str | Path
+from .writing import Output, make_and_write, write
 
 
 def perform(args: Namespace) -> Outcome:
@@ -44,7 +41,7 @@ def _inspect(args: Namespace) -> Outcome:
         if page and (page.is_dir() or page.suffix.lower() in folders.SUFFIXES):
             raise LoraError("--html needs a name for the page, such as page.html", file=str(page))
         if page and page.exists() and not args.force:
-            raise LoraError("it exists: --force replaces it", file=str(page))
+            raise LoraError("it exists already; --force replaces it", file=str(page))
         report = _call(inspect, args, _read(path, args))
         lines = wording.inspected(report)
         if page:
@@ -55,12 +52,12 @@ def _inspect(args: Namespace) -> Outcome:
         return told(report, lines)
 
     if folders.is_collection(args.file):
-        return folders.for_each("inspect", args.file, args.html, ".html", one)
+        return folders.for_each(args, args.html, ".html", one)
     return one(args.file, args.html)
 
 
 def _resize(args: Namespace) -> Outcome:
-    weighs = args.blocks or args.model != 1 or args.text_encoder != 1
+    weighs = args.blocks or args.strength_model != 1 or args.strength_clip != 1
 
     def one(path: Path, out: Output) -> Outcome:
         def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
@@ -68,14 +65,14 @@ def _resize(args: Namespace) -> Outcome:
             options = {"dtype": lora.dtype, **limits}
             if _needs_base(lora, args) and not weighs:
                 # In one step, the limit and the error are against the DoRA's own change.
-                lora, report = _call(to_plain, args, lora, args.base, **options)
+                lora, report = _call(dora_to_lora, args, lora, args.base, **options)
                 return lora, {**report, "command": "resize"}
             return _call(resize, args, _weighted(_plain(lora, args), args), **options)
 
-        return _make_to_limit(make, out, args)
+        return _written(make_and_write(make, out, args))
 
     if folders.is_collection(args.file):
-        return folders.for_each("resize", args.file, Path(args.out), ".safetensors", one)
+        return folders.for_each(args, Path(args.out), ".safetensors", one)
     return one(args.file, args.out)
 
 
@@ -83,10 +80,9 @@ def _align(args: Namespace) -> Outcome:
     for out in filter(None, (args.out, args.reference_out)):
         check_target(out, args.force)
     aligned, reference, report = _call(align, args, _read(args.file, args), _read(args.to, args))
-    report = _saved(aligned, report, args.out, args)
-    second = args.reference_out and _saved(reference, report, args.reference_out, args)["output"]
-    report = {**report, "reference_output": second}
-    return told(report, wording.written(report))
+    report = write(aligned, report, args.out, args)
+    second = args.reference_out and write(reference, report, args.reference_out, args)["output"]
+    return _written({**report, "reference_output": second})
 
 
 def _merge(args: Namespace) -> Outcome:
@@ -99,7 +95,7 @@ def _merge(args: Namespace) -> Outcome:
         }
         return _call(merge, args, loras, args.weights, method=args.method, **options)
 
-    return _make_to_limit(make, args.out, args)
+    return _written(make_and_write(make, args.out, args))
 
 
 def _compare(args: Namespace) -> Outcome:
@@ -113,18 +109,10 @@ def _convert(args: Namespace) -> Outcome:
     check_target(args.out, args.force)
     lora, report = load(args.file), None
     if _needs_base(lora, args):
-        lora, report = _call(to_plain, args, lora, args.base)
+        lora, report = _call(dora_to_lora, args, lora, args.base)
     lora = _weighted(lora, args)
-    if report is None:
-        layers = [
-            {"name": name, "shape": [*layer.shape], "rank": layer.rank, "error": 0.0}
-            for name, layer in lora.layers.items()
-        ]
-        job = Job([lora], "cpu", "torch", None)
-        report = {**job.report("convert"), "error": 0.0, "layers": layers}
-    else:
-        report = _as_weighted(report, lora)
-    return _write(lora, {**report, "command": "convert"}, args.out, args)
+    report = write(lora, report and _as_weighted(report, lora), args.out, args)
+    return _written({**report, "command": "convert"})
 
 
 def _as_weighted(report: Json, lora: Lora) -> Json:
@@ -144,7 +132,7 @@ def _extract(args: Namespace) -> Outcome:
     def make(limits: dict[str, Any]) -> tuple[Lora, Json]:
         return _call(extract, args, args.base, args.tuned, seed=args.seed, **limits)
 
-    return _make_to_limit(make, args.out, args)
+    return _written(make_and_write(make, args.out, args))
 
 
 def _demo(args: Namespace) -> Outcome:
@@ -164,26 +152,6 @@ def _call(function: Callable[..., Any], args: Namespace, *inputs: Any, **options
         )
 
 
-def _make_to_limit(
-    make: Callable[[dict[str, Any]], tuple[Lora, Json]], out: Output, args: Namespace
-) -> Outcome:
-    folder = is_peft(check_target(out, args.force))
-    limits = {name: getattr(args, name) for name in LIMITS}
-    limits |= {"dtype": DTYPES[args.dtype]} if args.dtype else {}
-    lora, report = make(limits)
-    # A budget counts one file. A PEFT folder has other keys, and a configuration too.
-    while folder and args.size_mb and (size := _folder_mb(lora)) > args.size_mb:
-        limits["size_mb"] *= args.size_mb / size * 0.9995
-        lora, report = make(limits)
-    return _write(lora, report, out, args)
-
-
-def _folder_mb(lora: Lora) -> float:
-    with TemporaryDirectory() as trial:
-        save(lora, trial)
-        return sum(file.stat().st_size for file in Path(trial).iterdir()) / 1e6
-
-
 def _read(path: Path, args: Namespace) -> Lora:
     return _plain(load(path, device=args.device), args)
 
@@ -197,7 +165,7 @@ def _needs_base(lora: Lora, args: Namespace) -> bool:
 def _plain(lora: Lora, args: Namespace) -> Lora:
     if not _needs_base(lora, args):
         return lora
-    lora, report = _call(to_plain, args, lora, args.base)
+    lora, report = _call(dora_to_lora, args, lora, args.base)
     note = (
         f"The DoRA was made plain at an error of {wording.percent(report['error'])}, "
         "which the reported error and any limit do not include."
@@ -206,37 +174,12 @@ def _plain(lora: Lora, args: Namespace) -> Lora:
 
 
 def _weighted(lora: Lora, args: Namespace) -> Lora:
-    blocks = parse_blocks(args.blocks)
-    return reweight(lora, model=args.model, text_encoder=args.text_encoder, blocks=blocks)
+    model, clip, blocks = args.strength_model, args.strength_clip, parse_blocks(args.blocks)
+    return reweight(lora, strength_model=model, strength_clip=clip, blocks=blocks)
 
 
-def _write(lora: Lora, report: Json, out: Output, args: Namespace) -> Outcome:
-    report = _saved(lora, report, out, args)
+def _written(report: Json) -> Outcome:
     return told(report, wording.written(report))
-
-
-def _saved(lora: Lora, report: Json, out: Output, args: Namespace) -> Json:
-    """Save, and add the file and what its rounding lost to the report."""
-    dtype, dialect = DTYPES.get(args.dtype), getattr(args, "dialect", None)
-    with progress_bar("write") as progress:
-        saved = save(lora, out, dtype=dtype, dialect=dialect, force=args.force, progress=progress)
-    rounding = {layer["name"]: layer["error"] for layer in saved["layers"]}
-    return {
-        **report,
-        **{field: saved[field] for field in ("bytes", "dtype", "dialect")},
-        "output": str(saved["path"]),
-        "notes": [*report["notes"], *(x for x in saved["notes"] if x not in report["notes"])],
-        "error": _both(report["error"], saved["error"]),
-        "layers": [
-            {**layer, "error": _both(layer["error"], rounding.get(layer["name"], 0.0))}
-            for layer in report["layers"]
-        ],
-    }
-
-
-def _both(cut: float, rounding: float) -> float:
-    """Rounding acts on what the cut kept, at right angles to what it lost."""
-    return math.hypot(cut, rounding * math.sqrt(max(1 - cut**2, 0)))
 
 
 _VERBS: dict[str, Callable[[Namespace], Outcome]] = {

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..lora.panels.views import ranks
+from ..lora.panels.words import count
 from .terminal import plain, table
 
 Json = Mapping[str, Any]
@@ -35,9 +37,9 @@ def percent(share: float) -> str:
 
 
 def inspected(report: Json) -> list[str]:
-    def row(name: str, count: int, share: float, x: Json) -> list[object]:
-        ranks = [f"{x[key]:.1f}" for key in ("effective_rank", "rank_90", "rank_95", "rank_99")]
-        return [name, count, x["rank"], f"{x['norm']:.3g}", f"{share:.1%}", *ranks]
+    def row(name: str, number: int, share: float, x: Json) -> list[object]:
+        means = [f"{x[key]:.1f}" for key in ("effective_rank", "rank_90", "rank_95", "rank_99")]
+        return [name, number, x["rank"], f"{x['norm']:.3g}", f"{share:.1%}", *means]
 
     layers = report["layers"]
     head = ["block", "layers", "rank", "norm", "share", "effective", "90%", "95%", "99%"]
@@ -78,6 +80,8 @@ def written(report: Json) -> list[str]:
         f"Wrote {report['output']}: {_layers(layers)}, {megabytes(report['bytes'])}, "
         f"error {percent(report['error'])} ({report['backend']} on {report['device']})."
     ]
+    if not report["output"].lower().endswith(".safetensors"):
+        lines.append("That is a PEFT folder. For ComfyUI, give a name that ends in .safetensors.")
     if report.get("reference_output"):
         lines.append(f"Wrote {report['reference_output']}: the reference, in the same frame.")
     if report.get("agreement_after") is not None:
@@ -110,9 +114,9 @@ def compared(report: Json) -> list[str]:
     lines = [*table([head, *rows]), ""]
     for pair in filter(lambda pair: pair["shared"], report["pairs"]):
         both = " and ".join(names[i] for i in pair["inputs"])
-        lines.append(f"{both} share {pair['shared_count']} components. The strongest:")
+        lines.append(f"{both} share {count(pair['shared_count'], 'component')}. The strongest:")
         lines += [
-            f"  {x['layer']}: {x['components'][0]} and {x['components'][1]}, "
+            f"  {x['layer']}: components {x['components'][0] + 1} and {x['components'][1] + 1}, "
             f"similarity {x['similarity']:.2f}"
             for x in pair["shared"][:_LISTED]
         ]
@@ -121,10 +125,8 @@ def compared(report: Json) -> list[str]:
     return [*lines, *report["advice"]]
 
 
-def _layers(layers: Sequence[Json]) -> str:
-    ranks = [layer["rank"] for layer in layers] or [0]
-    span = f"{min(ranks)} to {max(ranks)}" if min(ranks) < max(ranks) else ranks[0]
-    return f"{len(layers)} layer{'s' * (len(layers) != 1)} of rank {span}"
+def _layers(layers: Sequence[Any]) -> str:
+    return f"{count(len(layers), 'layer')} of rank {ranks(layers)}"
 
 
 def _some(items: Sequence[str]) -> str:

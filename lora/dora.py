@@ -23,7 +23,7 @@ from .value import Lora
 _LEAST_DEFAULT_RANK = 128
 
 
-def to_plain(
+def dora_to_lora(
     lora: Lora,
     base: Checkpoint,
     *,
@@ -63,9 +63,9 @@ def to_plain(
     place = factoring_device(device, sum(math.prod(x.shape) for x in lora.layers.values()))
     factoring = Factoring(change, limits, seed, place, backend, progress, inputs)
     factoring.survey(lora.layers)
-    step = {"command": "dora to plain", "inputs": inputs, **limits.given(), "seed": seed}
+    step = {"command": "dora_to_lora", "inputs": inputs, **limits.given(), "seed": seed}
     draft = replace(lora, recipe=(*lora.recipe, step))
-    return factoring.finish(draft, {name: name for name in lora.layers}, dtype, "extract")
+    return factoring.finish(draft, {name: name for name in lora.layers}, dtype, "dora_to_lora")
 
 
 def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
@@ -82,11 +82,8 @@ class _Base:
     """The base's weights by a LoRA's layer names. Fails at once for any that it lacks."""
 
     def __init__(self, weights: Weights, lora: Lora) -> None:
-        self._weights, self.name, self._files = (
-            weights,
-            weights.name,
-            f"{lora.name} and {weights.name}",
-        )
+        self._weights, self.name = weights, weights.name
+        self._files = f"{lora.name} and {weights.name}"
         stems = [key.removesuffix(".weight") for key in weights.keys if key.endswith(".weight")]
         naming = read_stems(dict.fromkeys(stems))
         keys = {flat(naming.names[stem]): f"{stem}.weight" for stem in stems}

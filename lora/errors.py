@@ -20,5 +20,7 @@ def in_file(name: str) -> Iterator[None]:
         yield
     except LoraError as error:
         raise LoraError(error.cause, file=error.file or name, layer=error.layer) from error
+    except FileNotFoundError as error:  # the fault may be in the folder, which `name` lacks
+        raise LoraError(f"{error.strerror} ({error.filename})", file=name) from error
     except OSError as error:
         raise LoraError(error.strerror or str(error), file=name) from error

@@ -7,8 +7,8 @@ from typing import TypedDict
 
 
 class Report(TypedDict):
-    version: str
-    command: str  # "inspect", "resize", "align", "merge", "compare", "convert" or "extract"
+    version: str  # of the release that made it, and so of its format: later ones only add fields
+    command: str  # the name of the function or verb
     inputs: list[str]  # names without folders
     backend: str  # "triton", "torch", or "triton+torch" when some layers were too wide for Triton
     device: str
@@ -87,19 +87,16 @@ class CutBlock(TypedDict):
     error: float
 
 
-class UniformRank(RankPoint):
-    """The highest rank for all layers within the size, or the lowest within the error."""
-
-
 class CutReport(Report):
-    """Of resize. Its error includes the rounding to `dtype` when one was given."""
+    """Of resize, extract and dora_to_lora. With a `dtype`, its error includes the rounding."""
 
     error: float
     layers: list[CutLayer]
     blocks: list[CutBlock]
     dropped: list[str]
     bytes: int | None  # this and `uniform` come with `size_mb` and `max_error` alone
-    uniform: UniformRank | None
+    # The highest rank for all layers within the size, or the lowest within the error.
+    uniform: RankPoint | None
 
 
 class MergeReport(CutReport):
@@ -129,6 +126,21 @@ class AlignReport(Report, Agreement):
     error: float
     layers: list[AlignedLayer]
     blocks: list[AlignedBlock]
+
+
+class SavedLayer(LayerEntry):
+    error: float
+
+
+class SaveReport(Report):
+    """Its errors are those of the rounding to `dtype` alone."""
+
+    output: str  # the file, or the PEFT folder
+    bytes: int  # of the weights file
+    dtype: str
+    dialect: str
+    error: float
+    layers: list[SavedLayer]
 
 
 class Likeness(TypedDict):

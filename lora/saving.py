@@ -1,47 +1,31 @@
 """Saving a LoRA."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 
+from .backends import Backends
 from .conversion import convert
-from .devices import Device, named_device
+from .devices import Device, choose_device
 from .errors import LoraError, in_file
 from .files import folders, peft
 from .files.encoding import encode
 from .files.metadata import true_metadata
 from .files.numbers import dtype_name
-from .files.rounding import Loss, rounded
+from .files.rounding import Loss, home_of, rounded
 from .files.writer import replacing, write_safetensors
 from .names.stems import dialect_of
+from .reports import SaveReport
 from .value import Lora
 
 _EXTENSION = ".safetensors"
 _STEPS = 1000
-
-
-class SavedLayer(TypedDict):
-    name: str
-    shape: list[int]
-    rank: int
-    error: float
-
-
-class Saved(TypedDict):
-    """The errors are those of the rounding to `dtype` alone."""
-
-    path: str
-    bytes: int
-    dtype: str
-    dialect: str
-    error: float
-    layers: list[SavedLayer]
-    notes: list[str]
 
 
 def check_target(path: str | os.PathLike[str], force: bool = False) -> Path:
@@ -56,15 +40,27 @@ def check_target(path: str | os.PathLike[str], force: bool = False) -> Path:
                 raise LoraError(f"it is a file; a name without {_EXTENSION} is for a PEFT folder")
             if path.suffix.lower() == _EXTENSION:
                 raise LoraError("it is a folder")
+            if _holds_other_loras(path):
+                raise LoraError(
+                    f"it is a folder of other files: give a name in it that ends in {_EXTENSION}, "
+                    "or a new folder for PEFT"
+                )
             path = path / f"{peft.WEIGHTS}{_EXTENSION}"
         elif path.suffix.lower() != _EXTENSION:
             raise LoraError(f"the name must end in {_EXTENSION}, or in / for a PEFT folder")
         for taken in (path, path.with_name(peft.CONFIG)) if is_peft(path) else (path,):
             if os.path.lexists(taken) and not force:
-                raise LoraError("it exists already; --force replaces it", file=taken.name)
+                raise LoraError("it exists already; --force replaces it", file=str(taken))
             if taken.exists() and not taken.is_file():
-                raise LoraError("it is not a regular file", file=taken.name)
+                raise LoraError("it is not a regular file", file=str(taken))
     return path
+
+
+def _holds_other_loras(folder: Path) -> bool:
+    """With a configuration in it, such a folder would pass for one LoRA."""
+    if not folder.is_dir() or (folder / peft.CONFIG).exists():
+        return False
+    return any(x.suffix.lower() == _EXTENSION and not is_peft(x) for x in folder.iterdir())
 
 
 def save(
@@ -75,8 +71,9 @@ def save(
     dialect: str | None = None,
     force: bool = False,
     device: Device = None,
+    backend: str = "auto",
     progress: Callable[[int, int], None] | None = None,
-) -> Saved:
+) -> SaveReport:
     """Write a safetensors file, or a PEFT folder if `path` has no extension.
 
     The file appears whole or not at all. By default it has the dtype of the LoRA's own file, and
@@ -89,9 +86,10 @@ def save(
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
     with in_file(weights.name):
-        place = None if device is None or device == "auto" else named_device(device)
+        place = choose_device(device, home_of(lora), math.inf if backend == "triton" else 0)
+        backends = Backends(place, backend)
         stored_as = dtype_name(dtype or lora.dtype)
-        stored, losses = rounded(lora, dtype, place, half(0))
+        stored, losses = rounded(lora, dtype, backends, half(0))
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
         if error > 0:
             step = {"command": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
@@ -104,7 +102,8 @@ def save(
             stored, config = convert(stored, dialect), None
         size = _write(stored, config, weights, half(_STEPS // 2))
     return {
-        "path": str(weights.parent if config else weights),
+        **backends.report("save", [lora.name], stored.notes, _over_budget(lora, size)),
+        "output": str(weights.parent if config else weights),
         "bytes": size,
         "dtype": stored_as,
         "dialect": "diffusers" if config else dialect or dialect_of(stored.spelling),
@@ -118,7 +117,6 @@ def save(
             }
             for name, layer in lora.layers.items()
         ],
-        "notes": [*stored.notes[len(lora.notes) :], *_over_budget(lora, size)],
     }
 
 

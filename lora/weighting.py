@@ -15,8 +15,8 @@ from .value import Lora
 def reweight(
     lora: Lora,
     *,
-    model: float = 1.0,
-    text_encoder: float = 1.0,
+    strength_model: float = 1.0,
+    strength_clip: float = 1.0,
     blocks: Mapping[str, float] | None = None,
 ) -> Lora:
     """Scale each layer by its side's strength, and by the last pattern in `blocks` that it matches.
@@ -26,8 +26,8 @@ def reweight(
     Layers that end at a weight of 0 are left out.
     """
     blocks = {pattern: float(weight) for pattern, weight in (blocks or {}).items()}
-    model, text_encoder = float(model), float(text_encoder)
-    for what, weight in [("model", model), ("text_encoder", text_encoder), *blocks.items()]:
+    model, clip = float(strength_model), float(strength_clip)
+    for what, weight in [("the model", model), ("the text encoders", clip), *blocks.items()]:
         if not math.isfinite(weight):
             raise LoraError(
                 f"the weight of {what} is {weight}, which is not finite", file=lora.name
@@ -44,15 +44,14 @@ def reweight(
             )
         by_block.update(dict.fromkeys(matched, weight))
     weights = {
-        name: (text_encoder if is_text_encoder(name) else model) * by_block.get(name, 1.0)
-        for name in names
+        name: (clip if is_text_encoder(name) else model) * by_block.get(name, 1.0) for name in names
     }
     if all(weight == 1 for weight in weights.values()):
         return lora
 
     scaled = {name: x for name, x in lora.layers.items() if weights[name] not in (0, 1)}
     refuse_dora(replace(lora, layers=scaled), "scaled")
-    step = {"command": "reweight", "model": model, "text_encoder": text_encoder, "blocks": blocks}
+    step = {"command": "reweight", "strength_model": model, "strength_clip": clip, "blocks": blocks}
     return replace(
         lora,
         layers={
@@ -86,7 +85,7 @@ def refuse_dora(lora: Lora, done: str) -> None:
     if doras:
         cause = (
             f"a DoRA cannot be {done} without the base model's weights. "
-            "Give those (--base, or a MODEL in a graph) to make it a plain LoRA first"
+            "Make it a plain LoRA first: with --base, the node DoRA to LoRA, or dora_to_lora"
         )
         raise LoraError(cause, file=lora.name, layer=doras[0])
 

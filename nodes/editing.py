@@ -9,7 +9,8 @@ from ..lora.budgets import Budget
 from ..lora.errors import LoraError
 from ..lora.files import DTYPES
 from ..lora.limits import Limits
-from ..lora.merging import METHODS, merge
+from ..lora.merging import merge
+from ..lora.methods import METHODS
 from ..lora.panels.spectra import table
 from ..lora.resizing import drafted, resize
 from ..lora.value import Lora
@@ -146,16 +147,13 @@ class BlockWeights(Node):
         "strength_clip": strength("Scales every layer of the text encoders."),
         "blocks": field(
             "STRING",
-            "One name=weight on each line. A name is a block, or a pattern with * for layers.",
+            "One pattern=weight on each line. A pattern is a block, or any part of a layer's name.",
             default="",
             multiline=True,
-            placeholder="middle_block=0.5\n*attn2*=0",
+            placeholder="middle_block=0.5\nattn2=0",
         ),
     }
     outputs = {"lora": (LORA, "The scaled LoRA.")}
 
-    def run(
-        self, lora: Lora, strength_model: float, strength_clip: float, blocks: str
-    ) -> tuple[Lora]:
-        weights = parse_blocks(blocks)
-        return (reweight(lora, model=strength_model, text_encoder=strength_clip, blocks=weights),)
+    def run(self, lora: Lora, blocks: str, **strengths: float) -> tuple[Lora]:
+        return (reweight(lora, blocks=parse_blocks(blocks), **strengths),)

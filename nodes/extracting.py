@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..lora import panels
-from ..lora.dora import to_plain
+from ..lora.dora import dora_to_lora
 from ..lora.errors import LoraError
 from ..lora.extraction import extract
 from ..lora.reports import CutReport
@@ -102,4 +102,4 @@ class DoraToLora(Node):
     outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}
 
     def run(self, lora: Lora, model: Any, clip: Any = None, **limit: Any) -> Result:
-        return _extracted(*work(to_plain, lora, PatchedWeights(model, clip), **limits(**limit)))
+        return _extracted(*work(dora_to_lora, lora, PatchedWeights(model, clip), **limits(**limit)))

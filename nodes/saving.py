@@ -44,4 +44,5 @@ class Save(Node):
         if saved["error"]:
             details += f" Rounding added {saved['error']:.2%} error."
         title = f"Saved {path.relative_to(root.parent).as_posix()}"
-        return result(panels.message(title, notes=[details, *saved["notes"]]), report=saved)
+        panel = panels.message(title, warnings=saved["warnings"], notes=[details, *saved["notes"]])
+        return result(panel, report=saved)

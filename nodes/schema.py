@@ -16,7 +16,7 @@ Input = tuple[Any, dict[str, Any]]
 Inputs = Mapping[str, Input]
 Result = dict[str, Any]
 
-REPORT = ("STRING", "The full report as JSON, as the command line's --json prints it.")
+REPORT = ("STRING", "The full report, as JSON.")
 
 
 class Node:

@@ -54,7 +54,7 @@ class SeveralLoras(Node):
             weight = model or clip
             lora = load(path)
             if model != clip:
-                lora = reweight(lora, model=model / weight, text_encoder=clip / weight)
+                lora = reweight(lora, strength_model=model / weight, strength_clip=clip / weight)
             loras.append((lora, weight))
         return loras
 

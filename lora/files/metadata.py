@@ -11,6 +11,7 @@ from . import peft
 from .kinds import alpha_rank
 
 RECIPE_FIELD = "lora_spectra_recipe"
+_RECIPE_FORMAT = 1
 # With the scale in the factors, every layer's alpha is its rank.
 RANK_FIELDS = (
     *("ss_network_dim", "ss_network_alpha", "network_dim", "network_alpha"),
@@ -42,13 +43,25 @@ def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
     metadata.pop(peft.HEADER_FIELD, None)
     if folder or peft.HEADER_FIELD in lora.metadata or len(set(ranks.values())) > 1:
         metadata |= _adapter_field(lora)
-    if lora.recipe:
-        metadata[RECIPE_FIELD] = recipe_text(lora)
-    return metadata
+    return metadata | {RECIPE_FIELD: recipe_text(lora)}
 
 
 def recipe_text(lora: Lora) -> str:
-    return json.dumps([dict(step) for step in lora.recipe], separators=(",", ":"))
+    recipe = {"format": _RECIPE_FORMAT, "steps": [dict(step) for step in lora.recipe]}
+    return json.dumps(recipe, separators=(",", ":"))
+
+
+def read_recipe(text: str) -> tuple[dict[str, object], ...] | None:
+    """Its steps; None if it is damaged or of a later format."""
+    recipe = _object(text)
+    steps = recipe.get("steps")
+    if recipe.get("format") != _RECIPE_FORMAT or not isinstance(steps, list):
+        return None
+    try:
+        json.dumps(steps, allow_nan=False)
+    except (ValueError, RecursionError):
+        return None
+    return tuple(steps) if all(isinstance(step, dict) for step in steps) else None
 
 
 def adapter_module(key: Key) -> tuple[str, str] | None:

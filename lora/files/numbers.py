@@ -21,7 +21,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     for name, known in DTYPES.items():
         if known == dtype:
             return name
-    raise LoraError(f"a LoRA is saved as one of {', '.join(DTYPES)}, not as {dtype}")
+    raise LoraError(f"dtype must be one of {', '.join(map(str, DTYPES.values()))}, not {dtype!r}")
 
 
 def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:

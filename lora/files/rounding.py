@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.backend import Backend, select_backend
+from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
 from .. import narrowing
+from ..backends import Backends
+from ..devices import CPU
 from ..layers import Kronecker, Layer, LowRank, factors, map_factors
 from ..spectral import entry_sum
 from ..transfer import download, upload
@@ -37,10 +39,15 @@ def vector_dtype(lora: Lora, dtype: torch.dtype | None) -> torch.dtype:
     )
 
 
+def home_of(lora: Lora) -> torch.device:
+    first = next(iter(lora.layers.values()), None)
+    return next(factors(first)).device if first else CPU
+
+
 def rounded(
     lora: Lora,
     dtype: torch.dtype | None,
-    device: torch.device | None = None,
+    backends: Backends | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[Lora, dict[str, Loss]]:
     """The LoRA with scales of 1 in this dtype, and each layer's loss; none if nothing is lost."""
@@ -52,8 +59,9 @@ def rounded(
         layers = {name: _widened(layer) for name, layer in layers.items()}
     elif not all(_is_stored(layer, dtype) for layer in layers.values()):
         others = {name: x for name, x in layers.items() if not isinstance(x, LowRank)}
-        for (backend, place, width), chunk in _chunks(layers, device):
-            results = _round_pairs(list(chunk.values()), dtype, backend, width, place)
+        backends = backends or Backends(home_of(lora))
+        for (backend, width), chunk in _chunks(layers, backends):
+            results = _round_pairs(list(chunk.values()), dtype, backend, width, backends.device)
             for name, (layer, loss) in zip(chunk, results, strict=True):
                 layers[name], losses[name] = layer, loss
             if progress:
@@ -84,18 +92,17 @@ def _widened(layer: Layer) -> Layer:
 
 
 def _chunks(
-    layers: Mapping[str, Layer], device: torch.device | None
-) -> Iterator[tuple[tuple[Backend, torch.device, int], dict[str, LowRank]]]:
-    groups: dict[tuple[torch.device, int], dict[str, LowRank]] = {}
+    layers: Mapping[str, Layer], backends: Backends
+) -> Iterator[tuple[tuple[Backend, int], dict[str, LowRank]]]:
+    groups: dict[int, dict[str, LowRank]] = {}
     for name, layer in layers.items():
         if isinstance(layer, LowRank):
-            groups.setdefault((device or layer.up.device, layer.rank), {})[name] = layer
-    buckets: dict[tuple[Backend, torch.device, int], dict[str, LowRank]] = {}
-    for (place, rank), group in groups.items():
-        backend = select_backend(place, "auto", rank)
-        buckets.setdefault((backend, place, backend.bucket(rank)), {}).update(group)
+            groups.setdefault(layer.rank, {})[name] = layer
+    buckets: dict[tuple[Backend, int], dict[str, LowRank]] = {}
+    for rank, group in groups.items():
+        buckets.setdefault((backends(rank), backends(rank).bucket(rank)), {}).update(group)
     for bucket, group in buckets.items():
-        width = bucket[2]
+        width = bucket[1]
         chunk: dict[str, LowRank] = {}
         values = 0
         for name, layer in group.items():

@@ -1,4 +1,4 @@
-"""Every command and example of these pages runs, as it is written."""
+"""Every command and example of these pages runs as it is written, and every link leads on."""
 
 import re
 import runpy
@@ -61,6 +61,28 @@ def test_commands(files, page):
         assert status == 0, command
     for line in lines:
         assert line[0] == "lora-spectra" or (ROOT / line[1]).is_file()
+
+
+def test_the_commands_in_the_readme(files):
+    commands = re.findall(r"`lora-spectra ([^`]+)`", (ROOT / "README.md").read_text("utf-8"))
+    assert {command.split()[0] for command in commands} >= {"inspect", "resize", "extract"}
+    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands)
+
+
+def test_links():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+    links = [
+        (page, *link.partition("#")[::2])
+        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8"))
+    ]
+    assert links
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page, path, anchor)
 
 
 def test_python_examples(files, tmp_path):

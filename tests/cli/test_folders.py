@@ -2,6 +2,7 @@ import planted
 import pytest
 
 from lora_spectra import load, save
+from lora_spectra.cli import verbs
 
 
 @pytest.fixture
@@ -48,6 +49,21 @@ def test_inspect_reports_each_file(run, library, here):
     (library / "cut.safetensors").unlink()
     assert run("inspect loras").endswith("4 done, 0 failed.\n")
     assert run("inspect loras/peft --json")["inputs"] == ["peft"]
+
+
+def test_a_stray_configuration_does_not_hide_a_folder(run, library):
+    (library / "adapter_config.json").write_text("{}")
+    assert "4 done, 1 failed" in run("inspect loras", status=1)
+
+
+def test_each_file_is_told_as_soon_as_it_is_done(run, library, monkeypatch):
+    def interrupted(path, **options):
+        if path.name != "a.safetensors":
+            raise KeyboardInterrupt
+        return load(path, **options)
+
+    monkeypatch.setattr(verbs, "load", interrupted)
+    assert run("resize loras -o small --rank 2", status=130).startswith("Wrote small")
 
 
 def test_compare_names_near_duplicates(run, library):

@@ -31,7 +31,7 @@ def test_inspect_prints_a_table_by_block_and_a_size(run, here):
     ("command", "want"),
     [
         ("resize a.safetensors --rank 5", A),
-        ("resize a.safetensors --rank 99 --model 0.5", planted.weighted_sum([A], [0.5])),
+        ("resize a.safetensors --rank 99 --strength-model 0.5", planted.weighted_sum([A], [0.5])),
         ("align a.safetensors --to b.safetensors", A),
         (
             "merge a.safetensors b.safetensors --weights 1 -5e-1 --energy 0.99",
@@ -164,7 +164,7 @@ def test_a_weighted_dora_reports_the_layers_and_the_error_of_its_file(run, dora)
     saved = load("out.safetensors")
     assert [x["name"] for x in report["layers"]] == list(want)
     assert report["error"] == pytest.approx(gap(saved, want), rel=1e-3)
-    assert [step["command"] for step in saved.recipe] == ["dora to plain", "reweight", "save"]
+    assert [step["command"] for step in saved.recipe] == ["dora_to_lora", "reweight", "save"]
 
 
 def test_compare_ends_with_advice(run):
@@ -184,6 +184,8 @@ def test_demo_checks_itself_and_leaves_nothing(run, here):
     ("command", "message"),
     [
         ("inspect missing.safetensors", "missing.safetensors"),
+        ("inspect lroas/a.safetensors", f"lroas{os.sep}a.safetensors"),
+        ("resize a.safetensors -o . --rank 1 --force", "ends in .safetensors"),
         ("inspect a.safetensors --html a.safetensors --force", "page.html"),
         ("inspect a.safetensors --device cuda:99", "cuda:99"),
         ("resize a.safetensors -o b.safetensors --rank 1", "--force"),
@@ -222,6 +224,39 @@ def test_bad_input_is_one_line_and_status_1(run, here, command, message):
 )
 def test_a_wrong_call_is_status_2(run, command):
     assert "usage" in run(command, status=2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [("--max-error 5%", "0.05"), ("--rank 2.5", "whole"), ("--weights 0.7,0.3", "0.7 0.3")],
+)
+def test_a_mistyped_number_is_told_its_form(run, flag, advice):
+    text = run(f"merge a.safetensors b.safetensors -o out.safetensors {flag}", status=2)
+    assert advice in text.splitlines()[-1]
+
+
+def test_a_forgotten_extension_is_pointed_out(run):
+    assert "PEFT folder" in run("resize a.safetensors -o small --rank 2")
+    assert f"small{os.sep}adapter_model" in run("resize a.safetensors -o small --rank 2", status=1)
+    assert "PEFT" not in run("resize a.safetensors -o small.safetensors --rank 2")
+
+
+def test_saving_runs_on_the_back_end_that_was_asked_for(run):
+    command = "convert a.safetensors -o out.safetensors --dtype fp16 --force --json --backend"
+    assert [run(command, name)["backend"] for name in ("triton", "torch")] == ["triton", "torch"]
+
+
+@pytest.mark.parametrize("command", ["convert peft", "align peft --to b.safetensors"])
+def test_a_scale_from_a_peft_folder_is_noted_once_and_never_again(run, here, command):
+    tensors = load_file("a.safetensors")
+    (here / "peft").mkdir()
+    save_file(
+        {key.replace("diffusion_model", "base_model.model"): x for key, x in tensors.items()},
+        "peft/adapter_model.safetensors",
+    )
+    (here / "peft" / "adapter_config.json").write_text('{"lora_alpha": 32}')
+    assert run(f"{command} -o out.safetensors").count("Note:") == 1
+    assert "Note:" not in run("inspect out.safetensors")
 
 
 def test_names_cannot_steer_the_terminal(run, write):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from layouts import deltas, error, only_delta, pair, randn
 
-from lora_spectra.lora.dora import to_plain
+from lora_spectra.lora.dora import dora_to_lora
 from lora_spectra.lora.errors import LoraError
 from lora_spectra.lora.files import from_state_dict, to_state_dict
 from lora_spectra.lora.merging import merge
@@ -28,7 +28,7 @@ def test_either_axis_of_any_layer(axis, shape, device):
     base = {"model.diffusion_model.my_stack.0.a.weight": randn(9, *shape)}
     tensors, expected = dora("lora_unet_my_stack_0_a", randn(9, *shape), axis)
     other = pair("lora_unet_my_stack_0_b", seed=4)
-    plain, report = to_plain(from_state_dict(tensors | other), base, device=device)
+    plain, report = dora_to_lora(from_state_dict(tensors | other), base, device=device)
     written = to_state_dict(merge([plain, plain], [0.25, 0.75])[0])
     assert not any("dora" in key for key in written) and report["error"] < 1e-5
     assert error(deltas(written)["lora_unet_my_stack_0_a"], expected) < 1e-5
@@ -46,13 +46,13 @@ def test_a_piece_of_a_fused_weight_and_a_text_encoder():
         "lora_te1_text_model_encoder_layers_0_mlp_fc1",
     )
     parts = dora(stems[0], randn(0, 56, 8)[8:16], 1), dora(stems[1], randn(1, 12, 8), 1)
-    found = deltas(to_state_dict(to_plain(from_state_dict(parts[0][0] | parts[1][0]), base)[0]))
+    found = deltas(to_state_dict(dora_to_lora(from_state_dict(parts[0][0] | parts[1][0]), base)[0]))
     assert all(error(found[stem], part[1]) < 1e-5 for stem, part in zip(stems, parts, strict=True))
 
 
 def test_a_limit_reports_its_error():
     tensors, expected = dora("diffusion_model.a", randn(0, 90, 80), 0)
-    plain, report = to_plain(from_state_dict(tensors), {"a.weight": randn(0, 90, 80)}, rank=5)
+    plain, report = dora_to_lora(from_state_dict(tensors), {"a.weight": randn(0, 90, 80)}, rank=5)
     s = torch.linalg.svdvals(expected)
     assert report["error"] == pytest.approx(error(plain.layers["a"].dense(), expected), rel=1e-4)
     assert report["error"] <= 1.01 * s[5:].norm() / s.norm()
@@ -67,4 +67,4 @@ def test_a_limit_reports_its_error():
 )
 def test_the_wrong_base(base, cause):
     with pytest.raises(LoraError, match=f"layer a: .*{cause}"):
-        to_plain(from_state_dict(dora("diffusion_model.a", randn(0, 12, 8), 0)[0]), base)
+        dora_to_lora(from_state_dict(dora("diffusion_model.a", randn(0, 12, 8), 0)[0]), base)

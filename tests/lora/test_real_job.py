@@ -51,7 +51,7 @@ def test_align_merge_and_save(real, device, ran_on, tmp_path):
     ran_on(report)
     ran_on(merging)
     assert report["agreement_before"] < report["agreement_after"] < 0.25
-    again = load(save(merged, tmp_path / "merged.safetensors")["path"])
+    again = load(save(merged, tmp_path / "merged.safetensors")["output"])
     assert again.layers.keys() == a.layers.keys()
     for name, layer in again.layers.items():
         want = 0.8 * planted.dense(a.layers[name]) - 0.5 * planted.dense(b.layers[name])

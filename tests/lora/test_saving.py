@@ -61,6 +61,11 @@ def test_names_that_can(lora, tmp_path, name):
     assert load(tmp_path / name).layers.keys() == lora.layers.keys()
 
 
+def test_a_dtype_given_as_text_is_told_its_name(lora, tmp_path):
+    with pytest.raises(LoraError, match=r"torch\.float16, .* not 'fp16'"):
+        save(lora, tmp_path / "a.safetensors", dtype="fp16")
+
+
 def test_a_cancelled_save_leaves_the_old_file(lora, old):
     def cancel(done, total):
         if 2 * done > total:
@@ -156,7 +161,7 @@ def test_a_round_trip_loses_what_it_reports(seed, tmp_path, device):
         lora, tmp_path / "a.safetensors", dtype=target, dialect=chance.choice(DIALECTS[1:])
     )
 
-    before, after = deltas(tensors), deltas(load_file(saved["path"]))
+    before, after = deltas(tensors), deltas(load_file(saved["output"]))
     assert after.keys() == before.keys()
     for layer in saved["layers"]:
         stem = f"diffusion_model.{layer['name']}"
@@ -168,8 +173,8 @@ def test_a_round_trip_loses_what_it_reports(seed, tmp_path, device):
 
 def test_a_save_says_when_it_is_over_the_size_that_was_asked_for(data, tmp_path):
     small, _ = resize(load(data / "real" / "sd15-a.safetensors"), size_mb=1, dtype=torch.float16)
-    assert save(small, tmp_path / "same.safetensors")["notes"] == []
+    assert save(small, tmp_path / "same.safetensors")["warnings"] == []
     for name, dtype in (("folder", None), ("wider.safetensors", torch.float32)):
         saved = save(small, tmp_path / name, dtype=dtype)
         assert saved["bytes"] > 1e6
-        assert "over the 1 MB" in saved["notes"][-1]
+        assert "over the 1 MB" in saved["warnings"][0]

@@ -42,9 +42,9 @@ def test_the_last_matching_pattern_sets_the_weight(rules, want):
 
 
 def test_strengths_multiply_block_weights_and_reach_biases():
-    assert scales(model=2, text_encoder=0.5, blocks={"mlp": 3}) == [2, 6, 2, 1.5]
-    assert reweight(LORA, model=2, blocks={"q": 3}).vectors["blocks.1.attn.q.bias"][0] == 6
-    assert not reweight(LORA, model=0).vectors
+    assert scales(strength_model=2, strength_clip=0.5, blocks={"mlp": 3}) == [2, 6, 2, 1.5]
+    assert reweight(LORA, strength_model=2, blocks={"q": 3}).vectors["blocks.1.attn.q.bias"][0] == 6
+    assert not reweight(LORA, strength_model=0).vectors
 
 
 def test_a_pattern_that_matches_nothing_lists_the_blocks():
@@ -65,6 +65,6 @@ def test_weights_must_be_finite():
 
 def test_a_dora_layer_can_be_kept_or_left_out_but_not_scaled():
     dora = planted.changed(LORA, lambda x: replace(x, magnitude=torch.ones(96, 1)))
-    assert len(reweight(dora, text_encoder=0).layers) == 3
+    assert len(reweight(dora, strength_clip=0).layers) == 3
     with pytest.raises(LoraError, match=r"DoRA.*base"):
-        reweight(dora, model=0.5)
+        reweight(dora, strength_model=0.5)

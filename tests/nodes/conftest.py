@@ -1,24 +1,14 @@
 """The nodes with a stub in ComfyUI's place."""
 
-import json
-import sys
-from types import SimpleNamespace
-
 import graphs
 import pytest
 import stub_comfy
 import tiny_loras
-import torch
-
-from lora_spectra import NODE_CLASS_MAPPINGS
 
 
 @pytest.fixture(autouse=True)
 def comfy(tmp_path, monkeypatch):
-    modules = stub_comfy.modules(tmp_path)
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, name, module)
-    return modules["comfy"]
+    return stub_comfy.install(tmp_path, monkeypatch)
 
 
 @pytest.fixture
@@ -33,22 +23,7 @@ def loras(tmp_path):
 
 @pytest.fixture
 def run():
-    """Runs a node as ComfyUI does. Gives its outputs by name, and its `panel`."""
-
-    def run(kind, **inputs):
-        node_class = NODE_CLASS_MAPPINGS[f"LoraSpectra{kind}"]
-        with torch.inference_mode():
-            returned = node_class().run(**graphs.node(kind, **inputs)["inputs"])
-        values = returned["result"] if isinstance(returned, dict) else returned
-        outputs = dict(zip(node_class.RETURN_NAMES, values, strict=True))
-        if "report" in outputs:
-            outputs["report"] = json.loads(outputs["report"])
-        if isinstance(returned, dict):
-            # One NaN makes the browser drop the whole message.
-            (outputs["panel"],) = json.loads(json.dumps(returned["ui"]["spectra"], allow_nan=False))
-        return SimpleNamespace(**outputs)
-
-    return run
+    return graphs.run_node
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
-"""ComfyUI prompts, written short or read from a saved workflow."""
+"""ComfyUI prompts, written short or read from a saved workflow, and one node of them run."""
 
 import json
+from types import SimpleNamespace
+
+import torch
 
 from lora_spectra import NODE_CLASS_MAPPINGS
 
@@ -19,6 +22,21 @@ def defaults(node_class):
         for name, (kind, options) in node_class.required.items()
     }
     return {name: value for name, value in widgets.items() if value is not None}
+
+
+def run_node(kind, **inputs):
+    """Runs one of ours as ComfyUI does. Gives its outputs by name, and its `panel`."""
+    node_class = NODE_CLASS_MAPPINGS[f"LoraSpectra{kind}"]
+    with torch.inference_mode():
+        returned = node_class().run(**node(kind, **inputs)["inputs"])
+    values = returned["result"] if isinstance(returned, dict) else returned
+    outputs = dict(zip(node_class.RETURN_NAMES, values, strict=True))
+    if "report" in outputs:
+        outputs["report"] = json.loads(outputs["report"])
+    if isinstance(returned, dict):
+        # One NaN makes the browser drop the whole message.
+        (outputs["panel"],) = json.loads(json.dumps(returned["ui"]["spectra"], allow_nan=False))
+    return SimpleNamespace(**outputs)
 
 
 def from_workflow(path, input_types):

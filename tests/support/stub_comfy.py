@@ -4,6 +4,7 @@ tests/comfyui/test_stub.py asks this and the real one the same questions.
 """
 
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,3 +82,10 @@ def modules(base):
     parts = {"model_management": _model_management(), "utils": _utils()}
     named = {f"comfy.{name}": part for name, part in parts.items()}
     return named | {"comfy": SimpleNamespace(**parts), "folder_paths": _folder_paths(base)}
+
+
+def install(base, monkeypatch):
+    """For one test. Gives the `comfy` module."""
+    for name, module in modules(base).items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return sys.modules["comfy"]

@@ -277,6 +277,6 @@ def test_a_saved_file_keeps_its_encoder_dtype_and_words_with_ranks_and_hashes_tr
     assert len(data) > 0x110000
     assert metadata["sshs_model_hash"] == digest == metadata["modelspec.hash_sha256"][2:]
     assert metadata["sshs_legacy_hash"] == hashlib.sha256(data[0x100000:0x110000]).hexdigest()[:8]
-    step = json.loads(metadata["lora_spectra_recipe"])[0]
+    step = json.loads(metadata["lora_spectra_recipe"])["steps"][0]
     assert step["inputs"] == ["in.safetensors"] and step["error"] > 0
     assert str(tmp_path) not in json.dumps(metadata)

@@ -70,7 +70,7 @@ def test_a_full_rank_resize_keeps_every_key_change_and_tensor(data, name, tmp_pa
 def test_converting_keeps_every_change_kind_and_tensor(data, name, dialect, tmp_path):
     lora = from_state_dict(thinned(filled(data, name)))
     saved = save(lora, tmp_path / "out.safetensors", dialect=dialect)
-    converted = load(saved["path"])
+    converted = load(saved["output"])
     assert_same(converted, lora)
     assert set(map(type, converted.layers.values())) == set(map(type, lora.layers.values()))
 

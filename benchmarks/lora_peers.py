@@ -1,6 +1,7 @@
 """Other ways to cut the sum of some LoRAs to a rank. Each maps factors to factors."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from shaped_loras import Pair, side_by_side
@@ -49,27 +50,30 @@ def dense_lowrank(inputs: Inputs, rank: int) -> list[Pair]:
     return result
 
 
-class PeftMerge:
-    """PEFT's `svd` merge of one layer, with its quicker thin SVD."""
+def peft_merge(inputs: Inputs, rank: int) -> Callable[[], list[Pair]]:
+    """PEFT's `svd` merge, with its quicker thin SVD, on a model that is set up for one call."""
+    from peft import LoraConfig, get_peft_model
 
-    def __init__(self, parts: list[Pair], rank: int) -> None:
-        from peft import LoraConfig, get_peft_model
+    device, names = inputs[0][0][0].device, [f"input{i}" for i in range(len(inputs))]
+    layers = [torch.nn.Linear(down.shape[1], len(up), device=device) for up, down in inputs[0]]
+    (width,) = {len(down) for x in inputs for _, down in x}
+    config = LoraConfig(r=width, lora_alpha=width, target_modules=r"\d+")
+    model = get_peft_model(torch.nn.Sequential(*layers), config)
+    adapted = model.base_model.model
+    for name, factors in zip(names, inputs, strict=True):
+        model.add_adapter(name, config)
+        for layer, (up, down) in zip(adapted, factors, strict=True):
+            layer.lora_B[name].weight.data = up.float()
+            layer.lora_A[name].weight.data = down.float()
 
-        up, down = parts[0]
-        layer = torch.nn.Linear(down.shape[1], len(up), device=up.device)
-        config = LoraConfig(r=len(down), lora_alpha=len(down), target_modules=["0"])
-        self.names, self.rank = [f"input{i}" for i in range(len(parts))], rank
-        self.model = get_peft_model(torch.nn.Sequential(layer), config)
-        self.layer = self.model.base_model.model[0]
-        for name, (up, down) in zip(self.names, parts, strict=True):
-            self.model.add_adapter(name, config)
-            self.layer.lora_B[name].weight.data = up.float()
-            self.layer.lora_A[name].weight.data = down.float()
-
-    def __call__(self) -> Pair:
-        weights = [1.0] * len(self.names)
-        self.model.add_weighted_adapter(
-            self.names, weights, "merged", "svd", svd_rank=self.rank, svd_full_matrices=False
+    def merged() -> list[Pair]:
+        weights = [1.0] * len(names)
+        model.add_weighted_adapter(
+            names, weights, "all", "svd", svd_rank=rank, svd_full_matrices=False
         )
-        up, down = (side["merged"].weight.data for side in (self.layer.lora_B, self.layer.lora_A))
-        return up * self.layer.scaling["merged"], down
+        return [
+            (x.lora_B["all"].weight.data * x.scaling["all"], x.lora_A["all"].weight.data)
+            for x in adapted
+        ]
+
+    return merged

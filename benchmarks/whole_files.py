@@ -1,6 +1,6 @@
-"""Resizing and merging whole LoRAs on a GPU, from factors and from file to file.
+"""Resizing and merging whole LoRAs on a GPU: from factors, from file to file, in little memory.
 
-    python benchmarks/whole_files.py factors|files
+    python benchmarks/whole_files.py factors|files|memory
 
 Each time is followed by the result's error over the least possible, from float64 dense algebra.
 """
@@ -8,26 +8,26 @@ Each time is followed by the result's error over the least possible, from float6
 import argparse
 import contextlib
 import io
+import math
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 from gpu_timing import machine, print_head, print_row, verdict, wall_ms
-from lora_peers import Inputs, PeftMerge, dense_lowrank, grouped, plain_qr
+from lora_peers import Inputs, dense_lowrank, grouped, peft_merge, plain_qr
 from safetensors.torch import load_file, save_file
 from shaped_loras import Pair, excess, pairs, random_lora
 
+from lora_spectra import Lora, load, merge, resize, save
 from lora_spectra.cli import main as command_line
 from lora_spectra.kernels.fused import card
-from lora_spectra.lora.files import load
-from lora_spectra.lora.merging import merge
-from lora_spectra.lora.resizing import resize
-from lora_spectra.lora.saving import save
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.layers import map_factors
 
 # (model, rank, the rank to cut to, the least ratio to plain QR)
 FILES = [
@@ -43,78 +43,100 @@ def title(model: str, rank: int | None, cut: int) -> str:
     return f"{model}, {rank or '4…128'} → {cut}"
 
 
-def timed(
-    job: Callable[[], list[Pair]], inputs: Inputs, cut: int, repeats: int
-) -> tuple[float, str]:
-    results = []
-    ms = wall_ms(lambda: results.append(job()), 1)
-    if repeats > 1:
-        ms = wall_ms(job, repeats)
-    return ms, f"{ms:.1f} ({excess(inputs, results[0], cut):.4f})"
+class Entry(NamedTuple):
+    ms: float | None  # None for a contestant that raised
+    cell: str
+
+    def against(self, ours: "Entry", target: float) -> list[str]:
+        return [self.cell, verdict(self.ms / ours.ms, target) if self.ms and ours.ms else ""]
+
+
+def median_ms(job: Callable[[], object]) -> float:
+    """Of 3 to 21 calls of a warm job, in about a third of a second."""
+    once = wall_ms(job, 1)
+    return wall_ms(job, min(21, max(3, int(300 / once))))
+
+
+def ours(loras: list[Lora], cut: int) -> Entry:
+    job = partial(resize, loras[0]) if len(loras) == 1 else partial(merge, loras)
+    result, report = job(rank=cut)
+    assert report["backend"] == "triton"
+    error = excess(list(map(pairs, loras)), pairs(result), cut)
+    ms = median_ms(partial(job, rank=cut))
+    return Entry(ms, f"{ms:.1f} ({error:.4f})")
+
+
+def whole(peer: Callable[[], list[Pair]], inputs: Inputs, cut: int) -> Entry:
+    error, ms = excess(inputs, peer(), cut), median_ms(peer)
+    return Entry(ms, f"{ms:.1f} ({error:.4f})")
+
+
+def sampled(
+    prepare: Callable[[Inputs], Callable[[], list[Pair]]], inputs: Inputs, cut: int, every: int
+) -> Entry:
+    """A peer that goes layer by layer, timed on one in `every` of each shape and scaled to all."""
+    shapes, ms, taken, results = defaultdict(list), 0.0, [], []
+    for i, (up, down) in enumerate(inputs[0]):
+        shapes[len(up), down.shape[1]].append(i)
+    prepare([x[:1] for x in inputs])()  # loads its libraries
+    for rows in shapes.values():
+        some = rows[::every]
+        job = prepare([[x[i] for i in some] for x in inputs])
+        ms += wall_ms(lambda job=job: results.extend(job()), 1) * len(rows) / len(some)
+        taken += some
+    error = excess([[x[i] for i in taken] for x in inputs], results, cut)
+    return Entry(ms, f"{ms:.0f} ({error:.4f})")
+
+
+def unless_it_raises(measure: Callable[..., Entry], *arguments: object) -> Entry:
+    try:
+        return measure(*arguments)
+    except (RuntimeError, ImportError) as error:
+        return Entry(None, f"raises {type(error).__name__}: {str(error).splitlines()[0][:60]}")
 
 
 def best_driver(inputs: Inputs, cut: int) -> str:
-    sample = [x[:: len(x) // 3] for x in inputs]
-    drivers = ("gesvd", "gesvdj", "gesvda")
-    return min(drivers, key=lambda name: wall_ms(partial(plain_qr, sample, cut, name), 2))
+    sample = [x[:: math.ceil(len(x) / 3)] for x in inputs]
+
+    def ms(driver: str) -> float:
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            return min(wall_ms(partial(plain_qr, sample, cut, driver), 1) for _ in range(2))
+        return math.inf
+
+    return min(("gesvd", "gesvdj", "gesvda"), key=ms)
 
 
-def peft_estimate(inputs: Inputs, cut: int) -> str:
-    """One layer of each shape, times the number of such layers."""
-    shapes = [(len(up), down.shape[1]) for up, down in inputs[0]]
-    total, samples, results = 0.0, [], []
-    for shape, count in Counter(shapes).items():
-        samples.append([x[shapes.index(shape)] for x in inputs])
-        job = PeftMerge(samples[-1], cut)
-        total += count * wall_ms(lambda job=job: results.append(job()), 1)
-    by_input = [list(layers) for layers in zip(*samples, strict=True)]
-    return f"PEFT about {float(f'{total:.2g}'):.0f} ({excess(by_input, results, cut):.4f})"
-
-
-def from_factors(name: str, loras: list[Lora], cut: int, target: int, with_peft: bool) -> None:
-    inputs = list(map(pairs, loras))
-
-    def ours() -> Lora:
-        result, report = resize(loras[0], rank=cut) if len(loras) == 1 else merge(loras, rank=cut)
-        assert report["backend"] == "triton"
-        return result
-
-    def unpacked() -> object:
-        """A result makes each layer's tensors when they are first read; the peers do at once."""
-        return ours().layers.values()
-
-    def our_entry() -> tuple[float, str]:
-        error, ms = excess(inputs, pairs(ours()), cut), wall_ms(unpacked, 11)
-        return ms, f"{ms:.1f} ({error:.4f})"
-
-    own, own_cell = our_entry()
-    call = wall_ms(ours, 11)
-    with patch.object(
-        card, "override", card.Card(False, card.card_of(inputs[0][0][0].device).processors)
-    ):
-        _, single_cell = our_entry()
-    plain, plain_cell = timed(
-        partial(plain_qr, inputs, cut, best_driver(inputs, cut)), inputs, cut, 1
+def from_factors(loras: list[Lora], cut: int, target: int, every: int, peft: bool) -> list[str]:
+    inputs, own = list(map(pairs, loras)), ours(loras, cut)
+    processors = card.card_of(inputs[0][0][0].device).processors
+    with patch.object(card, "override", card.Card(False, processors)):
+        single = ours(loras, cut)
+    driver = best_driver(inputs, cut)
+    plain = unless_it_raises(
+        sampled, lambda x: partial(plain_qr, x, cut, driver), inputs, cut, every
     )
-    group, group_cell = timed(partial(grouped, inputs, cut), inputs, cut, 3)
+    group = unless_it_raises(whole, partial(grouped, inputs, cut), inputs, cut)
+    today = ""
     if len(loras) == 1:
-        today = "svd_lowrank " + timed(partial(dense_lowrank, inputs, cut), inputs, cut, 1)[1]
-    else:
-        today = peft_estimate(inputs, cut) if with_peft else ""
-    ratios = verdict(plain / own, target), verdict(group / own, 2)
-    print_row(
-        [
-            name,
-            own_cell,
-            f"{call:.1f}",
-            single_cell,
-            plain_cell,
-            ratios[0],
-            group_cell,
-            ratios[1],
-            today,
-        ]
-    )
+        dense = unless_it_raises(
+            sampled, lambda x: partial(dense_lowrank, x, cut), inputs, cut, every
+        )
+        today = f"svd_lowrank {dense.cell}"
+    elif peft:  # a layer takes it up to seconds, so one of each shape
+        prepare = partial(peft_merge, rank=cut)
+        today = f"PEFT {unless_it_raises(sampled, prepare, inputs, cut, len(inputs[0])).cell}"
+    return [own.cell, single.cell, *plain.against(own, target), *group.against(own, 2), today]
+
+
+def factors_table(every: int, only: str) -> None:
+    columns = ("ours", "all fp32", "plain QR", "ratio", "grouped", "ratio", "today's tools")
+    print_head("factors on the GPU, ms", *columns)
+    for model, rank, cut, target in FILES:
+        for verb, count in (("resize", 1), ("merge three", 3)):
+            if only in (name := f"{verb} {title(model, rank, cut)}"):
+                loras = [random_lora(model, rank, "cuda") for _ in range(count)]
+                # PEFT's time does not depend on the rank.
+                print_row([name, *from_factors(loras, cut, target, every, peft=rank == 32)])
 
 
 def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
@@ -123,11 +145,11 @@ def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
 
     options = ("--force", "--device", "cuda")
 
-    def ours() -> None:
+    def command() -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             command_line(["resize", str(source), "-o", str(out), "--rank", str(cut), *options])
 
-    ours()
+    command()
     error = excess([pairs(load(source, device="cuda"))], pairs(load(out)), cut)
     written = load_file(out, "cuda")
 
@@ -135,19 +157,9 @@ def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
         load_file(source, "cuda")
         save_file({key: tensor.cpu() for key, tensor in written.items()}, copy)
 
-    own, bare = wall_ms(ours, 3), wall_ms(only_bytes, 3)
+    own, bare = wall_ms(command, 3), wall_ms(only_bytes, 3)
     sizes = f"{source.stat().st_size / 1e6:.0f} → {out.stat().st_size / 1e6:.0f}"
     return [name, sizes, f"{own:.0f} ({error:.4f})", f"{bare:.0f}", verdict(bare / own, 1)]
-
-
-def factors_table() -> None:
-    columns = ("ours", "layers unread", "all fp32", "plain QR", "ratio", "grouped", "ratio")
-    print_head("factors on the GPU, ms", *columns, "today's tools")
-    for model, rank, cut, target in FILES:
-        loras, name = [random_lora(model, rank, "cuda") for _ in range(3)], title(model, rank, cut)
-        from_factors(f"resize {name}", loras[:1], cut, target, False)
-        # PEFT's time does not depend on the rank.
-        from_factors(f"merge three {name}", loras, cut, target, rank == 32)
 
 
 def files_table() -> None:
@@ -158,14 +170,45 @@ def files_table() -> None:
             print_row(file_to_file(title(model, rank, cut), lora, cut, Path(folder)))
 
 
+def memory_table() -> None:
+    """A LoRA on the CPU goes through a GPU that is empty, and one that has less free than that."""
+    lora = random_lora("Flux", 128, "cuda")
+    lora = replace(
+        lora, layers={k: map_factors(x, torch.Tensor.cpu) for k, x in lora.layers.items()}
+    )
+    job, runs = partial(resize, lora, rank=32, device="cuda"), []
+    wanted = pairs(job()[0])
+    size = sum(t.nbytes for pair in pairs(lora) for t in pair) / 1e9
+    columns = ("ms", "peak on the GPU, MB", "ran on", "error", "same bits")
+    print_head(f"resize of {size:.2f} GB, {title('Flux', 128, 32)}: GB free", *columns)
+    for room in (math.inf, 10**9):
+        torch.cuda.empty_cache()
+        taken = max(0, torch.cuda.mem_get_info()[0] - room)
+        ballast = torch.empty(taken, dtype=torch.uint8, device="cuda")
+        free, before = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        ms = wall_ms(lambda: runs.append(job()), 3)
+        peak = torch.cuda.max_memory_reserved() - before
+        del ballast
+        got, places = pairs(runs[0][0]), " ".join({report["device"] for _, report in runs})
+        runs.clear()
+        same = all(all(map(torch.equal, a, b)) for a, b in zip(got, wanted, strict=True))
+        error = excess([[(a.cuda(), b.cuda()) for a, b in pairs(lora)[::76]]], got[::76], 32)
+        cells = f"{free / 1e9:.2f}", f"{ms:.0f}", f"{peak / 1e6:.0f}", places, f"{error:.4f}"
+        print_row([*cells, "yes" if same else "NO"])
+
+
 def main() -> None:
-    tables = {"factors": factors_table, "files": files_table}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=tables)
-    table = tables[parser.parse_args().table]
+    parser.add_argument("table", choices=("factors", "files", "memory"))
+    parser.add_argument("--only", default="", help="factors: the rows whose name has this text")
+    every = "factors: time the peers that go layer by layer on one in this many layers"
+    parser.add_argument("--every", type=int, default=8, help=every)
+    args = parser.parse_args()
     torch.manual_seed(0)
     print(machine())
-    table()
+    factors = partial(factors_table, args.every, args.only)
+    {"factors": factors, "files": files_table, "memory": memory_table}[args.table]()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from .batching import MAX_WIDTH, Batch
+from .batching import Batch
 from .budgets import AS_IT_IS, Budget, Kinds, Plan
 from .engine import Job
 from .errors import LoraError
@@ -127,11 +127,11 @@ class Cut:
             self._held[number] = self._decompose(batch, self._keep)
         if self._limits.energy is not None or job.home != job.device:
             return
-        # Only null components make a rank lower than this, and the values will show those.
-        most = job.shapes.min(1).clip(max=min(self._keep or MAX_WIDTH, MAX_WIDTH))
+        # Only a null component can make a rank other than this guess, and the values will tell.
         for number, form in self._held.items():
             if isinstance(form, Spectral) and (batch := self._batches[number]).plain:
-                ranks = np.minimum(most[batch.rows], form.up.widths)
+                most = np.minimum(np.minimum(form.up.heights, form.down.heights), form.up.widths)
+                ranks = np.minimum(most, min(self._keep or batch.width, batch.width))
                 self._guesses[number] = self._make(batch, form, ranks)
 
     def _cut(self, plan: Plan | None) -> None:

@@ -1,5 +1,6 @@
 """The spectral form of a LoKr layer: its components are the products of its two parts'."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ class KroneckerForm:
         rank, width = int(ranks[0]), self._inner.s.shape[1]
         first, second = self._order[:rank] // width, self._order[:rank] % width
         outer, inner = (
-            [side.tall()[0] for side in form.balanced(ranks * 0 + form.s.shape[1])]
+            [side.tall()[0] for side in form.balanced(np.array([form.s.shape[1]]))]
             for form in (self._outer, self._inner)
         )
         up, down = (

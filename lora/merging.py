@@ -3,10 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
 from pathlib import PurePath
 
-import numpy as np
 import torch
 
 from .batching import Batch
@@ -15,11 +13,11 @@ from .devices import Device
 from .engine import Job, Progress
 from .errors import LoraError
 from .extras import merge_carried, merge_metadata, merge_vectors
-from .limits import Limits, relative
-from .methods import METHODS, Inputs, Merged
+from .limits import Limits
+from .methods import METHODS, Inputs
 from .names import common_form
-from .relations import RELATED
 from .reports import CutReport, MergeReport
+from .spread import Spread
 from .value import Lora
 from .weighting import refuse_dora
 
@@ -69,7 +67,7 @@ def merge(
             {**step, **({"density": density} if method == "ties" else {})},
         ),
     )
-    spread = _Spread(len(used))
+    spread = Spread(len(used))
 
     def alone(batch: Batch) -> float:
         return 1.0 if chosen.averages else strengths[batch.inputs[0]]
@@ -125,46 +123,8 @@ def _check(loras: Sequence[Lora], weights: list[float], method: str, density: fl
 def _named_alike(loras: Sequence[Lora]) -> bool:
     """Whether `common_form` would only compare the layers' shapes, which a `Job` does faster."""
     return all(
-        x.layers.keys() == loras[0].layers.keys()
+        (x is loras[0] or x.layers.keys() == loras[0].layers.keys())
         and x.spelling.families == loras[0].spelling.families
         and not (x.vectors or x.carried)
         for x in loras
     )
-
-
-class _Spread:
-    """How far apart the inputs of a mean are, over the layers that they share."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self.clear()
-
-    def clear(self) -> None:
-        self._rows: set[int] = set()
-        self._inner, self._energy = np.zeros((2, self._count, self._count))
-        self._miss = np.zeros(2)
-
-    def add(self, batch: Batch, merged: Merged) -> None:
-        if merged.inner is None or merged.miss is None or batch.rows[0] in self._rows:
-            return
-        self._rows.update(batch.rows.tolist())
-        inner, pairs = (
-            merged.inner.cpu().double().sum(0).numpy(),
-            np.ix_(batch.inputs, batch.inputs),
-        )
-        self._inner[pairs] += inner
-        self._energy[pairs] += inner.diagonal()[:, None]
-        self._miss += merged.miss.cpu().double().sum(0).numpy()
-
-    def distance(self, report: CutReport) -> float:
-        passed = (x["norm"] ** 2 for row, x in enumerate(report["layers"]) if row not in self._rows)
-        return float(relative(max(self._miss[0], 0), self._miss[1] + sum(passed)))
-
-    def warnings(self, loras: Sequence[Lora]) -> list[str]:
-        lengths = np.sqrt(self._energy * self._energy.T)
-        return [
-            f"{loras[i].name} and {loras[j].name} look unrelated (cosine {cosine:.3f}). "
-            "procrustes is for runs of one concept: use sum or tsv for different ones."
-            for i, j in combinations(range(self._count), 2)
-            if lengths[i, j] and (cosine := self._inner[i, j] / lengths[i, j]) < RELATED
-        ]

@@ -36,6 +36,14 @@ class ProductSVD(NamedTuple):
     to_v: Tensor
 
 
+class ProductValues(NamedTuple):
+    """The product is Q · left_rootᵀ · right_root · Pᵀ, for some orthonormal Q and P."""
+
+    s: Tensor
+    left_root: Tensor  # (batch, width, at least width), the scale included
+    right_root: Tensor
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str  # "triton" or "torch"
@@ -84,45 +92,55 @@ class Backend:
     def svdvals(self, a: Tensor) -> Tensor:
         return self._ops.svdvals(a.mT if a.shape[1] < a.shape[2] else a)
 
-    def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> Tensor:
+    def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductValues:
         """The `s` of `product_svd`, in one pass over the factors."""
-        core, noise, _, _ = self._core(left, right, scale)
-        return _without_noise(self.svdvals(core)[:, : left.width], noise)
+        core, noise, left_root, right_root = self._core(left, right, scale)
+        s = self.svdvals(core)[:, : left.width]
+        return ProductValues(s.masked_fill_(s <= noise, 0), left_root, right_root)
 
-    def product_svd(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductSVD:
+    def product_svd(
+        self, left: Ragged, right: Ragged, scale: Tensor, keep: int | None = None
+    ) -> ProductSVD:
         """The SVD of left[i] · diag(scale[i]) · right[i]ᵀ, which is never formed.
 
-        `scale` is (batch, 1) or (batch, width), of either sign.
+        `scale` is (batch, 1) or (batch, width), of either sign. With `keep`, the components stop
+        at its bucket, and one more column of `s` is the norm of all the others.
         """
         core, noise, left_root, right_root = self._core(left, right, scale)
-        p, s, qh = self.svd(core)
-        s = _without_noise(s, noise)
-        p, s, qh = p[:, :, : left.width], s[:, : left.width], qh[:, : left.width]
-        inverse = torch.where(s > 0, 1 / s, 0)[:, None, :]
+        count = min(left.width, self.bucket(keep or left.width))
+        p, s, qh = self._first_components(core, count, noise)
+        s = s.masked_fill_(s <= noise, 0)[:, : left.width]
         # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
-        to_u = self.matmul(right_root, qh.mT) * scale[:, :, None] * inverse
-        to_v = self.matmul(left_root, p) * inverse
-        signs = torch.where(self.matmul(self.cross(_probe(left), left), to_u) < 0, -1.0, 1.0)
-        return ProductSVD(s, to_u * signs, to_v * signs)
+        to_u = self.matmul(right_root, qh[:, :count].mT).mul_(scale[:, :, None])
+        to_v = self.matmul(left_root, p[:, :, :count])
+        inverse = s[:, None, :count].reciprocal().nan_to_num_(0, 0)
+        inverse.copysign_(self.matmul(self.cross(_probe(left), left), to_u))
+        if count < left.width:
+            s = torch.cat([s[:, :count], self._lengths(s[:, None, count:]).to(s)], 1)
+        return ProductSVD(s, to_u.mul_(inverse), to_v.mul_(inverse))
 
     def _core(
         self, left: Ragged, right: Ragged, scale: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        # A root F has F Fᵀ = XᵀX, so X = Q Fᵀ for an orthonormal Q, and F's rows are as long as
-        # X's columns.
-        left_root, right_root = self._ops.root(left) * scale[:, :, None], self._ops.root(right)
-        terms = _lengths(left_root) * _lengths(right_root)
-        noise = _NULL * _lengths(terms[:, None, :]).to(scale)
+        left_root, right_root = self._roots(left, right)
+        terms = self._lengths(left_root.mul_(scale[:, :, None])) * self._lengths(right_root)
+        noise = self._lengths(terms[:, None, :]).mul_(_NULL).to(scale)
         return self.matmul(left_root.mT, right_root), noise, left_root, right_root
 
+    def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
+        """F with F Fᵀ = XᵀX. So X = Q Fᵀ for an orthonormal Q, and F's rows are as long as X's
+        columns."""
+        return self._ops.root(left), self._ops.root(right)
 
-def _lengths(rows: Tensor) -> Tensor:
-    # In float64, where the order of summation, which varies with the batch, is lost in rounding.
-    return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
+    def _lengths(self, rows: Tensor) -> Tensor:
+        # In float64, where the order of summation, which varies with the batch, is lost in rounding.
+        return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
 
-
-def _without_noise(s: Tensor, noise: Tensor) -> Tensor:
-    return torch.where(s <= noise, 0, s)
+    def _first_components(
+        self, core: Tensor, count: int, noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """An SVD that is true for `count` components. The squares of `s` add up to the core's."""
+        return self.svd(core)
 
 
 @lru_cache(maxsize=8)
@@ -147,5 +165,5 @@ def select_backend(device: torch.device, request: str = "auto", width: int = 1) 
     if request not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {request!r}")
     if uses_triton(device, request) and width <= MOST_WIDTH:
-        return Backend("triton", fused("ragged"))
+        return fused("backend").BACKEND
     return Backend("torch", reference)

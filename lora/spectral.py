@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.backend import Backend
+from ..kernels.backend import Backend, ProductValues
 from ..kernels.ragged import Ragged
 from .limits import Ints
 
@@ -23,11 +23,12 @@ class Factors:
     def weighted(self, weight: float) -> "Factors":
         return self if weight == 1 else replace(self, scale=self.scale * weight)
 
-    def spectrum(self) -> Tensor:
+    def spectrum(self) -> ProductValues:
         return self.backend.product_svdvals(self.up, self.down, self.scale)
 
-    def decompose(self) -> "Spectral":
-        svd = self.backend.product_svd(self.up, self.down, self.scale)
+    def decompose(self, keep: int | None = None) -> "Spectral":
+        """With `keep`, only that many components are sure to be there: see `product_svd`."""
+        svd = self.backend.product_svd(self.up, self.down, self.scale, keep)
         return Spectral(self.backend, self.up, self.down, *svd)
 
 

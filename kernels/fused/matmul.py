@@ -56,6 +56,7 @@ def _launch(
     dtype: torch.dtype,
     device: torch.device,
     card: Card,
+    scaled: bool,
 ) -> Launch:
     batch, m, depth = shape
     rows, columns = power_of_two(m, 16, 64), power_of_two(n, 16, 64)
@@ -75,16 +76,16 @@ def _launch(
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=power_of_two(depth, 16, 32),
-        PRECISION=card.precision(dtype),
+        PRECISION=card.precision(dtype, scaled),
         num_warps=rows // 16,
         num_stages=3 if depth > 128 else 2,
     )
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, scaled: bool = False) -> Tensor:
+    """`scaled` is for entries that suit float16, as `tiles.dot` says."""
     (a, a_layout), (b, b_layout) = followable(a), followable(b)
     out = a.new_empty(*a.shape[:2], b.shape[2])
-    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card_of(a.device))(
-        a, b, out
-    )
+    card = card_of(a.device)
+    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card, scaled)(a, b, out)
     return out

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ..ragged import Ragged, small
-from . import matmul as products
 from . import ragged_kernels as kernels
 from . import svd as decompositions
 from .card import card_of
-from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch, ceil_div, power_of_two
+from .matmul import matmul as matmul  # one of the operations
 
 # Few widths, so that a file of many ranks compiles and launches few kernels.
 _BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
@@ -25,14 +24,14 @@ def bucket(width: int) -> int:
     return next((size for size in _BUCKETS if size >= width), width)
 
 
-def _arguments(x: Ragged) -> tuple[Tensor, Tensor]:
+def arguments(x: Ragged) -> tuple[Tensor, Tensor]:
     """The batch as a kernel takes it: its table and its `kind`."""
     if x not in _tables:
         _tables[x] = small(np.stack([x.addresses, x.heights, x.widths], 1), x.device)
     return _tables[x], _tables[x].view(x.dtype)
 
 
-def _alignment(*batches: Ragged) -> int:
+def alignment(*batches: Ragged) -> int:
     odd = any((x.addresses % 16).any() or (x.stored_shape[1] % 8).any() for x in batches)
     return 1 if odd else 8
 
@@ -52,13 +51,13 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
         n=y.width,
         X_TRANSPOSED=x.transposed,
         Y_TRANSPOSED=y.transposed,
-        ALIGN=_alignment(x, y),
+        ALIGN=alignment(x, y),
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=32,
         PRECISION=card_of(x.device).precision(torch.float32),
         num_warps=max(rows, columns) // 16,
-    )(*_arguments(x), *_arguments(y), out)
+    )(*arguments(x), *arguments(y), out)
     return out
 
 
@@ -72,19 +71,19 @@ def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
         n=maps.shape[2],
         parts=_parts(x),
         TRANSPOSED=x.transposed,
-        ALIGN=_alignment(x),
-        OUT_ALIGN=_alignment(out),
+        ALIGN=alignment(x),
+        OUT_ALIGN=alignment(out),
         ROWS=_ROWS,
         COLUMNS=32,
         DEPTH=min(32, bucket(x.width)),
         PRECISION=card_of(x.device).precision(torch.float32),
         num_stages=3,
-    )(*_arguments(x), *_arguments(out), maps.contiguous())
+    )(*arguments(x), *arguments(out), maps.contiguous())
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
     columns = np.zeros_like(out.widths)
-    sharing, align = _parts(out), _alignment(*parts, out)
+    sharing, align = _parts(out), alignment(*parts, out)
     for part in parts:
         Launch(
             kernels.place_kernel,
@@ -94,13 +93,8 @@ def join(parts: Sequence[Ragged], out: Ragged) -> None:
             ALIGN=align,
             ROWS=_ROWS,
             COLUMNS=32,
-        )(*_arguments(part), *_arguments(out), small(columns, out.device))
+        )(*arguments(part), *arguments(out), small(columns, out.device))
         columns = columns + part.widths
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    # Copying small matrices costs less than compiling a kernel for each layout.
-    return products.matmul(a.contiguous(), b.contiguous())
 
 
 def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,48 +103,3 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def svdvals(a: Tensor) -> Tensor:
     return decompositions.svd(a.contiguous(), wanted="values", same_in_any_batch=True)[1]
-
-
-def _gram(x: Ragged, dtype: torch.dtype) -> Tensor:
-    size = bucket(x.width)
-    tile = min(size, 32)
-    grams = torch.empty(len(x), size, size, dtype=dtype, device=x.device)
-    Launch(
-        kernels.ragged_gram_kernel,
-        len(x) * (size // tile) * (size // tile + 1) // 2,
-        SIZE=size,
-        TRANSPOSED=x.transposed,
-        ALIGN=_alignment(x),
-        TILE=tile,
-        DEPTH=32,
-        PRECISION=card_of(x.device).precision(dtype),
-        num_warps=1,
-    )(*_arguments(x), grams)
-    return grams
-
-
-def _cholesky(grams: Tensor) -> Tensor:
-    batch, size, _ = grams.shape
-    roots = torch.empty_like(grams, dtype=torch.float32)
-    launch = Launch(kernels.root_kernel, batch, **cholesky_constants(size))
-    launch(grams, grams.new_empty(batch, scratch_size(size)), roots)
-    return roots
-
-
-def _padded_root(x: Ragged) -> Tensor:
-    if card_of(x.device).fast_float64:
-        return _cholesky(_gram(x, torch.float64))
-    # In float32 a Gram matrix resolves only the larger singular values, unless the columns are
-    # graded already. The first one yields a basis that grades them, and the second one the root.
-    grams = _gram(x, torch.float32)
-    lengths = grams.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-18)[:, :, None]
-    rough = (_cholesky(grams) / lengths).mT.contiguous()
-    basis = decompositions.svd(rough, wanted="basis", same_in_any_batch=True)[2].mT
-    graded = x.like(np.full(len(x), grams.shape[1]), grams.shape[1], torch.float32)
-    multiply(x, basis / lengths, graded)
-    return matmul(basis * lengths, _cholesky(_gram(graded, torch.float32)))
-
-
-def root(x: Ragged) -> Tensor:
-    """F with F Fᵀ = XᵀX, as accurate as a QR decomposition; (batch, x.width, its bucket)."""
-    return _padded_root(x)[:, : x.width]

@@ -37,13 +37,15 @@ def ragged_gram_kernel(
     ALIGN: tl.constexpr,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    ONE_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = SIZE // TILE * (SIZE // TILE + 1) // 2
+    SIDE: tl.constexpr = (SIZE + TILE - 1) // TILE
+    TILES: tl.constexpr = SIDE * (SIDE + 1) // 2
     index = tl.program_id(0) // TILES
     x = _entry(table, kind, index, TRANSPOSED, ALIGN)
     out = (grams + index.to(tl.int64) * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
-    gram_tile(x, out, tl.program_id(0) % TILES, 0, x[1], 1, TILE, DEPTH, TILES == 1, PRECISION)
+    gram_tile(x, out, tl.program_id(0) % TILES, 0, x[1], 1, TILE, DEPTH, ONE_TILE, PRECISION)
 
 
 @triton.jit

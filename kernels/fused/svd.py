@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import torch
@@ -13,9 +13,10 @@ from . import narrow, small
 from . import svd_kernels as kernels
 from .card import Card, card_of
 from .cholesky import cholesky_constants, scratch_size
-from .launch import Launch, ceil_div, power_of_two
+from .launch import Launch, ceil_div, compiled_together, power_of_two
 from .layout import Layout, followable
 from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
+from .tiling import gram_tiling
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
@@ -23,7 +24,7 @@ _MOST_TILE_BYTES = 256  # of one column of a row tile, which must fit any card's
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 
-Wanted = Literal["everything", "values", "basis"]
+Wanted = Literal["everything", "values", "basis", "span"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class _Plan:
 
     @cached_property
     def steps(self) -> list[int]:
+        if self.wanted == "span":
+            return [REPAIR.value]
         refines = self.gram_dtype == self.dtype and self.wanted != "basis"
         repairs = (4 if refines else 2) if self.wanted == "everything" else 0
         return [
@@ -75,7 +78,7 @@ class _Plan:
     @cached_property
     def run(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         whole = self.n <= _MOST_WHOLE and (self.splits == 1 or self.m * self.size <= 1 << 16)
-        return self._whole() if whole else self._staged()
+        return self._whole() if whole and self.wanted != "span" else self._staged()
 
     def _whole(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         programs = min(self.batch, 16 * self.card.processors)
@@ -111,17 +114,19 @@ class _Plan:
             works = a.new_empty(batch, workspace_size(size))
             parts = a.new_empty(batch, self.splits, size, size, dtype=self.gram_dtype)
             scratch = parts.new_empty(batch, scratch_size(size))
-            if self.gram_dtype == self.dtype:
+            if self.wanted == "span":
+                works[:, REPAIR.value - 16] = 1
+            elif self.gram_dtype == self.dtype:
                 works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
             for step, gram, cholesky, jacobi, rewrite in passes:
                 gram(a if step == SOLVE.value else u, parts, works)
                 cholesky(parts if self.splits == 1 else parts.sum(1), scratch, works)
                 if step < REPAIR.value:
                     jacobi(works, s, vh)
-                if self.wanted == "everything" or step != self.steps[-1]:
+                if step >= REPAIR.value or step != self.steps[-1]:
                     rewrite(a if step < REPAIR.value else u, u, works)
 
-        return run
+        return lambda *tensors: compiled_together(partial(run, *tensors))
 
     def _source(self, is_input: bool) -> dict[str, int]:
         of_u = Layout(self.m * self.n, self.n, False, self.layout.ALIGN)
@@ -133,22 +138,16 @@ class _Plan:
         }
 
     def _gram(self, step: int) -> Launch:
-        tile = min(self.size, 32)
-        side = ceil_div(self.n, tile)
-        depth = min(self.rows, 32)
+        tiles, tiling = gram_tiling(self.size, self.card, self.gram_dtype)
+        depth = tiling["DEPTH"]
         return Launch(
             kernels.gram_kernel,
-            self.batch * self.splits * side * (side + 1) // 2,
+            self.batch * self.splits * tiles,
             **self._source(step == SOLVE.value),
             step=step,
             splits=self.splits,
             span=ceil_div(self.m, self.splits * depth) * depth,
-            TILE=tile,
-            DEPTH=depth,
-            ONE_TILE=side == 1,
-            PRECISION=self.card.precision(self.gram_dtype),
-            num_warps=1,
-            num_stages=3,
+            **tiling,
         )
 
     def _cholesky(self, step: int) -> Launch:
@@ -216,8 +215,11 @@ def _decompose(
         )
 
     whole = plan(batch)
-    s, vh = a.new_empty(batch, n), a.new_empty(batch, n, n)
-    u = a.new_empty(batch, m, n) if len(whole.steps) > 1 else s  # a single pass needs no U
+    if wanted == "span":
+        u = s = vh = a
+    else:
+        s, vh = a.new_empty(batch, n), a.new_empty(batch, n, n)
+        u = a.new_empty(batch, m, n) if len(whole.steps) > 1 else s  # a single pass needs no U
     most = _MOST_SCRATCH // workspace_size(whole.size)
     if batch <= most:
         whole.run(a, u, s, vh)
@@ -243,6 +245,12 @@ def svd(
     if narrow.fits(a, block_m):
         return narrow.svd(a, sweeps)
     return small.svd(a) if small.fits(a) else _decompose(a, wanted, block_m, same_in_any_batch)
+
+
+def orthonormalise(a: Tensor) -> Tensor:
+    """One pass of Cholesky QR over a contiguous batch, in place. It keeps the span of the first
+    columns, and is exact only as far as they are independent."""
+    return _decompose(a, "span", None, True)[0]
 
 
 def svdvals(a: Tensor) -> Tensor:

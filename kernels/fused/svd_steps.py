@@ -193,9 +193,15 @@ def rewrite_rows(
     dithers = (step < REPAIR) & needs(work, SIZE, REPAIR)
     if ONE_TILE:
         whole_map = load_tile(to_u, 0, 0, TILE, TILE)
+        if PRECISION == "fp16x3":  # each column of the map, and the scaled source, are near 1
+            gains = unit_scale(tl.max(tl.abs(whole_map), 0, keep_dims=True))
+            whole_map, back = whole_map * gains * 2.0**13, 2.0**-21 / gains
         for top in range(first, last, ROWS):
             rows = load_tile(source, top, 0, ROWS, TILE) * scale
-            tile = dot(rows, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION)
+            if PRECISION == "fp16x3":
+                tile = dot(rows * 2.0**8, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION) * back
+            else:
+                tile = dot(rows, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION)
             if dithers:
                 tile = _dithered(tile, u, amounts, top, 0)
             store_tile(u, top, 0, tile)

@@ -52,7 +52,7 @@ def _tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     corner = x[0] + tl.cast(top, tl.int64) * x[3] + tl.cast(left, tl.int64) * x[4]
-    return corner + (i * x[3] + j * x[4]), (top + i < x[1]) & (left + j < x[2])
+    return corner + (i * x[3] + j * x[4]), (i < x[1] - top) & (j < x[2] - left)
 
 
 @triton.jit

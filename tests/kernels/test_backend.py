@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import pad
 from torch.testing import assert_close
 
 from lora_spectra.kernels.backend import select_backend
@@ -8,15 +9,14 @@ from lora_spectra.kernels.ragged import Ragged
 GPU = torch.cuda.is_available()
 
 
-def decompose(device, pairs):
+def decompose(device, pairs, keep=None):
     """(s, U, Vᵀ) of each 2 · up @ down."""
     backend = select_backend(device)
     width = backend.bucket(max(len(down) for _, down in pairs))
     ups, downs = zip(*pairs, strict=True)
     left, right = Ragged(ups, width=width), Ragged(downs, width=width, transposed=True)
-    s, to_u, to_v = backend.product_svd(
-        left, right, torch.full((len(pairs), 1), 2.0, device=device)
-    )
+    scale = torch.full((len(pairs), 1), 2.0, device=device)
+    s, to_u, to_v = backend.product_svd(left, right, scale, keep)
     sides = backend.multiply(left, to_u).tensors, backend.multiply(right, to_v).tensors
     return list(zip(s, *sides, strict=True))
 
@@ -51,6 +51,24 @@ def test_product_svd_against_dense_float64(variant, randn, device, r):
         assert_close(strong.T @ strong, torch.eye(strong.shape[1]).double(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("r", "keep"), [(64, 8), (192, 16), (384, 32)] if GPU else [(18, 2)])
+def test_the_first_components_and_the_norm_of_the_rest(path, randn, device, r, keep):
+    layers = awkward_layers(randn, r)
+    if not GPU:
+        layers = {name: layers[name] for name in ("plain", "twice the same")}
+    found = decompose(device, list(layers.values()), keep)
+    for name, (s, u, vt) in zip(layers, found, strict=True):
+        up, down = (x.cpu().double() for x in layers[name])
+        dense, s, u, vt = 2 * up @ down, s.cpu().double(), u.cpu().double(), vt.cpu().double()
+        k = len(s) - 1
+        exact = pad(torch.linalg.svdvals(dense), (0, k))
+        assert keep <= k < r
+        assert (s[:k] - exact[:k]).abs().max() <= 3e-5 * exact[0], name
+        lost = (dense - u * s[:k] @ vt).norm()
+        assert max(abs(s[k] - lost), lost - exact[k:].norm()) <= 3e-5 * exact[0], name
+        assert (s[k] == 0) == (exact[k] <= 1e-12 * exact[0]), name
+
+
 def test_a_difference_of_equals_is_exactly_zero(variant, randn, device):
     up, down = randn(20, 3), randn(3, 30)
     [(s, u, _)] = decompose(device, [(torch.cat([up, -up], 1), down.repeat(2, 1))])
@@ -77,7 +95,7 @@ def test_values_alone_and_a_layer_that_is_not_finite(variant, randn, device):
     ups, downs = [randn(9, 3) for _ in range(3)], [randn(3, 8) for _ in range(3)]
     ups[0][4, 1], downs[2][0, 0] = torch.nan, torch.inf
     left, right = Ragged(ups), Ragged(downs, transposed=True)
-    s = select_backend(device).product_svdvals(left, right, torch.ones(3, 1, device=device))
+    s = select_backend(device).product_svdvals(left, right, torch.ones(3, 1, device=device)).s
     assert s[::2].isnan().all()
     assert_close(s[1], torch.linalg.svdvals(ups[1].double() @ downs[1].double())[:3].float())
 

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from lora_spectra import kernels
 from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
-from lora_spectra.kernels.fused import card, compiler, launch
+from lora_spectra.kernels.fused import card, compiler, launch, matmul
 from lora_spectra.kernels.ragged import Ragged
 
 
@@ -71,6 +71,7 @@ def launch_everything():
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))
     backend.cross(left, left)
+    matmul.matmul(points.mT, points, scaled=True)
     backend.multiply(right, points)
     backend.join([left, left], 128)
 

@@ -1,6 +1,7 @@
 """From a path to a LoRA."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -34,8 +35,9 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
             name = path.parent.name
             config = peft.read_config(path.parent / peft.CONFIG)
         source, header = open_file(path)
+        beside: list[str] = []
         if header is None:
-            tensors, metadata = read_pickle(path)
+            tensors, metadata, beside = read_pickle(path)
             keys, runs = sort_keys(tensors.keys()), list(tensors.values())
         else:
             keys, metadata = sort_keys(header.entries.keys()), header.metadata
@@ -44,7 +46,10 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
         # A difference of two equal models is a LoRA that changes nothing.
         if not tensors and not lora.recipe:
             raise LoraError("it holds no tensors")
-        return lora
+    if beside:
+        note = f"Beside its weights it has tensors under {', '.join(beside)}, which are left out."
+        return replace(lora, notes=(*lora.notes, note))
+    return lora
 
 
 def _weights_in(folder: Path) -> Path:

@@ -52,10 +52,12 @@ class ModuleReader:
         self._alphas = _alphas(tensors, keys)
         self._notes: dict[str, None] = {}
         self._scales: dict[str, peft.Scales] = {}
+        self._overruled: peft.Scales | None = None
         self._origin = peft.HEADER_FIELD if peft.HEADER_FIELD in metadata else peft.CONFIG
         if self._origin == peft.HEADER_FIELD:
             configs = peft.header_configs(metadata[peft.HEADER_FIELD])
             self._scales = {key: peft.Scales(x, self._origin) for key, x in configs.items()}
+            self._overruled = None if config is None else peft.Scales(config, peft.CONFIG)
         elif config is not None:
             self._scales = {"": peft.Scales(config, self._origin)}
 
@@ -133,6 +135,11 @@ class ModuleReader:
             module = split_prefix(module)[1]
         full = isinstance(layer, Kronecker) and rank is None
         scale = self._scales[component].scale(module, None if full else rank)
+        if self._overruled and not self._overruled.gives(scale, module, None if full else rank):
+            self._note(
+                f"{peft.CONFIG} states another scale than the header of the weights: "
+                "the header's is applied here, and the other by PEFT."
+            )
         if scale != 1:
             self._note(f"The scale in {self._origin} is applied, which ComfyUI's loader ignores.")
         return scale

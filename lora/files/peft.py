@@ -69,6 +69,12 @@ class Scales:
             raise LoraError(f"{self._origin} gives it no rank")
         return (self._alphas.get(module) or 0.0) / (math.sqrt(divisor) if self._root else divisor)
 
+    def gives(self, scale: float, module: str, rank: int | None) -> bool:
+        try:
+            return math.isclose(self.scale(module, rank), scale)
+        except LoraError:
+            return False
+
 
 class _ByModule:
     """A number, and patterns for the ends of the paths that have another. The first one wins."""

@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,14 @@ _WRAPPERS = ("state_dict", "module", "model", "weight")
 _SMALL = 2**26  # an expansion to less than this does no harm
 
 
-def read_pickle(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Its tensors, and its plain values as metadata. `mapped` leaves the data on the disk."""
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]  # its plain values
+    beside: list[str]  # entries with other tensors, where the weights are under one of their own
+
+
+def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
+    """`mapped` leaves the data on the disk."""
     allowed = max(_SMALL, limits.PICKLE_EXPANSION * os.stat(path).st_size)
     too_large = LoraError(f"it expands to over {limits.PICKLE_EXPANSION} times its size")
     try:
@@ -36,11 +43,11 @@ def read_pickle(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor],
         raise
     except Exception as error:  # damage shows as almost any exception of the unpickler
         raise LoraError(_failure(error)) from error
-    tensors, metadata = _contents(value)
-    check_count(len(tensors))
-    if sum(tensor.nbytes for tensor in tensors.values()) > allowed:
+    contents = _contents(value)
+    check_count(len(contents.tensors))
+    if sum(tensor.nbytes for tensor in contents.tensors.values()) > allowed:
         raise too_large
-    return tensors, metadata
+    return contents
 
 
 def _failure(error: Exception) -> str:
@@ -50,7 +57,7 @@ def _failure(error: Exception) -> str:
     return "it is a damaged or cut-off torch file, or an archive of something else"
 
 
-def _contents(value: object) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _contents(value: object) -> Contents:
     if isinstance(value, list | tuple | Tensor):
         raise LoraError("it holds tensors with no names, so nothing says which layers they change")
     if not isinstance(value, Mapping):
@@ -58,9 +65,10 @@ def _contents(value: object) -> tuple[dict[str, Tensor], dict[str, str]]:
     metadata = {
         str(key): str(item) for key, item in value.items() if isinstance(item, str | int | float)
     }
+    beside = []
     for wrapper in _WRAPPERS:
         if isinstance(value.get(wrapper), Mapping):
-            # What a trainer keeps beside the weights, such as its optimiser, is no part of them.
+            beside = [str(key) for key, x in value.items() if key != wrapper and _has_tensors(x)]
             value = value[wrapper]
             break
     tensors = {}
@@ -74,4 +82,10 @@ def _contents(value: object) -> tuple[dict[str, Tensor], dict[str, str]]:
             metadata.pop(key, None)
         elif item is not None and not isinstance(item, str | int | float):
             raise LoraError(f"its entry {key} is no named tensor")
-    return tensors, metadata
+    return Contents(tensors, metadata, beside)
+
+
+def _has_tensors(value: object) -> bool:
+    """As a tensor or a state dict has; an optimiser's lie deeper, and are no weights."""
+    items = value.values() if isinstance(value, Mapping) else [value]
+    return any(isinstance(item, Tensor) for item in items)

@@ -43,6 +43,14 @@ def test_torch_files(tmp_path, zipped, wrap):
     assert error(found, 3 * only_delta(pair("a"))) < 1e-6
 
 
+def test_tensors_beside_a_state_dict_are_named(tmp_path):
+    optimiser = {"state": {0: {"exp_avg": torch.ones(3)}}}
+    others = {"text_encoder": pair("b"), "embedding": torch.ones(3), "optimizer": optimiser}
+    torch.save({"model": pair("a"), "epoch": 3, **others}, tmp_path / "a.pt")
+    (note,) = load(tmp_path / "a.pt").notes
+    assert "under text_encoder, embedding, which" in note
+
+
 def test_a_file_of_many_chunks_and_dtypes(tmp_path, monkeypatch, device):
     monkeypatch.setattr(reader, "_CHUNK", 96)
     tensors = {key: x.half() for key, x in every_kind().items()} | {"flags": randn(0, 3) > 0}

@@ -172,6 +172,16 @@ def test_diffusers_applies_our_file_at_mixed_ranks(tmp_path, build, pipeline, pr
         assert error((model.state_dict()[key] - before[key]).flatten(1), change) < 1e-4, key
 
 
+@pytest.mark.parametrize("edit", [{"lora_alpha": 8}, {"r": 2}])
+def test_a_configuration_that_was_edited_after_saving_is_pointed_out(folder, edit):
+    out = folder({"lora_alpha": 6}) / "out"
+    save(load(out.parent), out)
+    assert load(out).notes == ()
+    config = out / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit))
+    assert scale(out) == 1 and "another scale" in load(out).notes[0]
+
+
 def test_the_folder_its_weights_and_its_config_all_open_it(data):
     source = data / "real" / "gpt2-peft"
     for path in (source, source / "adapter_model.safetensors", source / "adapter_config.json"):

@@ -33,10 +33,9 @@ class Save(Node):
         import folder_paths
 
         root = Path(folder_paths.get_output_directory(), "loras")
+        prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
         # ComfyUI refuses a prefix that leaves `root`.
-        folder, name, number, *_ = folder_paths.get_save_image_path(
-            filename_prefix.strip() or "spectra", str(root)
-        )
+        folder, name, number, *_ = folder_paths.get_save_image_path(prefix, str(root))
         path = Path(folder, f"{name}_{number:05}_.safetensors")
         spelling = None if dialect == KEEP else dialect
         saved = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)

@@ -39,8 +39,10 @@ def after_run(ui, example, kind, zoom=1):
     return ui.focus(kind, zoom)
 
 
-def test_a_node_that_has_not_run_says_what_to_do(ui):
-    ui.open(INSPECT)
+def test_an_example_opens_on_a_file_of_the_users_and_says_what_to_do(ui, server):
+    for example in (SHRINK, INSPECT):
+        ui.open(example, lora_name=None)
+        assert ui.widgets("Load") == {"lora_name": server.get("/models/loras")[0]}
     assert "press Run" in ui.focus("Analyse").text_content()
     assert ui.page.locator(".lg-node").count() == 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
 

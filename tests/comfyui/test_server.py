@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from urllib.parse import quote
 
 import graphs
 import pytest
@@ -92,3 +93,6 @@ def test_help_pages_and_templates_are_served(server):
     examples = {path.stem for path in Path(ROOT, "example_workflows").glob("*.json")}
     assert len(examples) == 4
     assert set(server.get("/workflow_templates")["lora-spectra"]) == examples
+    for example in examples:
+        picture = server.request(f"/api/workflow_templates/lora-spectra/{quote(example)}.jpg")
+        assert picture.startswith(b"\xff\xd8")

@@ -18,9 +18,8 @@ def test_load_notices_a_changed_file_or_peft_config(loras):
 
 
 def test_save_numbers_its_files_and_load_finds_them(run, load, loras, deltas):
-    titles = [
-        run("Save", lora=load(name), filename_prefix="墨/ink 1").panel["title"] for name in "ab"
-    ]
+    prefixes = {"a": "墨/ink 1", "b": "墨/ink 1.safetensors"}
+    titles = [run("Save", lora=load(x), filename_prefix=prefixes[x]).panel["title"] for x in "ab"]
     assert titles == [f"Saved loras/墨/ink 1_0000{n}_.safetensors" for n in (1, 2)]
     wanted = tiny_loras.deltas(loras / "a.safetensors")
     assert tiny_loras.distance(deltas(load("墨/ink 1_00001_")), wanted) < 1e-6

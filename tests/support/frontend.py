@@ -10,8 +10,12 @@ class Frontend:
     def __init__(self, page):
         self.page = page
 
-    def open(self, example):
+    def open(self, example, lora_name="sd15-a.safetensors"):
+        """`lora_name` is chosen in a Load node for which the example names no file."""
         workflow = json.loads((ROOT / "example_workflows" / f"{example}.json").read_text("utf-8"))
+        for node in workflow["nodes"]:
+            if lora_name and node["type"] == "LoraSpectraLoad":
+                node["widgets_values"] = node["widgets_values"] or [lora_name]
         self.page.evaluate(
             "([w, name]) => app.loadGraphData(w, true, true, name)", [workflow, example]
         )

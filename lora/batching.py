@@ -70,10 +70,11 @@ class Table:
         result does not depend on the others, nor on the budget."""
         if not self.names:
             return []
-        widths = self.ranks.sum(0) if joined else self.ranks.max(0)
+        widest = self.ranks.max(0)
+        widths = self.ranks.sum(0) if joined else widest
         for row in (widths > MAX_WIDTH).nonzero()[0]:
             raise self._error(f"its rank of {widths[row]} is past the limit of {MAX_WIDTH}", row)
-        buckets = _buckets(backends, widths, self.ranks.max(0))
+        buckets = _buckets(backends, widths, widest)
         outputs, inputs = self.shapes.T
         keys = np.array([*buckets, inputs * same_input_size, *(x.kinds for x in self.columns)])
         order = np.lexsort((widths, outputs, inputs, *keys))  # results of one size unpack together
@@ -81,7 +82,7 @@ class Table:
         edges = (keys[:, 1:] != keys[:, :-1]).any(0).nonzero()[0] + 1
         groups = [order[start:stop] for start, stop in pairwise([0, *edges, len(order)])]
         batches: list[Batch] = []
-        for rows in sorted(groups, key=np.min):
+        for rows in sorted(groups, key=lambda rows: rows.min()):
             width, part_width = buckets[:, rows[0]].tolist()
             batches += self._chunks(rows, width, part_width, backends(width), budget, moved)
         return batches
@@ -131,7 +132,8 @@ class Table:
 
 def _buckets(backends: Backends, widths: Ints, part_widths: Ints) -> Ints:
     """(2, rows): both, padded as the back end for the first wants them."""
-    pairs, index = np.unique(widths * (MAX_WIDTH + 1) + part_widths, return_inverse=True)
-    distinct = [divmod(pair, MAX_WIDTH + 1) for pair in pairs.tolist()]
-    padded = [list(map(backends(pair[0]).bucket, pair)) for pair in distinct]
-    return np.array(padded).T.take(index, 1)
+    keys = widths * (MAX_WIDTH + 1) + part_widths
+    distinct = sorted(set(keys.tolist()))
+    pairs = [divmod(key, MAX_WIDTH + 1) for key in distinct]
+    padded = [list(map(backends(pair[0]).bucket, pair)) for pair in pairs]
+    return np.array(padded).T.take(np.array(distinct).searchsorted(keys), 1)

@@ -39,7 +39,8 @@ class Job(Table):
         self._request, self._progress = backend, progress
         first = next(iter(self.layers.values()), None)
         self.home = next(factors(first)).device if first else devices.CPU
-        seconds = math.inf if backend == "triton" else self._cpu_seconds()
+        wants_gpu = backend == "triton" or self.home != devices.CPU
+        seconds = math.inf if wants_gpu else self._cpu_seconds()
         self.device = devices.choose_device(device, self.home, seconds)
         self.backend = Backends(self.device)
         self.budget = self._done = self._largest_chunk = 0

@@ -53,8 +53,7 @@ class Limits:
         """
         share = 0.0 if self.energy is None else (1 - self.energy) * (1 + _SLACK)
         allowed = np.maximum(share * lost[:, :1], lost[:, -1:])
-        cap = lost.shape[1] if self.rank is None else min(self.rank, lost.shape[1])
-        return np.clip((lost > allowed).sum(1), 1, cap)
+        return np.maximum((lost[:, : self.rank] > allowed).sum(1), 1)
 
 
 def losses(spectra: Floats, rest: Floats | None = None) -> Floats:
@@ -63,7 +62,7 @@ def losses(spectra: Floats, rest: Floats | None = None) -> Floats:
     `spectra` is (layers, width), padded with zeros. `rest` is energy that lies beyond it.
     """
     lost = np.zeros((len(spectra), spectra.shape[1] + 1))
-    np.cumsum(np.square(spectra[:, ::-1]), axis=1, out=lost[:, -2::-1])
+    np.square(spectra)[:, ::-1].cumsum(1, out=lost[:, -2::-1])
     return lost if rest is None else lost + rest[:, None]
 
 

@@ -40,7 +40,7 @@ class Tally:
                 {"name": name, "norm": norm, "error": error}
                 for name, norm, error in zip(*by_block, strict=True)
             ],
-            "dropped": [names[row] for row in np.flatnonzero(self.ranks == 0)],
+            "dropped": [names[row] for row in (self.ranks == 0).nonzero()[0]],
             "bytes": self.bytes,
             "uniform": self.uniform,
         }

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import __version__
-from ..kernels.backend import Backend, select_backend
 from . import devices
+from .backends import Backends
 from .blocks import Blocks
 from .budgets import Budget, Plan
 from .engine import Progress
@@ -21,14 +20,14 @@ from .layers import LowRank
 from .limits import Floats, Limits, losses, relative
 from .names.family import pattern
 from .reports import CutReport, RankPoint
-from .sketching import Sketch, collector, sketch, sketch_width
+from .sketching import Sketch, collector, probes, sketch, sketch_width
 from .value import Lora
 
 # A layer's change, (out, in, *kernel) in float32 on the device, to be overwritten; or None.
 Change = Callable[[str, torch.device], Tensor | None]
 
 _FIRST_RANK = 64  # of the first look, under a limit that does not state a rank
-_BATCH_VALUES = 2**29  # on a GPU with room for three times as many
+_BATCH_VALUES = 2**30  # on a GPU with room for three times as many
 _CPU_SECONDS_PER_VALUE = 2e-8
 
 
@@ -57,7 +56,7 @@ class Factoring:
             raise LoraError(f"the seed must be a whole number from 0 to 2⁶⁴ − 1, not {self.seed}")
         self.found: dict[str, Found] = {}
         self.warnings: list[str] = []
-        self._backends: dict[int, Backend] = {}
+        self._backends, self._probes = Backends(self.device, self.request), probes(self.seed)
         self._room = _batch_room(self.device)
 
     def survey(self, names: Iterable[str]) -> None:
@@ -80,13 +79,7 @@ class Factoring:
         blocks = Blocks([names[key] for key in order])
         by_block = zip(blocks.names, blocks.sum(lost), blocks.sum(energy), strict=True)
         return lora, {
-            "version": __version__,
-            "command": command,
-            "inputs": self.inputs,
-            "backend": "+".join(sorted({x.name for x in self._backends.values()})[::-1]) or "torch",
-            "device": str(self.device),
-            "notes": list(draft.notes),
-            "warnings": self.warnings,
+            **self._backends.report(command, self.inputs, draft.notes, self.warnings),
             "error": error,
             "layers": [
                 {
@@ -186,7 +179,7 @@ class Factoring:
             torch.cuda.empty_cache()
             if not self._room:
                 self.warnings.append(f"{self.device} ran out of memory; the CPU did the rest.")
-                self.device, self.request, self._backends = devices.CPU, "torch", {}
+                self.device, self._backends = devices.CPU, Backends(devices.CPU, "torch")
             self._room = self._room // 4 if self._room > 2**22 else 0
 
     def _look_from(self, start: int, names: list[str], ranks: Mapping[str, int]) -> int:
@@ -220,7 +213,7 @@ class Factoring:
         width = sketch_width(rank, (out, inputs))
         if width == min(out, inputs) and self.limits.given().keys() != {"rank"}:
             rank = min(width, self.limits.rank or width)  # they all come at no further cost
-        return sketch(batch.reshape(-1, out, inputs), rank, self._backend(width), self.seed)
+        return sketch(batch.reshape(-1, out, inputs), rank, self._backends(width), self._probes)
 
     def _record(self, names: list[str], shape: torch.Size, result: Sketch) -> None:
         spectra, rests = result.s.double().numpy(), np.square(result.rest.numpy(), dtype=float)
@@ -239,14 +232,6 @@ class Factoring:
             return LoraError(cause, file=" or ".join(self.inputs), layer=name)
         cause = "its change is too large for float32, or its SVD failed"
         return LoraError(cause, file=" and ".join(self.inputs), layer=name)
-
-    def _backend(self, width: int) -> Backend:
-        if width not in self._backends:
-            try:
-                self._backends[width] = select_backend(self.device, self.request, width)
-            except (RuntimeError, ValueError) as error:
-                raise LoraError(str(error)) from error
-        return self._backends[width]
 
 
 def factoring_device(request: devices.Device, values: int) -> torch.device:

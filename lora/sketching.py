@@ -1,19 +1,22 @@
 """The leading singular components of dense matrices, by a randomised range finder."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.backend import Backend
-from ..kernels.ragged import small
 
 # With these, the error is within 1% of the least possible even where the spectrum hardly falls.
 _POWER_STEPS = 3
 _LEAST_SPARE = 16
 # A component under this share of the largest is the rounding noise of float32.
 _NULL = 1e-6
+
+# A Gaussian matrix of a height and a width, on a device.
+Probes = Callable[[int, int, torch.device], Tensor]
 
 
 class Sketch(NamedTuple):
@@ -31,7 +34,17 @@ def sketch_width(rank: int, shape: tuple[int, int]) -> int:
     return width if 2 * width < min(shape) else min(shape)
 
 
-def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
+def probes(seed: int) -> Probes:
+    """Drawn on the CPU, so that a layer meets the same numbers on any device and in any batch."""
+
+    @lru_cache(maxsize=8)  # a GPU would stand idle for each draw
+    def probe(height: int, width: int, device: torch.device) -> Tensor:
+        return torch.randn(height, width, generator=torch.Generator().manual_seed(seed)).to(device)
+
+    return probe
+
+
+def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
     """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes.
 
     On Triton it waits for nothing. A matrix that is not finite has a rest that is not.
@@ -41,18 +54,21 @@ def sketch(a: Tensor, rank: int, backend: Backend, seed: int) -> Sketch:
     matmul = backend.matmul if backend.name == "triton" else _torch_matmul
     if width == min(out, inputs):
         u, s, vh = backend.svd(a)
-        u, vh = u[:, :, :rank], vh[:, :rank]
     else:
-        # Drawn on the CPU and shared by the batch: a layer meets the same numbers anywhere.
-        probe = torch.randn(inputs, width, generator=torch.Generator().manual_seed(seed))
-        basis = backend.svd(matmul(a, small(probe.numpy(), a.device).expand(batch, -1, -1)))[0]
-        v, s, turn = backend.svd(matmul(basis.mT, a).mT)
+        # Of A or of Aᵀ, whichever is tall: a model's layers then share a few small probes.
+        products = [partial(matmul, a), lambda x: matmul(x.mT, a).mT]
+        forth, back = products if out >= inputs else products[::-1]
+        start = probe(min(out, inputs), width, a.device).expand(batch, -1, -1)
+        basis = backend.svd(forth(start))[0]
+        v, s, turn = backend.svd(back(basis))
         for _ in range(_POWER_STEPS):
             # A step with AAᵀ less half the weakest s² found, which a flat tail survives far less.
             shift = (s[:, -1:] / s).nan_to_num(0) * s[:, -1:] / 2
-            basis = backend.svd(matmul(a, v) - matmul(basis, turn.mT * shift[:, None, :]))[0]
-            v, s, turn = backend.svd(matmul(basis.mT, a).mT)
-        u, vh = matmul(basis, turn[:, :rank].mT), v[:, :, :rank].mT
+            basis = backend.svd(forth(v) - matmul(basis, turn.mT * shift[:, None, :]))[0]
+            v, s, turn = backend.svd(back(basis))
+        u = matmul(basis, turn[:, :rank].mT)
+        u, vh = (u, v.mT) if out >= inputs else (v, u.mT)
+    u, vh = u[:, :, :rank], vh[:, :rank]
     s = s[:, :rank]
     s = s.masked_fill(s <= _NULL * s[:, :1], 0)
     # The sign that makes each column's largest entry positive.

@@ -80,14 +80,14 @@ def save(
     its keys wherever ComfyUI takes those. The rounding runs on `device`, or where the tensors are.
     """
     weights = check_target(path, force)
+    place = choose_device(device, home_of(lora), math.inf if backend == "triton" else 0)
+    backends = Backends(place, backend)
 
     def half(first: int) -> Callable[[int, int], None] | None:
         report = progress
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
     with in_file(weights.name):
-        place = choose_device(device, home_of(lora), math.inf if backend == "triton" else 0)
-        backends = Backends(place, backend)
         stored_as = dtype_name(dtype or lora.dtype)
         stored, losses = rounded(lora, dtype, backends, half(0))
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error

@@ -242,6 +242,7 @@ def test_a_forgotten_extension_is_pointed_out(run):
 
 
 def test_saving_runs_on_the_back_end_that_was_asked_for(run):
+    pytest.importorskip("triton")
     command = "convert a.safetensors -o out.safetensors --dtype fp16 --force --json --backend"
     assert [run(command, name)["backend"] for name in ("triton", "torch")] == ["triton", "torch"]
 

@@ -28,7 +28,8 @@ class ProductSVD(NamedTuple):
     """left · scale · rightᵀ = U · diag(s) · Vᵀ with U = left @ to_u and V = right @ to_v.
 
     Null components have s = 0 and zero columns. Column j of U and V is accurate to about
-    1e-7 · s[0] / s[j]. Signs follow from the product alone, not from how it was factored.
+    1e-7 · s[0] / s[j], or on a CPU to 1e-5 if that is more. Signs follow from the product alone,
+    not from how it was factored.
     """
 
     s: Tensor  # (batch, width), descending; NaN for a product with a non-finite entry
@@ -133,14 +134,14 @@ class Backend:
         return self._ops.root(left), self._ops.root(right)
 
     def _lengths(self, rows: Tensor) -> Tensor:
-        # In float64, where the order of summation, which varies with the batch, is lost in rounding.
+        # In float64: the order of summation varies with the batch, and is lost in rounding.
         return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
 
     def _first_components(
         self, core: Tensor, count: int, noise: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """An SVD that is true for `count` components. The squares of `s` add up to the core's."""
-        return self.svd(core)
+        return reference.svd(core, count)
 
 
 @lru_cache(maxsize=8)

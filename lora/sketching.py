@@ -56,7 +56,10 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
         u, s, vh = backend.svd(a)
     else:
         # Of A or of Aᵀ, whichever is tall: a model's layers then share a few small probes.
-        products = [partial(matmul, a), lambda x: matmul(x.mT, a).mT]
+        products: list[Callable[[Tensor], Tensor]] = [
+            partial(matmul, a),
+            lambda x: matmul(x.mT, a).mT,
+        ]
         forth, back = products if out >= inputs else products[::-1]
         start = probe(min(out, inputs), width, a.device).expand(batch, -1, -1)
         basis = backend.svd(forth(start))[0]

@@ -1,6 +1,16 @@
 """Matrix products that neither autocast nor the TF32 switch can touch."""
 
+import torch
 from torch import Tensor
+
+
+def has_plain_float32(device: torch.device) -> bool:
+    """Whether torch's own float32 product is known to round no more than float32 does."""
+    return (
+        device.type == "cpu"
+        and torch.get_float32_matmul_precision() == "highest"
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def with_float64(x: Tensor) -> Tensor:

@@ -4,17 +4,15 @@ On a CPU, batching would gain nothing. On any device the small matrices are deco
 where that takes a fraction of the time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..ragged import Ragged
-from .matmul import precise, with_float64
+from .matmul import has_plain_float32, precise
+from .roots import root as root
 
-_EPSILON = torch.finfo(torch.float64).eps
-# The columns in a band of a Gram matrix: a multiple of the tiles that CPU libraries multiply.
-_BAND = 24
 # A CPU multiplies by fewer columns than this several times faster when they are rows.
 _NARROW = 16
 
@@ -23,25 +21,30 @@ def bucket(width: int) -> int:
     return width
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    plain = a.is_cpu and torch.get_float32_matmul_precision() == "highest"
-    if plain and not torch.is_autocast_enabled("cpu"):
-        return a.float() @ b.to(torch.float32, copy=True)  # a copy is aligned in any batch
-    return (precise(a) @ precise(b)).float()
+def _product_on(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    if has_plain_float32(device):
+        # A copy is aligned in any batch.
+        return lambda a, b: torch.mm(a.float(), b.to(torch.float32, copy=True))
+    return lambda a, b: (precise(a) @ precise(b)).float()
 
 
 def cross(x: Ragged, y: Ragged) -> Tensor:
+    product = _product_on(x.device)
     out = torch.zeros(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     for slot, a, b in zip(out, x.tall(), y.tall(), strict=True):
-        slot[: a.shape[1], : b.shape[1]] = _product(a.T, b)
+        slot[: a.shape[1], : b.shape[1]] = product(a.T, b)
     return out
 
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
-    for a, right, slot in zip(x.tall(), maps, out.tall(), strict=True):
-        b = right[: a.shape[1], : slot.shape[1]]
-        by_rows = out.transposed or b.shape[1] < _NARROW
-        slot.copy_(_product(b.T.clone(), a.T).T if by_rows else _product(a, b))
+    product = _product_on(x.device)
+    sizes = zip(x.widths.tolist(), out.widths.tolist(), strict=True)
+    for a, right, slot, (depth, kept) in zip(x.tensors, maps, out.tensors, sizes, strict=True):
+        b = right[:depth, :kept]
+        if x.transposed:
+            slot.copy_(product(b.T.clone(), a))
+        else:
+            slot.copy_(product(b.T.clone(), a.T).T if kept < _NARROW else product(a, b))
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
@@ -50,74 +53,41 @@ def join(parts: Sequence[Ragged], out: Ragged) -> None:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    pairs = zip(a.cpu(), b.cpu(), strict=True)
-    return torch.stack([_product(x.clone(), y) for x, y in pairs]).to(a.device)
+    product, pairs = _product_on(torch.device("cpu")), zip(a.cpu(), b.cpu(), strict=True)
+    return torch.stack([product(x.clone(), y) for x, y in pairs]).to(a.device)
 
 
-def _each(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-    """`function` of each matrix in float64; NaN for a matrix that is not finite."""
-    matrices = batch.cpu()
-    poison = (0 * matrices).sum((1, 2), keepdim=True)
-    results = [
-        function(a.to(torch.float64, copy=True)).float() for a in matrices.nan_to_num(0, 0, 0)
-    ]
-    return torch.stack(results).add_(poison)
+def _tamed(batch: Tensor) -> tuple[Iterator[Tensor], Tensor]:
+    """Each matrix in float64 on the CPU, and a term that turns the result of one that is not
+    finite into NaN. In float64, a Gram matrix keeps float32's accuracy."""
+    batch = batch.cpu()
+    poison = (0 * batch).sum((1, 2), keepdim=True)
+    return (a.to(torch.float64, copy=True) for a in batch.nan_to_num(0, 0, 0)), poison
 
 
-def _packed_svd(a: Tensor) -> Tensor:
-    """U, S and Vh one above the other; in float64, a Gram matrix keeps float32's accuracy."""
-    squares, v = torch.linalg.eigh(a.T @ a)
-    s, v = squares.flip(0).clamp_min(0).sqrt(), v.flip(1)
-    if s[-1] > 1e-4 * s[0]:
-        u = a @ v / s
-    else:  # QR corrects the short columns and completes a null space
-        q, r = torch.linalg.qr(a @ v)
-        u = q * torch.where(r.diagonal() < 0, -1, 1)
-    return torch.cat([u, s[None], v.T])
-
-
-def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    u, s, vh = _each(_packed_svd, a).to(a.device).split([a.shape[1], 1, a.shape[2]], 1)
+def svd(a: Tensor, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """With `count`, all values but only the first vectors."""
+    (matrices, poison), count = _tamed(a), count or a.shape[2]
+    ascending = zip(*(_ascending(x, count) for x in matrices), strict=True)
+    u, squares, v = (torch.stack(part).flip(-1) for part in ascending)
+    s = squares.clamp_min(0).sqrt()
+    weak = s[:, count - 1] <= 1e-4 * s[:, 0]
+    u /= s[:, None, :count].masked_fill(weak[:, None, None], 1)
+    for i in weak.nonzero()[:, 0].tolist():  # QR corrects short columns and completes a null space
+        q, r = torch.linalg.qr(u[i])
+        u[i] = q * torch.where(r.diagonal() < 0, -1, 1)
+    u, s, vh = (x.float().add_(poison).to(a.device) for x in (u, s[:, None], v.mT))
     return u, s[:, 0], vh
 
 
+def _ascending(a: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A V, S² and V, with the `count` strongest vectors, which come last."""
+    squares, v = torch.linalg.eigh(torch.mm(a.T, a))
+    v = v[:, -count:]
+    return torch.mm(a, v), squares, v
+
+
 def svdvals(a: Tensor) -> Tensor:
-    def values(a: Tensor) -> Tensor:
-        return torch.linalg.eigvalsh(a.T @ a).flip(0).clamp_min(0).sqrt()[None]
-
-    return _each(values, a)[:, 0].to(a.device)
-
-
-def _cholesky(gram: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    lift = 16 * _EPSILON
-    while failed:  # singular, or indefinite by rounding: lift the diagonal by rounding errors
-        empty = gram.diagonal() == 0
-        lifted = gram + torch.diag(lift * gram.diagonal() + empty)
-        factor, failed = torch.linalg.cholesky_ex(lifted)
-        factor[empty] = 0
-        lift *= 8
-    return factor
-
-
-def _lower_gram(a: Tensor, out: Tensor) -> None:
-    """The lower triangle of AᵀA, all that a Cholesky factor needs, and little of the rest."""
-    a = precise(a.float())  # a CPU widens half precision faster in two steps
-    width = a.shape[1]
-    step = _BAND if a.is_cpu else max(1, width)
-    for start in range(0, width, step):
-        stop = min(start + step, width)
-        out[start:width, start:stop] = a[:, start:].T @ a[:, start:stop]
-
-
-def root(x: Ragged) -> Tensor:
-    """F with F Fᵀ = XᵀX, as accurate as a QR decomposition."""
-    device = with_float64(torch.empty(0, device=x.device)).device
-    grams = torch.zeros(len(x), x.width, x.width, dtype=torch.float64, device=device)
-    for slot, a in zip(grams, x.tall(), strict=True):
-        _lower_gram(a, slot)
-    # A matrix that is not finite has no factor: zero stands in for it.
-    grams = grams.cpu()
-    poison = (0 * grams.diagonal(dim1=1, dim2=2)).sum(1).float()[:, None, None]
-    grams[poison.flatten().isnan()] = 0
-    return torch.stack([_cholesky(gram).float() for gram in grams]).add_(poison).to(x.device)
+    matrices, poison = _tamed(a)
+    squares = torch.stack([torch.linalg.eigvalsh(torch.mm(x.T, x)) for x in matrices])
+    return squares.flip(1).clamp_min(0).sqrt().float().add_(poison[:, 0]).to(a.device)

@@ -34,7 +34,7 @@ def inspect(
 ) -> InspectReport:
     """The singular values of every layer, with figures by layer, by block and for the file.
 
-    Without `channels`, no dominant ones are looked for, which saves four passes over the factors.
+    Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
     """
     job = Job([lora], device, backend, progress)
     spectra, dominant = job.run(lambda: _measure(job, channels))
@@ -91,18 +91,13 @@ def _measure(job: Job, channels: bool) -> tuple[Floats, list[list[Channel]]]:
     dominant: list[list[Channel]] = [[] for _ in job.names]
     for batch in batches:
         first = batch.layers[0][0]
-        if isinstance(first, Kronecker):
-            parts = list(load_parts(job, first))
-            s, _ = products(parts[0].spectrum(), parts[1].spectrum(), first.rank)
-        else:
-            parts = job.parts(batch)
-            s = parts[0].spectrum()
+        parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else job.parts(batch)
+        values = [part.spectrum() for part in parts]
+        s = products(values[0].s, values[1].s, first.rank)[0] if len(parts) > 1 else values[0].s
         spectra[batch.rows, : s.shape[1]] = job.values(batch, s)
         if channels:
-            for row, found in zip(
-                batch.rows, dominant_channels(batch.layers[0], parts), strict=True
-            ):
-                dominant[row] = found
+            for i, found in dominant_channels(batch.layers[0], parts, values).items():
+                dominant[batch.rows[i]] = found
         job.advance(len(batch.rows))
     return spectra, dominant
 

@@ -2,7 +2,8 @@
 
 A channel's strength is the inverse of its L2 Sinkhorn scale. Unlike a plain row or column norm,
 that is not distorted by a strong channel on the other side. It takes several passes over the
-factors, so a cheap estimate of the plain norms first picks the layers that are worth them.
+factors, so the plain norms pick the layers that are worth them. Most layers are ruled out before
+that, with a wide margin, by an estimate of those norms from a few random probes.
 """
 
 import math
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.backend import Backend, ProductValues
 from ..kernels.ragged import Ragged, small
+from ..kernels.reference.matmul import has_plain_float32
 from .layers import Layer
 from .limits import Floats
 from .reports import Channel
@@ -32,17 +35,32 @@ _LISTED = 8
 Energies = tuple[Floats, Floats]
 
 
-def dominant_channels(layers: Sequence[Layer], parts: Sequence[Factors]) -> list[list[Channel]]:
-    """For each layer, strongest first. ΔW is the Kronecker product of `parts`, often of one."""
-    estimates = _product([_plain_energies(part) for part in parts])
-    suspects = [i for i, sides in enumerate(estimates) if any(map(_is_suspect, sides))]
-    found: list[list[Channel]] = [[] for _ in layers]
-    if suspects:
-        exact = _product([_sinkhorn_energies(_some(part, suspects)) for part in parts])
-        for i, (outputs, inputs) in zip(suspects, exact, strict=True):
-            inputs = inputs.reshape(-1, math.prod(layers[i].kernel)).mean(1)
-            found[i] = _named("output", outputs) + _named("input", inputs)
-    return [sorted(channels, key=lambda c: -c["gain"])[:_LISTED] for channels in found]
+def dominant_channels(
+    layers: Sequence[Layer], parts: Sequence[Factors], values: Sequence[ProductValues]
+) -> dict[int, list[Channel]]:
+    """By each suspect layer's place, strongest first.
+
+    ΔW is the Kronecker product of `parts`, often of one. `values` has the `spectrum` of each.
+    """
+    suspects = list(range(len(layers)))
+    for estimated, ratio in ((True, _SUSPECT / 2), (False, _SUSPECT)):
+        plain = _product(
+            [_plain_energies(*x, suspects, estimated) for x in zip(parts, values, strict=True)]
+        )
+        suspects = [
+            i
+            for i, sides in zip(suspects, plain, strict=True)
+            if any(_stands_out(side, ratio) for side in sides)
+        ]
+        if not suspects:
+            return {}
+    found = {}
+    exact = _product([_sinkhorn_energies(_some(part, suspects)) for part in parts])
+    for i, (outputs, inputs) in zip(suspects, exact, strict=True):
+        inputs = inputs.reshape(-1, math.prod(layers[i].kernel)).mean(1)
+        channels = _named("output", outputs) + _named("input", inputs)
+        found[i] = sorted(channels, key=lambda c: -c["gain"])[:_LISTED]
+    return found
 
 
 def _product(parts: list[list[Energies]]) -> list[Energies]:
@@ -59,11 +77,10 @@ def _typical(energies: Floats) -> float:
     return float(np.partition(live, len(live) // 2)[len(live) // 2]) if len(live) else math.inf
 
 
-def _is_suspect(energies: Floats) -> bool:
-    """Whether the strongest is far above `_typical`. Counting is faster than finding that."""
-    live = energies > 0
-    far_below = np.count_nonzero(live & (_SUSPECT**2 * energies < energies.max()))
-    return bool(far_below > np.count_nonzero(live) // 2)
+def _stands_out(energies: Floats, ratio: float) -> bool:
+    """Whether the strongest is `ratio` times the `_typical`, by counting, which is faster."""
+    near = np.count_nonzero(energies >= energies.max() / ratio**2)
+    return bool(2 * near < np.count_nonzero(energies > 0))
 
 
 def _named(side: str, energies: Floats) -> list[Channel]:
@@ -74,25 +91,39 @@ def _named(side: str, energies: Floats) -> list[Channel]:
     return [{"side": side, "index": i, "gain": float(gains[i])} for i in strong]
 
 
-def _plain_energies(x: Factors) -> list[Energies]:
-    """Squared row and column norms of ΔW, estimated from its effect on a few random vectors."""
-    sides = []
-    for near, far in ((x.up, x.down), (x.down, x.up)):
-        heights = far.heights.tolist()
-        by_height = {height: small(_probes(height), far.device) for height in set(heights)}
-        probes = Ragged([by_height[height] for height in heights])
-        effect = x.backend.multiply(near, x.backend.cross(far, probes) * x.scale[:, :, None])
-        energies = torch.cat([t.square().sum(1) for t in effect.tall()]).cpu().numpy()
-        sides.append(np.split(energies, near.heights.cumsum()[:-1]))
+def _plain_energies(
+    x: Factors, values: ProductValues, chosen: list[int], estimated: bool
+) -> list[Energies]:
+    """Squared row and column norms of ΔW: a factor's rows, times the root of the other factor."""
+    sides, some = [], _some(x, chosen)
+    roots = values.right_root * x.scale[:, :, None], values.left_root
+    for near, root in zip((some.up, some.down), roots, strict=True):
+        maps = root if some is x else root[chosen]
+        if estimated and maps.shape[2] > _PROBES:
+            maps = (maps @ small(_probes(maps.shape[2]), maps.device)).float()  # rough will do
+        sides.append(_row_squares(x.backend, near, maps))
     return list(zip(*sides, strict=True))
 
 
-@lru_cache(maxsize=64)
-def _probes(height: int) -> np.ndarray:
-    return np.random.RandomState(0).standard_normal((height, _PROBES)).astype(np.float32)
+def _row_squares(backend: Backend, x: Ragged, maps: Tensor) -> list[Floats]:
+    """The squared length of each row of X[i] @ maps[i]."""
+    if has_plain_float32(x.device):  # each product is used up while it is in the cache
+        wide = x.tensors if x.transposed else (t.T for t in x.tensors)
+        pairs = zip(maps.mT, wide, x.widths.tolist(), strict=True)
+        products = (torch.mm(a[:, :width], b.float()).numpy() for a, b, width in pairs)
+        return [np.einsum("ij,ij->j", product, product) for product in products]
+    squares = torch.cat([t.square().sum(1) for t in backend.multiply(x, maps).tall()])
+    return np.split(squares.cpu().numpy(), x.heights.cumsum()[:-1])
+
+
+@lru_cache(maxsize=256)
+def _probes(width: int) -> np.ndarray:
+    return np.random.RandomState(0).standard_normal((width, _PROBES)).astype(np.float32)
 
 
 def _some(x: Factors, chosen: list[int]) -> Factors:
+    if len(chosen) == len(x.up):
+        return x
     up, down = (
         Ragged([side.tensors[i] for i in chosen], width=side.width, transposed=side.transposed)
         for side in (x.up, x.down)

@@ -11,6 +11,7 @@ from .limits import Floats, Ints
 
 _PRICE_DECADES = 40.0
 _HALVINGS = 46
+_NEGLIGIBLE = 1e-4
 _OPEN_ROWS = 32
 _STATES = 2048
 
@@ -42,7 +43,10 @@ def solve(goal: Floats, spent: Floats, limit: float) -> Ints:
             high, choices = middle, tried
         else:
             low = middle
-    return _refine(choices, 10**high, goal, spent, limit - total(spent, choices))
+    price, room = 10**high, limit - total(spent, choices)
+    if price * room < _NEGLIGIBLE * total(goal, choices):  # no other choice can gain more
+        return choices
+    return _refine(choices, price, goal, spent, room)
 
 
 def _refine(choices: Ints, price: float, goal: Floats, spent: Floats, room: float) -> Ints:

@@ -122,3 +122,20 @@ def test_channels_of_convolutions_lokr_and_fused_layers(device):
     partly_zero = boosted(planted.layer(3, (300, 100), 8), [(slice(0, 200), 0)])
     found = channels(device, conv, lokr, fused, partly_zero, mix=lambda x: x)
     assert found == [{("input", 5)}, {("output", 7), ("output", 87)}, set(), set()]
+
+
+@pytest.mark.parametrize("rank", [8, 48])
+def test_a_channel_just_past_the_bound_is_named_however_the_layer_is_factored(device, rank):
+    """Each lies along one weak component, which a few random probes estimate the worst."""
+    layers = []
+    for seed in range(30):
+        layer = planted.layer(seed, (300, 200), rank, 0.97)
+        typical = planted.dense(layer).norm(dim=1).median()
+        layer.up[seed] = torch.eye(rank)[-1]
+        layer.up[seed] *= 8 * typical / planted.dense(layer)[seed].norm()
+        layers.append(layer)
+    layers = [boosted(x, [(seed, 1.5 if seed % 2 else 1)]) for seed, x in enumerate(layers)]
+    want = [{("output", seed)} if seed % 2 else set() for seed in range(30)]
+    assert channels(device, *layers) == channels(device, *layers, mix=lambda x: x) == want
+    with torch.autocast(device.type):
+        assert channels(device, *layers[:2], mix=lambda x: x) == want[:2]

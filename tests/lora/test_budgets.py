@@ -31,7 +31,7 @@ def trained(seed=0, dtype=torch.float16, count=16):
 
 def written(lora, folder):
     saved = save(lora, folder / "out.safetensors", force=True)
-    return (folder / "out.safetensors").stat().st_size, load(saved["path"])
+    return (folder / "out.safetensors").stat().st_size, load(saved["output"])
 
 
 def least_error(lora, size):

@@ -87,7 +87,7 @@ def save(
         report = progress
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
-    with in_file(weights.name):
+    with in_file(weights.parent.name if is_peft(weights) else weights.name):
         stored_as = dtype_name(dtype or lora.dtype)
         stored, losses = rounded(lora, dtype, backends, half(0))
         error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error

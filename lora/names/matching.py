@@ -130,19 +130,21 @@ def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
         # Pieces that only the others have would be fused on writing, past any limit on the rank.
         loras = [replace(x, layers=fusion.fuse(x.layers, family)) for x in loras]
     for whole in clashes():
-        files = [x.name for x in loras if any(name.startswith(whole) for name in x.layers)]
-        raise LoraError(
-            "it is fused in one file and in parts in another, and cannot be regrouped: the shapes "
-            f"do not fit ({_shapes_at(whole, loras)}), or it is a DoRA, which needs base weights",
-            file=" and ".join(files),
-            layer=whole,
-        )
+        raise _unmatched(whole, loras)
     return loras
 
 
-def _shapes_at(whole: str, loras: Sequence[Lora]) -> str:
-    layers = (x for lora in loras for name, x in lora.layers.items() if name.startswith(whole))
-    return ", ".join(dict.fromkeys("×".join(map(str, layer.shape)) for layer in layers))
+def _unmatched(whole: str, loras: Sequence[Lora]) -> LoraError:
+    found = [(x.name, y) for x in loras for name, y in x.layers.items() if name.startswith(whole)]
+    shapes = dict.fromkeys("×".join(map(str, layer.shape)) for _, layer in found)
+    cause = f"the shapes do not fit ({', '.join(shapes)})"
+    if dora := next((file for file, layer in found if layer.magnitude is not None), None):
+        cause = f"{dora} is a DoRA. Make it a plain LoRA first, with its base model's weights"
+    return LoraError(
+        f"it is fused in one file and in parts in another, and cannot be regrouped: {cause}",
+        file=" and ".join(dict.fromkeys(file for file, _ in found)),
+        layer=whole,
+    )
 
 
 def _spelling_of_all(loras: Sequence[Lora]) -> Spelling:

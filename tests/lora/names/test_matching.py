@@ -183,8 +183,8 @@ def test_a_lokr_is_split_only_where_its_blocks_allow(outer, inner, stems):
 
 def test_a_dora_by_input_cannot_be_regrouped():
     k = pair(PIECE.format("k"), (8, 8)) | {f"{PIECE.format('k')}.dora_scale": randn(0, 1, 8)}
-    with pytest.raises(LoraError, match=r"img_attn\.qkv: .*DoRA"):
-        common_form([lora(pair(QKV, (24, 8))), lora(k)])
+    with pytest.raises(LoraError, match=r"img_attn\.qkv: .*: second is a DoRA"):
+        common_form([lora(pair(QKV, (24, 8))), lora(k, name="second")])
 
 
 def test_a_dora_by_output_is_split_with_its_magnitudes():

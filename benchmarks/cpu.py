@@ -2,8 +2,7 @@
 
     [OMP_NUM_THREADS=1] python benchmarks/cpu.py [--repeats N]
 
-Times are for a sample of each model's layers.
-Every result is checked against float64 algebra first.
+Times are for a sample of each model's layers. Every result is checked against float64 algebra.
 """
 
 import argparse
@@ -14,6 +13,7 @@ from functools import partial
 
 import torch
 from lora_peers import plain_qr
+from result_tables import print_head, print_row, verdict
 from shaped_loras import Pair, excess, pairs, random_lora
 from torch import Tensor
 
@@ -48,15 +48,14 @@ def inspected(lora: Lora, channels: bool) -> list[list[float]]:
 
 def best_ms(jobs: list[Callable], check: Callable, repeats: int) -> list[float]:
     """The jobs take turns, so that a busy spell of the machine slows them alike."""
-    for job in jobs:
-        check(job())
     times = [[] for _ in jobs]
-    for _ in range(repeats):
+    for turn in range(repeats):
         for job, own in zip(jobs, times, strict=True):
-            time.sleep(0.2)  # until the last job's idle threads have stopped spinning
             start = time.perf_counter()
-            job()
+            result = job()
             own.append(1e3 * (time.perf_counter() - start))
+            if turn == 0:
+                check(result)
     return list(map(min, times))
 
 
@@ -84,35 +83,26 @@ def analysing(lora: Lora, repeats: int) -> list[float]:
     return best_ms(ours + peers, check, repeats)
 
 
-def ratio(peer: float, own: float) -> str:
-    return f"{peer / own:.2f}×" + " (MISSED)" * (peer / own < TARGET)
-
-
-def print_table(head: list[str], rows: list[list]) -> None:
-    print()
-    for row in (head, ["---"] * len(head), *rows):
-        print("| " + " | ".join(f"{x:.0f}" if isinstance(x, float) else x for x in row) + " |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     torch.manual_seed(0)
     print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    resized, analysed = [], []
+    print_head("resize, ms", "ours", "plain QR", "ratio")
+    analysed = []
     for model, rank, cut, every in FILES:
         lora = random_lora(model, rank, "cpu", every)
         name = f"{model}, {len(lora.layers)} layers of rank {rank or '4…128'}"
         own, plain = resizing(lora, cut, repeats)
-        resized.append([f"{name} → {cut}", own, plain, ratio(plain, own)])
+        print_row([f"{name} → {cut}", own, plain, verdict(plain / own, TARGET)])
         whole, spectra, plain, values = analysing(lora, repeats)
-        ratios = ratio(plain, whole), ratio(plain, spectra), ratio(values, spectra)
-        analysed.append([name, whole, spectra, plain, values, *ratios])
-    print_table(["resize, ms", "ours", "plain QR", "ratio"], resized)
-    times = ["inspect", "without channels", "plain QR", "values-only QR"]
-    ratios = ["plain / inspect", "plain / without", "values-only / without"]
-    print_table(["analyse, ms", *times, *ratios], analysed)
+        ratios = verdict(plain / whole, TARGET), verdict(values / spectra, None)
+        analysed.append([name, whole, plain, ratios[0], spectra, values, ratios[1]])
+    bare = "without channels", "QR that forms no vectors", "ratio"
+    print_head("inspect, ms", "ours", "plain QR", "ratio", *bare)
+    for row in analysed:
+        print_row(row)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Timing on a GPU, and tables of the results, for the benchmarks beside this file."""
+"""Timing on a GPU, for the benchmarks beside this file."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import triton
@@ -31,23 +31,3 @@ def wall_ms(job: Callable[[], object], repeats: int = 7) -> float:
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times)
-
-
-def print_row(cells: Sequence[object]) -> None:
-    print(
-        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |",
-        flush=True,
-    )
-
-
-def print_head(*names: str) -> None:
-    print()
-    print_row(names)
-    print("|" + "---|" * len(names))
-
-
-def verdict(ratio: float, target: float | None) -> str:
-    figure = f"{ratio:.{2 if ratio < 2 else 1 if ratio < 100 else 0}f}×"
-    if target is None:
-        return figure
-    return f"{figure} ({'≥' if ratio >= target else 'MISSED'} {target:g})"

@@ -9,9 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from result_tables import print_head, print_row
 from safetensors.torch import save_file
 
 RANK, LAYERS = 128, 32
+RUNS = 3
 SHAPES = ((9216, 3072), (3072, 3072), (12288, 3072), (3072, 12288))  # of a Flux block
 LIMITS = (("--rank", "32"), ("--rank", "112"), ("--max-error", "0.1"))
 
@@ -37,20 +39,33 @@ def write(path: Path, layers: int) -> None:
     save_file(tensors, path)
 
 
+def measure(source: Path, limit: tuple[str, str]) -> tuple[float, float, float]:
+    """The peak in MB, the part beyond input and output, and the least CPU seconds."""
+    out = source.with_name("out.safetensors")
+    command = [sys.executable, "-c", _MEASURED, "resize", source, "-o", out, "--force", *limit]
+    runs = [
+        [float(x) for x in subprocess.check_output([*command, "--device", "cpu"]).split()[-2:]]
+        for _ in range(RUNS)
+    ]
+    peak, files = max(peak for peak, _ in runs), source.stat().st_size + out.stat().st_size
+    return peak / 1e6, (peak - files) / 1e6, min(seconds for _, seconds in runs)
+
+
 def main() -> None:
-    print("| layers | limit | input, MB | output, MB | peak beyond both, MB | CPU seconds |")
-    print("|---|---|---|---|---|---|")
     with TemporaryDirectory() as folder:
-        source, out = Path(folder, "in.safetensors"), Path(folder, "out.safetensors")
-        for layers in (LAYERS, 10 * LAYERS):
-            write(source, layers)
-            for limit in LIMITS:
-                command = ["resize", source, "-o", out, "--force", "--device", "cpu", *limit]
-                text = subprocess.check_output([sys.executable, "-c", _MEASURED, *command])
-                peak, seconds = map(float, text.split()[-2:])
-                sizes = [path.stat().st_size for path in (source, out)]
-                figures = " | ".join(f"{size / 1e6:.0f}" for size in (*sizes, peak - sum(sizes)))
-                print(f"| {layers} | `{' '.join(limit)}` | {figures} | {seconds:.1f} |", flush=True)
+        paths = [Path(folder, f"{layers}.safetensors") for layers in (LAYERS, 10 * LAYERS)]
+        for path in paths:
+            write(path, int(path.stem))
+        print(
+            *(f"{path.stem} layers: {path.stat().st_size / 1e6:.0f} MB" for path in paths), sep="; "
+        )
+        figures = "peak, MB", "beyond input and output", "CPU seconds"
+        print_head("limit", *figures, "growth of the peak", "of the time")
+        for limit in LIMITS:
+            few, many = (measure(path, limit) for path in paths)
+            cells = [f"{a:.{n}f} → {b:.{n}f}" for a, b, n in zip(few, many, (0, 0, 2), strict=True)]
+            growth = (f"{many[i] / few[i]:.1f}×" for i in (0, 2))
+            print_row([f"`{' '.join(limit)}`", *cells, *growth])
 
 
 if __name__ == "__main__":

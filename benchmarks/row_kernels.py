@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from gpu_timing import kernel_ms, machine, print_head, print_row, verdict
+from gpu_timing import kernel_ms, machine
+from result_tables import print_head, print_row, verdict
 from torch import Tensor
 from torch.nn import functional
 

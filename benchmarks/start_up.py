@@ -30,11 +30,8 @@ def first_run_seconds(rank: int) -> float:
 
 
 def main() -> None:
-    from gpu_timing import (
-        machine,
-        print_head,
-        print_row,
-    )  # imports Triton, which is part of the price
+    from gpu_timing import machine  # imports Triton, which is part of the price
+    from result_tables import print_head, print_row
 
     print(machine())
     print_head("resize from rank", "empty cache, s (at most 15)", "warm cache, s (at most 2)")

@@ -11,8 +11,9 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from gpu_timing import kernel_ms, machine, print_head, print_row, verdict
+from gpu_timing import kernel_ms, machine
 from plain_torch import gram_svd, plain_kabsch, plain_procrustes
+from result_tables import print_head, print_row, verdict
 from torch import Tensor
 
 from lora_spectra.kernels import batched_procrustes, batched_svd, kabsch

@@ -19,8 +19,9 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
-from gpu_timing import machine, print_head, print_row, verdict, wall_ms
+from gpu_timing import machine, wall_ms
 from lora_peers import Inputs, dense_lowrank, grouped, peft_merge, plain_qr
+from result_tables import print_head, print_row, verdict
 from safetensors.torch import load_file, save_file
 from shaped_loras import Pair, excess, pairs, random_lora
 

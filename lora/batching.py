@@ -7,7 +7,7 @@ the bookkeeping here is comprehensions and numpy, with no torch operation per la
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ from .value import Lora
 
 # Of one layer of all inputs side by side. A matrix this wide takes a CPU many minutes.
 MAX_WIDTH = 16384
+
+
+class Group(NamedTuple):
+    """Rows that could be one batch, were there memory for it."""
+
+    rows: Ints
+    width: int
+    part_width: int
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,7 @@ class Table:
             cause = f"its factors have the ranks {sizes[i, 1, row]} and {sizes[i, 2, row]}"
             raise LoraError(cause, file=loras[i].name, layer=self.names[row])
 
-    def split(
-        self, backends: Backends, budget: int, *, moved: bool, joined: bool, same_input_size: bool
-    ) -> list[Batch]:
+    def groups(self, backends: Backends, joined: bool, same_input_size: bool) -> list[Group]:
         """Every row once. What a row is grouped by follows from that row alone, so that its
         result does not depend on the others, nor on the budget."""
         if not self.names:
@@ -81,11 +87,8 @@ class Table:
         keys = keys.take(order, 1)
         edges = (keys[:, 1:] != keys[:, :-1]).any(0).nonzero()[0] + 1
         groups = [order[start:stop] for start, stop in pairwise([0, *edges, len(order)])]
-        batches: list[Batch] = []
-        for rows in sorted(groups, key=lambda rows: rows.min()):
-            width, part_width = buckets[:, rows[0]].tolist()
-            batches += self._chunks(rows, width, part_width, backends(width), budget, moved)
-        return batches
+        groups.sort(key=lambda rows: rows.min())
+        return [Group(rows, *buckets[:, rows[0]].tolist()) for rows in groups]
 
     def not_finite(self, row: int) -> LoraError:
         """Why a row's singular values are not finite."""
@@ -95,16 +98,19 @@ class Table:
                 return LoraError("it holds NaN or infinity", file=lora.name, layer=self.names[row])
         return self._error("its change is too large for float32", row)
 
-    def _chunks(
-        self, rows: Ints, width: int, part_width: int, backend: Backend, budget: int, moved: bool
+    def batches_of(
+        self, group: Group, backend: Backend, budget: int, moved: bool, cap: int | None
     ) -> Iterator[Batch]:
+        """The group in pieces that fit the budget, if no result is wider than `cap`."""
+        rows, width, part_width = group
         kinds = [KINDS[column.kinds[rows[0]]] for column in self.columns]
         inputs = tuple(i for i, kind in enumerate(kinds) if kind is not type(None))
         plain = all(kinds[i] in STORED_DTYPES for i in inputs)
-        numbers = (self.shapes.sum(1) * self.ranks.sum(0))[rows]
+        sides, ranks = self.shapes.sum(1)[rows], self.ranks.sum(0)[rows]
+        numbers, kept = sides * ranks, sides * np.minimum(ranks, min(cap or MAX_WIDTH, MAX_WIDTH))
         cores = max(width**2, len(inputs) * part_width**2)
-        # The factors as loaded and joined, the result before and after rounding, and the cores.
-        ends = (20 * numbers + 64 * cores).cumsum()
+        # The factors as loaded, joined and graded; the result and its rounding; the cores.
+        ends = (12 * numbers + 8 * kept + 64 * cores).cumsum()
         copied = moved or not plain or len(inputs) > 1
         start = 0
         while start < len(rows):

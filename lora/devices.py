@@ -45,9 +45,7 @@ def memory_budget(device: torch.device) -> int:
     """The bytes that one chunk of layers may take."""
     if device.type != "cuda":
         return _FIXED_BUDGET
-    free, total = torch.cuda.mem_get_info(device)
-    if 2 * free < total:  # else torch's cache cannot add much, and asking for it is slow
-        stats = torch.cuda.memory_stats_as_nested_dict(device)
-        free += stats["reserved_bytes"]["all"]["current"]
-        free -= stats["allocated_bytes"]["all"]["current"]
-    return int(_SHARE_OF_FREE * free)
+    free, _ = torch.cuda.mem_get_info(device)
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    cached = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    return int(_SHARE_OF_FREE * (free + cached))

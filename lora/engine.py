@@ -63,11 +63,14 @@ class Job(Table):
         self._request = "torch"
         return self._attempt(work, devices.memory_budget(self.device))
 
-    def batches(self, *, joined: bool = False, same_input_size: bool = False) -> list[Batch]:
+    def batches(
+        self, *, joined: bool = False, same_input_size: bool = False, cap: int | None = None
+    ) -> list[Batch]:
+        """With `cap`, for work that forms no factors wider than that, but for joined inputs."""
         moved = self.device != self.home
-        batches = self.split(
-            self.backend, self.budget, moved=moved, joined=joined, same_input_size=same_input_size
-        )
+        batches: list[Batch] = []
+        for group in self.groups(self.backend, joined, same_input_size):
+            batches += self.batches_of(group, self.backend(group.width), self.budget, moved, cap)
         self._largest_chunk = max((batch.working_bytes for batch in batches), default=0)
         return batches
 

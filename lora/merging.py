@@ -81,7 +81,8 @@ def merge(
         return merged.factors.decompose(keep)
 
     def work() -> tuple[Lora, CutReport]:
-        batches = job.batches(joined=True, same_input_size=chosen.same_input_size)
+        cap = rank if chosen.linear else None  # the others form each input's whole bases
+        batches = job.batches(joined=True, same_input_size=chosen.same_input_size, cap=cap)
         spread.clear()
         layers = dict(job.layers)
         for batch in (b for b in batches if len(b.inputs) == 1 and not b.plain):

@@ -37,7 +37,7 @@ def resize(
     job = Job([lora], device, backend, progress)
     draft, decompose = drafted(lora), partial(decompose_alone, job)
     return job.run(
-        lambda: Cut(job, job.batches(), decompose, draft, limits, dtype).result("resize")
+        lambda: Cut(job, job.batches(cap=rank), decompose, draft, limits, dtype).result("resize")
     )
 
 

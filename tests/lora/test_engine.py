@@ -76,6 +76,18 @@ def test_a_budget_loads_nothing_twice_where_it_fits(loras, monkeypatch):
     assert sorted(loaded) == list(range(len(RANKS)))
 
 
+@pytest.mark.parametrize(("method", "fewer"), [("sum", True), ("tsv", False)])
+def test_a_low_rank_lets_more_layers_share_a_batch_only_where_it_saves_memory(
+    monkeypatch, method, fewer
+):
+    with_budget(monkeypatch, 10**6)
+    loras = [planted.lora(seed, (4,) * 24, ((500, 500),)) for seed in (1, 2)]
+    low, high = [], []
+    for rank, steps in ((1, low), (8, high)):
+        merge(loras, method=method, rank=rank, progress=lambda *call, to=steps: to.append(call))
+    assert len(low) < len(high) if fewer else low == high
+
+
 def test_layers_that_all_differ_in_rank_make_a_batch_for_each_bucket(device, monkeypatch):
     with_budget(monkeypatch, 2**30)
     monkeypatch.setattr(Backend, "bucket", lambda self, width: -(-width // 32) * 32)

@@ -44,8 +44,10 @@ class Inputs:
 
     def join_rows(self, values: Sequence[Tensor]) -> Tensor:
         """Each part's (batch, its width or 1, n), to (batch, width, n) in the order of `join`."""
-        batch, _, n = values[0].shape
-        rows = [value.expand(batch, self.parts[0].up.width, n) for value in values]
+        (batch, _, n), each = values[0].shape, self.parts[0].up.width
+        rows = [value.expand(batch, each, n) for value in values]
+        if min(part.up.widths.min() for part in self.parts) == each == self.width / len(rows):
+            return torch.cat(rows, 1)  # there is no padding to close up
         return pad(torch.cat(rows, 1), (0, 0, 0, 1)).gather(1, self._source.expand(-1, -1, n))
 
     def join_columns(self, values: Sequence[Tensor]) -> Tensor:

@@ -20,7 +20,7 @@ Factors = tuple[Tensor, Tensor, Tensor]
 
 _NORM = 2.0**12  # of each matrix, which suits the float16 products
 _WARM_UP = 2  # plain steps, before the least singular value in the block is worth measuring
-_DEGREES = (7, 14)  # of each round
+_DEGREES = (9, 14)  # of each round
 # How far the block's least squared value lies under the first one outside it, before each round.
 _SHORTFALLS = (1.5, 1.1)
 # The residual that a component may have: shares of the largest singular value, and of its own.

@@ -59,7 +59,9 @@ def _launch(
     scaled: bool,
 ) -> Launch:
     batch, m, depth = shape
-    rows, columns = power_of_two(m, 16, 64), power_of_two(n, 16, 64)
+    precision = card.precision(dtype, scaled)
+    taller = precision == "tf32x3" and (m % 128 == 0 or m > 512)
+    rows, columns = power_of_two(m, 16, 128 if taller else 64), power_of_two(n, 16, 64)
     return Launch(
         matmul_kernel,
         batch * ceil_div(m, rows) * ceil_div(n, columns),
@@ -76,8 +78,8 @@ def _launch(
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=power_of_two(depth, 16, 32),
-        PRECISION=card.precision(dtype, scaled),
-        num_warps=rows // 16,
+        PRECISION=precision,
+        num_warps=min(4, rows // 16),
         num_stages=3 if depth > 128 else 2,
     )
 

@@ -1,13 +1,15 @@
 """The operations of `Backend` on Triton: one launch for all the matrices of a batch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..ragged import Ragged, small
+from ..ragged import Ragged, Sizes, small
 from . import ragged_kernels as kernels
 from . import svd as decompositions
 from .card import card_of
@@ -17,33 +19,47 @@ from .matmul import matmul as matmul  # one of the operations
 # Few widths, so that a file of many ranks compiles and launches few kernels.
 _BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
 _ROWS = 64
-_tables: WeakKeyDictionary[Ragged, Tensor] = WeakKeyDictionary()
+
+
+class Listing(NamedTuple):
+    """A batch as the kernels take it."""
+
+    table: Tensor
+    kind: Tensor
+    align: int
+
+
+_listings: WeakKeyDictionary[Ragged, Listing] = WeakKeyDictionary()
 
 
 def bucket(width: int) -> int:
     return next((size for size in _BUCKETS if size >= width), width)
 
 
-def arguments(x: Ragged) -> tuple[Tensor, Tensor]:
-    """The batch as a kernel takes it: its table and its `kind`."""
-    if x not in _tables:
-        _tables[x] = small(np.stack([x.addresses, x.heights, x.widths], 1), x.device)
-    return _tables[x], _tables[x].view(x.dtype)
+def listing(x: Ragged) -> Listing:
+    if (found := _listings.get(x)) is None:
+        table = small(np.array(_entries(x)).T.copy(), x.device)
+        found = _listings[x] = Listing(table, table.view(x.dtype), _alignment(x))
+    return found
 
 
-def alignment(*batches: Ragged) -> int:
-    odd = any((x.addresses % 16).any() or (x.stored_shape[1] % 8).any() for x in batches)
-    return 1 if odd else 8
+def _entries(x: Ragged) -> tuple[Sizes, ...]:
+    return x.addresses, x.heights, x.widths, x.heights.argsort()[::-1]
+
+
+def _alignment(x: Ragged) -> int:
+    return 1 if np.bitwise_or.reduce(x.addresses | 2 * x.stored_shape[1]) % 16 else 8
 
 
 def _parts(x: Ragged) -> int:
     """How many programs share a matrix, so that each has a few tiles of the average one."""
-    return max(1, int(x.heights.mean()) // (8 * _ROWS))
+    return max(1, int(x.heights.sum()) // (4 * _ROWS * len(x)))
 
 
 def cross(x: Ragged, y: Ragged) -> Tensor:
     out = torch.empty(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     rows, columns = power_of_two(x.width, 16, 64), power_of_two(y.width, 16, 64)
+    left, right = listing(x), listing(y)
     Launch(
         kernels.cross_kernel,
         len(x) * ceil_div(x.width, rows) * ceil_div(y.width, columns),
@@ -51,50 +67,55 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
         n=y.width,
         X_TRANSPOSED=x.transposed,
         Y_TRANSPOSED=y.transposed,
-        ALIGN=alignment(x, y),
+        ALIGN=min(left.align, right.align),
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=32,
         PRECISION=card_of(x.device).precision(torch.float32),
         num_warps=max(rows, columns) // 16,
-    )(*arguments(x), *arguments(y), out)
+    )(left.table, left.kind, right.table, right.kind, out)
     return out
 
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
     if maps.shape[2] % 4:
         maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 4))
+    source, target, parts, card = listing(x), listing(out), _parts(x), card_of(x.device)
     Launch(
         kernels.multiply_kernel,
-        len(x) * _parts(x),
+        len(x) * parts,
         depth=maps.shape[1],
         n=maps.shape[2],
-        parts=_parts(x),
+        parts=parts,
         TRANSPOSED=x.transposed,
-        ALIGN=alignment(x),
-        OUT_ALIGN=alignment(out),
-        ROWS=_ROWS,
+        ALIGN=source.align,
+        OUT_ALIGN=target.align,
+        ROWS=2 * _ROWS if card.fast_float64 and source.align > 1 else _ROWS,
         COLUMNS=32,
         DEPTH=min(32, bucket(x.width)),
-        PRECISION=card_of(x.device).precision(torch.float32),
+        PRECISION=card.precision(torch.float32),
         num_stages=3,
-    )(*arguments(x), *arguments(out), maps.contiguous())
+    )(source.table, source.kind, target.table, target.kind, maps.contiguous())
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
-    columns = np.zeros_like(out.widths)
-    sharing, align = _parts(out), alignment(*parts, out)
+    (addresses, *sizes), pairs = _entries(out), defaultdict(list)
     for part in parts:
+        pairs[part.dtype].append((*_entries(part), addresses, *sizes))
+        step = out.dtype.itemsize * (out.heights if out.transposed else 1)
+        addresses = addresses + step * part.widths
+    sharing, align = _parts(out), min(map(_alignment, (*parts, out)))
+    for dtype, entries in pairs.items():
+        table = small(np.concatenate(entries, 1).T.copy(), out.device)
         Launch(
-            kernels.place_kernel,
-            len(out) * sharing,
+            kernels.copy_kernel,
+            len(table) * sharing,
             parts=sharing,
             TRANSPOSED=out.transposed,
             ALIGN=align,
             ROWS=_ROWS,
             COLUMNS=32,
-        )(*arguments(part), *arguments(out), small(columns, out.device))
-        columns = columns + part.widths
+        )(table, table.view(dtype), table.view(out.dtype))
 
 
 def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""Kernels over a ragged batch, which they find through a table of (address, height, width).
+"""Kernels over a ragged batch, which they find through a table with a row for each matrix.
+
+A row is (address, height, width, turn). The turns list the matrices from the tallest down: a
+program that takes a whole matrix would hold up the launch if it began a tall one last.
 
 A tensor argument named `kind` only gives the matrices' dtype. With ALIGN above 1, every address is
 a multiple of 16 bytes and every line a multiple of ALIGN elements.
@@ -19,11 +22,11 @@ def _entry(
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tl.tuple:
-    pointer = tl.load(table + 3 * index).to(kind.dtype)
+    pointer = tl.load(table + 4 * index).to(kind.dtype)
     if ALIGN > 1:
         pointer = tl.multiple_of(pointer, 16)
-    height = tl.load(table + 3 * index + 1).to(tl.int32)
-    width = tl.load(table + 3 * index + 2).to(tl.int32)
+    height = tl.load(table + 4 * index + 1).to(tl.int32)
+    width = tl.load(table + 4 * index + 2).to(tl.int32)
     return view(pointer, height, width, height if TRANSPOSED else width, TRANSPOSED, ALIGN)
 
 
@@ -42,9 +45,9 @@ def ragged_gram_kernel(
 ) -> None:
     SIDE: tl.constexpr = (SIZE + TILE - 1) // TILE
     TILES: tl.constexpr = SIDE * (SIDE + 1) // 2
-    index = tl.program_id(0) // TILES
+    index = tl.load(table + tl.program_id(0) // TILES * 4 + 3)
     x = _entry(table, kind, index, TRANSPOSED, ALIGN)
-    out = (grams + index.to(tl.int64) * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
+    out = (grams + index * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
     gram_tile(x, out, tl.program_id(0) % TILES, 0, x[1], 1, TILE, DEPTH, ONE_TILE, PRECISION)
 
 
@@ -81,12 +84,12 @@ def cross_kernel(
 ) -> None:
     across = tl.cdiv(n, COLUMNS)
     tiles = tl.cdiv(m, ROWS) * across
-    index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    index, tile = tl.load(x_table + tl.program_id(0) // tiles * 4 + 3), tl.program_id(0) % tiles
     x = transposed(_entry(x_table, x_kind, index, X_TRANSPOSED, ALIGN))
     y = _entry(y_table, y_kind, index, Y_TRANSPOSED, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
     total = product_tile(x, y, i, j, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
-    store_tile((out + index.to(tl.int64) * m * n, m, n, n, 1), i, j, total)
+    store_tile((out + index * m * n, m, n, n, 1), i, j, total)
 
 
 @triton.jit(do_not_specialize=["depth", "n", "parts"])
@@ -121,24 +124,21 @@ def multiply_kernel(
 
 
 @triton.jit(do_not_specialize=["parts"])
-def place_kernel(
-    x_table: tl.tensor,
+def copy_kernel(
+    table: tl.tensor,
     x_kind: tl.tensor,
-    out_table: tl.tensor,
     out_kind: tl.tensor,
-    columns: tl.tensor,
     parts: tl.tensor,
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Copy each matrix into a wider one, from the given column on."""
+    """The table lists pairs: a matrix, and a wider one whose address is where the first goes."""
     index = tl.program_id(0) // parts
-    x = _entry(x_table, x_kind, index, TRANSPOSED, ALIGN)
-    wide = _entry(out_table, out_kind, index, TRANSPOSED, ALIGN)
-    start = tl.load(columns + index) * wide[4] // ALIGN * ALIGN
-    out = (wide[0] + start, x[1], x[2], wide[3], wide[4])
+    x = _entry(table, x_kind, 2 * index, TRANSPOSED, ALIGN)
+    wide = _entry(table, out_kind, 2 * index + 1, TRANSPOSED, ALIGN)
+    out = (wide[0], x[1], x[2], wide[3], wide[4])
     for top in range(tl.program_id(0) % parts * ROWS, x[1], parts * ROWS):
         for left in range(0, x[2], COLUMNS):
             store_tile(out, top, left, load_tile(x, top, left, ROWS, COLUMNS))

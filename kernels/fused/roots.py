@@ -13,7 +13,7 @@ from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch
 from .lengths import row_lengths
 from .matmul import matmul
-from .ragged import alignment, arguments, bucket, multiply
+from .ragged import bucket, listing, multiply
 from .svd import svd
 from .tiling import gram_tiling
 
@@ -41,10 +41,11 @@ def _in_float32(x: Ragged) -> Tensor:
 def _cholesky(sides: Sequence[Ragged], dtype: torch.dtype) -> Tensor:
     batch, size, device = len(sides[0]), bucket(sides[0].width), sides[0].device
     grams = torch.empty(len(sides), batch, size, size, dtype=dtype, device=device)
-    tiles, tiling = gram_tiling(size, card_of(device), dtype)
     for x, out in zip(sides, grams, strict=True):
-        layout = {"SIZE": size, "TRANSPOSED": x.transposed, "ALIGN": alignment(x)}
-        Launch(kernels.ragged_gram_kernel, batch * tiles, **layout, **tiling)(*arguments(x), out)
+        table, kind, align = listing(x)
+        tiles, tiling = gram_tiling(size, x.dtype, x.transposed, align > 1, card_of(device), dtype)
+        layout = {"SIZE": size, "TRANSPOSED": x.transposed, "ALIGN": align}
+        Launch(kernels.ragged_gram_kernel, batch * tiles, **layout, **tiling)(table, kind, out)
     count, factors = len(sides) * batch, torch.empty_like(grams, dtype=torch.float32)
     launch = Launch(kernels.root_kernel, count, **cholesky_constants(size))
     launch(grams, grams.new_empty(count, scratch_size(size)), factors)

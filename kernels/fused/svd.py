@@ -52,6 +52,11 @@ class _Plan:
         return min(self.block_m or most, most)
 
     @cached_property
+    def stages(self) -> int:
+        """Of the loops that write U. Pipelining narrow loads costs more than it hides."""
+        return 1 if self.layout.ALIGN == 1 else 3
+
+    @cached_property
     def gram_dtype(self) -> torch.dtype:
         return torch.float64 if self.card.fast_float64 else self.dtype
 
@@ -76,13 +81,22 @@ class _Plan:
         return max(ceil_div(self.m, _MOST_SPAN), min(wanted, self.m // _LEAST_SPAN))
 
     @cached_property
+    def summands(self) -> int:
+        """The parts that one program adds up; where it would be slow at that, torch does."""
+        return self.splits if self.splits * self.size**2 <= 1 << 16 else 1
+
+    @cached_property
     def run(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
-        whole = self.n <= _MOST_WHOLE and (self.splits == 1 or self.m * self.size <= 1 << 16)
-        return self._whole() if whole and self.wanted != "span" else self._staged()
+        short = self.splits == 1 or self.m * self.size <= 1 << 16
+        # With many rows to stream, steps that each have their own warps repay their launches.
+        heavy = self.n > 16 and self.m > 128 and self.batch * self.m > 1 << 18
+        staged = heavy and self.card.fast_float64 and not self.same_in_any_batch
+        whole = self.n <= _MOST_WHOLE and short and not staged and self.wanted != "span"
+        return self._whole() if whole else self._staged()
 
     def _whole(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         programs = min(self.batch, 16 * self.card.processors)
-        warps = self.size // 16
+        warps, tile = self.size // 16, power_of_two(self.n, 4)
         launch = Launch(
             kernels.whole_kernel,
             programs,
@@ -93,12 +107,13 @@ class _Plan:
             **self.layout._asdict(),
             SIZE=self.size,
             WARPS=warps,
-            ROWS=self.rows,
+            ROWS=self.rows * self.size // tile,
+            TILE=tile,
             GRAM=tl.float64 if self.gram_dtype == torch.float64 else tl.float32,
             GRAM_PRECISION=self.card.precision(self.gram_dtype),
             PRECISION=self.card.precision(self.dtype),
             num_warps=warps,
-            num_stages=3,
+            num_stages=self.stages,
         )
         scratch = 5 * programs * workspace_size(self.size)
         return lambda a, u, s, vh: launch(a, u, s, vh, a.new_empty(scratch))
@@ -120,7 +135,7 @@ class _Plan:
                 works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
             for step, gram, cholesky, jacobi, rewrite in passes:
                 gram(a if step == SOLVE.value else u, parts, works)
-                cholesky(parts if self.splits == 1 else parts.sum(1), scratch, works)
+                cholesky(parts if self.summands == self.splits else parts.sum(1), scratch, works)
                 if step < REPAIR.value:
                     jacobi(works, s, vh)
                 if step >= REPAIR.value or step != self.steps[-1]:
@@ -138,7 +153,10 @@ class _Plan:
         }
 
     def _gram(self, step: int) -> Launch:
-        tiles, tiling = gram_tiling(self.size, self.card, self.gram_dtype)
+        *_, transposed, align = self.layout
+        tiles, tiling = gram_tiling(
+            self.size, self.dtype, transposed, align > 1, self.card, self.gram_dtype
+        )
         depth = tiling["DEPTH"]
         return Launch(
             kernels.gram_kernel,
@@ -151,8 +169,8 @@ class _Plan:
         )
 
     def _cholesky(self, step: int) -> Launch:
-        constants = cholesky_constants(self.size)
-        return Launch(kernels.cholesky_kernel, self.batch, n=self.n, step=step, **constants)
+        sizes = {"n": self.n, "step": step, "splits": self.summands}
+        return Launch(kernels.cholesky_kernel, self.batch, **sizes, **cholesky_constants(self.size))
 
     def _jacobi(self, step: int) -> Launch:
         padded = power_of_two(self.size)
@@ -173,8 +191,11 @@ class _Plan:
         )
 
     def _rewrite(self, step: int) -> Launch:
-        tile = power_of_two(self.n, 16, 64)
-        span = self.rows * (16 if self.n <= tile else 2)
+        # Float16 products take half the room and time, but need the columns scaled as U's are.
+        precision = self.card.precision(self.dtype, self.n <= 128 and self.wanted != "span")
+        tile = power_of_two(self.n, 16, 128 if precision == "fp16x3" else 64)
+        share = self.batch * self.m // (4 * self.card.processors * self.rows)
+        span = self.rows * (power_of_two(share, 4, 16) if self.n <= tile else 2)
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
@@ -185,9 +206,9 @@ class _Plan:
             TILE=tile,
             DEPTH=min(tile, 32),
             ONE_TILE=self.n <= tile,
-            PRECISION=self.card.precision(self.dtype),
+            PRECISION=precision,
             num_warps=4,
-            num_stages=3,
+            num_stages=1 if tile > 64 else self.stages,
         )
 
 

@@ -66,13 +66,23 @@ def cholesky_kernel(
     n: tl.tensor,
     SIZE: tl.constexpr,
     step: tl.tensor,
+    splits: tl.tensor,
     N: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
+    """Of the sum of `splits` parts, which takes the place of the first."""
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
-    gram, scratch = grams + index * SIZE * SIZE, scratch_of(scratches, index, SIZE)
+    gram, scratch = grams + index * splits * SIZE * SIZE, scratch_of(scratches, index, SIZE)
     if needs(work, SIZE, step):
+        if splits > 1:
+            for start in range(0, SIZE * SIZE, 256):
+                entries = gram + start + tl.arange(0, 256)
+                total = tl.load(entries)
+                for part in tl.range(1, splits, loop_unroll_factor=8):
+                    total += tl.load(entries + part * SIZE * SIZE)
+                tl.store(entries, total)
+            tl.debug_barrier()
         factorise(gram, scratch, work, n, step, SIZE, N, WARPS)
 
 
@@ -156,6 +166,7 @@ def whole_kernel(
     SIZE: tl.constexpr,
     WARPS: tl.constexpr,
     ROWS: tl.constexpr,
+    TILE: tl.constexpr,
     GRAM: tl.constexpr,
     GRAM_PRECISION: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -174,9 +185,9 @@ def whole_kernel(
         a = member(x, index, m, n, batch_stride, stride, TRANSPOSED, ALIGN)
         out = member(u, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
         if REFINES:
-            peaks = tl.zeros((ROWS, SIZE), GRAM)
+            peaks = tl.zeros((ROWS, TILE), GRAM)
             for top in tl.range(0, m, ROWS, num_stages=3):
-                peaks = tl.maximum(peaks, tl.abs(load_tile(a, top, 0, ROWS, SIZE)))
+                peaks = tl.maximum(peaks, tl.abs(load_tile(a, top, 0, ROWS, TILE)))
             tl.store(vector(work, SIZE, NUMBERS) + PEAK, tl.max(peaks))
         tl.debug_barrier()
         for number in range(passes):
@@ -185,11 +196,11 @@ def whole_kernel(
                 scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1) if REFINES else 1
                 if not TRANSPOSED:
                     source = _choose(step == SOLVE, a, out, ALIGN)
-                    gram_tile(source, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
+                    gram_tile(source, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
                 elif step == SOLVE:
-                    gram_tile(a, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
+                    gram_tile(a, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
                 else:
-                    gram_tile(out, gram_out, 0, 0, m, scale, SIZE, ROWS, True, GRAM_PRECISION)
+                    gram_tile(out, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
                 tl.debug_barrier()
                 factorise(gram, scratch, work, n, step, SIZE, SIZE, WARPS)
                 if step < REPAIR:
@@ -200,14 +211,14 @@ def whole_kernel(
                     if not TRANSPOSED:
                         source = _choose(step < REPAIR, a, out, ALIGN)
                         rewrite_rows(
-                            source, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                            source, out, work, SIZE, 0, m, step, ROWS, TILE, TILE, True, PRECISION
                         )
                     elif step < REPAIR:
                         rewrite_rows(
-                            a, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                            a, out, work, SIZE, 0, m, step, ROWS, TILE, TILE, True, PRECISION
                         )
                     else:
                         rewrite_rows(
-                            out, out, work, SIZE, 0, m, step, ROWS, SIZE, SIZE, True, PRECISION
+                            out, out, work, SIZE, 0, m, step, ROWS, TILE, TILE, True, PRECISION
                         )
                 tl.debug_barrier()

@@ -192,16 +192,22 @@ def rewrite_rows(
     scale = tl.where(step < REPAIR, input_scale(work, SIZE), 1)
     dithers = (step < REPAIR) & needs(work, SIZE, REPAIR)
     if ONE_TILE:
-        whole_map = load_tile(to_u, 0, 0, TILE, TILE)
+        # A product is at least 16 deep, so narrower rows go side by side, each with its own map.
+        SIDE: tl.constexpr = max(16, TILE)
+        i, j = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+        inside = (i // TILE == j // TILE) & (i % TILE < n) & (j % TILE < n)
+        whole_map = tl.load(to_u[0] + i % TILE * SIZE + j % TILE, inside, other=0.0)
         if PRECISION == "fp16x3":  # each column of the map, and the scaled source, are near 1
             gains = unit_scale(tl.max(tl.abs(whole_map), 0, keep_dims=True))
             whole_map, back = whole_map * gains * 2.0**13, 2.0**-21 / gains
         for top in range(first, last, ROWS):
             rows = load_tile(source, top, 0, ROWS, TILE) * scale
+            rows = tl.reshape(rows, (ROWS * TILE // SIDE, SIDE))
             if PRECISION == "fp16x3":
-                tile = dot(rows * 2.0**8, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION) * back
+                tile = dot(rows * 2.0**8, whole_map, tl.zeros_like(rows), PRECISION) * back
             else:
-                tile = dot(rows, whole_map, tl.zeros((ROWS, TILE), WORK), PRECISION)
+                tile = dot(rows, whole_map, tl.zeros_like(rows), PRECISION)
+            tile = tl.reshape(tile, (ROWS, TILE))
             if dithers:
                 tile = _dithered(tile, u, amounts, top, 0)
             store_tile(u, top, 0, tile)

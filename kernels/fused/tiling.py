@@ -1,4 +1,4 @@
-"""The tiles that were fastest on an H100, among those that fit any card's shared memory."""
+"""The tilings of a Gram matrix that were fastest on an H100."""
 
 from typing import Any
 
@@ -8,15 +8,29 @@ from .card import Card
 from .launch import ceil_div
 
 
-def gram_tiling(size: int, card: Card, dtype: torch.dtype) -> tuple[int, dict[str, Any]]:
-    """How many tiles a Gram matrix of this dtype takes, and the constants of `tiles.gram_tile`."""
-    tile = min(size, 32)
+def gram_tiling(
+    size: int, source: torch.dtype, transposed: bool, aligned: bool, card: Card, dtype: torch.dtype
+) -> tuple[int, dict[str, Any]]:
+    """How many tiles it takes, and the constants of `tiles.gram_tile`.
+
+    A float64 sum runs down the rows in one order whatever the tiling. A float32 sum does not, so
+    it has one tiling: its rounding must not depend on where a matrix lies.
+    """
+    tile, depth, warps, stages = min(size, 32), 32, 1, 3
+    if dtype == torch.float64 and source == torch.float32:
+        if size == 32:
+            depth, warps = (64, 4) if aligned else (32, 2)
+        elif size > 32 and not aligned:
+            depth = 16
+    elif source.itemsize == 2 and dtype == torch.float64 and size > 128 and aligned:
+        tile, warps = 64, 2
+        depth, stages = (16, 3) if transposed else (32, 1)
     side = ceil_div(size, tile)
     return side * (side + 1) // 2, {
         "TILE": tile,
-        "DEPTH": 32,
+        "DEPTH": depth,
         "ONE_TILE": side == 1,
         "PRECISION": card.precision(dtype),
-        "num_warps": 1,
-        "num_stages": 3,
+        "num_warps": warps,
+        "num_stages": stages,
     }

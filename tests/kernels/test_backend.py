@@ -82,12 +82,12 @@ def test_signs_follow_from_the_product_alone(path, randn, device):
     assert_close(first, second, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("r", [8, 32, 128] if GPU else [8])
+@pytest.mark.parametrize("r", [8, 32, 128, 192] if GPU else [8])
 def test_the_same_bits_in_any_batch_and_at_any_address(variant, randn, device, r):
     pairs = [(randn(m, r).half(), randn(r, n).half()) for m, n in ((40, 64), (2 * r + 5, 33))]
-    alone = decompose(device, pairs[:1])[0]
+    alone = decompose(device, pairs[:1], 16)[0]
     shifted = [torch.cat([x[:1, 0], x.flatten()])[1:].view(x.shape) for x in pairs[0]]
-    assert all(map(torch.equal, alone, decompose(device, [pairs[1], shifted])[1]))
+    assert all(map(torch.equal, alone, decompose(device, [pairs[1], shifted], 16)[1]))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -15,6 +15,7 @@ needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 LIMITS = {"S": 3e-5, "USVh": 3e-5, "U": 1e-4, "Vh": 1e-4}
 # The interpreter takes seconds for one wide matrix, so there it gets one of each kind of trouble.
 TROUBLE = ("zero", "ones", "condition 1e+06", "rotated, near underflow", "uniform, huge")
+LARGE = [(1024, 2), (5000, 3), (70000, 12), (9001, 27), (9000, 32), (200, 192), (520, 512)]
 
 
 def check(a, factors, names=None, limits=LIMITS):
@@ -62,7 +63,7 @@ def test_every_width(variant, device, first):
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", [(1024, 2), (5000, 3), (70000, 12), (200, 192), (520, 512)])
+@pytest.mark.parametrize("shape", LARGE)
 def test_large_matrices(variant, device, shape):
     a = check_families(*shape, device)
     exact = torch.linalg.svdvals(a.cpu().double())

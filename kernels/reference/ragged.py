@@ -1,6 +1,6 @@
 """The operations of `Backend`, one matrix at a time, so that no result depends on the batch.
 
-On a CPU, batching would gain nothing. On any device the small matrices are decomposed on the CPU,
+On a CPU, batching would gain little. On any device the small matrices are decomposed on the CPU,
 where that takes a fraction of the time.
 """
 
@@ -8,24 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..ragged import Ragged
 from .matmul import has_plain_float32, precise
 from .roots import root as root
 
-# A CPU multiplies by fewer columns than this several times faster when they are rows.
-_NARROW = 16
+# A CPU multiplies by this many columns faster when they are padded to the next width.
+_SLOW_WIDTHS = range(5, 16)
 
 
 def bucket(width: int) -> int:
     return width
 
 
+def _plain_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    b = b.to(torch.float32, copy=True)  # a copy is aligned in any batch
+    return torch.mm(a.float(), b, out=out)
+
+
+def _guarded_product(a: Tensor, b: Tensor) -> Tensor:
+    return (precise(a) @ precise(b)).float()
+
+
 def _product_on(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
-    if has_plain_float32(device):
-        # A copy is aligned in any batch.
-        return lambda a, b: torch.mm(a.float(), b.to(torch.float32, copy=True))
-    return lambda a, b: (precise(a) @ precise(b)).float()
+    return _plain_product if has_plain_float32(device) else _guarded_product
 
 
 def cross(x: Ragged, y: Ragged) -> Tensor:
@@ -38,13 +45,18 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
     product = _product_on(x.device)
+    direct = has_plain_float32(x.device) and out.dtype == torch.float32
     sizes = zip(x.widths.tolist(), out.widths.tolist(), strict=True)
     for a, right, slot, (depth, kept) in zip(x.tensors, maps, out.tensors, sizes, strict=True):
         b = right[:depth, :kept]
-        if x.transposed:
-            slot.copy_(product(b.T.clone(), a))
+        if not x.transposed and kept in _SLOW_WIDTHS:
+            slot.copy_(product(a, pad(b, (0, _SLOW_WIDTHS.stop - kept)))[:, :kept])
+            continue
+        a, b = (b.T.clone(), a) if x.transposed else (a, b)
+        if direct:
+            _plain_product(a, b, slot)
         else:
-            slot.copy_(product(b.T.clone(), a.T).T if kept < _NARROW else product(a, b))
+            slot.copy_(product(a, b))
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:

@@ -44,6 +44,7 @@ def home_of(lora: Lora) -> torch.device:
     return next(factors(first)).device if first else CPU
 
 
+@torch.no_grad()
 def rounded(
     lora: Lora,
     dtype: torch.dtype | None,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import planted
 import pytest
 import torch
 from layouts import deltas, error, every_kind, pair, randn
@@ -178,3 +179,13 @@ def test_a_save_says_when_it_is_over_the_size_that_was_asked_for(data, tmp_path)
         saved = save(small, tmp_path / name, dtype=dtype)
         assert saved["bytes"] > 1e6
         assert "over the 1 MB" in saved["warnings"][0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_factors_that_are_still_being_trained(tmp_path, dtype):
+    lora = planted.lora(1)
+    live = planted.changed(lora, lambda x: replace(x, up=torch.nn.Parameter(x.up)))
+    paths = [tmp_path / f"{name}.safetensors" for name in "ab"]
+    for x, path in zip((lora, live), paths, strict=True):
+        save(x, path, dtype=dtype)
+    assert paths[0].read_bytes() == paths[1].read_bytes()

@@ -6,6 +6,7 @@ Times are for a sample of each model's layers. Every result is checked against f
 """
 
 import argparse
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -88,6 +89,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     repeats = parser.parse_args().repeats
     torch.manual_seed(0)
+    gc.freeze()  # one full collection of torch's own objects takes as long as a small job
     print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}")
     print_head("resize, ms", "ours", "plain QR", "ratio")
     analysed = []

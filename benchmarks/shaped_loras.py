@@ -48,7 +48,8 @@ def excess(inputs: list[list[Pair]], result: list[Pair], rank: int, sample: int 
     for i in range(0, len(result), max(1, len(result) // sample)):
         up, down = (x.double() for x in side_by_side(inputs, i))
         made_up, made_down = (x.to(up) for x in result[i])
-        got += (up @ down - made_up @ made_down).square().sum().item()
+        for rows, made in zip(up.split(256), made_up.split(256), strict=True):  # within the cache
+            got += (rows @ down).addmm_(made, made_down, alpha=-1).square_().sum().item()
         core = torch.linalg.qr(up, "r").R @ torch.linalg.qr(down.T, "r").R.T
         best += torch.linalg.svdvals(core.cpu())[rank:].square().sum().item()
     return (got / best) ** 0.5

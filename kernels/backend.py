@@ -21,7 +21,7 @@ from .reference.matmul import with_float64
 
 BACKENDS = ("auto", "triton", "torch")
 # A component under this share of its product's size is rounding noise of the float32 factors.
-_NULL = 5e-7
+NULL = 5e-7
 
 
 class ProductSVD(NamedTuple):
@@ -79,6 +79,10 @@ class Backend:
         self._ops.join(parts, out)
         return out
 
+    def side_by_side(self, parts: Sequence[Ragged], width: int) -> Ragged:
+        """`join` for `product_svd` and `multiply` alone, which may then need no copy."""
+        return self.join(parts, width)
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """a[i] @ b[i] in full float32, whatever the TF32 switch says. Any strides."""
         return self._ops.matmul(a, b)
@@ -95,9 +99,8 @@ class Backend:
 
     def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductValues:
         """The `s` of `product_svd`, in one pass over the factors."""
-        core, noise, left_root, right_root = self._core(left, right, scale)
-        s = self.svdvals(core)[:, : left.width]
-        return ProductValues(s.masked_fill_(s <= noise, 0), left_root, right_root)
+        core, *roots = self._core(left, right, scale)
+        return ProductValues(self._spectrum(self.svdvals(core), *roots, left.width), *roots)
 
     def product_svd(
         self, left: Ragged, right: Ragged, scale: Tensor, keep: int | None = None
@@ -107,54 +110,64 @@ class Backend:
         `scale` is (batch, 1) or (batch, width), of either sign. With `keep`, the components stop
         at its bucket, and one more column of `s` is the norm of all the others.
         """
-        core, noise, left_root, right_root = self._core(left, right, scale)
+        core, left_root, right_root = self._core(left, right, scale)
         count = min(left.width, self.bucket(keep or left.width))
-        p, s, qh = self._first_components(core, count, noise)
-        s = s.masked_fill_(s <= noise, 0)[:, : left.width]
+        p, s, qh = self._first_components(core, count)
         # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
-        to_u = self.matmul(right_root, qh[:, :count].mT).mul_(scale[:, :, None])
-        to_v = self.matmul(left_root, p[:, :, :count])
-        inverse = s[:, None, :count].reciprocal().nan_to_num_(0, 0)
-        inverse.copysign_(self.matmul(self.cross(_probe(left), left), to_u))
-        if count < left.width:
-            s = torch.cat([s[:, :count], self._lengths(s[:, None, count:]).to(s)], 1)
-        return ProductSVD(s, to_u.mul_(inverse), to_v.mul_(inverse))
+        found = ProductSVD(
+            self._spectrum(s, left_root, right_root, count),
+            self.matmul(right_root, qh[:, :count].mT),
+            self.matmul(left_root, p[:, :, :count]),
+        )
+        self._normalise(found, left, scale)
+        return found
 
-    def _core(
-        self, left: Ragged, right: Ragged, scale: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _core(self, left: Ragged, right: Ragged, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         left_root, right_root = self._roots(left, right)
-        terms = self._lengths(left_root.mul_(scale[:, :, None])) * self._lengths(right_root)
-        noise = self._lengths(terms[:, None, :]).mul_(_NULL).to(scale)
-        return self.matmul(left_root.mT, right_root), noise, left_root, right_root
+        left_root.mul_(scale[:, :, None])
+        return self.matmul(left_root.mT, right_root), left_root, right_root
 
     def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
         """F with F Fᵀ = XᵀX. So X = Q Fᵀ for an orthonormal Q, and F's rows are as long as X's
         columns."""
-        return self._ops.root(left), self._ops.root(right)
+        return reference.root(left), reference.root(right)
 
-    def _lengths(self, rows: Tensor) -> Tensor:
-        # In float64: the order of summation varies with the batch, and is lost in rounding.
-        return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
-
-    def _first_components(
-        self, core: Tensor, count: int, noise: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _first_components(self, core: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """An SVD that is true for `count` components. The squares of `s` add up to the core's."""
         return reference.svd(core, count)
+
+    def _spectrum(self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> Tensor:
+        """`count` values, 0 from the first null one on, and then the norm of any others."""
+        terms = _lengths(left_root) * _lengths(right_root)
+        s = s.masked_fill(s <= NULL * _lengths(terms[:, None, :]).to(s), 0)
+        if count == s.shape[1]:
+            return s
+        return torch.cat([s[:, :count], _lengths(s[:, None, count:]).to(s)], 1)
+
+    def _normalise(self, found: ProductSVD, left: Ragged, scale: Tensor) -> None:
+        """Scale `to_u`, divide both maps by s, and turn each column of U towards the `chirp`."""
+        s, to_u, to_v = found
+        probe = Ragged.prefixes(chirp(left), left.heights)
+        signs = self.matmul(self.cross(probe, left), to_u.mul_(scale[:, :, None]))
+        factors = s[:, None, : to_u.shape[2]].reciprocal().nan_to_num_(0, 0).copysign_(signs)
+        to_u.mul_(factors)
+        to_v.mul_(factors)
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    # In float64: the order of summation varies with the batch, and is lost in rounding.
+    return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
+
+
+def chirp(x: Ragged) -> Tensor:
+    """A fixed vector, longer than any column, that resembles no direction a layer would learn."""
+    return _chirp(8 << (int(x.heights.max()) // 8).bit_length(), x.dtype, x.device)
 
 
 @lru_cache(maxsize=8)
 def _chirp(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fixed vector that resembles no direction a layer would learn, and is exact in any dtype."""
     squares = torch.arange(1, length + 1, dtype=torch.float64).square()
-    return (64 * squares.sin()).round().to(dtype).to(device)
-
-
-def _probe(x: Ragged) -> Ragged:
-    """For each matrix, as much of the chirp as it has rows."""
-    chirp = _chirp(1 << int(x.heights.max()).bit_length(), x.dtype, x.device)
-    return Ragged.prefixes(chirp, x.heights)
+    return (64 * squares.sin()).round().to(dtype).to(device)  # exact in any dtype
 
 
 def select_backend(device: torch.device, request: str = "auto", width: int = 1) -> Backend:

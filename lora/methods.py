@@ -86,7 +86,8 @@ class Merged(NamedTuple):
 
 def exact_sum(inputs: Inputs) -> Merged:
     parts = inputs.weighted()
-    up, down = inputs.join([(part.up, part.down) for part in parts])
+    up = inputs.backend.side_by_side([part.up for part in parts], inputs.width)
+    down = inputs.backend.side_by_side([part.down for part in parts], inputs.width)
     return Merged(Factors(inputs.backend, up, down, inputs.join_columns([p.scale for p in parts])))
 
 

@@ -27,17 +27,15 @@ _SHORTFALLS = (1.5, 1.1)
 _OF_LARGEST, _OF_OWN = 2e-6, 1e-5
 
 
-def leading_svd(a: Tensor, count: int, block: int, noise: Tensor) -> Factors:
+def leading_svd(a: Tensor, count: int, block: int) -> Factors:
     """`block` components, of which the first `count` are singular ones, and the norm of what they
-    leave as one more column of s. That is 0 once the values are down to `noise`, (batch, 1)."""
+    leave as one more column of s."""
     gain = (_NORM / _norms(a)).clamp_(max=2.0**126).float()
     c = a * gain[:, :, None]
     x = _iterate(c, _start(a.shape[2], block, a.device).expand(len(a), -1, -1), [None] * _WARM_UP)
     u, s, vh = _converge(c, x, _svd(matmul(c, x), "values")[1], count)
     rest = _norms(matmul(u * s[:, None], vh).sub_(c)).float()
-    s = torch.cat([s, rest], 1).div_(gain)
-    s[:, -1:].masked_fill_(s[:, -2:-1] <= noise, 0)
-    return u, s, vh
+    return u, torch.cat([s, rest], 1).div_(gain), vh
 
 
 def _converge(c: Tensor, x: Tensor, s: Tensor, count: int, done: int = 0) -> Factors:

@@ -41,10 +41,8 @@ def matmul_kernel(
     right = member(b, index, depth, n, b_batch, b_stride, B_TRANSPOSED, ALIGN)
     result = member(out, index, m, n, m.to(tl.int64) * n, n, False, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    store_tile(
-        result, i, j, product_tile(left, right, i, j, None, ROWS, COLUMNS, DEPTH, DTYPE, PRECISION)
-    )
+    tile = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
+    store_tile(result, i, j, product_tile(left, right, i, j, None, tile, DEPTH, PRECISION))
 
 
 @lru_cache(maxsize=256)

@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..ragged import Ragged, Sizes, small
+from ..ragged import Ragged, small
 from . import ragged_kernels as kernels
 from . import svd as decompositions
 from .card import card_of
 from .launch import Launch, ceil_div, power_of_two
+from .listing import alignment, listing
 from .matmul import matmul as matmul  # one of the operations
 
 # Few widths, so that a file of many ranks compiles and launches few kernels.
@@ -21,37 +20,11 @@ _BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
 _ROWS = 64
 
 
-class Listing(NamedTuple):
-    """A batch as the kernels take it."""
-
-    table: Tensor
-    kind: Tensor
-    align: int
-
-
-_listings: WeakKeyDictionary[Ragged, Listing] = WeakKeyDictionary()
-
-
 def bucket(width: int) -> int:
     return next((size for size in _BUCKETS if size >= width), width)
 
 
-def listing(x: Ragged) -> Listing:
-    if (found := _listings.get(x)) is None:
-        table = small(np.array(_entries(x)).T.copy(), x.device)
-        found = _listings[x] = Listing(table, table.view(x.dtype), _alignment(x))
-    return found
-
-
-def _entries(x: Ragged) -> tuple[Sizes, ...]:
-    return x.addresses, x.heights, x.widths, x.heights.argsort()[::-1]
-
-
-def _alignment(x: Ragged) -> int:
-    return 1 if np.bitwise_or.reduce(x.addresses | 2 * x.stored_shape[1]) % 16 else 8
-
-
-def _parts(x: Ragged) -> int:
+def _sharing(x: Ragged) -> int:
     """How many programs share a matrix, so that each has a few tiles of the average one."""
     return max(1, int(x.heights.sum()) // (4 * _ROWS * len(x)))
 
@@ -77,16 +50,36 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
     return out
 
 
+def project(vector: Tensor, x: Ragged) -> Tensor:
+    """vectorᵀ X[i], as (batch, x.width). The vector has their dtype, and is read in eights."""
+    out = torch.empty(len(x), x.width, dtype=torch.float32, device=x.device)
+    table, kind, parts, align = listing(x)
+    columns = min(32, bucket(x.width))
+    Launch(
+        kernels.project_kernel,
+        len(x) * ceil_div(x.width, columns),
+        n=x.width,
+        PARTS=parts,
+        TRANSPOSED=x.transposed,
+        ALIGN=align,
+        COLUMNS=columns,
+        PRECISION=card_of(x.device).precision(torch.float32),
+        num_warps=columns // 16,
+    )(vector, table, kind, out)
+    return out
+
+
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
     if maps.shape[2] % 4:
         maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 4))
-    source, target, parts, card = listing(x), listing(out), _parts(x), card_of(x.device)
+    source, target, sharing, card = listing(x), listing(out), _sharing(x), card_of(x.device)
     Launch(
         kernels.multiply_kernel,
-        len(x) * parts,
+        len(x) * sharing,
         depth=maps.shape[1],
         n=maps.shape[2],
-        parts=parts,
+        sharing=sharing,
+        PARTS=source.parts,
         TRANSPOSED=x.transposed,
         ALIGN=source.align,
         OUT_ALIGN=target.align,
@@ -99,18 +92,19 @@ def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:
-    (addresses, *sizes), pairs = _entries(out), defaultdict(list)
-    for part in parts:
-        pairs[part.dtype].append((*_entries(part), addresses, *sizes))
-        step = out.dtype.itemsize * (out.heights if out.transposed else 1)
+    addresses, pairs, heights = out.addresses, defaultdict(list), out.heights
+    step = out.dtype.itemsize * (heights if out.transposed else 1)
+    for part in parts:  # the turns go unread
+        own = (heights, heights, part.widths, part.addresses)
+        pairs[part.dtype].append((*own, heights, heights, out.widths, addresses))
         addresses = addresses + step * part.widths
-    sharing, align = _parts(out), min(map(_alignment, (*parts, out)))
+    sharing, align = _sharing(out), alignment([*parts, out])
     for dtype, entries in pairs.items():
         table = small(np.concatenate(entries, 1).T.copy(), out.device)
         Launch(
             kernels.copy_kernel,
             len(table) * sharing,
-            parts=sharing,
+            sharing=sharing,
             TRANSPOSED=out.transposed,
             ALIGN=align,
             ROWS=_ROWS,

@@ -1,33 +1,11 @@
-"""Kernels over a ragged batch, which they find through a table with a row for each matrix.
-
-A row is (address, height, width, turn). The turns list the matrices from the tallest down: a
-program that takes a whole matrix would hold up the launch if it began a tall one last.
-
-A tensor argument named `kind` only gives the matrices' dtype. With ALIGN above 1, every address is
-a multiple of 16 bytes and every line a multiple of ALIGN elements.
-"""
+"""Kernels over a ragged batch, which they find through its `listing`."""
 
 import triton
 import triton.language as tl
 
 from .cholesky import cholesky, scratch_of
-from .tiles import gram_tile, load_tile, product_tile, store_tile, transposed, view
-
-
-@triton.jit
-def _entry(
-    table: tl.tensor,
-    kind: tl.tensor,
-    index: tl.tensor,
-    TRANSPOSED: tl.constexpr,
-    ALIGN: tl.constexpr,
-) -> tl.tuple:
-    pointer = tl.load(table + 4 * index).to(kind.dtype)
-    if ALIGN > 1:
-        pointer = tl.multiple_of(pointer, 16)
-    height = tl.load(table + 4 * index + 1).to(tl.int32)
-    width = tl.load(table + 4 * index + 2).to(tl.int32)
-    return view(pointer, height, width, height if TRANSPOSED else width, TRANSPOSED, ALIGN)
+from .listing import entry, entry_around, in_turn
+from .tiles import gram_tile, load_tile, lower_corner, product_tile, store_tile, transposed
 
 
 @triton.jit
@@ -36,6 +14,7 @@ def ragged_gram_kernel(
     kind: tl.tensor,
     grams: tl.tensor,
     SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE: tl.constexpr,
@@ -45,10 +24,14 @@ def ragged_gram_kernel(
 ) -> None:
     SIDE: tl.constexpr = (SIZE + TILE - 1) // TILE
     TILES: tl.constexpr = SIDE * (SIDE + 1) // 2
-    index = tl.load(table + tl.program_id(0) // TILES * 4 + 3)
-    x = _entry(table, kind, index, TRANSPOSED, ALIGN)
+    index = in_turn(table, tl.program_id(0) // TILES, PARTS)
+    top, left = lower_corner(tl.program_id(0) % TILES, TILE, ONE_TILE)
+    x = entry_around(table, kind, index, left, PARTS, TRANSPOSED, ALIGN)
+    other = x[0]
+    if PARTS > 1:
+        other = entry_around(table, kind, index, top, PARTS, TRANSPOSED, ALIGN)[0]
     out = (grams + index * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
-    gram_tile(x, out, tl.program_id(0) % TILES, 0, x[1], 1, TILE, DEPTH, ONE_TILE, PRECISION)
+    gram_tile(x, other, out, (top, left), 0, x[1], 1, TILE, DEPTH, ONE_TILE, PRECISION)
 
 
 @triton.jit
@@ -84,15 +67,39 @@ def cross_kernel(
 ) -> None:
     across = tl.cdiv(n, COLUMNS)
     tiles = tl.cdiv(m, ROWS) * across
-    index, tile = tl.load(x_table + tl.program_id(0) // tiles * 4 + 3), tl.program_id(0) % tiles
-    x = transposed(_entry(x_table, x_kind, index, X_TRANSPOSED, ALIGN))
-    y = _entry(y_table, y_kind, index, Y_TRANSPOSED, ALIGN)
+    index, tile = in_turn(x_table, tl.program_id(0) // tiles, 1), tl.program_id(0) % tiles
+    x = transposed(entry(x_table, x_kind, index, 0, 1, X_TRANSPOSED, ALIGN))
+    y = entry(y_table, y_kind, index, 0, 1, Y_TRANSPOSED, ALIGN)
     i, j = tile // across * ROWS, tile % across * COLUMNS
-    total = product_tile(x, y, i, j, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION)
+    total = product_tile(x, y, i, j, None, tl.zeros((ROWS, COLUMNS), tl.float32), DEPTH, PRECISION)
     store_tile((out + index * m * n, m, n, n, 1), i, j, total)
 
 
-@triton.jit(do_not_specialize=["depth", "n", "parts"])
+@triton.jit(do_not_specialize=["n"])
+def project_kernel(
+    vector: tl.tensor,
+    table: tl.tensor,
+    kind: tl.tensor,
+    out: tl.tensor,
+    n: tl.tensor,
+    PARTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(n, COLUMNS)
+    index, left = (
+        in_turn(table, tl.program_id(0) // tiles, PARTS),
+        tl.program_id(0) % tiles * COLUMNS,
+    )
+    x = entry_around(table, kind, index, left, PARTS, TRANSPOSED, ALIGN)
+    row, total = (vector, 1, tl.cdiv(x[1], 8) * 8, 0, 1), tl.zeros((16, COLUMNS), tl.float32)
+    total = product_tile(row, x, 0, left, None, total, 32, PRECISION)
+    store_tile((out + index * n, 1, n, 0, 1), 0, left, total)
+
+
+@triton.jit(do_not_specialize=["depth", "n", "sharing"])
 def multiply_kernel(
     x_table: tl.tensor,
     x_kind: tl.tensor,
@@ -101,7 +108,8 @@ def multiply_kernel(
     maps: tl.tensor,
     depth: tl.tensor,
     n: tl.tensor,
-    parts: tl.tensor,
+    sharing: tl.tensor,
+    PARTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
@@ -110,35 +118,40 @@ def multiply_kernel(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`parts` programs share the rows of one matrix. The maps' width is a multiple of 4."""
-    index = tl.program_id(0) // parts
-    x = _entry(x_table, x_kind, index, TRANSPOSED, ALIGN)
-    out = _entry(out_table, out_kind, index, TRANSPOSED, OUT_ALIGN)
-    right = view(maps + index.to(tl.int64) * depth * (n // 4) * 4, x[2], n, n, False, 4)
-    for top in range(tl.program_id(0) % parts * ROWS, x[1], parts * ROWS):
+    """`sharing` programs share the rows of one matrix. The maps' width is a multiple of 4."""
+    index = tl.program_id(0) // sharing
+    x = entry(x_table, x_kind, index, 0, PARTS, TRANSPOSED, ALIGN)
+    out = entry(out_table, out_kind, index, 0, 1, TRANSPOSED, OUT_ALIGN)
+    n = n // 4 * 4
+    maps += index.to(tl.int64) * depth * n
+    for top in range(tl.program_id(0) % sharing * ROWS, x[1], sharing * ROWS):
         for left in range(0, out[2], COLUMNS):
-            tile = product_tile(
-                x, right, top, left, None, ROWS, COLUMNS, DEPTH, tl.float32, PRECISION
-            )
+            tile = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for part in range(PARTS):
+                own = x
+                if PARTS > 1:
+                    own = entry(x_table, x_kind, index, part, PARTS, TRANSPOSED, ALIGN)
+                right = (maps + part * x[2] * n, x[2], n, n, 1)
+                tile = product_tile(own, right, top, left, None, tile, DEPTH, PRECISION)
             store_tile(out, top, left, tile)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["sharing"])
 def copy_kernel(
     table: tl.tensor,
     x_kind: tl.tensor,
     out_kind: tl.tensor,
-    parts: tl.tensor,
+    sharing: tl.tensor,
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """The table lists pairs: a matrix, and a wider one whose address is where the first goes."""
-    index = tl.program_id(0) // parts
-    x = _entry(table, x_kind, 2 * index, TRANSPOSED, ALIGN)
-    wide = _entry(table, out_kind, 2 * index + 1, TRANSPOSED, ALIGN)
+    index = tl.program_id(0) // sharing
+    x = entry(table, x_kind, 2 * index, 0, 1, TRANSPOSED, ALIGN)
+    wide = entry(table, out_kind, 2 * index + 1, 0, 1, TRANSPOSED, ALIGN)
     out = (wide[0], x[1], x[2], wide[3], wide[4])
-    for top in range(tl.program_id(0) % parts * ROWS, x[1], parts * ROWS):
+    for top in range(tl.program_id(0) % sharing * ROWS, x[1], sharing * ROWS):
         for left in range(0, x[2], COLUMNS):
             store_tile(out, top, left, load_tile(x, top, left, ROWS, COLUMNS))

@@ -12,8 +12,9 @@ from .card import card_of
 from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch
 from .lengths import row_lengths
+from .listing import listing
 from .matmul import matmul
-from .ragged import bucket, listing, multiply
+from .ragged import bucket, multiply
 from .svd import svd
 from .tiling import gram_tiling
 
@@ -42,9 +43,9 @@ def _cholesky(sides: Sequence[Ragged], dtype: torch.dtype) -> Tensor:
     batch, size, device = len(sides[0]), bucket(sides[0].width), sides[0].device
     grams = torch.empty(len(sides), batch, size, size, dtype=dtype, device=device)
     for x, out in zip(sides, grams, strict=True):
-        table, kind, align = listing(x)
+        table, kind, parts, align = listing(x)
         tiles, tiling = gram_tiling(size, x.dtype, x.transposed, align > 1, card_of(device), dtype)
-        layout = {"SIZE": size, "TRANSPOSED": x.transposed, "ALIGN": align}
+        layout = {"SIZE": size, "PARTS": parts, "TRANSPOSED": x.transposed, "ALIGN": align}
         Launch(kernels.ragged_gram_kernel, batch * tiles, **layout, **tiling)(table, kind, out)
     count, factors = len(sides) * batch, torch.empty_like(grams, dtype=torch.float32)
     launch = Launch(kernels.root_kernel, count, **cholesky_constants(size))

@@ -194,15 +194,17 @@ class _Plan:
         # Float16 products take half the room and time, but need the columns scaled as U's are.
         precision = self.card.precision(self.dtype, self.n <= 128 and self.wanted != "span")
         tile = power_of_two(self.n, 16, 128 if precision == "fp16x3" else 64)
-        share = self.batch * self.m // (4 * self.card.processors * self.rows)
-        span = self.rows * (power_of_two(share, 4, 16) if self.n <= tile else 2)
+        taller = precision == "fp16x3" and tile == 64 and self.layout.ALIGN > 1 and not self.block_m
+        rows = 2 * self.rows if taller else self.rows
+        share = self.batch * self.m // (4 * self.card.processors)
+        span = power_of_two(share, 256, 1024) if self.n <= tile else 2 * rows
         return Launch(
             kernels.rewrite_kernel,
             self.batch * ceil_div(self.m, span),
             **self._source(step < REPAIR.value),
             step=step,
             span=span,
-            ROWS=self.rows,
+            ROWS=rows,
             TILE=tile,
             DEPTH=min(tile, 32),
             ONE_TILE=self.n <= tile,

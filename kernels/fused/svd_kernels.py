@@ -17,7 +17,7 @@ from .svd_steps import (
     vector,
     workspace,
 )
-from .tiles import gram_tile, load_tile, member, view
+from .tiles import gram_tile, load_tile, lower_corner, member, view
 
 SIZES = ["batch", "m", "n", "batch_stride", "stride", "step", "splits", "span", "passes"]
 
@@ -54,8 +54,10 @@ def gram_kernel(
         out = (grams + part.to(tl.int64) * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
         first = part % splits * (span // DEPTH) * DEPTH
         last = tl.minimum(first + span, m)
-        index = tl.program_id(0) % tiles
-        gram_tile(source, out, index, first, last, scale, TILE, DEPTH, ONE_TILE, PRECISION)
+        corner = lower_corner(tl.program_id(0) % tiles, TILE, ONE_TILE)
+        gram_tile(
+            source, source[0], out, corner, first, last, scale, TILE, DEPTH, ONE_TILE, PRECISION
+        )
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -148,6 +150,18 @@ def _choose(first: tl.tensor, a: tl.tuple, b: tl.tuple, ALIGN: tl.constexpr) -> 
     return view(tl.where(first, a[0], b[0]), a[1], a[2], tl.where(first, a[3], b[3]), False, ALIGN)
 
 
+@triton.jit
+def _whole_gram(
+    x: tl.tuple,
+    out: tl.tuple,
+    scale: tl.tensor,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    gram_tile(x, x[0], out, (0, 0), 0, x[1], scale, TILE, ROWS, True, PRECISION)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def whole_kernel(
     x: tl.tensor,
@@ -196,11 +210,11 @@ def whole_kernel(
                 scale = tl.where(step == SOLVE, input_scale(work, SIZE), 1) if REFINES else 1
                 if not TRANSPOSED:
                     source = _choose(step == SOLVE, a, out, ALIGN)
-                    gram_tile(source, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
+                    _whole_gram(source, gram_out, scale, TILE, ROWS, GRAM_PRECISION)
                 elif step == SOLVE:
-                    gram_tile(a, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
+                    _whole_gram(a, gram_out, scale, TILE, ROWS, GRAM_PRECISION)
                 else:
-                    gram_tile(out, gram_out, 0, 0, m, scale, TILE, ROWS, True, GRAM_PRECISION)
+                    _whole_gram(out, gram_out, scale, TILE, ROWS, GRAM_PRECISION)
                 tl.debug_barrier()
                 factorise(gram, scratch, work, n, step, SIZE, SIZE, WARPS)
                 if step < REPAIR:

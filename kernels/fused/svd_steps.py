@@ -124,7 +124,8 @@ def solve(
     for top in range(0, n, TILE):
         for left in range(0, n, TILE):
             if REFINES and step == REFINE:  # the factor is that of A V: turn it back
-                tile = product_tile(to_u, factor, top, left, None, TILE, TILE, 16, WORK, "ieee")
+                tile = tl.zeros((TILE, TILE), WORK)
+                tile = product_tile(to_u, factor, top, left, None, tile, 16, "ieee")
             else:
                 tile = load_tile(factor, top, left, TILE, TILE)
             inside = (top + i < SIZE) & (left + j < SIZE)
@@ -215,9 +216,8 @@ def rewrite_rows(
         for top in range(first, last, ROWS):
             for done in range(tl.cdiv(n, TILE)):
                 left = ((n - 1) // TILE - done) * TILE
-                tile = product_tile(
-                    source, to_u, top, left, scale, ROWS, TILE, DEPTH, WORK, PRECISION
-                )
+                tile = tl.zeros((ROWS, TILE), WORK)
+                tile = product_tile(source, to_u, top, left, scale, tile, DEPTH, PRECISION)
                 if dithers:
                     tile = _dithered(tile, u, amounts, top, left)
                 tl.debug_barrier()

@@ -114,14 +114,13 @@ def product_tile(
     top: tl.tensor,
     left: tl.tensor,
     scale: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    total: tl.tensor,
     DEPTH: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of (scale · a) @ b; the scale may be None."""
-    total = tl.zeros((ROWS, COLUMNS), DTYPE)
+    """`total` plus one tile of (scale · a) @ b; the scale may be None."""
+    ROWS: tl.constexpr = total.shape[0]
+    COLUMNS: tl.constexpr = total.shape[1]
     for k in range(0, a[2], DEPTH):
         rows = load_tile(a, top, k, ROWS, DEPTH)
         if scale is not None:
@@ -141,10 +140,23 @@ def _widened(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def lower_corner(index: tl.tensor, TILE: tl.constexpr, ONE_TILE: tl.constexpr) -> tl.tuple:
+    """(top, left) of a tile of a lower triangle, counted row by row."""
+    top, left = 0, 0
+    if not ONE_TILE:
+        left = index * TILE
+        while left > top:
+            top += TILE
+            left -= top
+    return top, left
+
+
+@triton.jit
 def gram_tile(
     x: tl.tuple,
+    other: tl.tensor,
     out: tl.tuple,
-    index: tl.tensor,
+    corner: tl.tuple,
     first: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
@@ -153,21 +165,20 @@ def gram_tile(
     ONE_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Tile `index` of YᵀY's lower triangle, and its mirror image; Y = scale · x[first:last]."""
+    """One tile of YᵀY and its mirror image, for Y = scale · x[first:last].
+
+    The columns that make the tile's rows are read through the pointer `other`, often x's own.
+    """
     DTYPE: tl.constexpr = out[0].dtype.element_ty
-    top, left = 0, 0
-    if not ONE_TILE:
-        left = index * TILE
-        while left > top:
-            top += TILE
-            left -= top
+    top, left = corner
     total = tl.zeros((TILE, TILE), DTYPE)
     for k in range(first, last, DEPTH):
         b = _widened(load_tile(x, k, left, DEPTH, TILE), DTYPE) * scale
         if ONE_TILE:
             a = tl.trans(b)
         else:
-            a = _widened(load_tile(transposed(x), top, k, TILE, DEPTH), DTYPE) * scale
+            columns = (other, x[2], x[1], x[4], x[3])
+            a = _widened(load_tile(columns, top, k, TILE, DEPTH), DTYPE) * scale
         total = dot(a, b, total, PRECISION)
     store_tile(out, top, left, total)
     if not ONE_TILE and top != left:

@@ -8,6 +8,10 @@ from .card import Card
 from .launch import ceil_div
 
 
+def widest_gram_tile(size: int) -> int:
+    return 64 if size > 128 else 32
+
+
 def gram_tiling(
     size: int, source: torch.dtype, transposed: bool, aligned: bool, card: Card, dtype: torch.dtype
 ) -> tuple[int, dict[str, Any]]:
@@ -20,10 +24,14 @@ def gram_tiling(
     if dtype == torch.float64 and source == torch.float32:
         if size == 32:
             depth, warps = (64, 4) if aligned else (32, 2)
+        elif size == 48 and aligned:
+            tile = 16
         elif size > 32 and not aligned:
             depth = 16
-    elif source.itemsize == 2 and dtype == torch.float64 and size > 128 and aligned:
-        tile, warps = 64, 2
+    elif (
+        source.itemsize == 2 and dtype == torch.float64 and aligned and widest_gram_tile(size) > 32
+    ):
+        tile, warps = widest_gram_tile(size), 2
         depth, stages = (16, 3) if transposed else (32, 1)
     side = ceil_div(size, tile)
     return side * (side + 1) // 2, {

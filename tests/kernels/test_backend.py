@@ -90,6 +90,36 @@ def test_the_same_bits_in_any_batch_and_at_any_address(variant, randn, device, r
     assert all(map(torch.equal, alone, decompose(device, [pairs[1], shifted], 16)[1]))
 
 
+@pytest.mark.parametrize(
+    ("r", "count", "dtype"),
+    [
+        (32, 3, torch.float16),
+        (64, 5, torch.bfloat16),
+        (128, 3, torch.float16),
+        (96, 2, torch.float32),
+    ]
+    if GPU
+    else [(32, 2, torch.float16)],
+)
+def test_parts_side_by_side_give_the_bits_of_their_copy(variant, randn, device, r, count, dtype):
+    if variant != "triton" and not GPU:
+        pytest.skip("needs a GPU")
+    backend, heights = select_backend(device), (600, 40, 1024) if GPU else (8,)
+    width = backend.bucket(count * r)
+    ups = [Ragged([randn(m, r, dtype=dtype) for m in heights]) for _ in range(count)]
+    downs = [Ragged([x.T for x in part.tensors], transposed=True) for part in ups[::-1]]
+    scale, results = randn(len(heights), width), []
+    for join in (backend.join, backend.side_by_side):
+        left, right = join(ups, width), join(downs, width)
+        s, to_u, to_v = backend.product_svd(left, right, scale, 8)
+        results.append(
+            [s, *backend.multiply(left, to_u).tensors, *backend.multiply(right, to_v).tensors]
+        )
+    assert hasattr(left, "buffer") == (variant == "torch" or r == 96)  # the others are not copied
+    assert results[0][0][:, 0].all()
+    assert all(map(torch.equal, *results))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_values_alone_and_a_layer_that_is_not_finite(variant, randn, device):
     ups, downs = [randn(9, 3) for _ in range(3)], [randn(3, 8) for _ in range(3)]

@@ -32,7 +32,7 @@ def matrices(randn, values):
 
 
 def decompose(a):
-    return leading.leading_svd(a, COUNT, BLOCK, 5e-7 * a.double().norm(dim=(1, 2))[:, None])
+    return leading.leading_svd(a, COUNT, BLOCK)
 
 
 @fused_variants

@@ -74,6 +74,9 @@ def launch_everything():
     matmul.matmul(points.mT, points, scaled=True)
     backend.multiply(right, points)
     backend.join([left, left], 128)
+    backend.product_svd(
+        *(backend.side_by_side([x] * 3, 192) for x in (left, right)), points[0, :1, :1], 8
+    )
 
 
 def launch_a_lopsided_cross():

@@ -1,0 +1,98 @@
+"""The last steps of `Backend.product_svd`, each one launch in place of a dozen small ones."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import Launch, ceil_div
+from .tiles import load_tile, store_tile
+
+ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(32)
+MOST_VALUES = tl.constexpr(512)
+
+
+@triton.jit
+def _squared_rows(x: tl.tuple, top: tl.tensor) -> tl.tensor:
+    total = tl.zeros((ROWS, COLUMNS), tl.float64)
+    for left in range(0, x[2], COLUMNS):
+        tile = load_tile(x, top, left, ROWS, COLUMNS).to(tl.float64)
+        total += tile * tile
+    return tl.sum(total, 1)
+
+
+@triton.jit(do_not_specialize=["width", "size", "given", "count"])
+def spectrum_kernel(
+    s: tl.tensor,
+    left_roots: tl.tensor,
+    right_roots: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    given: tl.tensor,
+    count: tl.tensor,
+    NULL: tl.constexpr,
+) -> None:
+    """The roots are the first `width` rows of matrices whose `size` is a multiple of 16."""
+    index, size = tl.program_id(0).to(tl.int64), size // 16 * 16
+    left = (left_roots + index * size * size, width, size, size, 1)
+    right = (right_roots + index * size * size, width, size, size, 1)
+    terms = tl.zeros((ROWS,), tl.float64)
+    for top in range(0, width, ROWS):
+        terms += _squared_rows(left, top) * _squared_rows(right, top)
+    j = tl.arange(0, MOST_VALUES)
+    values = tl.load(s + index * given + j, j < given, other=0.0).to(tl.float64)
+    first_null = tl.min(tl.where(values <= NULL * tl.sqrt(tl.sum(terms)), j, MOST_VALUES))
+    values = tl.where(j < first_null, values, 0)
+    rest = tl.sqrt(tl.sum(tl.where(j < count, 0, values * values)))
+    kept = tl.minimum(count + 1, width)
+    tl.store(out + index * kept + j, tl.where(j < count, values, rest), j < kept)
+
+
+def spectrum(s: Tensor, left_root: Tensor, right_root: Tensor, count: int, null: float) -> Tensor:
+    batch, width, size = left_root.shape
+    out = s.new_empty(batch, min(count + 1, width))
+    sizes = {"width": width, "size": size, "given": s.shape[1], "count": count}
+    Launch(spectrum_kernel, batch, **sizes, NULL=null)(s, left_root, right_root, out)
+    return out
+
+
+@triton.jit(do_not_specialize=["width", "count", "given", "scale_count"])
+def normalise_kernel(
+    s: tl.tensor,
+    to_u: tl.tensor,
+    to_v: tl.tensor,
+    scales: tl.tensor,
+    probed: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    given: tl.tensor,
+    scale_count: tl.tensor,
+) -> None:
+    parts = tl.cdiv(count, COLUMNS)
+    index, left = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * COLUMNS
+    u = (to_u + index * width * count, width, count, count, 1)
+    v = (to_v + index * width * count, width, count, count, 1)
+    scale = (scales + index * scale_count, width, 1, tl.where(scale_count > 1, 1, 0), 1)
+    probe = (probed + index * width, width, 1, 1, 1)
+    along = tl.zeros((ROWS, COLUMNS), tl.float64)
+    for top in range(0, width, ROWS):
+        weights = load_tile(scale, top, 0, ROWS, 1).to(tl.float64)
+        along += (
+            load_tile(u, top, left, ROWS, COLUMNS) * weights * load_tile(probe, top, 0, ROWS, 1)
+        )
+    values = load_tile((s + index * given, 1, count, 0, 1), 0, left, 1, COLUMNS)
+    usable = values > 2.0**-126
+    signs = tl.where(tl.sum(along, 0, keep_dims=True) < 0, -1.0, 1.0)
+    factors = tl.where(usable, signs / tl.where(usable, values, 1), 0)
+    for top in range(0, width, ROWS):
+        scaled = load_tile(u, top, left, ROWS, COLUMNS) * load_tile(scale, top, 0, ROWS, 1)
+        store_tile(u, top, left, scaled * factors)
+        store_tile(v, top, left, load_tile(v, top, left, ROWS, COLUMNS) * factors)
+
+
+def normalise(s: Tensor, to_u: Tensor, to_v: Tensor, scale: Tensor, probed: Tensor) -> None:
+    """`probed` is the chirp times the left factors, (batch, width)."""
+    batch, width, count = to_u.shape
+    sizes = {"width": width, "count": count, "given": s.shape[1], "scale_count": scale.shape[1]}
+    launch = Launch(normalise_kernel, batch * ceil_div(count, COLUMNS.value), **sizes)
+    launch(s, to_u, to_v, scale.contiguous(), probed)

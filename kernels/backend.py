@@ -99,8 +99,9 @@ class Backend:
 
     def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductValues:
         """The `s` of `product_svd`, in one pass over the factors."""
-        core, *roots = self._core(left, right, scale)
-        return ProductValues(self._spectrum(self.svdvals(core), *roots, left.width), *roots)
+        core, left_root, right_root = self._core(left, right, scale)
+        s = self._spectrum(self.svdvals(core), left_root, right_root, left.width)
+        return ProductValues(s, left_root, right_root)
 
     def product_svd(
         self, left: Ragged, right: Ragged, scale: Tensor, keep: int | None = None

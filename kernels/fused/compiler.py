@@ -1,9 +1,12 @@
-"""A way round a fault in the code generator of Triton 3.6, which later versions have mended.
+"""Ways round two faults of Triton 3.6, which later versions have mended.
 
 LLVM may pair two unrelated 32-bit operations into one on a vector, of which only one lane is used.
 The other may then overflow in spite of the operation's no-overflow flags. That is harmless until
 Triton 3.6 packs both lanes into a 64-bit register, trusts the flags, and lets the overflow run into
 the lane that holds, say, a tile's address. Without the flags the code is right.
+
+And a kernel's key in the cache on disk depends on whether the functions that it calls have been
+hashed already. So a process that met its kernels in another order would compile them all again.
 """
 
 import re
@@ -36,3 +39,12 @@ def sound_compiler() -> Iterator[None]:
         yield
     finally:
         triton.knobs.runtime.add_stages_inspection_hook = earlier
+
+
+def settle_key(function: Any) -> None:
+    """Hash a kernel, after all that it calls."""
+    if isinstance(function, triton.JITFunction):
+        if function.hash is None:
+            for name in re.findall(r"(?<!def )(?<![.\w])\w+(?=\()", function.src):
+                settle_key(function.__globals__.get(name))
+        _ = function.cache_key  # waits, if another thread is at it

@@ -14,7 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .compiler import sound_compiler
+from .compiler import settle_key, sound_compiler
 
 Result = TypeVar("Result")
 
@@ -68,6 +68,7 @@ class Launch:
 
     def dispatch(self, tensors: tuple[Any, ...], *, only_compile: bool = False) -> Any:
         """The launch as Triton makes it, compiling if need be. Returns the compiled kernel."""
+        settle_key(self.kernel)
         with sound_compiler():
             return self.kernel.run(*tensors, grid=self.grid, warmup=only_compile, **self.arguments)
 

@@ -38,3 +38,13 @@ def test_the_fault_of_triton_3_6_is_kept_out(tmp_path, job, leaks):
     folder = os.environ.get("TRITON_3_6_DIR") or missing("Triton 3.6 (TRITON_3_6_DIR)")
     [kernel] = compile_for(90, job, PYTHONPATH=folder, TRITON_CACHE_DIR=str(tmp_path))
     assert kernel["leaks"] == leaks
+
+
+def test_triton_3_6_finds_a_cached_kernel_whatever_ran_before(tmp_path):
+    folder = os.environ.get("TRITON_3_6_DIR") or missing("Triton 3.6 (TRITON_3_6_DIR)")
+    first, second = (
+        compile_for(90, job, PYTHONPATH=folder, TRITON_CACHE_DIR=str(tmp_path))
+        for job in ("launch_two_steps", "launch_them_the_other_way_round")
+    )
+    assert len(first) == 2
+    assert first == second[::-1]

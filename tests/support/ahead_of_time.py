@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from lora_spectra import kernels
 from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
-from lora_spectra.kernels.fused import card, compiler, launch, matmul
+from lora_spectra.kernels.fused import card, compiler, launch, matmul, svd
+from lora_spectra.kernels.fused.layout import followable
 from lora_spectra.kernels.ragged import Ragged
 
 
@@ -85,6 +86,20 @@ def launch_a_lopsided_cross():
     select_backend(x.device).cross(x, y)
 
 
+def launch_two_steps(order=1):
+    """Kernels that call the same functions."""
+    a = torch.empty(1, 64, 48)
+    plan = svd._Plan(
+        *a.shape, followable(a)[1], a.dtype, a.device, card.override, "basis", False, None
+    )
+    for step in [plan._gram(0), plan._rewrite(0)][::order]:
+        step(a, a, a)
+
+
+def launch_them_the_other_way_round():
+    launch_two_steps(-1)
+
+
 def launch_it_unguarded():
     with patch.object(compiler, "_AFFECTED", False):
         launch_a_lopsided_cross()
@@ -97,4 +112,5 @@ if __name__ == "__main__":
     for kernel in compiled.values():
         # A thread's index times 2³¹, in 64 bits: the overflow that Triton 3.6 lets through.
         leaks = bool(re.search(r"mul\.wide\.u32.*, 2147483648;", kernel.asm["ptx"]))
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "leaks": leaks}))
+        facts = {"name": kernel.name, "key": kernel.hash, "shared": kernel.metadata.shared}
+        print(json.dumps({**facts, "leaks": leaks}))

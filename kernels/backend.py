@@ -28,8 +28,8 @@ class ProductSVD(NamedTuple):
     """left · scale · rightᵀ = U · diag(s) · Vᵀ with U = left @ to_u and V = right @ to_v.
 
     Null components have s = 0 and zero columns. Column j of U and V is accurate to about
-    1e-7 · s[0] / s[j], or on a CPU to 1e-5 if that is more. Signs follow from the product alone,
-    not from how it was factored.
+    1e-7 · s[0] / s[j], or to 1e-5 on a CPU and where only the first are sought. Signs follow from
+    the product alone, not from how it was factored. With `keep`, all three are narrower.
     """
 
     s: Tensor  # (batch, width), descending; NaN for a product with a non-finite entry
@@ -167,7 +167,7 @@ def chirp(x: Ragged) -> Tensor:
 
 @lru_cache(maxsize=8)
 def _chirp(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    squares = torch.arange(1, length + 1, dtype=torch.float64).square()
+    squares = torch.arange(1, length + 1, dtype=torch.float64, device="cpu").square()
     return (64 * squares.sin()).round().to(dtype).to(device)  # exact in any dtype
 
 

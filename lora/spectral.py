@@ -74,5 +74,5 @@ def crosses(backend: Backend, x: Sequence[Ragged], y: Sequence[Ragged]) -> tuple
 def entry_sum(backend: Backend, a: Tensor) -> Tensor:
     """The sum of each matrix's entries, as (batch,), in an order that no batch size changes."""
     batch, rows, columns = a.shape
-    ones = torch.ones(batch, max(rows, columns), 1, device=a.device)
+    ones = a.new_ones(batch, max(rows, columns), 1)
     return backend.matmul(ones[:, :rows].mT, backend.matmul(a, ones[:, :columns]))[:, 0, 0]

@@ -10,6 +10,7 @@ hashed already. So a process that met its kernels in another order would compile
 """
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,27 +19,34 @@ import triton
 
 _AFFECTED = triton.__version__.startswith("3.6.")
 _FLAGS = re.compile(r"(?:nuw |nsw )+(?=<\d+ x i32>)")
+_lock = threading.Lock()
+_earlier_hooks: list[Any] = []  # the one that ours displaced, once for each guard that is open
+
+
+def _without_flags(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
+    for earlier in filter(None, _earlier_hooks[:1]):
+        earlier(backend, stages, *rest)
+    make_ptx = stages["ptx"]
+    stages["ptx"] = lambda code, metadata: make_ptx(_FLAGS.sub("", code), metadata)
 
 
 @contextmanager
 def sound_compiler() -> Iterator[None]:
-    """Kernels that are compiled within this have no such flags on vectors."""
+    """Kernels that are compiled within this have no such flags on vectors. Threads may overlap."""
     if not _AFFECTED:
         yield
         return
-    earlier = triton.knobs.runtime.add_stages_inspection_hook
-
-    def edit(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
-        if earlier:
-            earlier(backend, stages, *rest)
-        make_ptx = stages["ptx"]
-        stages["ptx"] = lambda code, metadata: make_ptx(_FLAGS.sub("", code), metadata)
-
-    triton.knobs.runtime.add_stages_inspection_hook = edit
+    knobs = triton.knobs.runtime
+    with _lock:
+        _earlier_hooks.append([*_earlier_hooks, knobs.add_stages_inspection_hook][0])
+        knobs.add_stages_inspection_hook = _without_flags
     try:
         yield
     finally:
-        triton.knobs.runtime.add_stages_inspection_hook = earlier
+        with _lock:
+            earlier = _earlier_hooks.pop()
+            if not _earlier_hooks:
+                knobs.add_stages_inspection_hook = earlier
 
 
 def settle_key(function: Any) -> None:

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..dispatch import MOST_WIDTH
 from .launch import Launch, ceil_div
 from .tiles import load_tile, store_tile
 
 ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(32)
-MOST_VALUES = tl.constexpr(512)
+MOST_VALUES = tl.constexpr(MOST_WIDTH)
 
 
 @triton.jit

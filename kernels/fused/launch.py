@@ -31,14 +31,14 @@ class Launch:
     """A kernel with its grid and every argument but the tensors, which lead its signature.
 
     Triton's own dispatch takes longer than a small kernel runs, so repeats go straight to the
-    compiled kernel. Every call must pass the same dtypes, on the same device.
+    compiled kernel. Every call must be on the same device.
     """
 
     def __init__(self, kernel: Any, programs: int, **arguments: Any) -> None:
         self.kernel, self.grid = kernel, (programs, 1, 1)
         self.arguments = {**arguments, "enable_fp_fusion": True}
         self._rest = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._runner: Any = None
+        self._runners: dict[tuple[torch.dtype, ...], Any] = {}  # for aligned tensors
 
     def __call__(self, *tensors: Tensor) -> None:
         if not isinstance(self.kernel, triton.JITFunction):  # the interpreter compiles nothing
@@ -51,7 +51,8 @@ class Launch:
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
         aligned, put_off = not reduce(or_, addresses) % _POINTER_ALIGNMENT, _put_off.get()
-        runner = self._runner if aligned else None
+        dtypes = tuple([tensor.dtype for tensor in tensors])
+        runner = self._runners.get(dtypes) if aligned else None
         if runner is None:
             key = self._variant(tensors)
             if key not in _kernels:
@@ -61,7 +62,7 @@ class Launch:
                 _kernels[key] = self._compiler(tensors)()
             runner = _kernels[key][self.grid]
             if aligned:
-                self._runner = runner
+                self._runners[dtypes] = runner
         if not put_off:
             stream = triton.runtime.driver.active.get_current_stream(device)
             runner(*addresses, *self._rest, stream=stream)
@@ -86,7 +87,7 @@ class Launch:
         """A job for any thread. It holds stand-ins, so that the tensors can be freed."""
         device, stand_ins = tensors[0].device, tuple(map(_Pointer, tensors))
 
-        def compile_kernel() -> Any:
+        def compile_it() -> Any:
             started = time.time()
             with torch.cuda.device(device):
                 compiled = self.dispatch(stand_ins, only_compile=True)
@@ -96,7 +97,7 @@ class Launch:
                 _announce_compiling()
             return compiled
 
-        return compile_kernel
+        return compile_it
 
 
 class _Pointer:
@@ -126,7 +127,7 @@ def compiled_together(job: Callable[[], Result]) -> Result:
     if not put_off:
         return result
     del result
-    with sound_compiler(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         futures = {key: pool.submit(compiler) for key, compiler in put_off.items()}
     _kernels.update({key: future.result() for key, future in futures.items()})
     return compiled_together(job)

@@ -12,11 +12,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..reference.svd import Factors
 from .lengths import row_lengths
 from .matmul import matmul
 from .svd import Wanted, orthonormalise, svd
-
-Factors = tuple[Tensor, Tensor, Tensor]
 
 _NORM = 2.0**12  # of each matrix, which suits the float16 products
 _WARM_UP = 2  # plain steps, before the least singular value in the block is worth measuring
@@ -60,6 +59,7 @@ def _converge(c: Tensor, x: Tensor, s: Tensor, count: int, done: int = 0) -> Fac
 
 
 def _iterate(c: Tensor, x: Tensor, shifts: Sequence[Tensor | None]) -> Tensor:
+    """x is small for float16 products, which costs a few rounding errors; the check is exact."""
     for shift in shifts:
         y = matmul(c.mT, matmul(c, x, scaled=True), scaled=True)
         x = orthonormalise(y if shift is None else y.addcmul_(x, shift, value=-1))
@@ -78,10 +78,12 @@ def _norms(a: Tensor) -> Tensor:
 def _chebyshev_roots(degree: int, device: torch.device) -> Tensor:
     """On [0, 1], largest first: the last steps must damp the rounding errors of the others."""
     angles = (math.pi * (k + 0.5) / degree for k in range(degree))
-    return torch.tensor([(1 + math.cos(angle)) / 2 for angle in angles], device=device)
+    roots = [(1 + math.cos(angle)) / 2 for angle in angles]
+    return torch.tensor(roots, dtype=torch.float32, device=device)
 
 
 @lru_cache(maxsize=8)
 def _start(size: int, block: int, device: torch.device) -> Tensor:
-    x = torch.randn(size, block, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator("cpu").manual_seed(0)
+    x = torch.randn(size, block, generator=generator, dtype=torch.float32, device="cpu")
     return (x / size**0.5).to(device)

@@ -33,6 +33,8 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
     out = torch.empty(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     rows, columns = power_of_two(x.width, 16, 64), power_of_two(y.width, 16, 64)
     left, right = listing(x), listing(y)
+    if left.parts > 1 or right.parts > 1:
+        raise TypeError("cross takes matrices from join, not from side_by_side")
     Launch(
         kernels.cross_kernel,
         len(x) * ceil_div(x.width, rows) * ceil_div(y.width, columns),

@@ -24,7 +24,8 @@ _MOST_TILE_BYTES = 256  # of one column of a row tile, which must fit any card's
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 
-Wanted = Literal["everything", "values", "basis", "span"]
+Wanted = Literal["everything", "values", "basis"]
+_Job = Wanted | Literal["span"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Plan:
     dtype: torch.dtype
     device: torch.device
     card: Card
-    wanted: Wanted
+    wanted: _Job
     same_in_any_batch: bool
     block_m: int | None
 
@@ -218,7 +219,7 @@ _plan = lru_cache(maxsize=256)(_Plan)
 
 
 def _decompose(
-    a: Tensor, wanted: Wanted, block_m: int | None, same_in_any_batch: bool
+    a: Tensor, wanted: _Job, block_m: int | None, same_in_any_batch: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, m, n = a.shape
     a, layout = followable(a)

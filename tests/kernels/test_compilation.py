@@ -10,7 +10,7 @@ from needs import ROOT, missing
 from lora_spectra import kernels
 
 # The kilobytes of shared memory that one block may have.
-CARDS = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
+CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
 def compile_for(capability, *job, **variables):
@@ -31,8 +31,17 @@ def test_every_kernel_compiles_and_fits(capability):
     assert [x for x in compiled if x["shared"] > 1024 * CARDS[capability] or x["leaks"]] == []
 
 
+def test_a_launch_runs_once_and_only_code_that_suits_its_tensors():
+    if not kernels.HAS_TRITON:
+        missing("Triton")
+    first, *others, last = (x["key"] for x in compile_for(90, "launch_on_other_tensors"))
+    assert first == last
+    assert len(others) == 2
+    assert len({first, *others}) == 3
+
+
 @pytest.mark.parametrize(
-    ("job", "leaks"), [("launch_a_lopsided_cross", False), ("launch_it_unguarded", True)]
+    ("job", "leaks"), [("launch_a_prone_product", False), ("launch_it_unguarded", True)]
 )
 def test_the_fault_of_triton_3_6_is_kept_out(tmp_path, job, leaks):
     folder = os.environ.get("TRITON_3_6_DIR") or missing("Triton 3.6 (TRITON_3_6_DIR)")

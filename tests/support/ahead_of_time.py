@@ -7,9 +7,10 @@ as a line of JSON. Triton's interpreter must be off.
 import json
 import re
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
+import prone_product
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -17,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from lora_spectra import kernels
 from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
-from lora_spectra.kernels.fused import card, compiler, launch, matmul, svd
+from lora_spectra.kernels.fused import card, compiler, launch, lengths, matmul, roots, svd, trial
 from lora_spectra.kernels.fused.layout import followable
 from lora_spectra.kernels.ragged import Ragged
 
@@ -37,27 +38,27 @@ class _Driver:
 
 
 @contextmanager
-def compiling_for(capability, fast_float64):
-    """Yields {hash: compiled kernel}, which fills as launches are made. Outputs stay unwritten."""
-    compiled = {}
+def compiling_for(capability):
+    """Yields the list of compiled kernels that are launched. Their outputs stay unwritten."""
+    launched = []
 
-    def compile_only(self, *tensors):
-        kernel = self.dispatch(tensors, only_compile=True)
-        compiled[kernel.hash] = kernel
+    def runner(kernel, grid):
+        return lambda *arguments, stream: launched.append(kernel)
 
     triton.runtime.driver.set_active(_Driver(capability))
+    fast_float64 = divmod(capability, 10) in card._DATA_CENTRE
     with (
-        patch.object(launch.Launch, "__call__", compile_only),
+        patch.object(triton.compiler.CompiledKernel, "__getitem__", runner),
+        patch.object(torch.cuda, "current_device", lambda: -1),  # as a CPU tensor has it
+        patch.object(torch.cuda, "device", lambda device: nullcontext()),
         patch.object(card, "override", card.Card(fast_float64, 132)),
         patch.object(dispatch, "_preferred", lambda device: True),
     ):
-        yield compiled
+        yield launched
 
 
 def launch_everything():
     """Every kernel, with its largest tiles."""
-    from lora_spectra.kernels.fused import trial
-
     launch.Launch(trial.trial_kernel, 1)(torch.empty(1, dtype=torch.int32))
     for shape in ((3, 3), (4096, 3), (64, 5), (16, 16), (32, 32), (64, 32), (128, 128), (512, 512)):
         kernels.batched_svd(torch.empty(1, *shape))
@@ -72,18 +73,19 @@ def launch_everything():
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))
     backend.cross(left, left)
+    lengths.row_lengths(points)
     matmul.matmul(points.mT, points, scaled=True)
     backend.multiply(right, points)
     backend.join([left, left], 128)
-    backend.product_svd(
-        *(backend.side_by_side([x] * 3, 192) for x in (left, right)), points[0, :1, :1], 8
-    )
+    sides = [backend.side_by_side([x] * 3, 192) for x in (left, right)]
+    if card.override.fast_float64:  # no other card has wider tiles for these
+        roots.roots(sides)
+    backend.multiply(sides[0], torch.empty(1, 192, 32))
 
 
-def launch_a_lopsided_cross():
-    """The tiling that Triton 3.6 miscompiles when it is left to itself."""
-    x, y = (Ragged([torch.empty(n, 70)], transposed=True) for n in (3, 37))
-    select_backend(x.device).cross(x, y)
+def launch_a_prone_product():
+    x = torch.empty(9)[1:]
+    launch.Launch(prone_product.product, 1, m=3, n=37, depth=70)(x, x, x)
 
 
 def launch_two_steps(order=1):
@@ -93,6 +95,7 @@ def launch_two_steps(order=1):
         *a.shape, followable(a)[1], a.dtype, a.device, card.override, "basis", False, None
     )
     for step in [plan._gram(0), plan._rewrite(0)][::order]:
+        step.dispatch((a, a, a), only_compile=True)  # here, so that no thread changes the order
         step(a, a, a)
 
 
@@ -101,15 +104,23 @@ def launch_them_the_other_way_round():
 
 
 def launch_it_unguarded():
-    with patch.object(compiler, "_AFFECTED", False):
-        launch_a_lopsided_cross()
+    compiler._AFFECTED = False
+    launch_a_prone_product()
+
+
+def launch_on_other_tensors():
+    """One prepared launch, on two dtypes, off alignment, and as at first."""
+    step, x = launch.Launch(trial.trial_kernel, 1), torch.empty(8, dtype=torch.int32)
+    for tensor in (x, x.float(), x[1:], x):
+        step(tensor)
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    with compiling_for(capability, fast_float64=capability == 90) as compiled:
-        globals()[sys.argv[2] if len(sys.argv) > 2 else "launch_everything"]()
-    for kernel in compiled.values():
+    with compiling_for(int(sys.argv[1])) as launched:
+        launch.compiled_together(
+            globals()[sys.argv[2] if len(sys.argv) > 2 else "launch_everything"]
+        )
+    for kernel in launched:
         # A thread's index times 2³¹, in 64 bits: the overflow that Triton 3.6 lets through.
         leaks = bool(re.search(r"mul\.wide\.u32.*, 2147483648;", kernel.asm["ptx"]))
         facts = {"name": kernel.name, "key": kernel.hash, "shared": kernel.metadata.shared}

@@ -20,8 +20,9 @@ _QUICK_BAND, _PRECISE_BAND = 32, 24
 _NARROW = 16
 # A float32 sum over this many rows is right to about 1e-7. A library's own longer sum may not be.
 _BLOCK = 256
-# Of the Gram matrix of unit columns. At this bound, singular values move by 1e-5 of the largest
-# where the two factors all but cancel, and otherwise by less than 1e-6.
+# Of the Gram matrix of unit columns, as a share of its rows' RMS length, which its rounding errors
+# grow with. At this bound, singular values move by about 2e-5 of the largest where the two factors
+# all but cancel, and otherwise by about 1e-6.
 _LEAST_EIGENVALUE = 2**-7
 # The squared lengths of columns whose products neither vanish nor overflow in float32.
 _SHORTEST, _LONGEST = 1e-24, 1e30
@@ -39,22 +40,30 @@ def root(x: Ragged) -> Tensor:
     return torch.stack([roots[i] for i in range(len(x))]).to(x.device)
 
 
-@np.errstate(over="ignore", invalid="ignore")
+@np.errstate(all="ignore")
 def _quick_roots(x: Ragged) -> dict[int, Tensor]:
     """By their places, of the matrices that are well conditioned."""
     grams = np.zeros((len(x), x.width, x.width), np.float32)
     for i in np.flatnonzero((x.widths == x.width) & (x.heights > x.width)).tolist():
         _add_quick_gram(x.tensors[i], x.transposed, grams[i])
-    # A Cholesky factor still exists when the diagonal is lowered by less than any eigenvalue.
-    lowered = grams.copy()
-    squares = np.einsum("bii->bi", lowered)
-    squares *= 1 - _LEAST_EIGENVALUE
+    squares = grams.diagonal(0, 1, 2)
     in_range = ((squares > _SHORTEST) & (squares < _LONGEST)).all(1)
+    lowered = _lowered(grams, 1 / np.sqrt(squares))
     return {
         i: _cholesky(torch.from_numpy(grams[i]))[0].T
         for i in np.flatnonzero(in_range).tolist()
         if not _cholesky(torch.from_numpy(lowered[i]))[1]
     }
+
+
+def _lowered(grams: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """Of unit columns, less the bound: they have a Cholesky factor if no eigenvalue is under it."""
+    cosines = np.triu(grams, 1)
+    cosines *= gains[:, :, None]
+    cosines *= gains[:, None, :]
+    row_lengths = np.sqrt(1 + 2 * np.square(cosines).sum(2).mean(1, keepdims=True))
+    np.einsum("bii->bi", cosines)[:] = 1 - _LEAST_EIGENVALUE * row_lengths
+    return cosines
 
 
 def _add_quick_gram(stored: Tensor, transposed: bool, out: np.ndarray) -> None:

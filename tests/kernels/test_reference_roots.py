@@ -26,7 +26,9 @@ def exact(up, down):
 
 
 def least_eigenvalue(a):
-    return float(torch.linalg.svdvals(a.double() / a.double().norm(dim=0))[-1] ** 2)
+    """As a share of the root of the mean squared one."""
+    eigenvalues = torch.linalg.svdvals(a.double() / a.double().norm(dim=0)) ** 2
+    return float(eigenvalues[-1] / eigenvalues.square().mean().sqrt())
 
 
 def mixing(seed, rank, least, graded):
@@ -63,6 +65,17 @@ def test_either_side_of_the_bound(rank, height, least, graded, precise):
         u, v = up.double() @ to_u[0].double(), other.float().double().T @ to_v[0].double()
         assert (u.T @ u - torch.eye(rank))[:, s[0] > 0.02 * s[0, 0]].abs().max() < 1e-4
         assert torch.linalg.matrix_norm(u * s[0] @ v.T - dense, 2) <= 3e-5 * want[0]
+
+
+@pytest.mark.parametrize("least", [1.05 * BOUND, 3 * BOUND, 9 * BOUND])
+@pytest.mark.parametrize("rank", [17, 32, 64])
+def test_columns_that_share_a_direction_which_the_other_factor_cancels(rank, least):
+    eigenvalues, turn = torch.linalg.eigh(1 - least + least * torch.eye(rank, dtype=torch.float64))
+    mix = turn * eigenvalues.sqrt() @ turn.T
+    up = (orthonormal(1, rank + 40, rank) @ mix).float()
+    down = (mix.inverse() @ orthonormal(2, 300, rank).T).float()
+    want = exact(up, down)
+    assert (spectra((up, down))[0] - want).abs().max() <= 3e-5 * want[0]
 
 
 @pytest.mark.parametrize("kind", ["one magnitude", "one huge row", "all positive", "fp8"])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Backend
+from ..kernels.reference.matmul import has_plain_float32, precision_is_lowered
 
 # With these, the error is within 1% of the least possible even where the spectrum hardly falls.
 _POWER_STEPS = 3
@@ -39,7 +40,8 @@ def probes(seed: int) -> Probes:
 
     @lru_cache(maxsize=8)  # a GPU would stand idle for each draw
     def probe(height: int, width: int, device: torch.device) -> Tensor:
-        return torch.randn(height, width, generator=torch.Generator().manual_seed(seed)).to(device)
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randn(height, width, generator=generator, dtype=torch.float32).to(device)
 
     return probe
 
@@ -79,7 +81,8 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
     root = s.sqrt() * signs
     up, down = (u * root[:, None, :]).contiguous(), (vh * root[:, :, None]).contiguous()
     # Measured, since ‖A‖² − Σs² has no digits left when the rest is small.
-    rest = a.sub_(matmul(up, down)) if a.is_cuda else a.baddbmm_(up, down, alpha=-1)
+    in_one_step = has_plain_float32(a.device)
+    rest = a.baddbmm_(up, down, alpha=-1) if in_one_step else a.sub_(matmul(up, down))
     return Sketch(up, down, s, rest.norm(dim=2))
 
 
@@ -99,6 +102,6 @@ def collector(queued: Sketch) -> Callable[[], Sketch]:
 
 def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:
     """On the matrices' own device, which the torch back end's product for small ones is not."""
-    if a.is_cuda and torch.backends.cuda.matmul.allow_tf32:
+    if (a.is_cpu or a.is_cuda) and precision_is_lowered(a.device):
         return torch.bmm(a.double(), b.double()).float()
     return torch.bmm(a, b)

@@ -4,13 +4,18 @@ import torch
 from torch import Tensor
 
 
+def precision_is_lowered(device: torch.device) -> bool:
+    """Whether a switch lets torch's own float32 product round more than float32 does."""
+    try:
+        highest = torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # torch refuses to say once a newer `fp32_precision` switch is set
+        return True
+    return not highest or torch.is_autocast_enabled(device.type)
+
+
 def has_plain_float32(device: torch.device) -> bool:
     """Whether torch's own float32 product is known to round no more than float32 does."""
-    return (
-        device.type == "cpu"
-        and torch.get_float32_matmul_precision() == "highest"
-        and not torch.is_autocast_enabled("cpu")
-    )
+    return device.type == "cpu" and not precision_is_lowered(device)
 
 
 def with_float64(x: Tensor) -> Tensor:

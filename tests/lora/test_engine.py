@@ -1,5 +1,6 @@
 import gc
 import weakref
+from contextlib import contextmanager
 from dataclasses import replace
 
 import planted
@@ -8,7 +9,7 @@ import torch
 from planted import gap, of, on, same_bits
 from torch.overrides import TorchFunctionMode
 
-from lora_spectra import align, compare, inspect, merge, resize
+from lora_spectra import align, compare, extract, inspect, merge, resize
 from lora_spectra.kernels.backend import Backend
 from lora_spectra.kernels.reference import ragged as reference
 from lora_spectra.lora import backends, devices, engine
@@ -239,6 +240,30 @@ def test_layers_made_ahead_of_their_values_are_made_again_only_for_a_null_compon
         assert calls == ["side", "side", "wait", *again]
         assert [layer.rank for layer in got.layers.values()] == ranks
         assert same_bits(got, want) and report == wanted
+
+
+@contextmanager
+def newer_tf32_switch():
+    switch = torch.backends.cuda.matmul
+    if not hasattr(switch, "fp32_precision"):
+        pytest.skip("this torch has only the older switch")
+    before, switch.fp32_precision = switch.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        switch.fp32_precision = before
+
+
+@pytest.mark.parametrize("switch", ["autocast", "fp32_precision"])
+def test_a_switch_that_other_code_has_set_costs_no_accuracy(device, switch):
+    lora = planted.lora(1, (24,), ((200, 160),))
+    tuned = {f"{name}.weight": x.float() for name, x in planted.deltas(lora).items()}
+    base = {name: torch.zeros_like(x) for name, x in tuned.items()}
+    how = {"rank": 24, "device": device, "backend": "torch"}
+    with torch.autocast(device.type) if switch == "autocast" else newer_tf32_switch():
+        results = resize(lora, **how), extract(base, tuned, **how)
+    for result, report in results:
+        assert gap(result, lora) < 1e-5 and report["error"] < 1e-5
 
 
 def test_factors_may_be_strided_mixed_or_need_gradients(device):

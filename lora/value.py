@@ -1,12 +1,12 @@
 """The one value type that every feature takes and returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from .layers import Layer
+from .layers import Layer, map_factors
 from .spelling import Spelling
 
 
@@ -25,3 +25,16 @@ class Lora:
     notes: tuple[str, ...] = ()  # what reading it had to decide, for the report
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
     spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it
+
+    def __getstate__(self) -> dict[str, object]:
+        """Most tensors are views, and pickle would write the whole buffer for each."""
+        return vars(self) | {
+            "layers": {name: _copied(layer) for name, layer in self.layers.items()},
+            "vectors": {name: x.detach().clone() for name, x in self.vectors.items()},
+            "carried": {name: x.detach().clone() for name, x in self.carried.items()},
+        }
+
+
+def _copied(layer: Layer) -> Layer:
+    magnitude = None if layer.magnitude is None else layer.magnitude.detach().clone()
+    return replace(map_factors(layer, lambda x: x.detach().clone()), magnitude=magnitude)

@@ -36,3 +36,9 @@ def test_each_layer_is_its_own_part_of_the_buffers(odd):
 def test_a_result_can_be_copied(clone):
     small, _ = resize(planted.lora(1, (6,) * 24, ((64, 32),)), rank=2)
     assert same_bits(clone(small), small)
+
+
+def test_a_pickle_holds_each_value_once():
+    small, _ = resize(planted.lora(1, (32,) * 24, ((640, 320),)), rank=16)
+    values = sum(x.up.nbytes + x.down.nbytes for x in small.layers.values())
+    assert values < len(pickle.dumps(small)) < 1.1 * values

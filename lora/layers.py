@@ -63,7 +63,7 @@ class Dense:
 
     def low_rank(self) -> LowRank:
         delta = self.delta.float()
-        identity = torch.eye(self.rank, device=delta.device)
+        identity = torch.eye(self.rank, dtype=delta.dtype, device=delta.device)
         up, down = (identity, delta) if len(delta) == self.rank else (delta, identity)
         return LowRank(up, down, self.scale, self.kernel, self.magnitude)
 

@@ -27,7 +27,7 @@ def best_rotation(backend: Backend, cross: Tensor, size: Tensor, ranks: Tensor) 
     u, s, vh = backend.svd(cross)
     decided = (s > _UNDECIDED * size[:, None]).float()
     known = matmul(u * decided[:, None, :], vh)
-    identity = torch.eye(width, device=cross.device)
+    identity = torch.eye(width, dtype=cross.dtype, device=cross.device)
     live = torch.arange(width, device=cross.device) < ranks[:, None]
     fixed = torch.where(
         live[:, :, None] & live[:, None, :], _generic(width, cross.device), identity

@@ -78,7 +78,7 @@ def _contents(value: object) -> Contents:
                 raise LoraError(f"{key} is not a plain tensor")
             tensors[key] = item.detach()
         elif isinstance(item, int | float) and str(key).endswith(".alpha"):
-            tensors[key] = torch.tensor(float(item))
+            tensors[key] = torch.tensor(float(item), dtype=torch.float64)
             metadata.pop(key, None)
         elif item is not None and not isinstance(item, str | int | float):
             raise LoraError(f"its entry {key} is no named tensor")

@@ -266,6 +266,19 @@ def test_a_switch_that_other_code_has_set_costs_no_accuracy(device, switch):
         assert gap(result, lora) < 1e-5 and report["error"] < 1e-5
 
 
+@every_job
+@pytest.mark.parametrize("default", [torch.float16, torch.float64])
+def test_the_default_dtype_changes_nothing(device, job, default):
+    loras = [on(device, planted.lora(seed, (6, 3))) for seed in range(3)]
+    wanted, report = job(loras)
+    torch.set_default_dtype(default)
+    try:
+        got, same_report = job(loras)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert same_bits(got, wanted) and same_report == report
+
+
 def test_factors_may_be_strided_mixed_or_need_gradients(device):
     a, b, c = (planted.layer(seed) for seed in range(3))
     a = replace(a, up=a.up.T.contiguous().T, down=a.down.clone().requires_grad_())

@@ -147,7 +147,7 @@ def aligned_mean(inputs: Inputs) -> Merged:
     ranks = torch.stack([(form.s > 0).sum(1) for form in forms])
     tops = torch.stack([form.s[:, 0].sqrt() for form in forms])
     # A layer of zeros is no opinion, and would shrink both factors of the mean.
-    shares = [w * (rank > 0) for w, rank in zip(inputs.weights, ranks, strict=True)]
+    shares = [w * (rank > 0).float() for w, rank in zip(inputs.weights, ranks, strict=True)]
     all_shares = reduce(torch.add, shares)
     shares = [torch.where(all_shares > 0, share / all_shares, 0) for share in shares]
 

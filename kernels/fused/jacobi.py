@@ -88,13 +88,13 @@ def orthogonalise(
     N: tl.constexpr,
     WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     """Rotate an interleaved n × n matrix in place until its columns are orthogonal. Leaves their
     squared lengths, and their `order` from the longest down.
     """
     PIECES: tl.constexpr = 3 if 4 * SIZE <= 3 * N else 1
     ROWS: tl.constexpr = N // 4 if PIECES == 3 else N
-    LANES: tl.constexpr = min(32, N // 2) // SLOTS
     GROUPS: tl.constexpr = min(ROWS // 4, 32 * WARPS // LANES)
     i = tl.arange(0, N)
     tl.store(order + i, i, i < n)

@@ -16,7 +16,7 @@ from .cholesky import cholesky_constants, scratch_size
 from .launch import Launch, ceil_div, compiled_together, power_of_two
 from .layout import Layout, followable
 from .svd_steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
-from .tiling import gram_tiling
+from .tiling import gram_tiling, jacobi_tiling
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
@@ -174,21 +174,14 @@ class _Plan:
         return Launch(kernels.cholesky_kernel, self.batch, **sizes, **cholesky_constants(self.size))
 
     def _jacobi(self, step: int) -> Launch:
-        padded = power_of_two(self.size)
-        warps = max(1, padded * self.dtype.itemsize // 256)
+        few = self.batch <= 2 * self.card.processors and not self.same_in_any_batch
         return Launch(
             kernels.jacobi_kernel,
             self.batch,
             n=self.n,
-            SIZE=self.size,
             step=step,
-            N=padded,
-            TILE=min(padded, 32),
-            WARPS=warps,
-            SLOTS=2 if self.size > 32 else 1,
             REFINES=self.gram_dtype == self.dtype,
-            num_warps=warps,
-            num_stages=1,
+            **jacobi_tiling(self.size, self.dtype, few),
         )
 
     def _rewrite(self, step: int) -> Launch:

@@ -100,14 +100,14 @@ def jacobi_kernel(
     TILE: tl.constexpr,
     WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
+    LANES: tl.constexpr,
     REFINES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
     if needs(work, SIZE, step):
-        solve(
-            work, s + index * n, vh + index * n * n, n, SIZE, step, N, TILE, WARPS, SLOTS, REFINES
-        )
+        values, vectors = s + index * n, vh + index * n * n
+        solve(work, values, vectors, n, SIZE, step, N, TILE, WARPS, SLOTS, LANES, REFINES)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -190,6 +190,7 @@ def whole_kernel(
     It owns five workspaces, of which four hold the Gram matrix and Cholesky's scratch. With
     fewer `passes` than REPAIR + 1, only S is wanted.
     """
+    LANES: tl.constexpr = SIZE // 2
     REFINES: tl.constexpr = works.dtype.element_ty == GRAM
     work = workspace(works, 5 * tl.program_id(0), SIZE)
     gram = workspace(works, 5 * tl.program_id(0) + 1, SIZE).to(tl.pointer_type(GRAM))
@@ -219,7 +220,9 @@ def whole_kernel(
                 factorise(gram, scratch, work, n, step, SIZE, SIZE, WARPS)
                 if step < REPAIR:
                     values, vectors = s + index * n, vh + index * n * n
-                    solve(work, values, vectors, n, SIZE, step, SIZE, SIZE, WARPS, 1, REFINES)
+                    solve(
+                        work, values, vectors, n, SIZE, step, SIZE, SIZE, WARPS, 1, LANES, REFINES
+                    )
                 tl.debug_barrier()
                 if (passes > REPAIR) | ((step + 1 < passes) & needs(work, SIZE, step + 1)):
                     if not TRANSPOSED:

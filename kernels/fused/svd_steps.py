@@ -111,6 +111,7 @@ def solve(
     TILE: tl.constexpr,
     WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
+    LANES: tl.constexpr,
     REFINES: tl.constexpr,
 ) -> None:
     """From the factor: S, Vh, the map from A to U, and the passes that are still needed."""
@@ -130,7 +131,7 @@ def solve(
                 tile = load_tile(factor, top, left, TILE, TILE)
             inside = (top + i < SIZE) & (left + j < SIZE)
             tl.store(columns + interleaved(top + i, left + j, SIZE), tile, inside)
-    orthogonalise(columns, squares, order, n, SIZE, N, WARPS, SLOTS)
+    orthogonalise(columns, squares, order, n, SIZE, N, WARPS, SLOTS, LANES)
 
     unit = tl.load(numbers + LONGEST) / LENGTH
     poison = 0 * unit

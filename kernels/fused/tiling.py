@@ -1,11 +1,11 @@
-"""The tilings of a Gram matrix that were fastest on an H100."""
+"""The tilings of a Gram matrix and of the Jacobi sweeps that were fastest on an H100."""
 
 from typing import Any
 
 import torch
 
 from .card import Card
-from .launch import ceil_div
+from .launch import ceil_div, power_of_two
 
 
 def widest_gram_tile(size: int) -> int:
@@ -24,7 +24,7 @@ def gram_tiling(
     if dtype == torch.float64 and source == torch.float32:
         if size == 32:
             depth, warps = (64, 4) if aligned else (32, 2)
-        elif size == 48 and aligned:
+        elif size == 48:
             tile = 16
         elif size > 32 and not aligned:
             depth = 16
@@ -41,4 +41,27 @@ def gram_tiling(
         "PRECISION": card.precision(dtype),
         "num_warps": warps,
         "num_stages": stages,
+    }
+
+
+def jacobi_tiling(size: int, dtype: torch.dtype, few: bool) -> dict[str, Any]:
+    """The constants of `jacobi_kernel`. `few` matrices would leave most of the card idle."""
+    padded = power_of_two(size)
+    warps = max(1, padded * dtype.itemsize // 256)
+    slots, lanes = 2 if size > 32 else 1, min(16, padded // 2)
+    if few and padded == 64 and dtype == torch.float32:
+        warps, slots, lanes = 4, 1, 32
+    elif (
+        warps <= 4 and ceil_div(size, 64) % 2 == 0
+    ):  # blocks twice as wide leave no more lanes idle
+        warps, lanes = 2 * warps, 32
+    return {
+        "SIZE": size,
+        "N": padded,
+        "TILE": min(padded, 32),
+        "WARPS": warps,
+        "SLOTS": slots,
+        "LANES": lanes,
+        "num_warps": warps,
+        "num_stages": 1,
     }

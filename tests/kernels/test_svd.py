@@ -70,11 +70,17 @@ def test_large_matrices(variant, device, shape):
     assert ((batched_svdvals(a).cpu() - exact).abs() <= 3e-5 * exact[:, :1]).all()
 
 
+@needs_gpu
+@pytest.mark.parametrize("n", [33, 48, 51, 64])
+def test_a_batch_too_small_to_fill_the_card(variant, device, n):
+    for a in torch.stack(list(families(100, n).values())).float().to(device).split(8):
+        check(a, batched_svd(a))
+
+
 def test_more_than_two_blocks_of_columns(path, randn):
-    a = randn(1, 70, 66) * 0.05 + torch.eye(70, 66).to(randn(1)) * 0.7 ** torch.arange(66).to(
-        randn(1)
-    )
-    a = a * 0.7 ** torch.arange(66).to(a)  # graded, so that the interpreter is done in few sweeps
+    a = randn(1, 132, 130) * 0.05
+    falling = 0.5 ** torch.arange(130).to(a)  # so that the interpreter is done in few sweeps
+    a = (a + torch.eye(132, 130).to(a) * falling) * falling
     check(a, batched_svd(a))
 
 

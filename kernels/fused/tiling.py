@@ -49,12 +49,8 @@ def jacobi_tiling(size: int, dtype: torch.dtype, few: bool) -> dict[str, Any]:
     padded = power_of_two(size)
     warps = max(1, padded * dtype.itemsize // 256)
     slots, lanes = 2 if size > 32 else 1, min(16, padded // 2)
-    if few and padded == 64 and dtype == torch.float32:
-        warps, slots, lanes = 4, 1, 32
-    elif (
-        warps <= 4 and ceil_div(size, 64) % 2 == 0
-    ):  # blocks twice as wide leave no more lanes idle
-        warps, lanes = 2 * warps, 32
+    if dtype == torch.float32 and (padded == 128 or (few and padded == 64)):
+        warps, slots, lanes = 4, padded // 64, 32  # two blocks hold all the columns
     return {
         "SIZE": size,
         "N": padded,

@@ -40,6 +40,12 @@ def test_a_launch_runs_once_and_only_code_that_suits_its_tensors():
     assert len({first, *others}) == 3
 
 
+def test_a_launch_goes_to_the_card_of_its_tensors():
+    if not kernels.HAS_TRITON:
+        missing("Triton")
+    assert len(compile_for(90, "launch_while_another_card_is_current")) == 1
+
+
 @pytest.mark.parametrize(
     ("job", "leaks"), [("launch_a_prone_product", False), ("launch_it_unguarded", True)]
 )

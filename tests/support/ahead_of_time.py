@@ -115,6 +115,28 @@ def launch_on_other_tensors():
         step(tensor)
 
 
+def launch_while_another_card_is_current():
+    """The tensors are on card -1. Each launch notes which card is current as it goes."""
+    current, seen = [1], []
+
+    @contextmanager
+    def switched(device):
+        current.append(device if isinstance(device, int) else -1)
+        yield
+        current.pop()
+
+    def stream(self, device):
+        seen.append(current[-1])
+
+    with (
+        patch.object(torch.cuda, "current_device", lambda: current[-1]),
+        patch.object(torch.cuda, "device", switched),
+        patch.object(_Driver, "get_current_stream", stream),
+    ):
+        launch.Launch(trial.trial_kernel, 1)(torch.empty(1, dtype=torch.int32))
+    assert set(seen) <= {-1} and current == [1]
+
+
 if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as launched:
         launch.compiled_together(

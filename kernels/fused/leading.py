@@ -15,7 +15,8 @@ from torch import Tensor
 from ..reference.svd import Factors
 from .lengths import row_lengths
 from .matmul import matmul
-from .svd import Wanted, orthonormalise, svd
+from .ragged import svd, svdvals
+from .svd import orthonormalise
 
 _NORM = 2.0**12  # of each matrix, which suits the float16 products
 _WARM_UP = 2  # plain steps, before the least singular value in the block is worth measuring
@@ -32,7 +33,7 @@ def leading_svd(a: Tensor, count: int, block: int) -> Factors:
     gain = (_NORM / _norms(a)).clamp_(max=2.0**126).float()
     c = a * gain[:, :, None]
     x = _iterate(c, _start(a.shape[2], block, a.device).expand(len(a), -1, -1), [None] * _WARM_UP)
-    u, s, vh = _converge(c, x, _svd(matmul(c, x), "values")[1], count)
+    u, s, vh = _converge(c, x, svdvals(matmul(c, x)), count)
     rest = _norms(matmul(u * s[:, None], vh).sub_(c)).float()
     return u, torch.cat([s, rest], 1).div_(gain), vh
 
@@ -41,13 +42,13 @@ def _converge(c: Tensor, x: Tensor, s: Tensor, count: int, done: int = 0) -> Fac
     """From the basis x with the values s, after `done` rounds."""
     block = x.shape[2]
     if done == len(_DEGREES):
-        u, s, vh = _svd(c)
+        u, s, vh = svd(c)
         return u[:, :, :block], s[:, :block], vh[:, :block]
     # No true value lies under its estimate, so the polynomial damps none that is wanted.
     edge = torch.minimum(_SHORTFALLS[done] * s[:, -1].square(), s[:, count - 1].square())
     shifts = torch.outer(_chebyshev_roots(_DEGREES[done], c.device), edge)[:, :, None, None]
-    basis = _svd(matmul(c, _iterate(c, x, shifts.unbind())))[0]
-    v, s, wh = _svd(matmul(c.mT, basis))
+    basis = svd(matmul(c, _iterate(c, x, shifts.unbind())))[0]
+    v, s, wh = svd(matmul(c.mT, basis))
     u, vh = matmul(basis, wh.mT), v.mT.contiguous()
     # Cᵀ u = s v holds by construction. NaN does not pass.
     residuals = matmul(vh[:, :count], c.mT).addcmul_(u.mT[:, :count], s[:, :count, None], value=-1)
@@ -64,10 +65,6 @@ def _iterate(c: Tensor, x: Tensor, shifts: Sequence[Tensor | None]) -> Tensor:
         y = matmul(c.mT, matmul(c, x, scaled=True), scaled=True)
         x = orthonormalise(y if shift is None else y.addcmul_(x, shift, value=-1))
     return x
-
-
-def _svd(a: Tensor, wanted: Wanted = "everything") -> Factors:
-    return svd(a, wanted=wanted, same_in_any_batch=True)
 
 
 def _norms(a: Tensor) -> Tensor:

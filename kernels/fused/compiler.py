@@ -20,12 +20,13 @@ import triton
 _AFFECTED = triton.__version__.startswith("3.6.")
 _FLAGS = re.compile(r"(?:nuw |nsw )+(?=<\d+ x i32>)")
 _lock = threading.Lock()
-_earlier_hooks: list[Any] = []  # the one that ours displaced, once for each guard that is open
+_open_guards = 0
+_displaced_hook: Any = None
 
 
 def _without_flags(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
-    for earlier in filter(None, _earlier_hooks[:1]):
-        earlier(backend, stages, *rest)
+    if _displaced_hook:
+        _displaced_hook(backend, stages, *rest)
     make_ptx = stages["ptx"]
     stages["ptx"] = lambda code, metadata: make_ptx(_FLAGS.sub("", code), metadata)
 
@@ -33,20 +34,23 @@ def _without_flags(backend: Any, stages: dict[str, Any], *rest: Any) -> None:
 @contextmanager
 def sound_compiler() -> Iterator[None]:
     """Kernels that are compiled within this have no such flags on vectors. Threads may overlap."""
+    global _open_guards, _displaced_hook
     if not _AFFECTED:
         yield
         return
     knobs = triton.knobs.runtime
     with _lock:
-        _earlier_hooks.append([*_earlier_hooks, knobs.add_stages_inspection_hook][0])
+        if not _open_guards:
+            _displaced_hook = knobs.add_stages_inspection_hook
         knobs.add_stages_inspection_hook = _without_flags
+        _open_guards += 1
     try:
         yield
     finally:
         with _lock:
-            earlier = _earlier_hooks.pop()
-            if not _earlier_hooks:
-                knobs.add_stages_inspection_hook = earlier
+            _open_guards -= 1
+            if not _open_guards:
+                knobs.add_stages_inspection_hook = _displaced_hook
 
 
 def settle_key(function: Any) -> None:

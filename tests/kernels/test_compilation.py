@@ -63,3 +63,21 @@ def test_triton_3_6_finds_a_cached_kernel_whatever_ran_before(tmp_path):
     )
     assert len(first) == 2
     assert first == second[::-1]
+
+
+def test_guards_that_overlap_keep_the_hook_until_the_last_has_left(monkeypatch):
+    if not kernels.HAS_TRITON:
+        missing("Triton")
+    from lora_spectra.kernels.fused import compiler
+
+    knobs, called, stages = compiler.triton.knobs.runtime, [], {"ptx": lambda code, _: code}
+    monkeypatch.setattr(compiler, "_AFFECTED", True)
+    monkeypatch.setattr(knobs, "add_stages_inspection_hook", own := lambda *_: called.append(1))
+    first, second = compiler.sound_compiler(), compiler.sound_compiler()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        knobs.add_stages_inspection_hook(None, stages)
+    assert stages["ptx"]("shl nuw nsw <2 x i32>", None) == "shl <2 x i32>"
+    assert called == [1]
+    assert knobs.add_stages_inspection_hook is own

@@ -8,19 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from .lora.alignment import align
-    from .lora.analysis import inspect
-    from .lora.comparison import compare
-    from .lora.conversion import convert
-    from .lora.dora import dora_to_lora
-    from .lora.errors import LoraError
-    from .lora.extraction import extract
+    from .lora.core.errors import LoraError
+    from .lora.core.value import Lora
+    from .lora.families.dialects import convert
     from .lora.files import load
-    from .lora.merging import merge
-    from .lora.resizing import resize
-    from .lora.saving import save
-    from .lora.value import Lora
-    from .lora.weighting import reweight
+    from .lora.operations.align import align
+    from .lora.operations.compare import compare
+    from .lora.operations.dora_to_lora import dora_to_lora
+    from .lora.operations.extract import extract
+    from .lora.operations.inspect import inspect
+    from .lora.operations.merge.merging import merge
+    from .lora.operations.resize import resize
+    from .lora.operations.reweight import reweight
+    from .lora.operations.save import save
 
 __version__ = "0.1.0"
 
@@ -45,19 +45,19 @@ WEB_DIRECTORY = "./web"
 _HOMES = {
     "NODE_CLASS_MAPPINGS": ".nodes",
     "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
-    "Lora": ".lora.value",
-    "LoraError": ".lora.errors",
+    "Lora": ".lora.core.value",
+    "LoraError": ".lora.core.errors",
     "load": ".lora.files",
-    "save": ".lora.saving",
-    "convert": ".lora.conversion",
-    "inspect": ".lora.analysis",
-    "resize": ".lora.resizing",
-    "align": ".lora.alignment",
-    "merge": ".lora.merging",
-    "compare": ".lora.comparison",
-    "reweight": ".lora.weighting",
-    "extract": ".lora.extraction",
-    "dora_to_lora": ".lora.dora",
+    "save": ".lora.operations.save",
+    "convert": ".lora.families.dialects",
+    "inspect": ".lora.operations.inspect",
+    "resize": ".lora.operations.resize",
+    "align": ".lora.operations.align",
+    "merge": ".lora.operations.merge.merging",
+    "compare": ".lora.operations.compare",
+    "reweight": ".lora.operations.reweight",
+    "extract": ".lora.operations.extract",
+    "dora_to_lora": ".lora.operations.dora_to_lora",
 }
 
 

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from lora_spectra.lora.core.value import Lora
 from lora_spectra.lora.files import load
-from lora_spectra.lora.resizing import resize
-from lora_spectra.lora.saving import save
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.operations.save import save
 
 
 def on_disk(small: Lora, whole: Lora) -> tuple[int, float]:

@@ -19,7 +19,7 @@ from shaped_loras import Pair, excess, pairs, random_lora
 from torch import Tensor
 
 from lora_spectra import inspect, resize
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.value import Lora
 
 # (model, rank, the rank to cut to, every n-th layer)
 FILES = [

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_spectra.lora.extraction import extract
 from lora_spectra.lora.files import load
 from lora_spectra.lora.files.header import Entry, encode_header
+from lora_spectra.lora.operations.extract import extract
 
 Shapes = dict[str, tuple[int, int]]
 Factors = dict[str, tuple[Tensor, Tensor]]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lora_spectra.kernels import mhc_sinkhorn
-from lora_spectra.lora.analysis import inspect
-from lora_spectra.lora.comparison import matching_components
-from lora_spectra.lora.layers import LowRank
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.layers import LowRank
+from lora_spectra.lora.core.value import Lora
+from lora_spectra.lora.operations.compare import matching_components
+from lora_spectra.lora.operations.inspect import inspect
 
 OUT, IN, TRIALS = 640, 320, 100
 DOMINANT, SHARED = 10, 0.3

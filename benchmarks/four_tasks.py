@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 from transformers import AutoModel, AutoTokenizer
 
-from lora_spectra.lora.layers import LowRank
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.layers import LowRank
+from lora_spectra.lora.core.value import Lora
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BLOCKS, RANK, STEPS, BATCH = 3, 16, 150, 32

@@ -23,9 +23,9 @@ import torch
 import transformers
 from four_tasks import RANK, Tasks
 
-from lora_spectra.lora.comparison import compare
-from lora_spectra.lora.merging import merge
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.value import Lora
+from lora_spectra.lora.operations.compare import compare
+from lora_spectra.lora.operations.merge.merging import merge
 
 PEFT_PLAIN = ("cat", "svd", "linear")
 PEFT_PRUNING = ("ties", "dare_ties", "dare_linear", "magnitude_prune")

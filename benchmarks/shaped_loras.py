@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lora_spectra.lora.layers import LowRank
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.layers import LowRank
+from lora_spectra.lora.core.value import Lora
 
 Pair = tuple[Tensor, Tensor]
 

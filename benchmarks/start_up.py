@@ -15,7 +15,7 @@ import time
 import torch
 from shaped_loras import random_lora
 
-from lora_spectra.lora.resizing import resize
+from lora_spectra.lora.operations.resize import resize
 
 
 def first_run_seconds(rank: int) -> float:

@@ -28,7 +28,7 @@ from shaped_loras import Pair, excess, pairs, random_lora
 from lora_spectra import Lora, load, merge, resize, save
 from lora_spectra.cli import main as command_line
 from lora_spectra.kernels.fused import card
-from lora_spectra.lora.layers import map_factors
+from lora_spectra.lora.core.layers import map_factors
 
 # (model, rank, the rank to cut to, the least ratio to plain QR)
 FILES = [

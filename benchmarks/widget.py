@@ -14,9 +14,9 @@ from statistics import median
 import torch
 
 from lora_spectra import Lora, inspect, resize
-from lora_spectra.cli.page import render
-from lora_spectra.lora import panels
 from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.presentation import panels
+from lora_spectra.lora.presentation.page import render
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import Section, chromium

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..lora.errors import LoraError
+from ..lora.core.errors import LoraError
 from .arguments import parse
 from .terminal import complain
 

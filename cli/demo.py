@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from ..lora.core.reports import Report
+from ..lora.core.value import Lora
 from ..lora.files import from_state_dict, load
-from ..lora.reports import Report
-from ..lora.saving import save
-from ..lora.value import Lora
+from ..lora.operations.save import save
 from .wording import Outcome
 
 _STEPS = (

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..lora.errors import LoraError
+from ..lora.core.errors import LoraError
+from ..lora.core.value import Lora
+from ..lora.families import common_form
 from ..lora.files import load, peft
-from ..lora.names import common_form
-from ..lora.value import Lora
 from .terminal import complain, plain
 from .wording import Json, Outcome, told
 

@@ -7,25 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..lora.alignment import align
-from ..lora.analysis import inspect
-from ..lora.comparison import compare
-from ..lora.devices import named_device
-from ..lora.dora import dora_to_lora
-from ..lora.errors import LoraError, in_file
-from ..lora.extraction import extract
+from ..lora.core.errors import LoraError, in_file
+from ..lora.core.reports import Report
+from ..lora.core.value import Lora
 from ..lora.files import load
 from ..lora.files.writer import replacing
-from ..lora.merging import merge
-from ..lora.reports import Report
-from ..lora.resizing import resize
-from ..lora.saving import check_target
-from ..lora.value import Lora
-from ..lora.weighting import parse_blocks, reweight
+from ..lora.operations.align import align
+from ..lora.operations.compare import compare
+from ..lora.operations.dora_to_lora import dora_to_lora
+from ..lora.operations.extract import extract
+from ..lora.operations.inspect import inspect
+from ..lora.operations.merge.merging import merge
+from ..lora.operations.resize import resize
+from ..lora.operations.reweight import parse_blocks, reweight
+from ..lora.operations.save import check_target
+from ..lora.presentation.page import render
+from ..lora.runtime.devices import named_device
 from . import folders, wording
 from .arguments import parse
 from .demo import demonstrate
-from .page import render
 from .terminal import progress_bar
 from .wording import Json, Outcome, told
 from .writing import Output, make_and_write, write

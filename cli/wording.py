@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..lora.panels.views import ranks
-from ..lora.panels.words import count
+from ..lora.presentation.panels.views import ranks
+from ..lora.presentation.panels.words import count
 from .terminal import plain, table
 
 Json = Mapping[str, Any]

@@ -7,9 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ..lora.core.value import Lora
 from ..lora.files import DTYPES
-from ..lora.saving import check_target, is_peft, save
-from ..lora.value import Lora
+from ..lora.operations.save import check_target, is_peft, save
 from .arguments import LIMITS
 from .terminal import progress_bar
 from .wording import Json

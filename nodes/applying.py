@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..lora import panels
-from ..lora.conversion import convert
-from ..lora.errors import LoraError
-from ..lora.files import to_state_dict
-from ..lora.names import is_text_encoder
-from ..lora.panels.words import count
-from ..lora.value import Lora
+from ..lora.core.errors import LoraError
+from ..lora.core.value import Lora
+from ..lora.families import is_text_encoder
+from ..lora.families.dialects import convert
+from ..lora.operations.state_dict import to_state_dict
+from ..lora.presentation import panels
+from ..lora.presentation.panels.words import count
 from .schema import LORA, Node, Result, field, result, strength
 
 _MOST_NAMED = 20

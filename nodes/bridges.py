@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..lora.files import from_state_dict, to_state_dict
-from ..lora.value import Lora
+from ..lora.core.value import Lora
+from ..lora.files import from_state_dict
+from ..lora.operations.state_dict import to_state_dict
 from .schema import LORA, Node, field
 
 

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from ..lora import panels
-from ..lora.alignment import align
-from ..lora.budgets import Budget
-from ..lora.errors import LoraError
+from ..lora.core.errors import LoraError
+from ..lora.core.limits import Limits
+from ..lora.core.value import Lora
 from ..lora.files import DTYPES
-from ..lora.limits import Limits
-from ..lora.merging import merge
-from ..lora.methods import METHODS
-from ..lora.panels.spectra import table
-from ..lora.resizing import drafted, resize
-from ..lora.value import Lora
-from ..lora.weighting import parse_blocks, reweight
+from ..lora.operations.align import align
+from ..lora.operations.merge.merging import merge
+from ..lora.operations.merge.methods import METHODS
+from ..lora.operations.resize import drafted, resize
+from ..lora.operations.reweight import parse_blocks, reweight
+from ..lora.presentation import panels
+from ..lora.presentation.panels.spectra import table
+from ..lora.spectral.budgets import Budget
 from .schema import (
     LORA,
     REPORT,

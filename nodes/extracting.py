@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ..lora import panels
-from ..lora.dora import dora_to_lora
-from ..lora.errors import LoraError
-from ..lora.extraction import extract
-from ..lora.reports import CutReport
-from ..lora.value import Lora
+from ..lora.core.errors import LoraError
+from ..lora.core.reports import CutReport
+from ..lora.core.value import Lora
+from ..lora.operations.dora_to_lora import dora_to_lora
+from ..lora.operations.extract import extract
+from ..lora.presentation import panels
 from .loading import stamp
 from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
 from .weights import PatchedWeights

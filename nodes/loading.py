@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..lora.core.value import Lora
 from ..lora.files import load
-from ..lora.value import Lora
 from .schema import LORA, Inputs, Node, field
 
 Stamp = list[tuple[int, int]]

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..lora import panels
+from ..lora.core.value import Lora
+from ..lora.families import DIALECTS
 from ..lora.files import DTYPES
-from ..lora.names import DIALECTS
-from ..lora.panels.words import megabytes
-from ..lora.saving import save
-from ..lora.value import Lora
+from ..lora.operations.save import save
+from ..lora.presentation import panels
+from ..lora.presentation.panels.words import megabytes
 from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, result
 from .work import work
 

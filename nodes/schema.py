@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ..lora.files import DTYPES
-from ..lora.panels import Panel
+from ..lora.presentation.panels import Panel
 
 LORA = "SPECTRA_LORA"
 KEEP = "keep"

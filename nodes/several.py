@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..lora.errors import LoraError
+from ..lora.core.errors import LoraError
+from ..lora.core.value import Lora
 from ..lora.files import load
-from ..lora.value import Lora
-from ..lora.weighting import reweight
+from ..lora.operations.reweight import reweight
 from .loading import Stamp, lora_path, lora_stamp
 from .schema import LORA, Node, field
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..lora import panels
-from ..lora.analysis import inspect
-from ..lora.comparison import compare
-from ..lora.value import Lora
+from ..lora.core.value import Lora
+from ..lora.operations.compare import compare
+from ..lora.operations.inspect import inspect
+from ..lora.presentation import panels
 from .schema import LORA, REPORT, Node, Result, field, result
 from .several import SeveralLoras
 from .work import spectra, work

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..lora.analysis import inspect
-from ..lora.reports import InspectReport
-from ..lora.value import Lora
+from ..lora.core.reports import InspectReport
+from ..lora.core.value import Lora
+from ..lora.operations.inspect import inspect
 
 T = TypeVar("T")
 

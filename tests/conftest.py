@@ -1,12 +1,18 @@
 """Fixtures for every tier: the data folder, the device, and Triton's interpreter."""
 
 import os
+import sys
+from importlib import import_module
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# `promises/` stays as the first release wrote it, and it imports two private modules that moved.
+for then, now in {"methods": "operations.merge.methods", "names": "families"}.items():
+    sys.modules[f"lora_spectra.lora.{then}"] = import_module(f"lora_spectra.lora.{now}")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,7 @@
 """LoRA files: every spelling in, and one that ComfyUI takes out."""
 
-from .encoding import to_state_dict
+from ..core.dtypes import DTYPES, dtype_name
 from .loading import load
-from .numbers import DTYPES, dtype_name
 from .parsing import from_state_dict
 from .sizes import SizeModel, size_model
 
@@ -13,5 +12,4 @@ __all__ = [
     "from_state_dict",
     "load",
     "size_model",
-    "to_state_dict",
 ]

@@ -5,24 +5,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..conversion import convert
-from ..errors import LoraError, in_file
-from ..layers import Dense, LowRank, Tucker
-from ..value import Lora
+from ..core.dtypes import all_finite, dtype_name, narrow
+from ..core.errors import LoraError
+from ..core.layers import Dense, LowRank, Tucker
+from ..core.value import Lora
 from . import kinds
-from .numbers import all_finite, dtype_name, narrow
-from .rounding import rounded
-
-
-def to_state_dict(
-    lora: Lora, *, dialect: str | None = None, dtype: torch.dtype | None = None
-) -> dict[str, Tensor]:
-    """The tensors of its file, which ComfyUI's loader takes. Some may be the LoRA's own."""
-    with in_file(lora.name):
-        dtype_name(dtype or lora.dtype)
-        tensors = encode(convert(rounded(lora, dtype)[0], dialect))
-        check_finite(tensors)
-        return {key: tensor.contiguous() for key, tensor in tensors.items()}
 
 
 def encode(lora: Lora, *, magnitude: str = ".dora_scale") -> dict[str, Tensor]:
@@ -54,6 +41,14 @@ def encode(lora: Lora, *, magnitude: str = ".dora_scale") -> dict[str, Tensor]:
         if keys[name].stem:
             put(keys[name].stem + keys[name].ending, tensor)
     return tensors
+
+
+def vector_dtype(lora: Lora, dtype: torch.dtype | None) -> torch.dtype:
+    chosen = dtype or lora.spelling.vector_dtype or lora.dtype
+    # Nothing balances a vector, so in fp8 most of it would be zeros.
+    return (
+        torch.float16 if chosen.itemsize == 1 and chosen != lora.spelling.vector_dtype else chosen
+    )
 
 
 @lru_cache(1024)

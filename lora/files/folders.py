@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from ..errors import LoraError
-from ..layers import Layer, LowRank
-from ..names import fusion
-from ..names.stems import PEFT_PREFIX, family_of, peft_path
-from ..spelling import B_A, EMBEDDING, Key
-from ..value import Lora
+from ..core.errors import LoraError
+from ..core.layers import Layer, LowRank
+from ..core.spelling import B_A, EMBEDDING, Key
+from ..core.value import Lora
+from ..families import fusion
+from ..families.stems import PEFT_PREFIX, family_of, peft_path
 from . import peft
 
 MAGNITUDE = ".lora_magnitude_vector"

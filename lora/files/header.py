@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from ..errors import LoraError
+from ..core.errors import LoraError
 from . import limits
 
 # In the order in which the format's own writer lays tensors out, which keeps each one aligned.

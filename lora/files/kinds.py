@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import LoraError
-from ..layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker
-from ..spelling import EMBEDDING, UP_DOWN, Pair
+from ..core.errors import LoraError
+from ..core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker
+from ..core.spelling import EMBEDDING, UP_DOWN, Pair
 from . import limits
 
 Parts = Mapping[str, Tensor]  # by role

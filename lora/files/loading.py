@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ..devices import CPU, Device, memory_budget, named_device
-from ..errors import LoraError, in_file
-from ..value import Lora
+from ..core.dtypes import all_finite
+from ..core.errors import LoraError, in_file
+from ..core.value import Lora
+from ..runtime.devices import CPU, Device, memory_budget, named_device
 from . import peft
 from .keys import sort_keys
-from .numbers import all_finite
 from .parsing import parse
 from .pickles import read_pickle
 from .reader import open_file, read_tensors

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from ..layers import LowRank
-from ..names.stems import PEFT_PREFIX, split_prefix
-from ..spelling import Key
-from ..value import Lora
+from ..core.layers import LowRank
+from ..core.spelling import Key
+from ..core.value import Lora
+from ..families.stems import PEFT_PREFIX, split_prefix
 from . import peft
 from .kinds import alpha_rank
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
-from ..layers import Dense, Kronecker, Layer
-from ..names.stems import PEFT_PREFIX, split_prefix
-from ..spelling import B_A, EMBEDDING, UP_DOWN, Key, Pair
+from ..core.dtypes import all_finite
+from ..core.errors import LoraError
+from ..core.layers import Dense, Kronecker, Layer
+from ..core.spelling import B_A, EMBEDDING, UP_DOWN, Key, Pair
+from ..families.stems import PEFT_PREFIX, split_prefix
 from . import kinds, peft
 from .header import CODES
 from .keys import CARRIED, FACTORS, VECTORS, Keys
 from .metadata import RECIPE_FIELD
-from .numbers import all_finite
 
 _LOADED_PAIRS = {
     pair.up: pair

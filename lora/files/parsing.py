@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import LoraError, in_file
-from ..layers import Layer, LowRank, factors
-from ..names.fusion import fuse_vectors
-from ..names.stems import Naming, read_stems
-from ..spelling import COMFY, Key, Spelling, Style
-from ..value import Lora
+from ..core.dtypes import DTYPES, all_finite
+from ..core.errors import LoraError, in_file
+from ..core.layers import Layer, LowRank, factors
+from ..core.spelling import COMFY, Key, Spelling, Style
+from ..core.value import Lora
+from ..families.fusion import fuse_vectors
+from ..families.stems import Naming, read_stems
 from . import kinds
 from .header import check_count
 from .keys import CARRIED, VECTORS, Keys, sort_keys
 from .metadata import RECIPE_FIELD, read_recipe
 from .modules import Module, ModuleReader
-from .numbers import DTYPES, all_finite
 
 
 def from_state_dict(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import LoraError
+from ..core.errors import LoraError
 from . import limits
 
 CONFIG = "adapter_config.json"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
+from ..core.errors import LoraError
 from . import limits
 from .header import check_count
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import LoraError
+from ..core.errors import LoraError
 from .header import Entry, Header, is_pickle, read_header
 
 _CHUNK = 2**23

@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 import torch
 
-from ..conversion import layer_key, single_keys, target_spelling
-from ..layers import Layer, LowRank
-from ..names import fusion
-from ..names.family import Shape
-from ..names.stems import family_of
-from ..spelling import Key, Spelling
-from ..value import Lora
+from ..core.layers import Layer, LowRank
+from ..core.spelling import Key, Spelling
+from ..core.value import Lora
+from ..families import fusion
+from ..families.dialects import layer_key, single_keys, target_spelling
+from ..families.family import Shape
+from ..families.stems import family_of
 from . import peft
-from .encoding import alpha_dtype
+from .encoding import alpha_dtype, vector_dtype
 from .header import CODES, encode_header, encode_json
 from .kinds import write_layer
 from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, RECIPE_FIELD, adapter_module, recipe_text
-from .rounding import vector_dtype
 from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
 
 _NEXT_STEPS = 384  # of the recipe: the cut that is being planned, and the save

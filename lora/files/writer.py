@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from ..core.dtypes import all_finite
 from .encoding import check_finite
 from .header import CODES, Entry, encode_header
-from .numbers import all_finite
 
 # Fields that hold the SHA-256 of the tensors' bytes, and what comes before it.
 HASH_FIELDS = {"sshs_model_hash": "", "modelspec.hash_sha256": "0x"}

@@ -14,11 +14,12 @@ import comfy.supported_models
 import torch
 from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, thinned
 
-from lora_spectra.lora.extraction import extract
-from lora_spectra.lora.files import from_state_dict, to_state_dict
-from lora_spectra.lora.merging import merge
-from lora_spectra.lora.names import DIALECTS
-from lora_spectra.lora.resizing import resize
+from lora_spectra.lora.families import DIALECTS
+from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.operations.extract import extract
+from lora_spectra.lora.operations.merge.merging import merge
+from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.operations.state_dict import to_state_dict
 
 
 def _unet(down, middle, **more):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from lora_spectra.lora.layers import Dense, Hadamard, Kronecker, LowRank, Tucker, map_factors
-from lora_spectra.lora.value import Lora
+from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, Tucker, map_factors
+from lora_spectra.lora.core.value import Lora
 
 SHAPES = ((96, 64), (48, 160), (70, 33), (96, 64))
 

@@ -9,8 +9,8 @@ import torch
 from browser import Section, chromium
 
 from lora_spectra import inspect, resize
-from lora_spectra.cli.page import render
 from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.presentation.page import render
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
 LORA = from_state_dict(tiny_loras.tensors(0), name="tiny")

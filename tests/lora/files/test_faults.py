@@ -11,13 +11,14 @@ from layouts import deltas, error, every_kind, only_delta, pair, peft_pair, rand
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lora_spectra.lora.alignment import align
-from lora_spectra.lora.errors import LoraError
-from lora_spectra.lora.files import DTYPES, from_state_dict, load, to_state_dict
-from lora_spectra.lora.merging import merge
-from lora_spectra.lora.names import DIALECTS
-from lora_spectra.lora.resizing import resize
-from lora_spectra.lora.saving import save
+from lora_spectra.lora.core.errors import LoraError
+from lora_spectra.lora.families import DIALECTS
+from lora_spectra.lora.files import DTYPES, from_state_dict, load
+from lora_spectra.lora.operations.align import align
+from lora_spectra.lora.operations.merge.merging import merge
+from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.operations.save import save
+from lora_spectra.lora.operations.state_dict import to_state_dict
 
 H = 3072
 LAYER = "diffusion_model.blocks.0.proj"

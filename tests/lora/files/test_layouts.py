@@ -8,11 +8,12 @@ import torch
 from layouts import deltas, error, filled, thinned
 from safetensors.torch import load_file, save_file
 
-from lora_spectra.lora.files import from_state_dict, load, size_model, to_state_dict
-from lora_spectra.lora.layers import LowRank
-from lora_spectra.lora.names import DIALECTS, common_form
-from lora_spectra.lora.resizing import resize
-from lora_spectra.lora.saving import save
+from lora_spectra.lora.core.layers import LowRank
+from lora_spectra.lora.families import DIALECTS, common_form
+from lora_spectra.lora.files import from_state_dict, load, size_model
+from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.operations.save import save
+from lora_spectra.lora.operations.state_dict import to_state_dict
 
 NOT_LOADED = ("flux-xlabs", "wan-simpletuner-lokr", "qwen-image-loha-dora")
 FAMILIES = {

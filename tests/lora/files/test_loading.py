@@ -9,9 +9,10 @@ import torch
 from layouts import deltas, error, every_kind, only_delta, pair, randn
 from safetensors.torch import load_file, save_file
 
-from lora_spectra.lora.errors import LoraError
-from lora_spectra.lora.files import load, reader, to_state_dict
-from lora_spectra.lora.saving import save
+from lora_spectra.lora.core.errors import LoraError
+from lora_spectra.lora.files import load, reader
+from lora_spectra.lora.operations.save import save
+from lora_spectra.lora.operations.state_dict import to_state_dict
 
 
 def assert_equal(found, expected):

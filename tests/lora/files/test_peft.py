@@ -12,10 +12,11 @@ from layouts import error, every_kind, only_delta, pair, peft_pair
 from needs import missing
 from safetensors.torch import load_file, save_file
 
-from lora_spectra.lora.errors import LoraError
-from lora_spectra.lora.files import from_state_dict, load, to_state_dict
-from lora_spectra.lora.resizing import resize
-from lora_spectra.lora.saving import save
+from lora_spectra.lora.core.errors import LoraError
+from lora_spectra.lora.files import from_state_dict, load
+from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.operations.save import save
+from lora_spectra.lora.operations.state_dict import to_state_dict
 
 STEM = "base_model.model.blocks.0.q"
 

@@ -1,0 +1,1 @@
+"""The Lora value, its kinds of layer, limits, errors and report types."""

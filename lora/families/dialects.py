@@ -1,0 +1,107 @@
+"""The same LoRA in another trainer's spelling."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..core.layers import Dense, Layer
+from ..core.spelling import COMFY, Key, Spelling
+from ..core.value import Lora
+from . import fusion
+from .encoders import is_text_encoder
+from .stems import dialect_style, family_of, write_stem
+
+_ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
+
+
+def convert(lora: Lora, dialect: str | None = None) -> Lora:
+    """The LoRA as it is written in a dialect: "kohya", "diffusers" or "comfy".
+
+    With none, it keeps each key that it was read with, if ComfyUI takes that. Every change stays
+    as it was and every layer keeps its kind; q, k and v are fused or split as the dialect has them.
+    """
+    spelling = target_spelling(lora, dialect)
+    style, family, own = spelling.style, family_of(spelling), spelling.keys
+    layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
+    notes = []
+    if family and (free := {name: x for name, x in layers.items() if name not in own}):
+        # A piece and its whole may both be present, and a key can be written only once.
+        wholes = {fusion.whole_of(name, family) for name in free}
+        free = {name: x for name, x in layers.items() if fusion.whole_of(name, family) in wholes}
+        moved = (fusion.split if style.diffusers else fusion.fuse)(free, family)
+        layers = {name: x for name, x in layers.items() if name not in free} | moved
+        layers = dict(sorted(layers.items())) if moved.keys() != free.keys() else layers
+        if stuck := [name for name, x in moved.items() if _is_stuck(name, x, spelling)]:
+            notes.append(
+                f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this "
+                "dialect has them; they have other names that ComfyUI takes."
+            )
+    keys = {name: own.get(name) or layer_key(lora, name, spelling) for name in layers}
+    keys |= single_keys(lora, spelling)
+    if dialect and (kept := _unconverted(lora, keys, spelling)):
+        notes.append(
+            f"{len(kept)} layers, such as {kept[0]}, keep their names: they are of no known model, "
+            f"so their {dialect} names cannot be told."
+        )
+    spelling = replace(spelling, keys=keys)
+    return replace(lora, layers=layers, spelling=spelling, notes=(*lora.notes, *notes))
+
+
+def target_spelling(lora: Lora, dialect: str | None) -> Spelling:
+    """The style to write in, with those of the LoRA's keys that stay as they are."""
+    spelling = lora.spelling
+    if dialect is not None:
+        style = dialect_style(dialect, family_of(spelling))
+        return replace(spelling, style=style, keys={}, control=False)
+    if spelling.control and not _still_control(lora):
+        return replace(spelling, style=COMFY, keys={}, control=False)
+    return replace(spelling, keys={name: key for name, key in spelling.keys.items() if key.loads})
+
+
+def layer_key(lora: Lora, name: str, target: Spelling) -> Key:
+    weight = not isinstance(lora.layers.get(name), Dense)
+    old = _old_key(lora, name)
+    return write_stem(name, old, target.style, family_of(target), weight=weight)
+
+
+def single_keys(lora: Lora, target: Spelling) -> dict[str, Key]:
+    """The keys of the vectors and of the carried tensors."""
+    keys = {}
+    family = family_of(target)
+    for name in (*lora.vectors, *lora.carried):
+        module, _, end = name.rpartition(".")
+        if name in target.keys:
+            keys[name] = target.keys[name]
+        elif name in lora.carried and name not in lora.spelling.keys:
+            keys[name] = Key(name)
+        else:
+            key = write_stem(module, _old_key(lora, name), target.style, family, weight=False)
+            keys[name] = key._replace(ending=_ENDINGS.get(end, f".{end}"))
+    return keys
+
+
+def _old_key(lora: Lora, name: str) -> Key | None:
+    return None if lora.spelling.control else lora.spelling.keys.get(name)
+
+
+def _still_control(lora: Lora) -> bool:
+    names = (*lora.layers, *lora.vectors, *lora.carried)
+    marks = "img_in" in lora.layers and "single_blocks.0.norm.key_norm.set_weight" in lora.carried
+    return marks and all(name in lora.spelling.keys for name in names)
+
+
+def _is_stuck(name: str, layer: Layer, target: Spelling) -> bool:
+    family = family_of(target)
+    if family is None or name not in family.paths:
+        return False
+    return not family.paths[name] if target.style.diffusers else ":" in name
+
+
+def _unconverted(lora: Lora, keys: Mapping[str, Key], target: Spelling) -> list[str]:
+    return [
+        keys[name].stem
+        for name in lora.layers
+        if name in keys
+        and not is_text_encoder(name)
+        and not (target.family and name in getattr(family_of(target), "paths", ()))
+        and not keys[name].stem.startswith(target.style.prefix)
+    ]

@@ -1,0 +1,148 @@
+"""How alike some LoRAs are, and what that says about merging them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import LoraError
+from ..core.limits import Floats
+from ..core.reports import CompareReport, Likeness, Pair, SharedComponent
+from ..core.value import Lora
+from ..families import common_form
+from ..families.blocks import Blocks
+from ..runtime.batching import Batch
+from ..runtime.devices import Device
+from ..runtime.engine import Job, Progress
+from ..spectral.forms import crosses
+from ..spectral.relations import advice, cosines, relation
+
+# The least |(u·u′)(v·v′)| of a shared component; in a narrow layer, this many times chance.
+_SHARED = 0.3
+_OVER_CHANCE = 12
+_LISTED = 20
+
+# What is added up over layers, for each pair of inputs.
+_INNER, _OUTPUT, _INPUT, _TRACE, _BOTH = _MEASURES = range(5)
+
+
+def compare(
+    loras: Sequence[Lora],
+    *,
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
+) -> CompareReport:
+    """Cosine, subspace overlap and agreement of every pair, for the files and by block."""
+    if len(loras) < 2:
+        raise LoraError("comparing takes at least two LoRAs")
+    job = Job(common_form(loras, fuse=True), device, backend, progress)
+    found = job.run(lambda: _Findings(job))
+    whole, report = _likeness(found.sums.sum(0)), job.report("compare")
+    pairs: list[Pair] = [
+        {
+            "inputs": [i, j],
+            "relation": relation(whole["cosine"][i][j]),
+            "shared_count": found.counts[i, j],
+            "shared": found.shared[i, j],
+        }
+        for i, j in combinations(range(len(loras)), 2)
+    ]
+    if any(x.magnitude is not None for lora in loras for x in lora.layers.values()):
+        report["notes"].append("DoRAs are compared by their factors, without the magnitudes.")
+    layers = zip(job.names, job.shapes.tolist(), job.ranks.max(0).tolist(), strict=True)
+    return {
+        **report,
+        **whole,
+        "layers": [{"name": name, "shape": shape, "rank": rank} for name, shape, rank in layers],
+        "blocks": [
+            {"name": name, **_likeness(sums)}
+            for name, sums in zip(found.blocks.names, found.sums, strict=True)
+        ],
+        "pairs": pairs,
+        "advice": advice(report["inputs"], whole["cosine"]),
+    }
+
+
+def matching_components(similarity: Tensor, least: Tensor) -> Tensor:
+    """Where a component and one of the other LoRA are each other's best match, and a good one."""
+    size = similarity.abs()
+    mutual = (size == size.amax(1, keepdim=True)) & (size == size.amax(2, keepdim=True))
+    return mutual & (size >= least[:, None, None])
+
+
+class _Findings:
+    def __init__(self, job: Job) -> None:
+        self._job, self.blocks, count = job, Blocks(job.names), len(job.loras)
+        self.sums = np.zeros((len(self.blocks.names), len(_MEASURES), count, count))
+        self.counts: dict[tuple[int, int], int] = defaultdict(int)
+        self.shared: dict[tuple[int, int], list[SharedComponent]] = defaultdict(list)
+        for batch in job.batches():
+            self._measure(batch)
+            job.advance(len(batch.rows))
+
+    def _measure(self, batch: Batch) -> None:
+        job, backend = self._job, batch.backend
+        forms = [part.decompose() for part in job.parts(batch)]
+        spectra = [job.values(batch, form.s) for form in forms]
+        ranks = [(s > 0).sum(1) for s in spectra]
+        for i, s, rank in zip(batch.inputs, spectra, ranks, strict=True):
+            self._add(batch, i, i, [(s * s).sum(1), rank > 0, rank > 0, 2 * s.sum(1), rank > 0])
+
+        bases = [form.bases() for form in forms]
+        chance = _OVER_CHANCE / np.sqrt(job.shapes[batch.rows].prod(1))
+        least = torch.tensor(np.clip(chance, _SHARED, 0.95), dtype=torch.float32, device=job.device)
+        for a, b in combinations(range(len(forms)), 2):
+            outputs, inputs = crosses(backend, bases[a], bases[b])
+            similarity = outputs * inputs
+            roots = forms[a].s.sqrt()[:, :, None] * forms[b].s.sqrt()[:, None, :]
+            sums = [x.sum((1, 2)) for x in (similarity * roots**2, outputs**2, inputs**2)]
+            sums.append(backend.svdvals((outputs + inputs) * roots).sum(1))
+            inner, output, input_, trace = torch.stack(sums).cpu().numpy()
+            angles = np.minimum(ranks[a], ranks[b])
+            overlaps = [np.minimum(x / np.maximum(angles, 1), 1) for x in (output, input_)]
+            pair = batch.inputs[a], batch.inputs[b]
+            self._add(batch, *pair, [inner, *overlaps, trace, angles > 0])
+            self._keep_shared(batch, pair, similarity, least, spectra[a], spectra[b])
+
+    def _add(self, batch: Batch, i: int, j: int, measures: list[np.ndarray]) -> None:
+        np.add.at(self.sums[:, :, i, j], self.blocks.index[batch.rows], np.stack(measures, 1))
+        self.sums[:, :, j, i] = self.sums[:, :, i, j]
+
+    def _keep_shared(
+        self,
+        batch: Batch,
+        pair: tuple[int, int],
+        similarity: Tensor,
+        least: Tensor,
+        first: Floats,
+        second: Floats,
+    ) -> None:
+        matches = matching_components(similarity, least)
+        (rows, i, j), values = matches.nonzero().T.cpu().numpy(), similarity[matches].cpu().numpy()
+        self.counts[pair] += len(rows)
+        strengths = np.abs(values) * first[rows, i] * second[rows, j]
+        self.shared[pair] += [
+            {
+                "layer": self._job.names[batch.rows[rows[k]]],
+                "components": [int(i[k]), int(j[k])],
+                "similarity": float(np.clip(values[k], -1, 1)),
+                "singular_values": [float(first[rows[k], i[k]]), float(second[rows[k], j[k]])],
+            }
+            for k in np.argsort(-strengths)[:_LISTED]
+        ]
+        self.shared[pair].sort(key=lambda c: -abs(c["similarity"]) * np.prod(c["singular_values"]))
+        del self.shared[pair][_LISTED:]
+
+
+def _likeness(sums: Floats) -> Likeness:
+    both = np.maximum(sums[_BOTH], 1)
+    return {
+        "cosine": cosines(sums[_INNER]).tolist(),
+        "input_overlap": (sums[_INPUT] / both).tolist(),
+        "output_overlap": (sums[_OUTPUT] / both).tolist(),
+        "agreement": cosines(sums[_TRACE]).tolist(),
+    }

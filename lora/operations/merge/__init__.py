@@ -1,0 +1,1 @@
+"""Merging any number of LoRAs into one."""

@@ -1,0 +1,47 @@
+"""Singular values, made small enough to send to a browser."""
+
+from base64 import b64encode
+from typing import Any
+
+import numpy as np
+
+from ...core.limits import Floats
+from ...core.reports import InspectedLayer, InspectReport
+
+# 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
+_STEPS_PER_DECADE = 8000
+
+
+def pack(layer: InspectedLayer) -> dict[str, Any]:
+    """A layer's figures, with its non-zero singular values as steps down from the largest."""
+    values = np.array(layer["singular_values"])
+    values = values[values > 0]
+    drops = np.rint(np.log10(values[:1] / values) * _STEPS_PER_DECADE).clip(max=2**16 - 1)
+    return {
+        "name": layer["name"],
+        "block": layer["block"],
+        "kind": layer["kind"],
+        "shape": layer["shape"],
+        "rank": layer["rank"],
+        "norm": layer["norm"],
+        "effective_rank": layer["effective_rank"],
+        "rank_95": layer["rank_95"],
+        "top": float(values.max(initial=0)),
+        "drops": b64encode(drops.astype("<u2").tobytes()).decode(),
+    }
+
+
+def table(report: InspectReport) -> Floats:
+    """A row of singular values for each layer, padded with zeros."""
+    values = [layer["singular_values"] for layer in report["layers"]]
+    rows = np.zeros((len(values), max(map(len, values), default=1)))
+    for row, own in zip(rows, values, strict=True):
+        row[: len(own)] = own
+    return rows
+
+
+def band(name: str, report: InspectReport) -> dict[str, Any]:
+    """For each component, the quartiles over the layers that have it."""
+    columns = [np.quantile(c[c > 0], [0.25, 0.5, 0.75]) for c in table(report).T if c.any()]
+    low, median, high = np.reshape(columns, (-1, 3)).T.tolist()
+    return {"name": name, "low": low, "median": median, "high": high}

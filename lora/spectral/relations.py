@@ -1,0 +1,47 @@
+"""What the cosine of two LoRAs says about them."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from ..core.limits import Floats
+
+# LoRAs of different concepts measure under 0.01, and runs of one concept 0.2 to 0.4.
+RELATED = 0.1
+_NEAR_COPIES = 0.95
+
+_ADVICE = {
+    "near copies": "are near copies{}: keep one. Their sum would only be a stronger version.",
+    "one concept": "look like runs of one concept{}: merge them with procrustes.",
+    "opposed": "pull against each other{}: in a sum, they partly cancel.",
+    "unrelated": "are unrelated{}: merge them with sum, or with tsv for less interference.",
+}
+
+
+def cosines(inner: Floats) -> Floats:
+    """From a matrix of inner products; 0 beside a LoRA that changes nothing."""
+    lengths = np.sqrt(np.outer(inner.diagonal(), inner.diagonal()))
+    return np.clip(inner / np.where(lengths > 0, lengths, np.inf), -1, 1)
+
+
+def relation(cosine: float) -> str:
+    if cosine >= _NEAR_COPIES:
+        return "near copies"
+    if cosine >= RELATED:
+        return "one concept"
+    return "opposed" if cosine <= -RELATED else "unrelated"
+
+
+def advice(names: Sequence[str], cosine: Sequence[Sequence[float]]) -> list[str]:
+    """A sentence for each pair; one for all that are unrelated, where those are several."""
+    pairs = [(names[i], names[j], cosine[i][j]) for i, j in combinations(range(len(names)), 2)]
+    told = [pair for pair in pairs if relation(pair[2]) != "unrelated"]
+    if len(pairs) - len(told) < 2:
+        told = pairs
+    lines = [
+        f"{a} and {b} " + _ADVICE[relation(c)].format(f" (cosine {c:.3f})") for a, b, c in told
+    ]
+    if len(told) < len(pairs):
+        lines.append(f"All {'other ' * bool(told)}pairs " + _ADVICE["unrelated"].format(""))
+    return lines

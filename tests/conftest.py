@@ -3,16 +3,33 @@
 import os
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
+# The workers fill the cores, so each takes one thread. Torch and NumPy read this on import.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import interpreter
 import pytest
 import torch
+from tiers import Tiers
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    if find_spec("triton"):
+        interpreter.speed_up()
 
 # `promises/` stays as the first release wrote it, and it imports two private modules that moved.
 for then, now in {"methods": "operations.merge.methods", "names": "families"}.items():
     sys.modules[f"lora_spectra.lora.{then}"] = import_module(f"lora_spectra.lora.{now}")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the slow kernel tests too")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Tiers(config))
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ def compile_for(capability, *job, **variables):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles_and_fits(capability):
     if not kernels.HAS_TRITON:

@@ -200,6 +200,7 @@ def test_two_and_three_columns(path, randn):
 
 
 @needs_gpu
+@pytest.mark.xdist_group("most of the GPU's memory")
 @pytest.mark.parametrize(
     "shape", [(2**28 + 9, 3, 3), (2**23 + 9, 16, 16), (2**16 + 9, 1024, 32), (2**15 + 9, 1024, 64)]
 )

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors and type checkers
     from .lora.core.errors import LoraError
     from .lora.core.value import Lora
-    from .lora.families.dialects import convert
     from .lora.files import load
     from .lora.operations.align import align
     from .lora.operations.compare import compare
+    from .lora.operations.convert import convert
     from .lora.operations.dora_to_lora import dora_to_lora
     from .lora.operations.extract import extract
     from .lora.operations.inspect import inspect
@@ -49,7 +49,7 @@ _HOMES = {
     "LoraError": ".lora.core.errors",
     "load": ".lora.files",
     "save": ".lora.operations.save",
-    "convert": ".lora.families.dialects",
+    "convert": ".lora.operations.convert",
     "inspect": ".lora.operations.inspect",
     "resize": ".lora.operations.resize",
     "align": ".lora.operations.align",

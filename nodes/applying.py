@@ -9,7 +9,7 @@ import torch
 from ..lora.core.errors import LoraError
 from ..lora.core.value import Lora
 from ..lora.families import is_text_encoder
-from ..lora.families.dialects import convert
+from ..lora.operations.convert import convert
 from ..lora.operations.state_dict import to_state_dict
 from ..lora.presentation import panels
 from ..lora.presentation.panels.words import count

@@ -13,7 +13,7 @@ from .stems import dialect_style, family_of, write_stem
 _ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
 
 
-def convert(lora: Lora, dialect: str | None = None) -> Lora:
+def respell(lora: Lora, dialect: str | None = None) -> Lora:
     """The LoRA as it is written in a dialect: "kohya", "diffusers" or "comfy".
 
     With none, it keeps each key that it was read with, if ComfyUI takes that. Every change stays

@@ -14,7 +14,6 @@ from ..core.dtypes import dtype_name
 from ..core.errors import LoraError, in_file
 from ..core.reports import SaveReport
 from ..core.value import Lora
-from ..families.dialects import convert
 from ..families.stems import dialect_of
 from ..files import folders, peft
 from ..files.encoding import encode
@@ -23,6 +22,7 @@ from ..files.writer import replacing, write_safetensors
 from ..runtime.backends import Backends
 from ..runtime.devices import Device, choose_device
 from ..spectral.rounding import Loss, home_of, rounded
+from .convert import convert
 
 _EXTENSION = ".safetensors"
 _STEPS = 1000

@@ -6,9 +6,9 @@ from torch import Tensor
 from ..core.dtypes import dtype_name
 from ..core.errors import in_file
 from ..core.value import Lora
-from ..families.dialects import convert
 from ..files.encoding import check_finite, encode
 from ..spectral.rounding import rounded
+from .convert import convert
 
 
 def to_state_dict(

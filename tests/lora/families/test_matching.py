@@ -8,10 +8,10 @@ from layouts import deltas, error, filled, only_delta, pair, peft_pair, randn, t
 
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.families import DIALECTS, common_form, is_text_encoder, place
-from lora_spectra.lora.families.dialects import convert
 from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.operations.align import align
 from lora_spectra.lora.operations.compare import compare
+from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.state_dict import to_state_dict
 

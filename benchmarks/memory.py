@@ -20,7 +20,7 @@ LIMITS = (("--rank", "32"), ("--rank", "112"), ("--max-error", "0.1"))
 # ru_maxrss would count the parent's memory too.
 _MEASURED = """
 import re, sys, time
-import lora_spectra.cli.verbs
+import lora_spectra.lora.operations.file_jobs
 from lora_spectra.cli import main
 peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 bare, start = peak(), time.process_time()

@@ -17,6 +17,7 @@ from lora_spectra import Lora, inspect, resize
 from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.presentation import panels
 from lora_spectra.lora.presentation.page import render
+from lora_spectra.lora.presentation.panels.resizing import resized
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import Section, chromium
@@ -58,7 +59,7 @@ def main() -> None:
     report, (_, cut) = inspect(lora), resize(lora, size_mb=50)
     payloads = {
         "Analyse": panels.inspected(report),
-        "Resize": panels.resized(cut, report, cut["bytes"], {}),
+        "Resize": resized(cut, lora, report, {}, {}),
     }
     for name, payload in payloads.items():
         print(f"{name} payload: {len(json.dumps(payload)) / 1e6:.2f} MB")

@@ -1,19 +1,15 @@
-"""The whole job on two small LoRAs that are made on the spot."""
+"""Make two small LoRAs and run the whole job on them."""
 
 import os
-from collections.abc import Callable
-from itertools import product
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
 from ..lora.core.reports import Report
-from ..lora.core.value import Lora
-from ..lora.files import from_state_dict, load
-from ..lora.operations.save import save
-from .wording import Outcome
+from ..lora.presentation.text import remarks
+from .terminal import Outcome
 
+GROUPS = ()
 _STEPS = (
     "inspect a.safetensors",
     "compare a.safetensors b.safetensors",
@@ -21,50 +17,35 @@ _STEPS = (
     "align b.safetensors --to a.safetensors -o aligned.safetensors",
     "merge a.safetensors aligned.safetensors -o merged.safetensors --weights 1 0.5",
 )
-_BLOCKS, _WIDTH, _RANK = 4, 256, 16
 
 
-def demonstrate(run: Callable[[list[str]], Outcome]) -> Outcome:
-    """`run` takes the arguments of a command. The report has the merge's layers and error."""
+def add_flags(parser: ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(args: Namespace) -> Outcome:
+    """The report has the merge's layers and error, and the reports of all steps."""
+    from ..lora.files import load
+    from ..lora.operations.save import save
+    from .arguments import build_parser
+    from .demo_loras import dense, training_run
+
+    a, b, steps = training_run(1), training_run(2), []
+    lines = ["Two made-up runs of one concept, in a folder that is now removed.", ""]
     with TemporaryDirectory() as name:
         folder = Path(name)
-        a, b = _training_run(1), _training_run(2)
         save(a, folder / "a.safetensors")
         save(b, folder / "b.safetensors")
-        steps = [
-            run([str(folder / x) if x.endswith(".safetensors") else x for x in step.split()])
-            for step in _STEPS
-        ]
-        merged = load(folder / "merged.safetensors")
-    wanted = _dense(a) + 0.5 * _dense(b)
-    gap = float((_dense(merged) - wanted).norm() / wanted.norm())
-    parts = [
-        f"Two made-up runs of one concept, rank {_RANK}, in a folder that is now removed.",
-        *(f"$ lora-spectra {step}\n{done.text}" for step, done in zip(_STEPS, steps, strict=True)),
-        f"Checked against dense matrices: the merged file is a + 0.5 b to {gap:.0e}.",
-    ]
-    report = {x: steps[-1].report[x] for x in (*Report.__annotations__, "layers", "error")}
-    report |= {"command": "demo", "steps": [step.report for step in steps]}
-    return Outcome(report, "\n\n".join(parts).replace(f"{folder}{os.sep}", ""))
-
-
-def _training_run(seed: int) -> Lora:
-    """A common concept, some noise of its own, and its own rotation of the factors."""
-    concept, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed)
-
-    def factor() -> torch.Tensor:
-        common, noise = (torch.randn(_WIDTH, _RANK, generator=g) for g in (concept, own))
-        return 0.02 * (common + 0.8 * noise)
-
-    tensors = {}
-    for block, part in product(range(_BLOCKS), ("query", "key", "value")):
-        strengths = (0.45 + 0.12 * block) ** torch.arange(_RANK)
-        turn = torch.linalg.qr(torch.randn(_RANK, _RANK, generator=own)).Q
-        stem = f"diffusion_model.blocks.{block}.attention.{part}"
-        tensors[f"{stem}.lora_up.weight"] = factor() * strengths @ turn
-        tensors[f"{stem}.lora_down.weight"] = (factor() @ turn).T
-    return from_state_dict(tensors, name="demo")
-
-
-def _dense(lora: Lora) -> torch.Tensor:
-    return torch.stack([lora.layers[name].dense() for name in sorted(lora.layers)])
+        for step in _STEPS:
+            words = [str(folder / x) if x.endswith(".safetensors") else x for x in step.split()]
+            words += ["--device", args.device, "--backend", args.backend]
+            parsed = build_parser().parse_args(words, Namespace(progress=args.progress))
+            report, told = parsed.run(parsed)
+            steps.append(report)
+            lines += [f"$ lora-spectra {step}", *told, *remarks(report), ""]
+        merged, wanted = dense(load(folder / "merged.safetensors")), dense(a) + 0.5 * dense(b)
+    gap = float((merged - wanted).norm() / wanted.norm())
+    lines.append(f"Checked against dense matrices: the merged file is a + 0.5 b to {gap:.0e}.")
+    report = {x: report[x] for x in (*Report.__annotations__, "layers", "error")}
+    lines = [line.replace(f"{folder}{os.sep}", "") for line in lines]
+    return {**report, "command": "demo", "steps": steps}, lines

@@ -1,25 +1,36 @@
-"""Writing to a terminal: messages, tables and a progress bar."""
+"""Writing to a terminal: reports, complaints and a progress bar."""
 
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..lora.presentation.text import Json, plain, remarks
 
-def plain(text: object) -> str:
-    """Names come from files, so their control characters are shown and not obeyed."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+Outcome = tuple[Json, list[str]]  # what a verb prints with --json, and without
+
+
+def show(report: Json, lines: list[str]) -> None:
+    print("\n".join(map(plain, [*lines, *remarks(report)])), flush=True)
 
 
 def complain(message: object) -> None:
     print(f"lora-spectra: {plain(message)}", file=sys.stderr)
 
 
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """The first column to the left, the others to the right."""
-    cells = [[plain(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
+def listener(args: Namespace, describe: Callable[[Json], list[str]]) -> Callable[[Json], None]:
+    """For a job on many files: tells of each one as soon as it is done, or has failed."""
+    from tqdm import tqdm
+
+    def tell(entry: Json) -> None:
+        with tqdm.external_write_mode():  # the bar makes way
+            if "message" in entry:
+                complain(entry["message"])
+            elif not args.json:
+                show(entry, describe(entry))
+
+    return tell
 
 
 @contextmanager
@@ -33,8 +44,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         desc=label, disable=None, leave=False, bar_format=layout, ncols=columns - 1, nrows=rows
     ) as bar:
 
-        def show(done: int, total: int) -> None:
-            bar.total = total
+        def advance(done: int, total: int) -> None:
+            if done < bar.n or total != bar.total:  # the next step of the job has begun
+                bar.reset(total)
             bar.update(done - bar.n)
 
-        yield show
+        yield advance

@@ -1,30 +1,23 @@
 """The ComfyUI nodes. Saved workflows hold their ids and the order of their inputs."""
 
-from .applying import Apply
-from .bridges import FromLoraModel, ToLoraModel
-from .editing import Align, BlockWeights, Merge, Resize
-from .extracting import DoraToLora, ExtractFiles, ExtractModels
-from .loading import Load
-from .saving import Save
-from .viewing import Analyse, Compare
+from .align import Align
+from .analyse import Analyse
+from .apply import Apply
+from .block_weights import BlockWeights
+from .compare import Compare
+from .dora_to_lora import DoraToLora
+from .extract import ExtractFiles, ExtractModels
+from .load import Load
+from .lora_model import FromLoraModel, ToLoraModel
+from .merge import Merge
+from .resize import Resize
+from .save import Save
 
 NODE_CLASS_MAPPINGS = {
     f"LoraSpectra{node.__name__}": node
     for node in (
-        Load,
-        Analyse,
-        Compare,
-        Resize,
-        Align,
-        Merge,
-        BlockWeights,
-        ExtractFiles,
-        ExtractModels,
-        DoraToLora,
-        Apply,
-        Save,
-        FromLoraModel,
-        ToLoraModel,
+        *(Load, Analyse, Compare, Resize, Align, Merge, BlockWeights),
+        *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

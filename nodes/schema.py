@@ -85,5 +85,6 @@ def dtype_input(tooltip: str) -> Input:
 
 
 def result(panel: Panel, *outputs: Any, report: Mapping[str, Any] | None = None) -> Result:
+    """What `run` returns to show a panel. A report becomes the last output, as JSON."""
     last = () if report is None else (json.dumps(report),)
     return {"ui": {"spectra": [panel]}, "result": (*outputs, *last)}

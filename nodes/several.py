@@ -7,7 +7,7 @@ from ..lora.core.errors import LoraError
 from ..lora.core.value import Lora
 from ..lora.files import load
 from ..lora.operations.reweight import reweight
-from .loading import Stamp, lora_path, lora_stamp
+from .host.folders import Stamp, path_of, stamp
 from .schema import LORA, Node, field
 
 
@@ -29,7 +29,7 @@ class SeveralLoras(Node):
     def IS_CHANGED(cls, **inputs: Any) -> int:
         if "lora_stack" not in inputs:
             return 0
-        now = {path: lora_stamp(path) for path in cls._stacked}
+        now = {path: stamp(path) for path in cls._stacked}
         SeveralLoras._changes += now != cls._stacked
         cls._stacked.update(now)
         return SeveralLoras._changes
@@ -49,8 +49,8 @@ class SeveralLoras(Node):
         for name, model, clip in entries:
             if name in (None, "None") or model == clip == 0:
                 continue
-            path = lora_path(name)
-            self._stacked[path] = lora_stamp(path)
+            path = path_of("loras", name)
+            self._stacked[path] = stamp(path)
             weight = model or clip
             lora = load(path)
             if model != clip:

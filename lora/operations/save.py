@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from ..core.dtypes import dtype_name
 from ..core.errors import LoraError, in_file
-from ..core.reports import SaveReport
+from ..core.reports import CutReport, SaveReport
 from ..core.value import Lora
 from ..families.stems import dialect_of
 from ..files import folders, peft
@@ -89,11 +89,7 @@ def save(
 
     with in_file(weights.parent.name if is_peft(weights) else weights.name):
         stored_as = dtype_name(dtype or lora.dtype)
-        stored, losses = rounded(lora, dtype, backends, half(0))
-        error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
-        if error > 0:
-            step = {"command": "save", "dtype": stored_as, "error": float(f"{error:.3g}")}
-            stored = replace(stored, recipe=(*stored.recipe, step))
+        stored, error, errors = _round(lora, dtype, backends, half(0))
         if is_peft(weights):
             if dialect not in (None, "diffusers"):
                 raise LoraError(f"a PEFT folder has no {dialect} dialect: give a {_EXTENSION} name")
@@ -109,19 +105,55 @@ def save(
         "dialect": "diffusers" if config else dialect or dialect_of(stored.spelling),
         "error": error,
         "layers": [
-            {
-                "name": name,
-                "shape": list(layer.shape),
-                "rank": layer.rank,
-                "error": losses[name].error if name in losses else 0.0,
-            }
-            for name, layer in lora.layers.items()
+            {"name": name, "shape": [*x.shape], "rank": x.rank, "error": errors.get(name, 0.0)}
+            for name, x in lora.layers.items()
         ],
     }
 
 
+def round_result(lora: Lora, report: CutReport) -> tuple[Lora, CutReport]:
+    """A cut's result rounded as `save` would round it, and its report with that loss added."""
+    with in_file(lora.name):
+        stored, error, errors = _round(lora, None, None, None)
+    return stored, add_rounding(report, error, errors)
+
+
+def add_rounding(report: Any, error: float, errors: Mapping[str, float]) -> Any:
+    """A verb's report, with the error of rounding its result: in all, and by layer's name."""
+    layers = [
+        {**layer, "error": combined_error(layer["error"], errors.get(layer["name"], 0.0))}
+        for layer in report["layers"]
+    ]
+    return {**report, "error": combined_error(report["error"], error), "layers": layers}
+
+
+def combined_error(cut: float, rounding: float) -> float:
+    """Rounding acts on what the cut kept, at right angles to what it lost."""
+    return math.hypot(cut, rounding * math.sqrt(max(1 - cut**2, 0)))
+
+
+def _round(
+    lora: Lora,
+    dtype: torch.dtype | None,
+    backends: Backends | None,
+    progress: Callable[[int, int], None] | None,
+) -> tuple[Lora, float, dict[str, float]]:
+    """The LoRA in this dtype, the error of that, and the error of each layer that has one."""
+    stored, losses = rounded(lora, dtype, backends, progress)
+    error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
+    if error > 0:
+        step = {
+            "command": "save",
+            "dtype": dtype_name(stored.dtype),
+            "error": float(f"{error:.3g}"),
+        }
+        stored = replace(stored, recipe=(*stored.recipe, step))
+    return stored, error, {name: loss.error for name, loss in losses.items()}
+
+
 def _over_budget(lora: Lora, size: int) -> list[str]:
-    asked = lora.recipe[-1].get("size_mb") if lora.recipe else None
+    made = [step for step in lora.recipe if step.get("command") != "save"]
+    asked = made[-1].get("size_mb") if made else None
     if not isinstance(asked, int | float) or size / 1e6 <= asked:
         return []
     return [

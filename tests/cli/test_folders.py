@@ -2,7 +2,7 @@ import planted
 import pytest
 
 from lora_spectra import load, save
-from lora_spectra.cli import verbs
+from lora_spectra.lora.operations import file_jobs
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_each_file_is_told_as_soon_as_it_is_done(run, library, monkeypatch):
             raise KeyboardInterrupt
         return load(path, **options)
 
-    monkeypatch.setattr(verbs, "load", interrupted)
+    monkeypatch.setattr(file_jobs, "load", interrupted)
     assert run("resize loras -o small --rank 2", status=130).startswith("Wrote small")
 
 

@@ -10,8 +10,9 @@ import { figure, least, megabytes, percent, roundPercent } from "../maths/scales
 /** @typedef {import("../maths/cut.js").Limit} Limit */
 /** @typedef {import("../drawing/axes.js").Frame} Frame */
 /**
- * `chosen` is the point that the limit `ran` gave, or a suggestion.
- * @typedef {import("../maths/cut.js").Curves & {bytes: number, chosen: Point, ran?: Limit}} Cut
+ * `chosen` is the point that the limit `ran` gave, or a suggestion. The curves count on the
+ * `rounding` of that run, so where it shows they are estimates.
+ * @typedef {import("../maths/cut.js").Curves & {bytes: number, chosen: Point, ran?: Limit, rounding?: number}} Cut
  */
 
 /** @type {import("../panel.js").Builder<Cut>} */
@@ -32,7 +33,8 @@ export function cut(view, { say, inputs }) {
     if (now ? hasRun(now) : !explored) return { point: chosen, exact: true };
     if (!now) return explored && pointAt(view, explored);
     // Sizes were counted in the dtype of the last run.
-    return now.dtype === ran?.dtype ? pointAt(view, now) : undefined;
+    const found = now.dtype === ran?.dtype ? pointAt(view, now) : undefined;
+    return found && { ...found, exact: found.exact && (view.rounding ?? 0) < 0.005 };
   }
 
   const plot = new Plot(

@@ -10,6 +10,7 @@ from ...core.reports import InspectedLayer, InspectReport
 
 # 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
 _STEPS_PER_DECADE = 8000
+_SHOWN = {"name", "block", "kind", "shape", "rank", "norm", "effective_rank", "rank_95"}
 
 
 def pack(layer: InspectedLayer) -> dict[str, Any]:
@@ -18,14 +19,7 @@ def pack(layer: InspectedLayer) -> dict[str, Any]:
     values = values[values > 0]
     drops = np.rint(np.log10(values[:1] / values) * _STEPS_PER_DECADE).clip(max=2**16 - 1)
     return {
-        "name": layer["name"],
-        "block": layer["block"],
-        "kind": layer["kind"],
-        "shape": layer["shape"],
-        "rank": layer["rank"],
-        "norm": layer["norm"],
-        "effective_rank": layer["effective_rank"],
-        "rank_95": layer["rank_95"],
+        **{field: value for field, value in layer.items() if field in _SHOWN},
         "top": float(values.max(initial=0)),
         "drops": b64encode(drops.astype("<u2").tobytes()).decode(),
     }

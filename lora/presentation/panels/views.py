@@ -5,17 +5,9 @@ from math import prod
 from statistics import median_low
 from typing import Any
 
-from ...core.reports import (
-    AlignReport,
-    CompareReport,
-    CutReport,
-    InspectReport,
-    LayerEntry,
-    Likeness,
-    Pair,
-)
+from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, Likeness, Pair
+from ..words import count, dominant_channels, megabytes, percent
 from .spectra import band
-from .words import count, megabytes, percent
 
 View = dict[str, Any]
 
@@ -27,14 +19,19 @@ _RELATED = 0.2
 _LIKENESS = ["cosine", "agreement", "input overlap", "output overlap"]
 
 
-def _view(kind: str, tab: str, answer: str, **data: Any) -> View:
+def view(kind: str, tab: str, answer: str, **data: Any) -> View:
+    """`kind` names the file in `web/views` that draws `data`."""
     return {"type": kind, "tab": tab, "answer": answer, **data}
 
 
-def ranks(layers: Sequence[LayerEntry]) -> str:
-    """The rank of these layers, or its range."""
-    found = sorted({layer["rank"] for layer in layers} - {0}) or [0]
-    return f"{found[0]}" if len(found) == 1 else f"{found[0]} to {found[-1]}"
+def _bars(
+    tab: str, answer: str, blocks: Sequence[Any], series: list[str], *choices: tuple[str, Any]
+) -> View:
+    """A bar for each block and series. Each choice has a name, and values by series and block."""
+    names = [block["name"] for block in blocks]
+    rows = [{"name": name, "values": values} for name, values in choices]
+    axis = {"title": tab.lower(), "reach": 0.01 if tab == "Error" else 1}
+    return view("bars", tab, answer, blocks=names, series=series, choices=rows, **axis)
 
 
 def spectra(report: InspectReport) -> View:
@@ -45,7 +42,7 @@ def spectra(report: InspectReport) -> View:
     answer += "for 95% of its energy."
     if idle := len(report["layers"]) - len(active):
         answer += f" {count(idle, 'layer')} had no effect at all."
-    return _view("spectra", "Spectrum", answer)
+    return view("spectra", "Spectrum", answer)
 
 
 def block_map(report: InspectReport) -> View:
@@ -56,10 +53,11 @@ def block_map(report: InspectReport) -> View:
     if (blocks := len(report["blocks"])) > len(others) + 1 and first["share"] < _EVEN / blocks:
         answer = f"It is spread over {blocks} blocks: none holds more than {first['share']:.0%} "
         answer += "of its energy."
-    return _view("map", "Map", answer, blocks=[block["name"] for block in report["blocks"]])
+    return view("map", "Map", answer, blocks=[block["name"] for block in report["blocks"]])
 
 
-def _curves(report: InspectReport) -> dict[str, Any]:
+def curves(report: InspectReport) -> dict[str, Any]:
+    """What `web/views/cut.js` draws: size against error."""
     return {
         "bytes": report["bytes"],
         "size_curve": sorted(report["size_curve"], key=lambda point: point["bytes"]),
@@ -75,12 +73,11 @@ def sizes(report: InspectReport) -> View:
             f"with {percent(best['error'])} error."
         )
     chosen = best or {"bytes": report["bytes"], "error": 0}
-    return _view("cut", "Size", answer, chosen=chosen, **_curves(report))
+    return view("cut", "Size", answer, chosen=chosen, **curves(report))
 
 
 def channels(report: InspectReport) -> View:
-    found = [(c, layer["name"]) for layer in report["layers"] for c in layer["dominant_channels"]]
-    found.sort(key=lambda entry: -entry[0]["gain"])
+    found = dominant_channels(report)
     answer = "No channel dominates: each layer spreads its change over its inputs and outputs."
     if found:
         layers = count(len({name for _, name in found}), "layer")
@@ -88,25 +85,7 @@ def channels(report: InspectReport) -> View:
         answer += f"in {layers}. The strongest come first."
     rows = [[name, c["side"], str(c["index"]), f"{c['gain']:.0f}×"] for c, name in found]
     columns = ["layer", "side", "channel", "gain"]
-    return _view("table", "Channels", answer, columns=columns, rows=rows[:_MOST_ROWS])
-
-
-def cut(report: CutReport, before: InspectReport, size: int, inputs: dict[str, Any]) -> View:
-    answer = f"The result has rank {ranks(report['layers'])}"
-    if report["dropped"]:
-        answer += f", and {count(len(report['dropped']), 'layer')} fewer"
-    if uniform := report["uniform"]:
-        answer += (
-            f". One rank for all ({uniform['rank']}) would give {megabytes(uniform['bytes'])} "
-            f"and {percent(uniform['error'])} error"
-        )
-    chosen = {"bytes": size, "error": report["error"]}
-    return _view("cut", "Size", f"{answer}.", chosen=chosen, ran=inputs, **_curves(before))
-
-
-def kept_spectra(report: CutReport, before: InspectReport) -> View:
-    kept, whole = (sum(layer["rank"] for layer in each["layers"]) for each in (report, before))
-    return _view("spectra", "Spectrum", f"{kept:,} of {count(whole, 'component')} were kept.")
+    return view("table", "Channels", answer, columns=columns, rows=rows[:_MOST_ROWS])
 
 
 def overlay(
@@ -114,7 +93,7 @@ def overlay(
 ) -> View:
     bands = [band("merged", merged)] if merged else []
     bands += [band(report["inputs"][0], report) for report in inputs]
-    return _view("overlay", "Spectra", answer, bands=bands)
+    return view("overlay", "Spectra", answer, bands=bands)
 
 
 def errors(report: CutReport) -> View:
@@ -123,16 +102,7 @@ def errors(report: CutReport) -> View:
     if report["error"] and blocks:
         worst = max(blocks, key=lambda block: block["error"])
         answer += f". It is highest in {worst['name']}, at {percent(worst['error'])}"
-    return _view(
-        "bars",
-        "Error",
-        f"{answer}.",
-        title="error",
-        reach=0.01,
-        blocks=[block["name"] for block in blocks],
-        series=["error"],
-        choices=[{"name": "", "values": [[block["error"] for block in blocks]]}],
-    )
+    return _bars("Error", f"{answer}.", blocks, ["error"], ("", [[b["error"] for b in blocks]]))
 
 
 def agreement(report: AlignReport) -> View:
@@ -143,16 +113,7 @@ def agreement(report: AlignReport) -> View:
         if after < _RELATED:
             answer += " Unrelated LoRAs reach that much: do not average these two."
     values = [[b["agreement_before"] for b in blocks], [b["agreement_after"] for b in blocks]]
-    return _view(
-        "bars",
-        "Agreement",
-        answer,
-        title="agreement",
-        reach=1,
-        blocks=[block["name"] for block in blocks],
-        series=["before", "after"],
-        choices=[{"name": "", "values": values}],
-    )
+    return _bars("Agreement", answer, blocks, ["before", "after"], ("", values))
 
 
 def _likeness(of: Likeness, pair: Pair) -> list[float]:
@@ -166,23 +127,12 @@ def _pair_name(report: CompareReport, pair: Pair) -> str:
 
 
 def likeness_by_block(report: CompareReport) -> View:
+    blocks = report["blocks"]
     choices = [
-        {
-            "name": _pair_name(report, pair),
-            "values": [*zip(*(_likeness(block, pair) for block in report["blocks"]), strict=True)],
-        }
+        (_pair_name(report, pair), [*zip(*(_likeness(b, pair) for b in blocks), strict=True)])
         for pair in report["pairs"]
     ]
-    return _view(
-        "bars",
-        "Likeness",
-        " ".join(report["advice"]),
-        title="likeness",
-        reach=1,
-        blocks=[block["name"] for block in report["blocks"]],
-        series=_LIKENESS,
-        choices=choices,
-    )
+    return _bars("Likeness", " ".join(report["advice"]), blocks, _LIKENESS, *choices)
 
 
 def likeness(report: CompareReport) -> View:
@@ -194,7 +144,7 @@ def likeness(report: CompareReport) -> View:
         "Cosine is how alike two changes are, agreement how alike their factors can be made, and "
         "overlap how far they use the same directions."
     )
-    return _view("table", "Pairs", answer, columns=["pair", *_LIKENESS, "verdict"], rows=rows)
+    return view("table", "Pairs", answer, columns=["pair", *_LIKENESS, "verdict"], rows=rows)
 
 
 def shared_components(report: CompareReport) -> View:
@@ -211,10 +161,6 @@ def shared_components(report: CompareReport) -> View:
         ]
         for pair, shared in found
     ]
-    return _view(
-        "table",
-        "Shared",
-        answer if total else "They share no component.",
-        columns=["layer", "LoRAs", "components", "similarity"],
-        rows=rows[:_MOST_ROWS],
-    )
+    columns = ["layer", "LoRAs", "components", "similarity"]
+    answer = answer if total else "They share no component."
+    return view("table", "Shared", answer, columns=columns, rows=rows[:_MOST_ROWS])

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..lora.core.reports import InspectReport
-from ..lora.core.value import Lora
-from ..lora.operations.inspect import inspect
+from ...lora.core.reports import InspectReport
+from ...lora.core.value import Lora
+from ...lora.operations.inspect import inspect
 
 T = TypeVar("T")
 
 
 def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """What `function` returns, when it is also given ComfyUI's `device` and `progress`."""
     import comfy.model_management
     import comfy.utils
 

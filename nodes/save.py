@@ -1,15 +1,13 @@
-"""Writing a LoRA where ComfyUI's loaders find it."""
-
-from pathlib import Path
+"""The node that writes a LoRA where ComfyUI's loaders find it."""
 
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
 from ..lora.files import DTYPES
 from ..lora.operations.save import save
 from ..lora.presentation import panels
-from ..lora.presentation.panels.words import megabytes
+from .host.folders import new_lora_path
+from .host.work import work
 from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, result
-from .work import work
 
 
 class Save(Node):
@@ -30,18 +28,8 @@ class Save(Node):
     outputs = {"report": REPORT}
 
     def run(self, lora: Lora, filename_prefix: str, dtype: str, dialect: str) -> Result:
-        import folder_paths
-
-        root = Path(folder_paths.get_output_directory(), "loras")
         prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
-        # ComfyUI refuses a prefix that leaves `root`.
-        folder, name, number, *_ = folder_paths.get_save_image_path(prefix, str(root))
-        path = Path(folder, f"{name}_{number:05}_.safetensors")
+        path, name = new_lora_path(prefix)
         spelling = None if dialect == KEEP else dialect
-        saved = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)
-        details = f"{megabytes(saved['bytes'])}, {saved['dtype']}, {saved['dialect']} keys."
-        if saved["error"]:
-            details += f" Rounding added {saved['error']:.2%} error."
-        title = f"Saved {path.relative_to(root.parent).as_posix()}"
-        panel = panels.message(title, warnings=saved["warnings"], notes=[details, *saved["notes"]])
-        return result(panel, report=saved)
+        report = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)
+        return result(panels.saved(report, name), report=report)

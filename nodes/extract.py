@@ -1,31 +1,27 @@
-"""Nodes that make a LoRA from whole weights."""
+"""The nodes for `extract`: from two files, and from two loaded models."""
 
 from pathlib import Path
 from typing import Any
 
 from ..lora.core.errors import LoraError
-from ..lora.core.reports import CutReport
-from ..lora.core.value import Lora
-from ..lora.operations.dora_to_lora import dora_to_lora
 from ..lora.operations.extract import extract
+from ..lora.operations.save import round_result
 from ..lora.presentation import panels
-from .loading import stamp
+from .host.folders import names_in, path_of, stamp
+from .host.weights import PatchedWeights
+from .host.work import spectra, work
 from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
-from .weights import PatchedWeights
-from .work import spectra, work
 
 _FOLDERS = ("checkpoints", "diffusion_models")
 
 
-def _extracted(lora: Lora, report: CutReport) -> Result:
+def _extract(base: Any, tuned: Any, limit: dict[str, Any]) -> Result:
+    lora, report = round_result(*work(extract, base, tuned, **limits(**limit)))
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 
 def _checkpoint(name: str) -> Path:
-    import folder_paths
-
-    folder, _, file = name.partition("/")
-    return Path(folder_paths.get_full_path_or_raise(folder, file))
+    return path_of(*name.split("/", 1))
 
 
 class ExtractFiles(Node):
@@ -37,9 +33,7 @@ class ExtractFiles(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        import folder_paths
-
-        names = [f"{f}/{name}" for f in _FOLDERS for name in folder_paths.get_filename_list(f)]
+        names = [f"{folder}/{name}" for folder in _FOLDERS for name in names_in(folder)]
         files = {
             "base": field(names, "The model that the LoRA will be applied to."),
             "tuned": field(names, "The model that it should then behave like."),
@@ -48,10 +42,10 @@ class ExtractFiles(Node):
 
     @classmethod
     def IS_CHANGED(cls, base: str | None, tuned: str | None, **_: Any) -> str:
-        return str(stamp(*(_checkpoint(name) for name in (base, tuned) if name)))
+        return str([stamp(_checkpoint(name)) for name in (base, tuned) if name])
 
     def run(self, base: str, tuned: str, **limit: Any) -> Result:
-        return _extracted(*work(extract, _checkpoint(base), _checkpoint(tuned), **limits(**limit)))
+        return _extract(_checkpoint(base), _checkpoint(tuned), limit)
 
 
 class ExtractModels(Node):
@@ -68,14 +62,10 @@ class ExtractModels(Node):
     }
     outputs = ExtractFiles.outputs
 
-    def run(
-        self,
-        base_model: Any = None,
-        tuned_model: Any = None,
-        base_clip: Any = None,
-        tuned_clip: Any = None,
-        **limit: Any,
-    ) -> Result:
+    def run(self, **inputs: Any) -> Result:
+        base_model, tuned_model, base_clip, tuned_clip = (
+            inputs.pop(x, None) for x in self.optional
+        )
         pairs = (base_model, tuned_model), (base_clip, tuned_clip)
         missing = {sum(part is None for part in pair) for pair in pairs}
         if 1 in missing or 0 not in missing:
@@ -83,23 +73,5 @@ class ExtractModels(Node):
         base, tuned = PatchedWeights(base_model, base_clip), PatchedWeights(tuned_model, tuned_clip)
         base.drop_shared(tuned)
         if not tuned:
-            raise LoraError(
-                "the base and the tuned model are the same: there is nothing to extract"
-            )
-        return _extracted(*work(extract, base, tuned, **limits(**limit)))
-
-
-class DoraToLora(Node):
-    """Turns a DoRA into a plain LoRA for one base model, so that it can be scaled and merged."""
-
-    title = "DoRA to LoRA"
-    required = {
-        "lora": field(LORA, "A DoRA."),
-        "model": field("MODEL", "The model that it was trained on."),
-        **limit_inputs(optional=True),
-    }
-    optional = {"clip": field("CLIP", "Needed if the DoRA has text-encoder layers.")}
-    outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}
-
-    def run(self, lora: Lora, model: Any, clip: Any = None, **limit: Any) -> Result:
-        return _extracted(*work(dora_to_lora, lora, PatchedWeights(model, clip), **limits(**limit)))
+            raise LoraError("the base and the tuned model are the same: nothing to extract")
+        return _extract(base, tuned, inputs)

@@ -1,42 +1,34 @@
-"""Reports in words and tables."""
+"""Reports as lines of text and tables, for a terminal."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ..lora.presentation.panels.views import ranks
-from ..lora.presentation.panels.words import count
-from .terminal import plain, table
+from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks
 
 Json = Mapping[str, Any]
 
 _LISTED = 5
 
 
-class Outcome(NamedTuple):
-    """What a verb prints with `--json`, and without."""
-
-    report: Json
-    text: str
+def plain(text: object) -> str:
+    """Names come from files, so their control characters are shown and not obeyed."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def told(report: Json, lines: Iterable[str]) -> Outcome:
-    remarks = [
-        f"{label}: {sentence}"
-        for label, field in (("Note", "notes"), ("Warning", "warnings"))
-        for sentence in report.get(field, ())
-    ]
-    return Outcome(report, "\n".join(map(plain, [*lines, *remarks])))
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """The first column to the left, the others to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
 
 
-def megabytes(size: int) -> str:
-    return f"{size / 1e6:.3g} MB" if size < 1e8 else f"{size / 1e6:.0f} MB"
+def remarks(report: Json) -> list[str]:
+    """The notes and the warnings that follow any report."""
+    kinds = (("Note", "notes"), ("Warning", "warnings"))
+    return [f"{label}: {text}" for label, field in kinds for text in report.get(field, ())]
 
 
-def percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 1e-4 or not share else "under 0.01%"
-
-
-def inspected(report: Json) -> list[str]:
+def inspected(report: Any) -> list[str]:
     def row(name: str, number: int, share: float, x: Json) -> list[object]:
         means = [f"{x[key]:.1f}" for key in ("effective_rank", "rank_90", "rank_95", "rank_99")]
         return [name, number, x["rank"], f"{x['norm']:.3g}", f"{share:.1%}", *means]
@@ -53,22 +45,18 @@ def inspected(report: Json) -> list[str]:
         "",
     ]
     if zero := [x["name"] for x in layers if not x["norm"]]:
-        lines.append(f"All zero: {_some(zero)}.")
-    channels = [(c, x["name"]) for x in layers for c in x["dominant_channels"]]
-    if channels:
-        channels.sort(key=lambda found: -found[0]["gain"])
+        lines.append(f"All zero: {listed(zero)}.")
+    if channels := dominant_channels(report):
         named = [f"{c['side']} {c['index']} of {name} ({c['gain']:.0f}x)" for c, name in channels]
-        lines.append(f"Dominant channels: {_some(named)}.")
+        lines.append(f"Dominant channels: {listed(named)}.")
     if point := report["suggestion"]:
-        size, error = megabytes(point["bytes"]), percent(point["error"])
-        return [
-            *lines,
-            f"Suggested size: {size}, at an error of {error} (resize --max-error 0.05).",
-        ]
+        size, error = megabytes(point["bytes"]), fine_percent(point["error"])
+        lines.append(f"Suggested size: {size}, at an error of {error} (resize --max-error 0.05).")
+        return lines
     half = [p for p in report["size_curve"] if p["bytes"] <= report["bytes"] / 2]
     lines.append("Suggested size: as it is. Little can go within an error of 5%.")
     if half:
-        size, error = megabytes(half[-1]["bytes"]), percent(half[-1]["error"])
+        size, error = megabytes(half[-1]["bytes"]), fine_percent(half[-1]["error"])
         lines.append(f"At {size}, the error would be {error}.")
     return lines
 
@@ -78,7 +66,7 @@ def written(report: Json) -> list[str]:
     layers = [layer for layer in report["layers"] if layer["rank"]]
     lines = [
         f"Wrote {report['output']}: {_layers(layers)}, {megabytes(report['bytes'])}, "
-        f"error {percent(report['error'])} ({report['backend']} on {report['device']})."
+        f"error {fine_percent(report['error'])} ({report['backend']} on {report['device']})."
     ]
     if not report["output"].lower().endswith(".safetensors"):
         lines.append("That is a PEFT folder. For ComfyUI, give a name that ends in .safetensors.")
@@ -88,13 +76,13 @@ def written(report: Json) -> list[str]:
         before, after = report["agreement_before"], report["agreement_after"]
         lines.append(f"Agreement of the factors: {before:.3f} before, {after:.3f} after.")
     if report.get("distance") is not None:
-        lines.append(f"Distance from the exact mean: {percent(report['distance'])}.")
+        lines.append(f"Distance from the exact mean: {fine_percent(report['distance'])}.")
     if report.get("dropped"):
-        lines.append(f"Dropped whole: {_some(report['dropped'])}.")
+        lines.append(f"Dropped whole: {listed(report['dropped'])}.")
     if uniform := report.get("uniform"):
         lines.append(
             f"Rank {uniform['rank']} for all layers would give {megabytes(uniform['bytes'])} "
-            f"and an error of {percent(uniform['error'])}."
+            f"and an error of {fine_percent(uniform['error'])}."
         )
     return lines
 
@@ -125,10 +113,21 @@ def compared(report: Json) -> list[str]:
     return [*lines, *report["advice"]]
 
 
+def near_duplicates(report: Json) -> list[str]:
+    """For `compare` of a folder."""
+    lines = [
+        f"Near-duplicates: {' and '.join(x['inputs'])} (cosine {x['cosine']:.3f})"
+        for x in report["near_duplicates"]
+    ]
+    compared = set(report["inputs"]) - {x["file"] for x in report["failed"]}
+    return [*(lines or ["No near-duplicates."]), summary(len(compared), report["failed"])]
+
+
+def summary(done: int, failed: Sequence[Json]) -> str:
+    """The last line of a job on many files."""
+    names = ", ".join(x["file"] for x in failed)
+    return f"{done} done, {len(failed)} failed" + (f": {names}" if failed else ".")
+
+
 def _layers(layers: Sequence[Any]) -> str:
     return f"{count(len(layers), 'layer')} of rank {ranks(layers)}"
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more

@@ -1,27 +1,12 @@
-"""Nodes that look at LoRAs and change nothing."""
+"""The node for `compare`."""
 
 from typing import Any
 
-from ..lora.core.value import Lora
 from ..lora.operations.compare import compare
-from ..lora.operations.inspect import inspect
 from ..lora.presentation import panels
-from .schema import LORA, REPORT, Node, Result, field, result
+from .host.work import spectra, work
+from .schema import REPORT, Result, result
 from .several import SeveralLoras
-from .work import spectra, work
-
-
-class Analyse(Node):
-    """Shows how much of a LoRA is used, where it acts, and how small it can get."""
-
-    title = "Analyse LoRA"
-    OUTPUT_NODE = True
-    required = {"lora": field(LORA, "The LoRA to look at.")}
-    outputs = {"report": REPORT}
-
-    def run(self, lora: Lora) -> Result:
-        report = work(inspect, lora)
-        return result(panels.inspected(report), report=report)
 
 
 class Compare(SeveralLoras):

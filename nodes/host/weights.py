@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..lora.core.errors import LoraError
+from ...lora.core.errors import LoraError
 
 
 class _Source(NamedTuple):

@@ -23,34 +23,6 @@ def test_analyse_names_a_planted_channel(run):
     assert tab(panel, "Channels")["rows"][0][:3] == ["single_blocks.0.linear2", "input", "77"]
 
 
-def test_a_lora_that_does_nothing_can_be_shown_by_every_node(run, load):
-    zeros = {key: x * ("_up" not in key) for key, x in tiny_loras.tensors(0).items()}
-    lora = run("FromLoraModel", lora_model=zeros).lora
-    assert "No layer changes anything" in run("Analyse", lora=lora).panel["title"]
-    assert "0.0% error" in run("Resize", lora=lora).panel["title"]
-    assert run("Align", lora=lora, reference=load("a")).panel["views"]
-    assert run("Merge", lora_1=lora, lora_2=lora).panel["views"]
-    assert run("Compare", lora_1=lora, lora_2=load("a")).panel["views"]
-
-
-def test_compare_shows_advice_and_the_components_that_two_share(run, load):
-    a = load("a")
-    strongest = run("Resize", lora=a, value=1.0).lora
-    out = run("Compare", lora_1=a, lora_2=load("b"), lora_3=strongest)
-    assert tab(out.panel, "Likeness")["answer"] == " ".join(out.report["advice"])
-    assert [row[-1] for row in tab(out.panel, "Pairs")["rows"]].count("unrelated") == 2
-    assert sorted(tab(out.panel, "Shared")["rows"]) == [
-        [name, "1 and 3", "1 and 1", "100.0%"] for name in sorted(tiny_loras.SHAPES)
-    ]
-
-
-def test_the_strongest_shared_components_come_first_whatever_their_pair(run, load):
-    weak, strong = load("a"), run("BlockWeights", lora=load("b"), strength_model=1000).lora
-    out = run("Compare", lora_1=weak, lora_2=weak, lora_3=strong, lora_4=strong)
-    rows = tab(out.panel, "Shared")["rows"]
-    assert (rows[0][1], rows[-1][1]) == ("3 and 4", "1 and 2")
-
-
 def test_the_map_names_a_block_only_if_it_stands_out(run):
     layers = {f"diffusion_model.blocks.{i}.proj": (64, 64) for i in range(6)}
     even = run("FromLoraModel", lora_model=tiny_loras.tensors(0, layers)).lora

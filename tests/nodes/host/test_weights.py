@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lora_spectra import LoraError
-from lora_spectra.nodes import weights
+from lora_spectra.nodes.host import weights
 
 
 def test_packed_weights_are_refused_and_not_read_as_numbers(monkeypatch):

@@ -1,0 +1,30 @@
+"""Tell how alike LoRAs are, and how to merge them."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..lora.presentation import text
+from . import flags
+from .terminal import Outcome, listener
+
+GROUPS = ()
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="LoRAs, or a folder")
+
+
+def run(args: Namespace) -> Outcome:
+    if len(args.files) < 2 and not args.files[0].is_dir():
+        args.parser.error("give at least two files, or a folder")
+    from ..lora.collection.duplicates import find_duplicates
+    from ..lora.collection.members import is_collection
+    from ..lora.files import load
+    from ..lora.operations.compare import compare
+
+    running = flags.read_running(args)
+    if any(map(is_collection, args.files)):
+        report = find_duplicates(args.files, listener(args, text.compared), **running)
+        return report, text.near_duplicates(report)
+    report = compare([load(path, device=running["device"]) for path in args.files], **running)
+    return report, text.compared(report)

@@ -1,0 +1,122 @@
+"""Flags that several verbs share. `add_…` declares a group, and `read_…` gives its values."""
+
+import argparse
+from argparse import ArgumentParser as Parser
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+# Spelled out because their tables import torch; a test holds them equal.
+DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
+BACKENDS = ("auto", "triton", "torch")
+
+
+def add_running(parser: Parser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:1, mps")
+    group.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
+    group.add_argument("--json", action="store_true", help="print the report as one JSON object")
+
+
+def read_running(args: Namespace) -> dict[str, Any]:
+    from ..lora.runtime.devices import named_device
+
+    device = None if args.device == "auto" else named_device(args.device)
+    return {"device": device, "backend": args.backend, "progress": args.progress}
+
+
+def add_writing(parser: Parser) -> None:
+    group = parser.add_argument_group("writing")
+    kinds = "a .safetensors file; a name with no extension makes a PEFT folder"
+    group.add_argument("-o", "--out", type=output_name, required=True, help=kinds)
+    group.add_argument("--dtype", choices=DTYPES, help="default: that of the first input")
+    group.add_argument("--force", action="store_true", help="replace an existing file")
+
+
+def read_writing(args: Namespace) -> Any:
+    from ..lora.files import DTYPES
+    from ..lora.operations.output import Output
+
+    return Output(args.out, DTYPES.get(args.dtype), getattr(args, "dialect", None), args.force)
+
+
+def add_limits(parser: Parser) -> None:
+    group = parser.add_argument_group("limit")
+    group.add_argument(
+        "--rank",
+        type=number(int, lambda x: x >= 1, "a whole number from 1 up"),
+        metavar="N",
+        help="at most N components in each layer; beside another limit, a cap",
+    )
+    one = group.add_mutually_exclusive_group()
+    one.add_argument(
+        "--energy", type=SHARE, metavar="F", help="keep this share of each layer's energy"
+    )
+    one.add_argument(
+        "--max-error",
+        type=number(float, lambda x: 0 <= x < 1, "a number from 0 to below 1 (5% is 0.05)"),
+        metavar="F",
+        help="the smallest file whose error is at most F",
+    )
+    one.add_argument(
+        "--size-mb",
+        type=number(float, lambda x: 0 < x < float("inf"), "a number above 0"),
+        metavar="N",
+        help="the least error in a file of at most N million bytes",
+    )
+
+
+def read_limits(args: Namespace, *, required: bool = True) -> dict[str, Any]:
+    limits = {name: getattr(args, name) for name in ("rank", "energy", "max_error", "size_mb")}
+    if required and all(value is None for value in limits.values()):
+        args.parser.error("give a limit: --rank, --energy, --max-error or --size-mb")
+    return limits
+
+
+def add_scaling(parser: Parser) -> None:
+    group = parser.add_argument_group("weights")
+    rules = 'by block or pattern: "attn2=0, *blocks.4=0.5"'
+    group.add_argument("--blocks", default="", metavar="RULES", help=rules)
+    for flag, side in (("--strength-model", "model"), ("--strength-clip", "text encoders")):
+        group.add_argument(flag, type=float, default=1.0, metavar="W", help=f"on the {side}")
+
+
+def read_scaling(args: Namespace) -> dict[str, Any]:
+    """The keywords of `reweight` that differ from their defaults."""
+    from ..lora.operations.reweight import parse_blocks
+
+    given = {x: getattr(args, x) for x in ("strength_model", "strength_clip")}
+    scaling = {name: value for name, value in given.items() if value != 1}
+    return scaling | ({"blocks": parse_blocks(args.blocks)} if args.blocks else {})
+
+
+def add_base(parser: Parser) -> None:
+    parser.add_argument(
+        "--base", type=Path, metavar="CHECKPOINT", help="make a DoRA plain, with these base weights"
+    )
+
+
+def output_name(text: str) -> str:
+    """It stays text: a `Path` would lose the final slash that asks for a folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a name")
+    return text
+
+
+def number(
+    kind: Callable[[str], float], valid: Callable[[float], bool], expected: str
+) -> Callable[[str], float]:
+    """An argparse type that tells a wrong value what was `expected`."""
+
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if valid(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse
+
+
+SHARE = number(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1")

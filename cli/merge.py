@@ -1,0 +1,46 @@
+"""Make one LoRA of several."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..lora.presentation import text
+from . import flags
+from .terminal import Outcome
+
+METHODS = ("sum", "procrustes", "tsv", "ties")  # a test holds them equal to the library's
+GROUPS = (flags.add_writing, flags.add_limits, flags.add_base)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    parser.add_argument(
+        "--weights",
+        type=flags.number(float, lambda _: True, "numbers after the files, as in 0.7 0.3"),
+        nargs="+",
+        metavar="W",
+        help="one for each file; default: 1 each",
+    )
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="sum",
+        help="sum (default) is what stacking them does; procrustes averages runs of one concept; "
+        "tsv takes out interference between different concepts; ties trims and votes on signs",
+    )
+    parser.add_argument("--density", type=flags.SHARE, metavar="F", help="for ties; default: 0.2")
+
+
+def run(args: Namespace) -> Outcome:
+    if len(args.files) < 2:
+        args.parser.error("give at least two files")
+    if args.weights and len(args.weights) != len(args.files):
+        args.parser.error(f"there are {len(args.files)} files but {len(args.weights)} weights")
+    if args.density and args.method != "ties":
+        args.parser.error("--density is for --method ties")
+    from ..lora.operations.file_jobs import merge_files
+
+    options = {x: getattr(args, x) for x in ("weights", "method", "density") if getattr(args, x)}
+    options |= flags.read_limits(args, required=False)
+    output, running = flags.read_writing(args), flags.read_running(args)
+    report = merge_files(args.files, output, options, args.base, running)
+    return report, text.written(report)

@@ -1,0 +1,79 @@
+"""`compare` for a folder: every pair of LoRAs for one model, and the near copies among them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from ... import __version__
+from ..core.errors import LoraError
+from ..core.value import Lora
+from ..families import common_form
+from ..files import load
+from ..operations.compare import compare
+from .folder_jobs import Json, Listener, failure
+from .members import is_collection, members
+
+
+def find_duplicates(paths: Sequence[Path], tell: Listener, **running: Any) -> Json:
+    """The report for these files and folders. `running` holds keywords of `compare`."""
+    loras, failed = _load_all(paths, tell)
+    names = [lora.name for lora in loras]
+    cosine: list[list[float | None]] = [[None] * len(loras) for _ in loras]
+    groups: list[Json] = []
+    near: list[Json] = []
+    for group in _by_model(loras):
+        cosine[group[0]][group[0]] = 1.0
+        while len(group) > 1:
+            try:
+                groups.append(compare([loras[i] for i in group], **running))
+            except LoraError as error:
+                culprit = next((i for i in group if names[i] == error.file), None)
+                if culprit is None:
+                    raise
+                failed.append(failure(names[culprit], error, tell))
+                group.remove(culprit)
+                continue
+            for i, row in zip(group, groups[-1]["cosine"], strict=True):
+                for j, value in zip(group, row, strict=True):
+                    cosine[i][j] = value
+            near += [
+                {"inputs": [names[i], names[j]], "cosine": cosine[i][j]}
+                for (i, j), pair in zip(combinations(group, 2), groups[-1]["pairs"], strict=True)
+                if pair["relation"] == "near copies"
+            ]
+            break
+    report = {"version": __version__, "command": "compare", "inputs": names, "cosine": cosine}
+    return {**report, "near_duplicates": near, "groups": groups, "failed": failed}
+
+
+def _load_all(paths: Sequence[Path], tell: Listener) -> tuple[list[Lora], list[Json]]:
+    loras, failed = [], []
+    for given in paths:
+        for path in members(given) if is_collection(given) else [given]:
+            name = str(path.relative_to(given) if len(paths) == 1 and path != given else path)
+            try:
+                loras.append(replace(load(path), name=name))
+            except (LoraError, OSError) as error:
+                failed.append(failure(name, error, tell))
+    return loras, failed
+
+
+def _by_model(loras: Sequence[Lora]) -> list[list[int]]:
+    def fit(i: int, j: int) -> bool:
+        try:
+            common_form([loras[i], loras[j]], fuse=True)
+        except LoraError:
+            return False
+        return True
+
+    groups: list[list[int]] = []
+    for i in range(len(loras)):
+        for group in groups:
+            if all(fit(member, i) for member in group):
+                group.append(i)
+                break
+        else:
+            groups.append([i])
+    return groups

@@ -1,0 +1,110 @@
+"""The verbs from files to a file: read, call the function of the same name, write.
+
+Each returns that function's report, with the output and its rounding added. `limits` are keywords
+of `resize`, `scaling` those of `reweight`, and `running` holds `device`, `backend` and `progress`.
+`base` is a checkpoint, with which a DoRA is made a plain LoRA first.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.reports import Report
+from ..core.value import Lora
+from ..files import load
+from .align import align
+from .dora_to_lora import dora_to_lora
+from .extract import extract
+from .merge.merging import merge
+from .output import Json, Output, cut_and_write, write
+from .resize import resize
+from .reweight import reweight
+from .save import check_target, save
+
+
+def resize_file(
+    path: Path, output: Output, limits: Json, scaling: Json, base: Path | None, running: Json
+) -> Json:
+    def cut(dtype: torch.dtype | None, **limits: Any) -> tuple[Lora, Json]:
+        lora = load(path, device=running.get("device"))
+        keywords = {**limits, "dtype": dtype or lora.dtype, **running}
+        if base and _is_dora(lora) and not scaling:
+            # In one step, the limit and the error are against the DoRA's own change.
+            return dora_to_lora(lora, base, **keywords)
+        return resize(reweight(_plain(lora, base, running), **scaling), **keywords)
+
+    return {**cut_and_write(cut, limits, output, running), "command": "resize"}
+
+
+def merge_files(
+    paths: Sequence[Path], output: Output, options: Json, base: Path | None, running: Json
+) -> Json:
+    """`options` are keywords of `merge`, any limits among them."""
+
+    def cut(dtype: torch.dtype | None, **options: Any) -> tuple[Lora, Json]:
+        loras = [_plain(load(path, device=running.get("device")), base, running) for path in paths]
+        return merge(loras, **options, dtype=dtype or loras[0].dtype, **running)
+
+    return cut_and_write(cut, options, output, running)
+
+
+def extract_file(base: Path, tuned: Path, output: Output, options: Json, running: Json) -> Json:
+    """`options` are keywords of `extract`, its limits among them."""
+    return cut_and_write(partial(extract, base, tuned, **running), options, output, running)
+
+
+def align_files(path: Path, to: Path, output: Output, second: str | None, running: Json) -> Json:
+    """`second` is where the reference is saved, if anywhere."""
+    for out in filter(None, (output.path, second)):
+        check_target(out, output.force)
+    lora, reference = (load(file, device=running.get("device")) for file in (path, to))
+    aligned, reference, found = align(lora, reference, **running)
+    report = write(aligned, found, output, running)
+    if second:
+        second = write(reference, found, output._replace(path=second), running)["output"]
+    return {**report, "reference_output": second}
+
+
+def convert_file(
+    path: Path, output: Output, scaling: Json, base: Path | None, running: Json
+) -> Json:
+    check_target(output.path, output.force)
+    lora = load(path)
+    if base and _is_dora(lora):
+        lora, report = dora_to_lora(lora, base, **running)
+        lora = reweight(lora, **scaling)
+        return {**write(lora, _as_scaled(report, lora), output, running), "command": "convert"}
+    return {**save(reweight(lora, **scaling), **output._asdict(), **running), "command": "convert"}
+
+
+def _is_dora(lora: Lora) -> bool:
+    return any(layer.magnitude is not None for layer in lora.layers.values())
+
+
+def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
+    if not base or not _is_dora(lora):
+        return lora
+    lora, report = dora_to_lora(lora, base, **running)
+    note = (
+        f"The DoRA was made plain at an error of {report['error']:.2%}, "
+        "which the reported error and any limit do not include."
+    )
+    return replace(lora, notes=(*lora.notes, note))
+
+
+def _as_scaled(report: Json, lora: Lora) -> Json:
+    """The report of making a DoRA plain, once its layers have their weights as their scales."""
+    layers = [
+        {**x, "norm": x["norm"] * abs(lora.layers[x["name"]].scale)}
+        for x in report["layers"]
+        if x["name"] in lora.layers
+    ]
+    lost = math.hypot(*(x["norm"] * x["error"] for x in layers))
+    error = lost and lost / math.hypot(*(x["norm"] for x in layers))
+    common = {field: report[field] for field in Report.__annotations__}
+    return {**common, "error": error, "layers": layers}

@@ -1,0 +1,72 @@
+"""The panel of a resize: size against error, with the cut that was made."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ...core.dtypes import DTYPES
+from ...core.limits import Limits
+from ...core.reports import CutReport, InspectReport
+from ...core.value import Lora
+from ...operations.resize import drafted
+from ...operations.save import combined_error
+from ...spectral.budgets import Budget
+from ..words import count, megabytes, percent, ranks
+from . import Panel, panel_of, views
+from .spectra import pack, table
+
+_GROWN = 1.05  # less is only a longer header
+
+
+def resized(
+    report: CutReport,
+    lora: Lora,
+    before: InspectReport,
+    limits: dict[str, Any],
+    widgets: dict[str, Any],
+) -> Panel:
+    """`before` inspects `lora` as if it had the result's dtype. `limits` are the keywords that
+    `resize` was given, and `widgets` the node's values that they came from."""
+    spectra, typed = table(before), replace(lora, dtype=DTYPES[before["dtype"]])
+    # Only a budget reports a size. Other limits are priced as the curves are.
+    size = report["bytes"] or Budget(drafted(typed), spectra).plan(Limits(**limits)).bytes
+    if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
+        before = {**before, "bytes": Budget(drafted(lora), spectra).uncut_bytes()}
+    title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
+    title += f"{percent(report['error'])} error"
+    if size > _GROWN * before["bytes"]:
+        title += ": larger than before"
+    if not before["norm"]:
+        return panel_of(title, report)
+
+    kept = {layer["name"]: layer["rank"] for layer in report["layers"]}
+    whole = count(sum(layer["rank"] for layer in before["layers"]), "component")
+    spectrum = views.view("spectra", "Spectrum", f"{sum(kept.values()):,} of {whole} were kept.")
+    cut = _cut(report, before, size, _rounding(report, before, kept)) | {"ran": widgets}
+    layers = [pack(layer) | {"kept": kept[layer["name"]]} for layer in before["layers"]]
+    return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
+
+
+def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) -> float:
+    """The share of the kept components that rounding cost: the error less that of the cut."""
+    dropped = (s for x in before["layers"] for s in x["singular_values"][kept[x["name"]] :])
+    cut = (math.hypot(*dropped) / before["norm"]) ** 2
+    exact = before["dtype"] == "fp32" or cut >= 1
+    return 0.0 if exact else math.sqrt(max(report["error"] ** 2 - cut, 0) / (1 - cut))
+
+
+def _cut(report: CutReport, before: InspectReport, size: int, rounding: float) -> views.View:
+    def with_rounding(point: Any) -> Any:
+        return point | {"error": combined_error(point["error"], rounding)}
+
+    answer = f"The result has rank {ranks(report['layers'])}"
+    if report["dropped"]:
+        answer += f", and {count(len(report['dropped']), 'layer')} fewer"
+    if uniform := report["uniform"]:
+        answer += f". One rank for all ({uniform['rank']}) would give {megabytes(uniform['bytes'])}"
+        answer += f" and {percent(with_rounding(uniform)['error'])} error"
+    # The curves are of cuts alone, so each point gains the rounding that this run measured.
+    curves = views.curves(before)
+    curves |= {name: [*map(with_rounding, curves[name])] for name in ("size_curve", "rank_curve")}
+    chosen = {"bytes": size, "error": report["error"]}
+    return views.view("cut", "Size", f"{answer}.", chosen=chosen, rounding=rounding, **curves)

@@ -1,0 +1,39 @@
+"""Figures and lists as text. Sizes and shares read as `web/maths/scales.js` writes them."""
+
+from collections.abc import Sequence
+
+from ..core.reports import Channel, InspectReport, LayerEntry
+
+
+def percent(share: float) -> str:
+    return f"{round(100 * share, 1) + 0:.1f}%"  # adding 0 turns −0 into 0
+
+
+def fine_percent(share: float) -> str:
+    """For errors as small as those of rounding."""
+    return f"{share:.2%}" if share >= 1e-4 or not share else "under 0.01%"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.2f} MB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")
+
+
+def ranks(layers: Sequence[LayerEntry]) -> str:
+    """The rank of these layers, or its range."""
+    found = sorted({layer["rank"] for layer in layers} - {0}) or [0]
+    return f"{found[0]}" if len(found) == 1 else f"{found[0]} to {found[-1]}"
+
+
+def dominant_channels(report: InspectReport) -> list[tuple[Channel, str]]:
+    """Each with its layer's name, in the order to tell them: the strongest first."""
+    found = [(c, layer["name"]) for layer in report["layers"] for c in layer["dominant_channels"]]
+    return sorted(found, key=lambda entry: -entry[0]["gain"])

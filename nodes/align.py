@@ -1,0 +1,29 @@
+"""The node for `align`."""
+
+from ..lora.core.value import Lora
+from ..lora.operations.align import align
+from ..lora.presentation import panels
+from .host.work import spectra, work
+from .schema import LORA, REPORT, Node, Result, field, result
+
+
+class Align(Node):
+    """Rotates a LoRA's factors to match those of a reference as closely as they can. Neither
+    LoRA's effect changes."""
+
+    title = "Align LoRA"
+    OUTPUT_NODE = True
+    required = {
+        "lora": field(LORA, "The LoRA to rotate."),
+        "reference": field(LORA, "The LoRA whose frame it takes."),
+    }
+    outputs = {
+        "aligned": (LORA, "The same change, with factors in the reference's frame."),
+        "reference": (LORA, "The reference with balanced factors, which the aligned ones match."),
+        "report": REPORT,
+    }
+
+    def run(self, lora: Lora, reference: Lora) -> Result:
+        aligned, balanced, report = work(align, lora, reference)
+        panel = panels.aligned(report, [spectra(each) for each in (lora, reference)])
+        return result(panel, aligned, balanced, report=report)

@@ -1,0 +1,20 @@
+"""The node for `inspect`."""
+
+from ..lora.core.value import Lora
+from ..lora.operations.inspect import inspect
+from ..lora.presentation import panels
+from .host.work import work
+from .schema import LORA, REPORT, Node, Result, field, result
+
+
+class Analyse(Node):
+    """Shows how much of a LoRA is used, where it acts, and how small it can get."""
+
+    title = "Analyse LoRA"
+    OUTPUT_NODE = True
+    required = {"lora": field(LORA, "The LoRA to look at.")}
+    outputs = {"report": REPORT}
+
+    def run(self, lora: Lora) -> Result:
+        report = work(inspect, lora)
+        return result(panels.inspected(report), report=report)

@@ -1,0 +1,29 @@
+"""The node for `dora_to_lora`."""
+
+from typing import Any
+
+from ..lora.core.value import Lora
+from ..lora.operations.dora_to_lora import dora_to_lora
+from ..lora.presentation import panels
+from .host.weights import PatchedWeights
+from .host.work import spectra, work
+from .schema import LORA, REPORT, Node, Result, field, limit_inputs, limits, result
+
+
+class DoraToLora(Node):
+    """Turns a DoRA into a plain LoRA for one base model, so that it can be scaled and merged."""
+
+    title = "DoRA to LoRA"
+    required = {
+        "lora": field(LORA, "A DoRA."),
+        "model": field("MODEL", "The model that it was trained on."),
+        **limit_inputs(optional=True),
+    }
+    optional = {"clip": field("CLIP", "Needed if the DoRA has text-encoder layers.")}
+    outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}
+
+    def run(self, lora: Lora, model: Any, clip: Any = None, **limit: Any) -> Result:
+        chosen = limits(**limit)
+        chosen |= {"dtype": lora.dtype} if chosen else {}  # a limit counts the rounding
+        plain, report = work(dora_to_lora, lora, PatchedWeights(model, clip), **chosen)
+        return result(panels.extracted(report, spectra(plain)), plain, report=report)

@@ -1,0 +1,26 @@
+"""The node that reads a LoRA from ComfyUI's folders."""
+
+from ..lora.core.value import Lora
+from ..lora.files import load
+from .host.folders import names_in, path_of, stamp
+from .schema import LORA, Inputs, Node, field
+
+
+class Load(Node):
+    """Reads a LoRA from the loras folder, in any common format, for the other Spectra nodes."""
+
+    title = "Load LoRA"
+    outputs = {"lora": (LORA, "The LoRA, with the scale that ComfyUI gives it at strength 1.")}
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        name = field(names_in("loras"), "A file in models/loras or output/loras.")
+        return {"required": {"lora_name": name}}
+
+    @classmethod
+    def IS_CHANGED(cls, lora_name: str | None) -> str:
+        # A name that comes through a link is not known yet.
+        return str(lora_name and stamp(path_of("loras", lora_name)))
+
+    def run(self, lora_name: str) -> tuple[Lora]:
+        return (load(path_of("loras", lora_name)),)

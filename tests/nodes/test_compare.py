@@ -1,0 +1,23 @@
+import tiny_loras
+
+
+def tab(panel, name):
+    return next(view for view in panel["views"] if view["tab"] == name)
+
+
+def test_compare_shows_advice_and_the_components_that_two_share(run, load):
+    a = load("a")
+    strongest = run("Resize", lora=a, value=1.0).lora
+    out = run("Compare", lora_1=a, lora_2=load("b"), lora_3=strongest)
+    assert tab(out.panel, "Likeness")["answer"] == " ".join(out.report["advice"])
+    assert [row[-1] for row in tab(out.panel, "Pairs")["rows"]].count("unrelated") == 2
+    assert sorted(tab(out.panel, "Shared")["rows"]) == [
+        [name, "1 and 3", "1 and 1", "100.0%"] for name in sorted(tiny_loras.SHAPES)
+    ]
+
+
+def test_the_strongest_shared_components_come_first_whatever_their_pair(run, load):
+    weak, strong = load("a"), run("BlockWeights", lora=load("b"), strength_model=1000).lora
+    out = run("Compare", lora_1=weak, lora_2=weak, lora_3=strong, lora_4=strong)
+    rows = tab(out.panel, "Shared")["rows"]
+    assert (rows[0][1], rows[-1][1]) == ("3 and 4", "1 and 2")

@@ -1,4 +1,8 @@
-"""How a LoRA's file named its tensors, kept so that a result can be written the same way."""
+"""How a LoRA's file named its tensors, kept so that a result can be written the same way.
+
+A key is a stem, which says which layer it is, and an ending, which says which part of that layer:
+`lora_unet_blocks_0_ffn_0` and `.lora_up.weight`. A stem is a prefix and a path.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,30 +12,35 @@ import torch
 
 
 class Pair(NamedTuple):
-    """What follows a layer's stem in the keys of its two factors."""
+    """The endings of the keys of a layer's two factors."""
 
     up: str
     down: str
 
 
-UP_DOWN = Pair(".lora_up.weight", ".lora_down.weight")
-B_A = Pair(".lora_B.weight", ".lora_A.weight")
-PROCESSOR = Pair("_lora.up.weight", "_lora.down.weight")
-UNET = Pair(".lora.up.weight", ".lora.down.weight")
+UP_DOWN = Pair(".lora_up.weight", ".lora_down.weight")  # kohya's scripts
+B_A = Pair(".lora_B.weight", ".lora_A.weight")  # PEFT
+PROCESSOR = Pair("_lora.up.weight", "_lora.down.weight")  # diffusers' attention processors
+DOTTED = Pair(".lora.up.weight", ".lora.down.weight")  # the other layers beside those
 EMBEDDING = Pair(".lora_embedding_A", ".lora_embedding_B")  # PEFT stores both transposed
 
 
 class Style(NamedTuple):
-    """A rule that spells any layer. A prefix that ends in `_` writes the path's dots as `_`."""
+    """A rule that gives any layer a key."""
 
     prefix: str
-    diffusers: bool = False  # the path in diffusers' model, not in the original one
+    diffusers: bool = False  # whether paths are those of diffusers' model, or the native ones
     pair: Pair = UP_DOWN
-    alpha: bool = True
+    alpha: bool = True  # whether each layer has an `.alpha` tensor
+
+    @property
+    def flat(self) -> bool:
+        """Whether paths have underscores for their dots."""
+        return self.prefix.endswith("_")
 
 
 class Key(NamedTuple):
-    """The spelling of one layer, or of one tensor."""
+    """The spelling of one layer, or of one single tensor such as a bias."""
 
     stem: str
     pair: Pair = UP_DOWN
@@ -40,15 +49,28 @@ class Key(NamedTuple):
     loads: bool = True  # False if ComfyUI is known not to take it
 
 
+class Control(NamedTuple):
+    """A kind of file that widens the model's first layer and replaces some of its weights.
+
+    ComfyUI knows it by a few keys and then renames all its keys, so those load only together.
+    """
+
+    marks: list[str]  # the keys by which ComfyUI knows it
+    replaces: str  # the ending of the keys whose tensors take the place of the model's own
+    widens: str  # the layer that has more inputs than the model's own
+
+
 COMFY = Style("diffusion_model.")
 
 
 @dataclass(frozen=True, eq=False)
 class Spelling:
+    """All that reading a file learnt about its keys."""
+
     style: Style = COMFY  # for whatever has no key of its own
-    keys: Mapping[str, Key] = field(default_factory=dict)  # by canonical name
-    family: str | None = None  # the model whose native paths the names are
-    families: tuple[str, ...] = ()  # the known models that the names and shapes fit
+    keys: Mapping[str, Key] = field(default_factory=dict)  # by the name of a layer or tensor
+    family: str | None = None  # the family whose native paths the names are
+    families: tuple[str, ...] = ()  # all the families that the names and shapes fit
     adapter_config: Mapping[str, Any] = field(default_factory=dict)  # PEFT's, if it had one
     vector_dtype: torch.dtype | None = None  # where biases and norms were not stored as the factors
-    control: bool = False  # a control LoRA of Black Forest Labs, whose keys load only all together
+    control: Control | None = None

@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..core.layers import Dense, Layer
+from ..core.layers import Dense
 from ..core.spelling import COMFY, Key, Spelling
 from ..core.value import Lora
 from . import fusion
 from .encoders import is_text_encoder
+from .family import control_of
 from .stems import dialect_style, family_of, write_stem
 
 _ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
 
 
 def respell(lora: Lora, dialect: str | None = None) -> Lora:
-    """The LoRA as it is written in a dialect: "kohya", "diffusers" or "comfy".
+    """The LoRA with a key for everything, and with q, k and v fused or split as `dialect` has them.
 
-    With none, it keeps each key that it was read with, if ComfyUI takes that. Every change stays
-    as it was and every layer keeps its kind; q, k and v are fused or split as the dialect has them.
+    With no dialect, it keeps each key that it was read with, if ComfyUI takes that.
     """
     spelling = target_spelling(lora, dialect)
     style, family, own = spelling.style, family_of(spelling), spelling.keys
@@ -30,7 +30,7 @@ def respell(lora: Lora, dialect: str | None = None) -> Lora:
         moved = (fusion.split if style.diffusers else fusion.fuse)(free, family)
         layers = {name: x for name, x in layers.items() if name not in free} | moved
         layers = dict(sorted(layers.items())) if moved.keys() != free.keys() else layers
-        if stuck := [name for name, x in moved.items() if _is_stuck(name, x, spelling)]:
+        if stuck := [name for name in moved if _is_stuck(name, spelling)]:
             notes.append(
                 f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this "
                 "dialect has them; they have other names that ComfyUI takes."
@@ -51,13 +51,14 @@ def target_spelling(lora: Lora, dialect: str | None) -> Spelling:
     spelling = lora.spelling
     if dialect is not None:
         style = dialect_style(dialect, family_of(spelling))
-        return replace(spelling, style=style, keys={}, control=False)
+        return replace(spelling, style=style, keys={}, control=None)
     if spelling.control and not _still_control(lora):
-        return replace(spelling, style=COMFY, keys={}, control=False)
+        return replace(spelling, style=COMFY, keys={}, control=None)
     return replace(spelling, keys={name: key for name, key in spelling.keys.items() if key.loads})
 
 
 def layer_key(lora: Lora, name: str, target: Spelling) -> Key:
+    """A new key for this layer in the target's style."""
     weight = not isinstance(lora.layers.get(name), Dense)
     old = _old_key(lora, name)
     return write_stem(name, old, target.style, family_of(target), weight=weight)
@@ -84,12 +85,15 @@ def _old_key(lora: Lora, name: str) -> Key | None:
 
 
 def _still_control(lora: Lora) -> bool:
-    names = (*lora.layers, *lora.vectors, *lora.carried)
-    marks = "img_in" in lora.layers and "single_blocks.0.norm.key_norm.set_weight" in lora.carried
-    return marks and all(name in lora.spelling.keys for name in names)
+    """Whether ComfyUI would still know it as a control LoRA, with no key of another style in it."""
+    keys, names = lora.spelling.keys, (*lora.layers, *lora.vectors, *lora.carried)
+    return all(name in keys for name in names) and bool(
+        control_of({keys[x].stem + (keys[x].ending or keys[x].pair.down) for x in names})
+    )
 
 
-def _is_stuck(name: str, layer: Layer, target: Spelling) -> bool:
+def _is_stuck(name: str, target: Spelling) -> bool:
+    """Whether a layer is fused where the target has pieces, or a piece where it has them fused."""
     family = family_of(target)
     if family is None or name not in family.paths:
         return False
@@ -97,6 +101,7 @@ def _is_stuck(name: str, layer: Layer, target: Spelling) -> bool:
 
 
 def _unconverted(lora: Lora, keys: Mapping[str, Key], target: Spelling) -> list[str]:
+    """The stems that stayed in another style, because their layers are of no known model."""
     return [
         keys[name].stem
         for name in lora.layers

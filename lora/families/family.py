@@ -1,147 +1,103 @@
-"""A model's layer names in its two spellings, and how a file is matched to a model."""
+"""A family of models: the paths of its layers, as its file in data/ lists them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Collection, Mapping
+from functools import cache, cached_property
+from typing import Any
 
-Shape = tuple[int, int]
-# A layer's path, with the shape of its weight where that is known.
-Shapes = Mapping[str, Shape | None]
+from ..core.spelling import Control
+from .rules import DATA, expand, pairs, read_data
 
-SWAPPED = ":swapped"
-_WINDOWED = ("in_layers.2", "out_layers.3", ".op", ".conv", "input_blocks.0.0", "out.2")
+Shape = tuple[int, int]  # (out, in)
+Shapes = Mapping[str, Shape | None]  # by path; None where the shape is not known
+
+# The piece that is a whole weight with its two halves exchanged, as diffusers keeps some.
+SWAPPED = "swapped"
 _NUMBER = re.compile(r"\d+")
 
 
 def flat(path: str) -> str:
+    """The path as kohya's scripts write it, with underscores for dots."""
     return path.replace(".", "_")
 
 
 def pattern(path: str) -> str:
-    """What the layers at one place in different blocks have in common."""
+    """The path without its numbers: what the same layer of different blocks has in common."""
     return _NUMBER.sub("#", flat(path))
 
 
-@dataclass(frozen=True, eq=False)
 class Family:
-    """`table` gives each native path the diffusers one, or "" where diffusers has no such weight.
+    """The models that name their layers alike. docs/formats.md explains the fields of its file.
 
-    Where diffusers keeps apart what the native model fuses, `qkv:k` names those rows of `qkv`.
+    A layer's native path is the one in ComfyUI's model. Where diffusers keeps apart what that
+    model fuses, a piece has a path of its own: `qkv:k` is the k rows of `qkv`.
     """
 
-    name: str
-    table: Callable[[], dict[str, str]]
-    # What ComfyUI takes before a diffusers path, and the paths that it has no map for.
-    prefixes: tuple[str, ...] = ()
-    unmapped: tuple[str, ...] = ()
-    aliases: Callable[[], dict[str, str]] = dict  # other trainers' paths, to native ones
-    # These tell apart models that share names: out / in of a layer, and the `in` that it may have.
-    ratios: Mapping[str, float] = field(default_factory=dict)
-    widths: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    encoders: tuple[str, ...] = ()  # which of clip_l and clip_g it has
-    unet: bool = False
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = fields
+        self.name: str = fields["name"]
+        self.prefixes: list[str] = fields.get("prefixes", [])
+        self.encoders: dict[str, list[str]] = fields.get("encoders", {})
+        self.unmapped = expand(fields.get("unmapped", ()))
+        self.processors: bool = fields.get("processors", False)
+        # Each piece's runs of rows, as (start, stop) in multiples of the layer's input width.
+        self.pieces = {tag: [(a, b)] for tag, (a, b) in fields.get("pieces", {}).items()}
+        self.pieces[SWAPPED] = [(1, 2), (0, 1)]
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        return self.table()
+        """Each native path's diffusers path; "" where diffusers has no such weight."""
+        paths = dict(pairs(self.fields["layers"], self.fields["parts"]))
+        return {path.partition(":")[0]: "" for path in paths} | paths
 
     @cached_property
-    def _natives(self) -> dict[str, str]:
-        natives = {flat(other): path for path, other in self.paths.items() if other}
-        natives.update((flat(other), path) for other, path in self.aliases().items())
-        natives.update((flat(path), path) for path in self.paths)
-        return natives
+    def natives(self) -> dict[str, str]:
+        """The native path for every flat path that a file may use."""
+        aliases = pairs(self.fields.get("aliases", ()), self.fields["parts"])
+        natives = {flat(other): path for path, other in (*self.paths.items(), *aliases) if other}
+        return natives | {flat(path): path for path in self.paths}
 
     @cached_property
-    def _patterns(self) -> frozenset[str]:
-        return frozenset(map(pattern, self._natives))
+    def patterns(self) -> frozenset[str]:
+        """The patterns of `natives`, found without listing every block."""
+        rules = [*self.fields["layers"], *self.fields.get("aliases", ())]
+        paths = {x for pair in pairs(rules, self.fields["parts"], sample=True) for x in pair if x}
+        return frozenset(pattern(x) for path in paths for x in (path, path.partition(":")[0]))
 
     def native(self, path: str, shape: Shape | None) -> str | None:
         """The native path of a layer spelled in any way, or None if the model has no such layer."""
-        native = self._natives.get(flat(path))
-        if native and native.endswith(SWAPPED):
-            # Of a row of like modulations, only the last one, of two halves, is swapped.
-            whole = native.removesuffix(SWAPPED)
-            if self.paths[whole] and not (shape and shape[0] == 2 * shape[1]):
-                return whole
+        native = self.natives.get(flat(path))
+        whole, _, tag = (native or "").partition(":")
+        # Where both forms have one diffusers path, only a layer of two halves is the swapped one.
+        if tag == SWAPPED and self.paths[whole] and not (shape and shape[0] == 2 * shape[1]):
+            return whole
         return native
 
-    def window(self, name: str) -> tuple[int, ...]:
-        """Of a layer that is a convolution in every version of the model."""
-        if self.unet and name.endswith(_WINDOWED):
-            return (3, 3)
-        return (1, 1) if self.unet and name.endswith("skip_connection") else ()
-
-    def known(self, flats: Iterable[str]) -> set[str]:
-        return self._natives.keys() & flats
-
-    def admits(self, known: set[str], others: set[str]) -> bool:
-        """Whether layers that are not in the table can be additions to this model."""
-        strange = set(map(pattern, others))
-        if not strange:
-            return True
-        # A familiar layer at a place that this model lacks means a model of another build.
-        if strange & self._patterns:
-            return False
-        familiar = len(set(map(pattern, known)))
-        return familiar >= 3 * len(strange) or len(strange) <= min(2, familiar)
-
-    def rules_out(self, paths: Iterable[str]) -> bool:
-        """Whether these have both more blocks than this model, and layers that it lacks."""
-        others = {pattern(path) for path in paths if flat(path) not in self._natives}
-        return not self.unet and bool(others & self._patterns) and bool(others - self._patterns)
-
-    def has_paths(self, shapes: Shapes) -> bool:
-        """Whether the paths are this model's native ones."""
-        return all(flat(self.native(*item) or item[0]) == flat(item[0]) for item in shapes.items())
-
-    def has_shapes(self, shapes: Shapes) -> bool:
-        """Whether the layers that tell this model from its kin are all as it has them."""
-        for path, shape in shapes.items():
-            native = self.native(path, shape)
-            if native and shape:
-                for end, ratio in self.ratios.items():
-                    if native.endswith(end) and abs(shape[0] - ratio * shape[1]) > 0.5:
-                        return False
-        return True
-
-    def has_widths(self, shapes: Shapes) -> bool:
-        for path, shape in shapes.items():
-            native = self.native(path, shape)
-            if native and shape:
-                for end, widths in self.widths.items():
-                    if native.endswith(end):
-                        return shape[1] in widths
-        return False
+    def lookup(self, field: str, name: str) -> Any:
+        """The value for this layer in a field that is keyed by the ends of paths, or None."""
+        return next((value for ends, value in _by_ends(self, field) if name.endswith(ends)), None)
 
 
-def candidates(
-    families: Iterable[Family], shapes: Shapes, native_prefix: str | None = None
-) -> list[Family]:
-    """The models that a file with these layers can be for; none if it is for an unknown one.
-
-    `native_prefix` is given if all its keys have one that says that the paths are native.
-    """
-    flats = set(map(flat, shapes))
-    known = {family: family.known(flats) for family in families}
-    most = max(map(len, known.values()))
-    found = [
-        family
-        for family, paths in known.items()
-        if most and len(paths) == most and family.admits(paths, flats - paths)
-    ]
-    if len(found) > 1 and native_prefix:
-        found = [x for x in found if native_prefix in x.prefixes or x.has_paths(shapes)]
-    for test in (Family.has_shapes, Family.has_widths):
-        if len(found) > 1:
-            found = [family for family in found if test(family, shapes)] or found
-    return found
+@cache
+def _by_ends(family: Family, field: str) -> list[tuple[tuple[str, ...], Any]]:
+    return [(expand([ends]), value) for ends, value in family.fields.get(field, {}).items()]
 
 
-def settled(found: list[Family], shapes: Shapes) -> Family | None:
-    """The first candidate, if all of them read every name alike."""
-    for other in found[1:]:
-        if any(other.native(*item) != found[0].native(*item) for item in shapes.items()):
-            return None
-    return found[0] if found else None
+@cache
+def families() -> dict[str, Family]:
+    """Every family by its name. Each comes after the one that it extends, and so yields to it."""
+    files = map(read_data, sorted(DATA.glob("*.json")))
+    return {x["name"]: Family(x) for x in sorted(files, key=lambda x: x["generation"])}
+
+
+@cache
+def listed_by_any(field: str) -> tuple[str, ...]:
+    """All that any family lists in this field, for rules that hold for unknown models too."""
+    lists = (family.fields.get(field, ()) for family in families().values())
+    return expand(sorted({text for texts in lists for text in texts}))
+
+
+def control_of(keys: Collection[str]) -> Control | None:
+    """The kind of control LoRA that has these keys, or None for any other file."""
+    kinds = (Control(**x.fields["control"]) for x in families().values() if "control" in x.fields)
+    return next((kind for kind in kinds if all(mark in keys for mark in kind.marks)), None)

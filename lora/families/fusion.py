@@ -6,26 +6,19 @@ from torch import Tensor
 
 from ..core.layers import Kronecker, Layer
 from . import rows
-from .family import Family, Shape
-
-# A piece's rows in the fused weight, in units of the layer's input width.
-_PIECES = {
-    "q": [(0, 1)],
-    "k": [(1, 2)],
-    "v": [(2, 3)],
-    "mlp": [(3, 7)],
-    "qkv": [(0, 3)],
-    "swapped": [(1, 2), (0, 1)],
-}
+from .family import Family, Shape, families
 
 
 def whole_of(name: str, family: Family) -> str:
+    """The weight that this layer is all or a piece of: `qkv` for `qkv:k`."""
     return name.partition(":")[0] if name in family.paths else name
 
 
-def spans_of(piece: str, width: int) -> rows.Spans:
+def spans_of(piece: str, width: int, family: Family | None = None) -> rows.Spans:
     """A piece's rows in a fused weight with this many inputs."""
-    return [(start * width, stop * width) for start, stop in _PIECES[piece.rpartition(":")[2]]]
+    tag = piece.rpartition(":")[2]
+    family = family or next(x for x in families().values() if tag in x.pieces)
+    return [(start * width, stop * width) for start, stop in family.pieces[tag]]
 
 
 def pieces_of(name: str, shape: Shape, family: Family) -> dict[str, rows.Spans]:
@@ -33,21 +26,20 @@ def pieces_of(name: str, shape: Shape, family: Family) -> dict[str, rows.Spans]:
     whole, _, tag = name.partition(":")
     if name not in family.paths or (tag and family.paths[name]):
         return {}
-    height = _units(tag) if tag else _height(whole, family)
+    height = _height(name, family)
     if shape[0] != height * shape[1]:
         return {}
     return {
-        f"{whole}:{other}": spans_of(other, shape[1])
-        for other, spans in _PIECES.items()
+        f"{whole}:{other}": spans_of(other, shape[1], family)
+        for other, spans in family.pieces.items()
         if family.paths.get(f"{whole}:{other}") and max(spans)[1] <= height
     }
 
 
 def fused_height(name: str, shape: Shape, family: Family) -> int | None:
     """The rows of the weight that this layer is all or part of; None if its shape does not fit."""
-    whole, _, tag = name.partition(":")
-    height = _height(whole, family)
-    return height * shape[1] if shape[0] == (_units(tag) if tag else height) * shape[1] else None
+    fits = shape[0] == _height(name, family) * shape[1]
+    return _height(name.partition(":")[0], family) * shape[1] if fits else None
 
 
 def overlapping(names: Collection[str], family: Family) -> list[str]:
@@ -56,7 +48,7 @@ def overlapping(names: Collection[str], family: Family) -> list[str]:
     found = set()
     for name in family.paths.keys() & names:
         whole, _, tag = name.partition(":")
-        spans = spans_of(tag, 1) if tag else [(0, 1)]
+        spans = family.pieces[tag] if tag else [(0, 1)]
         units = {(whole, unit) for start, stop in spans for unit in range(start, stop)}
         if units & taken or (tag and whole in names):
             found.add(whole)
@@ -69,7 +61,7 @@ def fuse(
 ) -> dict[str, Layer]:
     """With the pieces of each weight as one layer, wherever that can be of their kind.
 
-    With `any_kind`, only DoRAs can stay apart.
+    With `any_kind`, pieces become plain low-rank layers if need be, so only DoRAs stay apart.
     """
     groups: dict[str, dict[str, Layer]] = {}
     for name, layer in layers.items():
@@ -106,9 +98,10 @@ def fuse_vectors(vectors: Mapping[str, Tensor], family: Family) -> dict[str, Ten
     for name, vector in vectors.items():
         piece = name.removesuffix(".bias")
         whole, _, tag = piece.partition(":")
-        if tag and piece in family.paths and len(vector) % _units(tag) == 0:
-            unit = len(vector) // _units(tag)
-            vector = rows.add_rows([vector], [spans_of(tag, unit)], _height(whole, family) * unit)
+        if tag and piece in family.paths and len(vector) % _height(piece, family) == 0:
+            width = len(vector) // _height(piece, family)
+            spans = spans_of(tag, width, family)
+            vector = rows.add_rows([vector], [spans], _height(whole, family) * width)
             name = f"{whole}.bias"
         if name in fused:
             height = len(vector)
@@ -125,7 +118,8 @@ def _join(group: Mapping[str, Layer], family: Family, any_kind: bool) -> Layer |
     pieces = []
     for name in sorted(group):
         layer, tag = group[name], name.partition(":")[2]
-        pieces.append(rows.Placed(layer, spans_of(tag, layer.shape[1]) if tag else [(0, height)]))
+        spans = spans_of(tag, layer.shape[1], family) if tag else [(0, height)]
+        pieces.append(rows.Placed(layer, spans))
     joined = rows.stack(pieces, height)
     if joined is None and any_kind:
         joined = rows.stack([rows.Placed(x.low_rank(), spans) for x, spans in pieces], height)
@@ -145,10 +139,9 @@ def _cut(name: str, layer: Layer, family: Family, any_kind: bool) -> dict[str, L
     return used or parts or {name: layer}
 
 
-def _height(whole: str, family: Family) -> int:
-    tags = (tag for tag in _PIECES if f"{whole}:{tag}" in family.paths)
-    return max((max(_PIECES[tag])[1] for tag in tags), default=0)
-
-
-def _units(tag: str) -> int:
-    return sum(stop - start for start, stop in _PIECES[tag])
+def _height(name: str, family: Family) -> int:
+    """The rows of a piece or of a fused weight, in multiples of its input width."""
+    if tag := name.partition(":")[2]:
+        return sum(stop - start for start, stop in family.pieces[tag])
+    stops = (max(x)[1] for tag, x in family.pieces.items() if f"{name}:{tag}" in family.paths)
+    return max(stops, default=0)

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from ..core.errors import LoraError
 from ..core.value import Lora
 from .encoders import PREFIX, is_text_encoder
-from .family import Shape
-from .tables import FAMILIES
+from .family import Family, Shape, families, flat, listed_by_any, pattern
 
-_CONTEXT = re.compile(r"attn2[._]to_[kv]$")
+_CONTEXT = "#context"  # the place of every layer that reads the text encoder's output
 
 
 def different_models(a: Lora, b: Lora, cause: str, layer: str | None = None) -> LoraError:
+    """The error to raise for two LoRAs that cannot be used together."""
     return LoraError(
         f"they are for different models: {cause}", file=f"{a.name} and {b.name}", layer=layer
     )
 
 
 def check_shapes(loras: Sequence[Lora]) -> None:
-    """Every name has one shape."""
+    """Raise unless each layer and vector has the same shape in all the LoRAs that have it."""
     seen: dict[str, tuple[int, ...]] = {}
     for lora in loras:
         shapes = _shapes(lora)
@@ -32,27 +32,28 @@ def check_shapes(loras: Sequence[Lora]) -> None:
 
 
 def check_kin(a: Lora, b: Lora) -> None:
-    """Files with no layer in common must still look like parts of one model."""
+    """Raise unless the two look like parts of one model, even if they share no layer."""
     for one, other in ((a, b), (b, a)):
-        families = [FAMILIES[name] for name in one.spelling.families]
-        for clip in ("clip_l", "clip_g"):
-            lacking = families and not any(clip in family.encoders for family in families)
-            if lacking and _has(other, clip) and not _has(one, clip):
-                cause = f"{other.name} changes {clip}, which {families[0].name} does not have"
+        possible = [families()[name] for name in one.spelling.families]
+        for encoder in _listed_encoders() if possible else ():
+            lacking = not any(encoder in family.encoders for family in possible)
+            if lacking and _has(other, encoder) and not _has(one, encoder):
+                cause = f"{other.name} changes {encoder}, which {possible[0].name} does not have"
                 raise different_models(a, b, cause)
-        if families and all(family.rules_out(_denoiser(other)) for family in families):
-            cause = f"{other.name} has blocks and layers that {families[0].name} does not have"
+        if possible and all(_rules_out(family, other) for family in possible):
+            cause = f"{other.name} has blocks and layers that {possible[0].name} does not have"
             raise different_models(a, b, cause)
     first, second = _denoiser(a), _denoiser(b)
     if not first or not second or first.keys() & second.keys():
         return
+    uneven = listed_by_any("uneven_stacks")  # their blocks differ in width
     places = [_by_place(first), _by_place(second)]
     for place in places[0].keys() & places[1].keys():
         ours, theirs = places[0][place], places[1][place]
-        if _CONTEXT.search(place):
+        if place == _CONTEXT:
             differ = not {shape[1] for shape in ours} & {shape[1] for shape in theirs}
         else:
-            differ = not ours.keys() & theirs.keys() and not _is_unet(place)
+            differ = not ours.keys() & theirs.keys() and not place.startswith(uneven)
         if differ:
             (shape, name), (other_shape, _) = min(ours.items()), min(theirs.items())
             raise _mismatch(a, b, name, shape, other_shape)
@@ -63,6 +64,17 @@ def check_kin(a: Lora, b: Lora) -> None:
     if not (stacks[0] & stacks[1] and widths[0] & widths[1]):
         cause = f"no layer or block is in both (one has {min(first)}, the other {min(second)})"
         raise different_models(a, b, cause)
+
+
+def _listed_encoders() -> list[str]:
+    return sorted({encoder for family in families().values() for encoder in family.encoders})
+
+
+def _rules_out(family: Family, lora: Lora) -> bool:
+    """Whether the LoRA has both more blocks than this family, and layers that it lacks."""
+    others = {pattern(path) for path in _denoiser(lora) if flat(path) not in family.natives}
+    deeper = "uneven_stacks" not in family.fields and others & family.patterns
+    return bool(deeper and others - family.patterns)
 
 
 def _shapes(lora: Lora) -> dict[str, tuple[int, ...]]:
@@ -81,20 +93,17 @@ def _has(lora: Lora, encoder: str) -> bool:
 
 
 def _denoiser(lora: Lora) -> dict[str, Shape]:
+    """The shapes of the layers that are no text encoder's."""
     return {name: x.shape for name, x in lora.layers.items() if not is_text_encoder(name)}
 
 
 def _by_place(shapes: dict[str, Shape]) -> dict[str, dict[Shape, str]]:
     """The shapes at each place in a block, each with a layer that has it."""
     places: dict[str, dict[Shape, str]] = {}
+    context_layers = tuple(map(flat, listed_by_any("context_layers")))
     for name, shape in shapes.items():
-        context = _CONTEXT.search(name)
+        context = flat(name).endswith(context_layers)
         # Only the first number counts blocks: `mlp.0` and `mlp.2` are different places.
-        place = "#attn2.to_k" if context else re.sub(r"\d+", "#", name.replace(".", "_"), count=1)
+        place = _CONTEXT if context else re.sub(r"\d+", "#", flat(name), count=1)
         places.setdefault(place if "#_" in place or context else name, {})[shape] = name
     return places
-
-
-def _is_unet(place: str) -> bool:
-    """A UNet's blocks differ in width."""
-    return place.startswith(("input_b", "middle_b", "output_b", "down_b", "up_b", "mid_b"))

@@ -10,10 +10,10 @@ from ..core.layers import Dense
 from ..core.spelling import Spelling
 from ..core.value import Lora
 from . import fusion
-from .family import Family, flat, settled
+from .family import Family, families, flat
 from .kinship import check_kin, check_shapes, different_models
+from .recognition import settled
 from .stems import family_of, write_stem
-from .tables import FAMILIES
 
 Item = TypeVar("Item")
 
@@ -25,7 +25,7 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
     so that the order does not matter. The first result can spell the layers of them all.
     """
     loras = list(loras)
-    first, families = loras[0], _shared_families(loras)
+    first, shared = loras[0], _shared_families(loras)
     if all(
         lora.layers.keys() == first.layers.keys()
         and lora.vectors.keys() == first.vectors.keys()
@@ -34,22 +34,23 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
     ):
         check_shapes(loras)
         return loras
-    loras = _one_naming(loras, families)
+    loras = _one_naming(loras, shared)
     family = family_of(loras[0].spelling)
     if family:
         loras = _one_fusion(loras, family, fuse)
     check_shapes(loras)
     for a, b in combinations(loras, 2):
         check_kin(a, b)
-    spelling = replace(_spelling_of_all(loras), families=tuple(x.name for x in families))
+    spelling = replace(_spelling_of_all(loras), families=tuple(x.name for x in shared))
     return [replace(loras[0], spelling=spelling), *loras[1:]]
 
 
 def _shared_families(loras: Sequence[Lora]) -> list[Family]:
+    """The families that all the LoRAs can be for. Raises if two of them have none in common."""
     known = [lora for lora in loras if lora.spelling.families]
     shared = [
-        FAMILIES[name]
-        for name in FAMILIES
+        family
+        for name, family in families().items()
         if known and all(name in lora.spelling.families for lora in known)
     ]
     for a, b in combinations(known, 2):
@@ -61,7 +62,7 @@ def _shared_families(loras: Sequence[Lora]) -> list[Family]:
 
 
 def _one_naming(loras: list[Lora], shared: list[Family]) -> list[Lora]:
-    """A file with too few layers to tell its model takes the others' word for it."""
+    """Name all layers alike. A file with too few layers to tell its family takes the others'."""
     shapes = {
         name: layer.shape
         for lora in loras
@@ -80,6 +81,7 @@ def _one_naming(loras: list[Lora], shared: list[Family]) -> list[Lora]:
 
 
 def _as_family(lora: Lora, family: Family) -> Lora:
+    """The LoRA under this family's native names."""
     if lora.spelling.family is None and lora.spelling.families:
         layers = lora.layers
 
@@ -119,6 +121,8 @@ def _renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
 
 
 def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
+    """Fuse or split, so that no rows of a weight are under two names."""
+
     def clashes() -> list[str]:
         return fusion.overlapping({name for lora in loras for name in lora.layers}, family)
 
@@ -148,7 +152,7 @@ def _unmatched(whole: str, loras: Sequence[Lora]) -> LoraError:
 
 
 def _spelling_of_all(loras: Sequence[Lora]) -> Spelling:
-    """The first one's. A layer that only others have follows it, as far as its name allows."""
+    """The first LoRA's spelling, with keys in its style for the layers that only others have."""
     spelling = loras[0].spelling
     keys, style, family = dict(spelling.keys), spelling.style, family_of(spelling)
     for lora in loras[1:]:

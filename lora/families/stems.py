@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.errors import LoraError
-from ..core.spelling import B_A, COMFY, PROCESSOR, UNET, UP_DOWN, Key, Spelling, Style
+from ..core.spelling import B_A, COMFY, DOTTED, PROCESSOR, UP_DOWN, Key, Spelling, Style
 from . import encoders
-from .family import Family, Shapes, candidates, flat, settled
-from .tables import FAMILIES
+from .family import Family, Shapes, families, flat
+from .recognition import candidates, settled
 
 DIALECTS = ("kohya", "diffusers", "comfy")
 PEFT_PREFIX = "base_model.model."
@@ -27,14 +27,17 @@ _PREFIX = re.compile(
 
 
 class Naming(NamedTuple):
+    """What the stems of one file say."""
+
     names: dict[str, str]  # by stem
     unloaded: set[str]  # the stems that ComfyUI is known not to take
-    style: Style
-    family: Family | None
+    style: Style  # the commonest, or the nearest to it that ComfyUI takes
+    family: Family | None  # None unless all of `families` read the stems alike
     families: tuple[str, ...]
 
 
 def split_prefix(stem: str) -> tuple[str, str]:
+    """A stem's prefix and its path. An attention processor's layer gets the path it changes."""
     end = match.end() if (match := _PREFIX.match(stem)) else 0
     path = stem[end:]
     if ".processor.to_" in path:
@@ -57,7 +60,7 @@ def read_stems(shapes: Shapes) -> Naming:
     evidence = {path: shape for path, shape in paths.items() if shape} or paths
     prefixes = {prefix for prefix, _ in parts.values()}
     native_prefix = min(prefixes, default=None) if prefixes <= {*_NATIVE} else None
-    found = candidates(FAMILIES.values(), evidence, native_prefix)
+    found = candidates(evidence, native_prefix)
     family = settled(found, evidence)
 
     styles: Counter[tuple[str, bool]] = Counter()
@@ -74,27 +77,28 @@ def read_stems(shapes: Shapes) -> Naming:
         elif not family:
             styles[prefix, False] += 1
     prefix = styles.most_common(1)[0][0][0] if styles else COMFY.prefix
-    # Paths that are the same in both models say nothing against those that are diffusers' alone.
+    # Many paths are the same in both models, so one that is diffusers' alone decides.
     style = Style(prefix, (prefix, True) in styles)
     if family and style.prefix not in (family.prefixes if style.diffusers else _NATIVE):
-        flattened = style.prefix.endswith("_")
-        dialect = "kohya" if flattened else "diffusers" if style.diffusers else "comfy"
+        dialect = "kohya" if style.flat else "diffusers" if style.diffusers else "comfy"
         style = dialect_style(dialect, family)
     return Naming(names, unloaded, style, family, tuple(family.name for family in found))
 
 
 def family_of(spelling: Spelling) -> Family | None:
-    return FAMILIES.get(spelling.family or "")
+    """The family whose native paths a LoRA's names are, if that is known."""
+    return families().get(spelling.family or "")
 
 
 def dialect_style(dialect: str, family: Family | None) -> Style:
+    """The style that one of `DIALECTS` stands for in this family."""
     if dialect not in DIALECTS:
         raise LoraError(f"the dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
     if dialect == "comfy":
         return COMFY
     if dialect == "kohya":
-        # kohya's scripts train SD 1 and 2 as diffusers' UNet, and every later model as itself.
-        return _KOHYA._replace(diffusers=family is not None and family.name == "SD 1 or 2")
+        diffusers = family is not None and family.fields.get("kohya_uses_diffusers_paths", False)
+        return _KOHYA._replace(diffusers=diffusers)
     if family and not family.prefixes:
         # ComfyUI knows no diffusers path of this model, and diffusers reads the native ones too.
         return Style(COMFY.prefix, False, B_A, False)
@@ -113,21 +117,22 @@ def write_stem(
         stem = encoders.write(name, old.stem if old and old.loads else None, style, family)
     elif family and name in family.paths:
         stem = _stem(name, style.prefix, style.diffusers, family)
-        if family.unet and style.diffusers and pair in (B_A, PROCESSOR, UNET):
-            # The one spelling of a UNet that both ComfyUI and diffusers take.
-            pair = PROCESSOR if ".processor." in stem else UNET
+        if family.processors and style.diffusers and pair in (B_A, PROCESSOR, DOTTED):
+            # For such a model, these are the only endings that both ComfyUI and diffusers take.
+            pair = PROCESSOR if ".processor." in stem else DOTTED
     elif old and not split_prefix(old.stem)[0].endswith((*_NATIVE, "lora_unet__")):
         stem = old.stem  # its native path is not known
     elif style.prefix == _KOHYA.prefix and weight:
         stem = _KOHYA.prefix + flat(name)
     else:
         stem = old.stem if old and "." not in old.stem else COMFY.prefix + name
-    if pair in (PROCESSOR, UNET) and encoders.is_text_encoder(name):
+    if pair in (PROCESSOR, DOTTED) and encoders.is_text_encoder(name):
         pair = B_A
     return Key(stem, pair if "." in stem else UP_DOWN, style.alpha)
 
 
 def _stem(name: str, prefix: str, diffusers: bool, family: Family) -> str:
+    """The stem with this prefix and kind of path, or the nearest one that ComfyUI takes."""
     flattened = prefix.endswith("_")
     path = family.paths[name]
     mapped = bool(path) and not path.startswith(family.unmapped)
@@ -140,7 +145,7 @@ def _stem(name: str, prefix: str, diffusers: bool, family: Family) -> str:
         return _KOHYA.prefix + flat(name) if flattened else COMFY.prefix + name
     if flattened:
         return prefix + flat(path)
-    if family.unet and ".to_" in path:
+    if family.processors and ".to_" in path:
         path = path.replace(".to_", ".processor.to_").removesuffix(".0")
     return prefix + path
 

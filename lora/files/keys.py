@@ -1,16 +1,18 @@
-"""What the end of a key says about its tensor."""
+"""Sorting a file's keys by layer and by role: what the ending of a key says about its tensor."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..core.errors import LoraError
+from ..core.spelling import Control
+from ..families.family import control_of
 from . import limits
 
 _LYCORIS = {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
 FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
 FACTORS |= _LYCORIS
-# Additive changes that are no matrix: what follows the layer's name in theirs.
+# The roles of additive changes that are no matrix, each with the last part of such a vector's name.
 VECTORS = {
     "diff": "weight",
     "w_norm": "weight",
@@ -19,7 +21,7 @@ VECTORS = {
     "up_bias": "bias",
     "diff_m": "diff_m",
 }
-CARRIED = ("set_weight", "reshape_weight", "scalar")
+CARRIED = ("set_weight", "reshape_weight", "scalar")  # roles that pass through unchanged
 
 _PLAIN = {*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"}
 _COMMON = {"lora_up": "up", "lora_down": "down", "lora_B": "up", "lora_A": "down"}
@@ -40,7 +42,6 @@ _REFUSED = {
     r"\.vera_lambda_": "VeRA",
 }
 _ADAPTER_PART = re.compile(r"\.(lora|hada|lokr|dora)[._]")
-_BFL_NORM = "_norm.scale"
 
 
 @dataclass(slots=True)
@@ -49,21 +50,16 @@ class Keys:
 
     modules: dict[str, dict[str, str]] = field(default_factory=dict)  # stem -> role -> key
     others: list[str] = field(default_factory=list)
-    # Black Forest Labs' control LoRAs, which ComfyUI knows by two keys and reads its own way.
-    control: bool = False
-
-
-def is_control(keys: Collection[str]) -> bool:
-    return "img_in.lora_A.weight" in keys and "single_blocks.0.norm.key_norm.scale" in keys
+    control: Control | None = None
 
 
 def sort_keys(keys: Collection[str]) -> Keys:
-    """Refuses, on the keys alone, what is no LoRA or has a part that would be misread."""
+    """Group the keys by layer. Refuses what is no LoRA, or has a part that would be misread."""
     if len(longest := max(keys, key=len, default="")) > limits.KEY_LENGTH:
         raise LoraError(
             f"the key {longest[:40]}… is over the limit of {limits.KEY_LENGTH:,} letters"
         )
-    found = Keys(control=is_control(keys))
+    found = Keys(control=control_of(keys))
     for key in keys:
         stem, _, last = key.rpartition(".")
         module, _, side = stem.rpartition(".")
@@ -74,8 +70,8 @@ def sort_keys(keys: Collection[str]) -> Keys:
             role = last
         elif match := _ENDING.search(key, max(1, key.rfind(".", 0, -40))):
             stem, role = key[: match.start()], match.lastgroup or ""
-        elif found.control and key.endswith(_BFL_NORM):
-            stem, role = key.removesuffix(".scale"), "set_weight"
+        elif found.control and key.endswith(found.control.replaces):
+            role = "set_weight"
         else:
             found.others.append(key)
             continue

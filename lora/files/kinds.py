@@ -52,7 +52,7 @@ def read_layer(parts: Parts, *, transposed: bool = False) -> Layer:
 
 
 def alpha_rank(layer: Layer) -> int | None:
-    """What alpha is divided by; None where it is ignored."""
+    """The rank that a layer's alpha is divided by; None if its alpha is ignored."""
     if isinstance(layer, LowRank | Tucker):
         return layer.down.shape[0]
     if isinstance(layer, Hadamard):
@@ -64,6 +64,7 @@ def alpha_rank(layer: Layer) -> int | None:
 
 
 def with_magnitude(layer: Layer, magnitude: Tensor) -> Layer:
+    """The layer as a DoRA. The magnitude has a value for each output or each input channel."""
     out, inputs = layer.shape
     if isinstance(layer, Dense):
         raise LoraError("it has a DoRA magnitude beside a dense difference")
@@ -81,8 +82,8 @@ def with_magnitude(layer: Layer, magnitude: Tensor) -> Layer:
     return replace(layer, magnitude=magnitude)
 
 
-def with_window(layer: Layer, kernel: tuple[int, ...]) -> Layer:
-    """LyCORIS stores a convolution's factors flat; as a plain layer, it needs its window back."""
+def with_kernel(layer: Layer, kernel: tuple[int, ...]) -> Layer:
+    """LyCORIS stores a convolution's factors flat; as a plain layer, it needs its kernel back."""
 
     def shaped(part: Any) -> Any:
         flat = isinstance(part, LowRank) and part.shape[1] % math.prod(kernel) == 0

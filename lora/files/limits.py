@@ -5,7 +5,7 @@ KEY_LENGTH = 1000
 HEADER_BYTES = 100_000_000  # the safetensors format's own
 CONFIG_BYTES = 10_000_000
 RANK = 8192
-# Of one LoHa or LoKr layer as a dense matrix. The largest weight of Flux.2 has a third as many.
+# Of one LoHa or LoKr layer as a dense matrix. The largest real weights have a third as many.
 EXPANDED_VALUES = 2**30
 # A pickle's tensors against its file: they can be compressed, or repeat one stored value.
 PICKLE_EXPANSION = 20

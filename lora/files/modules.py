@@ -40,6 +40,8 @@ class Module(NamedTuple):
 
 
 class ModuleReader:
+    """Reads the modules of one file. A module is all the tensors whose keys have one stem."""
+
     def __init__(
         self,
         tensors: Mapping[str, Tensor],
@@ -66,6 +68,7 @@ class ModuleReader:
         return list(self._notes)
 
     def checked(self, key: str) -> Tensor:
+        """The tensor of this key, if it has a known dtype and finite values."""
         tensor = self._tensors[key]
         if tensor.dtype not in CODES:
             raise LoraError(f"{key} is stored as {tensor.dtype}, which cannot be read")
@@ -116,6 +119,7 @@ class ModuleReader:
         return Module(layer, Key(stem, pair, "alpha" in roles or not ending), vectors)
 
     def _scale(self, stem: str, layer: Layer, alpha: float | None) -> float:
+        """From the layer's own alpha, or else from a PEFT configuration, or else 1."""
         rank = kinds.alpha_rank(layer)
         if isinstance(layer, Dense) or rank == 0:
             return 1.0
@@ -159,7 +163,7 @@ class ModuleReader:
 
 
 def _alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:
-    """Fetched together: on a GPU, each on its own would be a wait."""
+    """Each stem's alpha. They are fetched together, because on a GPU every fetch is a wait."""
     groups: dict[object, dict[str, Tensor]] = {}
     for stem, roles in keys.modules.items():
         if "alpha" in roles:

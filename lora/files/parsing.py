@@ -43,7 +43,10 @@ def parse(
     config: Mapping[str, Any] | None,
     finite: bool,
 ) -> Lora:
-    """`config` is a PEFT folder's. Unless all tensors are `finite`, the one at fault is sought."""
+    """Build the LoRA from tensors whose `keys` are sorted already.
+
+    `config` is a PEFT folder's. If `finite` is False, the tensor that holds a NaN is looked for.
+    """
     reader = ModuleReader(tensors, keys, metadata, config, finite)
     modules = {}
     for stem in sorted(keys.modules):
@@ -54,10 +57,10 @@ def parse(
     naming = read_stems({stem: x.layer.shape if x.layer else None for stem, x in modules.items()})
     layers, vectors, carried, spelled = _by_name(modules, naming, keys, tensors)
     carried |= {key: reader.checked(key) for key in keys.others}
-    if keys.control and "img_in" in layers:
-        # ComfyUI widens the base's first layer for these, and must be told to in any other dialect.
-        carried["img_in.reshape_weight"] = torch.tensor(layers["img_in"].shape)
-        spelled["img_in.reshape_weight"] = Key("")
+    if keys.control and (wide := keys.control.widens) in layers:
+        # ComfyUI widens the base's layer for such a file, and must be told to in any other dialect.
+        carried[f"{wide}.reshape_weight"] = torch.tensor(layers[wide].shape)
+        spelled[f"{wide}.reshape_weight"] = Key("")
 
     dtype = _main_dtype(
         [x for layer in layers.values() for x in factors(layer)] or vectors.values()
@@ -91,6 +94,7 @@ def parse(
 def _by_name(
     modules: Mapping[str, Module], naming: Naming, keys: Keys, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Layer], dict[str, Tensor], dict[str, Tensor], dict[str, Key]]:
+    """The layers, the vectors, the carried tensors and the keys of all three, by their names."""
     layers, vectors, carried = {}, {}, {}
     spelled: dict[str, Key] = {}
 
@@ -106,8 +110,9 @@ def _by_name(
         if stem in naming.unloaded and not keys.control:
             key = key._replace(loads=False)
         if layer and not (isinstance(layer, LowRank) and layer.rank == 0):
-            window = naming.family.window(name) if naming.family else ()
-            layers[spell(name, key)] = kinds.with_window(layer, window) if window else layer
+            family = naming.family
+            kernel = family and "kernels" in family.fields and family.lookup("kernels", name)
+            layers[spell(name, key)] = kinds.with_kernel(layer, tuple(kernel)) if kernel else layer
         for role, vector in found.items():
             loads = key.loads and (role != "up_bias" or keys.control or not naming.family)
             # ComfyUI takes no bias for a part of a fused weight.
@@ -122,7 +127,7 @@ def _by_name(
 
 
 def _style(naming: Naming, keys: list[Key]) -> Style:
-    """With the endings that most of the layers have, where ComfyUI takes those layers."""
+    """The file's style, with the endings of most of the layers that ComfyUI takes."""
     endings = Counter((key.pair, key.alpha) for key in keys if key.loads)
     for (pair, alpha), _ in endings.most_common(1):
         return naming.style._replace(pair=pair, alpha=alpha)
@@ -130,7 +135,7 @@ def _style(naming: Naming, keys: list[Key]) -> Style:
 
 
 def _main_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
-    """The one that holds most of the values."""
+    """The dtype that holds most of the values."""
     counts: Counter[torch.dtype] = Counter()
     for tensor in tensors:
         counts[tensor.dtype] += tensor.numel()

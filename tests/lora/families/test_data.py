@@ -1,0 +1,52 @@
+"""A family is one data file, and nothing about it is in the code."""
+
+import json
+import re
+
+import pytest
+from needs import ROOT
+
+from lora_spectra.lora.families.encoders import architectures
+from lora_spectra.lora.families.family import families, pattern
+from lora_spectra.lora.families.rules import DATA, expand, pairs
+
+PARTS = {"mlp": ["{0,2} = linear_{1,2}", "gate ="]}
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("a.{8-10}", {"a.8": "a.8", "a.9": "a.9", "a.10": "a.10"}),
+        ("{x,y}.{0-1} = {}_{p,q}", {"x.0": "x_p", "x.1": "x_q", "y.0": "y_p", "y.1": "y_q"}),
+        ("a.{4,5} = {0,0}.{0,1}", {"a.4": "0.0", "a.5": "0.1"}),
+        ("a = b @mlp", {"a.0": "b.linear_1", "a.2": "b.linear_2", "a.gate": ""}),
+        ("@mlp", {"0": "linear_1", "2": "linear_2", "gate": ""}),
+    ],
+)
+def test_rules(rule, expected):
+    assert dict(pairs([rule], PARTS)) == expected
+
+
+@pytest.mark.parametrize("family", families().values(), ids=families())
+def test_one_block_of_each_stack_shows_all_of_a_familys_patterns(family):
+    assert family.patterns == set(map(pattern, family.natives))
+
+
+def test_the_docs_explain_every_field():
+    fields = {field for path in DATA.rglob("*.json") for field in json.loads(path.read_bytes())}
+    docs = (ROOT / "docs" / "formats.md").read_text("utf-8")
+    assert {field for field in fields if f"`{field}`" not in docs} == set()
+
+
+def test_the_library_names_no_family_and_none_of_their_layers():
+    words = {re.match(r"\w+", name)[0] for name in families()} - {"Z", "Stable", "Depth"}
+    words |= {name for x in architectures() for name in x["names"]}
+    words |= {x for family in families().values() for x in family.encoders}
+    words |= {*expand(["{double,single,input,joint,transformer}_blocks", "middle_block", "img_in"])}
+    named = re.compile(rf"\b({'|'.join(words)})\b")
+    found = {
+        f"{path.relative_to(ROOT)}: {word}"
+        for path in (ROOT / "lora").rglob("*.py")
+        for word in named.findall(path.read_text("utf-8"))
+    }
+    assert found == set()

@@ -3,14 +3,24 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.testing import do_bench
 
+from lora_spectra.kernels.runtime import cards
+
 
 def machine() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def all_fp32() -> AbstractContextManager[object]:
+    """Within this, the kernels are those of a card that is slow at float64."""
+    card = cards.card_of(torch.device("cuda"))
+    return patch.object(cards, "override", card._replace(fast_float64=False))
 
 
 def kernel_ms(job: Callable[[], object]) -> float:

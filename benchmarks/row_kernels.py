@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lora_spectra import kernels
-from lora_spectra.kernels.reference import sinkhorn as eager
+from lora_spectra.kernels.sinkhorn import reference as eager
 
 Job = Callable[[], Tensor]
 

@@ -6,20 +6,23 @@ Needs a CUDA GPU. Before torch 2.12, install CuPy too: it gives the Gram peer a 
 """
 
 import argparse
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
-from unittest.mock import patch
+from pathlib import Path
 
 import torch
-from gpu_timing import kernel_ms, machine
-from plain_torch import gram_svd, plain_kabsch, plain_procrustes
+from gpu_timing import all_fp32, kernel_ms, machine
+from plain_torch import Factors, gram_svd, plain_kabsch, plain_procrustes
 from result_tables import print_head, print_row, verdict
 from torch import Tensor
 
 from lora_spectra.kernels import batched_procrustes, batched_svd, kabsch
-from lora_spectra.kernels.fused import card
 
-Factors = tuple[Tensor, Tensor, Tensor]
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from matrices import svd_errors
+
 Shape = tuple[int, int, int]
 
 PEERS: dict[str, Callable[[Tensor], Factors]] = {
@@ -58,9 +61,9 @@ def ill_conditioned(batch: int, m: int, n: int) -> Tensor:
     """Singular values that fall evenly, on a log scale, from 1 to 1e-6."""
     if m < n:
         return ill_conditioned(batch, n, m).mT.contiguous()
-    turn = torch.linalg.qr(torch.randn(n, n, device="cuda")).Q
+    rotation = torch.linalg.qr(torch.randn(n, n, device="cuda")).Q
     basis = batched_svd(torch.randn(batch, m, n, device="cuda"))[0]
-    return basis * torch.logspace(0, -6, n, device="cuda") @ turn
+    return basis * torch.logspace(0, -6, n, device="cuda") @ rotation
 
 
 def accuracy(svd: Callable[[Tensor], Factors], a: Tensor) -> str:
@@ -69,14 +72,10 @@ def accuracy(svd: Callable[[Tensor], Factors], a: Tensor) -> str:
         factors = svd(a)
     except torch.linalg.LinAlgError:
         return "raises"
-    a, u, s, vh = (x[:4].cpu().double() for x in (a, *factors))
-    if not all(x.isfinite().all() for x in (u, s, vh)):
+    if not all(x[:4].isfinite().all() for x in factors):
         return "NaN"
-    exact, eye = torch.linalg.svdvals(a), torch.eye(s.shape[1])
-    residual = torch.linalg.matrix_norm(u * s[:, None] @ vh - a, 2)
-    error = (torch.maximum((s - exact).abs().amax(1), residual) / exact[:, 0]).max()
-    drift = max((u.mT @ u - eye).abs().max(), (vh @ vh.mT - eye).abs().max())
-    return f"{error:.0e} / {drift:.0e}"
+    worst = {name: x.max() for name, x in svd_errors(*(x[:4] for x in (a, *factors))).items()}
+    return f"{max(worst['S'], worst['USVh']):.0e} / {max(worst['U'], worst['Vh']):.0e}"
 
 
 def contest(shape: Shape, peers: tuple[str, ...], target: float) -> dict[str, float]:
@@ -89,12 +88,8 @@ def contest(shape: Shape, peers: tuple[str, ...], target: float) -> dict[str, fl
     times = {name: kernel_ms(partial(PEERS[name], easy)) for name in peers}
     cells = [", ".join(f"{name} {entry(PEERS[name], ms)}" for name, ms in times.items())]
     best = min(times.values())
-    processors = card.card_of(easy.device).processors
-    for name, chosen, least in (
-        ("ours", None, target),
-        ("all fp32", card.Card(False, processors), None),
-    ):
-        with patch.object(card, "override", chosen):
+    for name, variant, least in (("ours", nullcontext, target), ("all fp32", all_fp32, None)):
+        with variant():
             times[name] = kernel_ms(partial(batched_svd, easy))
             slowdown = kernel_ms(partial(batched_svd, hard)) / times[name]
             cells += [entry(batched_svd, times[name]), verdict(best / times[name], least)]
@@ -119,18 +114,18 @@ def alignments() -> None:
     print_head("job", "plain torch, by its SVD: ms (error)", "ours", "ratio")
     for n in (32, 64):
         source = torch.randn(512, 1024, n, device="cuda")
-        turn = torch.linalg.qr(torch.randn(24, 24, device="cuda")).Q
-        target = source @ torch.block_diag(turn, torch.eye(n - 24, device="cuda")) + 1
+        rotation = torch.linalg.qr(torch.randn(24, 24, device="cuda")).Q
+        target = source @ torch.block_diag(rotation, torch.eye(n - 24, device="cuda")) + 1
         peers = {how: partial(plain_procrustes, source, target, PEERS[how]) for how in FAST}
         ours = partial(lambda x, y: batched_procrustes(x, y)[0], source, target)
         alignment_contest(f"Procrustes, 512 × 1024 × {n}", ours, peers, target)
     source = torch.randn(65536, 64, 3, device="cuda")
-    turn = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]])).cuda()
-    target = source @ turn.T + 1
+    rotation = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]])).cuda()
+    target = source @ rotation.T + 1
     peers = {
         how: partial(lambda f: plain_kabsch(source, target, f)[0], f) for how, f in PEERS.items()
     }
-    alignment_contest("Kabsch, 65536 × 64 × 3", lambda: kabsch(source, target)[0], peers, turn)
+    alignment_contest("Kabsch, 65536 × 64 × 3", lambda: kabsch(source, target)[0], peers, rotation)
 
 
 def plot(times: dict[int, dict[str, float]], path: str) -> None:

@@ -16,10 +16,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
-from gpu_timing import machine, wall_ms
+from gpu_timing import all_fp32, machine, wall_ms
 from lora_peers import Inputs, dense_lowrank, grouped, peft_merge, plain_qr
 from result_tables import print_head, print_row, verdict
 from safetensors.torch import load_file, save_file
@@ -27,7 +26,6 @@ from shaped_loras import Pair, excess, pairs, random_lora
 
 from lora_spectra import Lora, load, merge, resize, save
 from lora_spectra.cli import main as command_line
-from lora_spectra.kernels.fused import card
 from lora_spectra.lora.core.layers import map_factors
 
 # (model, rank, the rank to cut to, the least ratio to plain QR)
@@ -109,8 +107,7 @@ def best_driver(inputs: Inputs, cut: int) -> str:
 
 def from_factors(loras: list[Lora], cut: int, target: int, every: int, peft: bool) -> list[str]:
     inputs, own = list(map(pairs, loras)), ours(loras, cut)
-    processors = card.card_of(inputs[0][0][0].device).processors
-    with patch.object(card, "override", card.Card(False, processors)):
+    with all_fp32():
         single = ours(loras, cut)
     driver = best_driver(inputs, cut)
     plain = unless_it_raises(

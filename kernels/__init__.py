@@ -1,10 +1,10 @@
 """Batched linear algebra on Triton, with a plain torch path of the same accuracy beside it."""
 
-from .dispatch import triton_imports
 from .linear import CompatibleLinear, compatible_linear
 from .newton_schulz import newton_schulz_invsqrt
-from .normalise import rms_norm, rms_norm_add_residual
+from .norm import rms_norm, rms_norm_add_residual
 from .procrustes import batched_procrustes, kabsch
+from .runtime.dispatch import triton_imports
 from .sinkhorn import l2_sinkhorn, mhc_sinkhorn
 from .svd import batched_svd, batched_svd2, batched_svd3, batched_svdvals, gram_eigh_svd
 

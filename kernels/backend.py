@@ -1,184 +1,24 @@
-"""The ragged operations that LoRA work is built from, on Triton or on plain torch.
+"""Choosing the `Backend` that runs the ragged operations: Triton, or plain torch."""
 
-A result for one matrix never depends on the others in its batch. Small matrices come and go as
-float32 tensors of shape (batch, rows, columns) on the batch's device.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from types import ModuleType
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from torch import Tensor
 
-from .dispatch import MOST_WIDTH, fused, uses_triton
-from .ragged import Ragged, Sizes
-from .reference import ragged as reference
-from .reference.matmul import with_float64
+from .ragged.interface import Backend, ProductSVD, ProductValues
+from .ragged.reference import TorchBackend
+from .runtime.dispatch import MOST_WIDTH, triton_code, uses_triton
+
+__all__ = ["BACKENDS", "Backend", "ProductSVD", "ProductValues", "select_backend"]
 
 BACKENDS = ("auto", "triton", "torch")
-# A component under this share of its product's size is rounding noise of the float32 factors.
-NULL = 5e-7
-
-
-class ProductSVD(NamedTuple):
-    """left · scale · rightᵀ = U · diag(s) · Vᵀ with U = left @ to_u and V = right @ to_v.
-
-    Null components have s = 0 and zero columns. Column j of U and V is accurate to about
-    1e-7 · s[0] / s[j], or to 1e-5 on a CPU and where only the first are sought. Signs follow from
-    the product alone, not from how it was factored. With `keep`, all three are narrower.
-    """
-
-    s: Tensor  # (batch, width), descending; NaN for a product with a non-finite entry
-    to_u: Tensor  # (batch, width, width)
-    to_v: Tensor
-
-
-class ProductValues(NamedTuple):
-    """The product is Q · left_rootᵀ · right_root · Pᵀ, for some orthonormal Q and P."""
-
-    s: Tensor
-    left_root: Tensor  # (batch, width, at least width), the scale included
-    right_root: Tensor
-
-
-@dataclass(frozen=True)
-class Backend:
-    name: str  # "triton" or "torch"
-    _ops: ModuleType
-
-    def bucket(self, width: int) -> int:
-        """The `Ragged.width` for a matrix this wide. Matrices of one bucket make one batch."""
-        return self._ops.bucket(max(1, width))
-
-    def cross(self, x: Ragged, y: Ragged) -> Tensor:
-        """X[i]ᵀ Y[i], as (batch, x.width, y.width)."""
-        return self._ops.cross(x, y)
-
-    def multiply(
-        self,
-        x: Ragged,
-        maps: Tensor,
-        widths: Sequence[int] | Sizes | None = None,
-        dtype: torch.dtype = torch.float32,
-    ) -> Ragged:
-        """X[i] @ maps[i, :, :widths[i]], stored as `x` is, transposed or not."""
-        kept = np.full(len(x), maps.shape[2]) if widths is None else np.asarray(widths, np.int64)
-        out = x.like(kept, maps.shape[2], dtype)
-        self._ops.multiply(x, maps, out)
-        return out
-
-    def join(self, parts: Sequence[Ragged], width: int) -> Ragged:
-        """[X[i] Y[i] …] side by side with no padding between. All are stored the same way."""
-        dtypes = {part.dtype for part in parts}
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        out = parts[0].like(np.sum([part.widths for part in parts], axis=0), width, dtype)
-        self._ops.join(parts, out)
-        return out
-
-    def side_by_side(self, parts: Sequence[Ragged], width: int) -> Ragged:
-        """`join` for `product_svd` and `multiply` alone, which may then need no copy."""
-        return self.join(parts, width)
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """a[i] @ b[i] in full float32, whatever the TF32 switch says. Any strides."""
-        return self._ops.matmul(a, b)
-
-    def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Thin (U, S, Vh) of small matrices; U and Vh are orthonormal whatever the rank."""
-        if a.shape[1] < a.shape[2]:
-            v, s, uh = self._ops.svd(a.mT)
-            return uh.mT, s, v.mT
-        return self._ops.svd(a)
-
-    def svdvals(self, a: Tensor) -> Tensor:
-        return self._ops.svdvals(a.mT if a.shape[1] < a.shape[2] else a)
-
-    def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductValues:
-        """The `s` of `product_svd`, in one pass over the factors."""
-        core, left_root, right_root = self._core(left, right, scale)
-        s = self._spectrum(self.svdvals(core), left_root, right_root, left.width)
-        return ProductValues(s, left_root, right_root)
-
-    def product_svd(
-        self, left: Ragged, right: Ragged, scale: Tensor, keep: int | None = None
-    ) -> ProductSVD:
-        """The SVD of left[i] · diag(scale[i]) · right[i]ᵀ, which is never formed.
-
-        `scale` is (batch, 1) or (batch, width), of either sign. With `keep`, the components stop
-        at its bucket, and one more column of `s` is the norm of all the others.
-        """
-        core, left_root, right_root = self._core(left, right, scale)
-        count = min(left.width, self.bucket(keep or left.width))
-        p, s, qh = self._first_components(core, count)
-        # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
-        found = ProductSVD(
-            self._spectrum(s, left_root, right_root, count),
-            self.matmul(right_root, qh[:, :count].mT),
-            self.matmul(left_root, p[:, :, :count]),
-        )
-        self._normalise(found, left, scale)
-        return found
-
-    def _core(self, left: Ragged, right: Ragged, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        left_root, right_root = self._roots(left, right)
-        left_root.mul_(scale[:, :, None])
-        return self.matmul(left_root.mT, right_root), left_root, right_root
-
-    def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
-        """F with F Fᵀ = XᵀX. So X = Q Fᵀ for an orthonormal Q, and F's rows are as long as X's
-        columns."""
-        return reference.root(left), reference.root(right)
-
-    def _first_components(self, core: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """An SVD that is true for `count` components. The squares of `s` add up to the core's."""
-        return reference.svd(core, count)
-
-    def _spectrum(self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> Tensor:
-        """`count` values, 0 from the first null one on, and then the norm of any others."""
-        terms = _lengths(left_root) * _lengths(right_root)
-        s = s.masked_fill(s <= NULL * _lengths(terms[:, None, :]).to(s), 0)
-        if count == s.shape[1]:
-            return s
-        return torch.cat([s[:, :count], _lengths(s[:, None, count:]).to(s)], 1)
-
-    def _normalise(self, found: ProductSVD, left: Ragged, scale: Tensor) -> None:
-        """Scale `to_u`, divide both maps by s, and turn each column of U towards the `chirp`."""
-        s, to_u, to_v = found
-        probe = Ragged.prefixes(chirp(left), left.heights)
-        signs = self.matmul(self.cross(probe, left), to_u.mul_(scale[:, :, None]))
-        factors = s[:, None, : to_u.shape[2]].reciprocal().nan_to_num_(0, 0).copysign_(signs)
-        to_u.mul_(factors)
-        to_v.mul_(factors)
-
-
-def _lengths(rows: Tensor) -> Tensor:
-    # In float64: the order of summation varies with the batch, and is lost in rounding.
-    return torch.linalg.vector_norm(with_float64(rows), dim=-1, dtype=torch.float64)
-
-
-def chirp(x: Ragged) -> Tensor:
-    """A fixed vector, longer than any column, that resembles no direction a layer would learn."""
-    return _chirp(8 << (int(x.heights.max()) // 8).bit_length(), x.dtype, x.device)
-
-
-@lru_cache(maxsize=8)
-def _chirp(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    squares = torch.arange(1, length + 1, dtype=torch.float64, device="cpu").square()
-    return (64 * squares.sin()).round().to(dtype).to(device)  # exact in any dtype
 
 
 def select_backend(device: torch.device, request: str = "auto", width: int = 1) -> Backend:
     """The back end for matrices of this width on this device.
 
-    `auto` is Triton wherever a real launch works. Asking for `triton` where it cannot run is a
-    RuntimeError; past its widest kernel, both give torch.
+    The `request` `auto` is Triton wherever a real launch works. Asking for `triton` where it
+    cannot run is a RuntimeError; past its widest kernel, both give torch.
     """
     if request not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {request!r}")
     if uses_triton(device, request) and width <= MOST_WIDTH:
-        return fused("backend").BACKEND
-    return Backend("torch", reference)
+        return triton_code("ragged.fused").TritonBackend("triton")
+    return TorchBackend("torch")

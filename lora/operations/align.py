@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ...kernels.ragged import small
+from ...kernels.ragged import to_device
 from ..core.errors import LoraError
 from ..core.layers import Layer
 from ..core.limits import Floats, Ints
@@ -70,7 +70,7 @@ def _align_batch(job: Job, batch: Batch, moved: Spectral, fixed: Spectral) -> tu
     reference = fixed.balanced(ranks)
     cross = torch.add(*crosses(backend, moved.balanced(ranks), reference))
     size = moved.s[:, 0].sqrt() * fixed.s[:, 0].sqrt()
-    turn = best_rotation(backend, cross, size, small(ranks, job.device))
+    turn = best_rotation(backend, cross, size, to_device(ranks, job.device))
     # "Before" is each LoRA balanced but not turned: in the frame nearest to its factors as stored.
     stored = [polar(backend, form.to_v * form.s.sqrt()[:, None, :]) for form in (moved, fixed)]
     unturned = backend.matmul(stored[0].mT, stored[1])

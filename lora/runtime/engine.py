@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...kernels.backend import Backend
-from ...kernels.ragged import Ragged, small
+from ...kernels.ragged import Ragged, to_device
 from ..core.layers import Layer, factors, map_factors
 from ..core.limits import Floats
 from ..core.reports import Report
@@ -123,7 +123,7 @@ class Job(Table):
 
     def _scales(self, layers: Sequence[Layer]) -> torch.Tensor:
         with np.errstate(over="ignore"):  # found later, with the layer's name
-            return small(np.array([x.scale for x in layers], np.float32)[:, None], self.device)
+            return to_device(np.array([x.scale for x in layers], np.float32)[:, None], self.device)
 
     def _cpu_seconds(self) -> float:
         """A rough guess, for a few cores of a desktop."""

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import Backend, ProductValues
-from ...kernels.ragged import Ragged, small
-from ...kernels.reference.matmul import has_plain_float32
+from ...kernels.ragged import Ragged, to_device
+from ...kernels.runtime.precision import has_plain_float32
 from ..core.layers import Layer
 from ..core.limits import Floats
 from ..core.reports import Channel
@@ -100,7 +100,7 @@ def _plain_energies(
     for near, root in zip((some.up, some.down), roots, strict=True):
         maps = root if some is x else root[chosen]
         if estimated and maps.shape[2] > _PROBES:
-            maps = (maps @ small(_probes(maps.shape[2]), maps.device)).float()  # rough will do
+            maps = (maps @ to_device(_probes(maps.shape[2]), maps.device)).float()  # rough will do
         sides.append(_row_squares(x.backend, near, maps))
     return list(zip(*sides, strict=True))
 

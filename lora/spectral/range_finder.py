@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import Backend
-from ...kernels.reference.matmul import has_plain_float32, precision_is_lowered
+from ...kernels.runtime.precision import has_plain_float32, precision_is_lowered
 
 # With these, the error is within 1% of the least possible even where the spectrum hardly falls.
 _POWER_STEPS = 3

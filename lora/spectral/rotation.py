@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import Backend
-from ...kernels.ragged import small
+from ...kernels.ragged import to_device
 
 # Below this share of the largest possible, a singular value of the cross product is noise.
 _UNDECIDED = 1e-6
@@ -39,4 +39,4 @@ def best_rotation(backend: Backend, cross: Tensor, size: Tensor, ranks: Tensor) 
 def _generic(width: int, device: torch.device) -> Tensor:
     """A matrix with no structure, whose corner does not depend on `width`."""
     rows, columns = np.ogrid[1 : width + 1, 1 : width + 1]
-    return small(np.sin(rows**2 * columns + np.sqrt(2) * columns**2).astype(np.float32), device)
+    return to_device(np.sin(rows**2 * columns + np.sqrt(2) * columns**2).astype(np.float32), device)

@@ -5,30 +5,29 @@ import torch
 from needs import missing
 
 from lora_spectra import kernels
-from lora_spectra.kernels import dispatch
+from lora_spectra.kernels.runtime import cards, dispatch
 
 
-def _take(path, monkeypatch):
+def _take(path, monkeypatch, device):
     monkeypatch.setattr(dispatch, "_preferred", lambda device: path != "torch")
     if path != "torch":
         if not kernels.HAS_TRITON:
             missing("Triton")
-        from lora_spectra.kernels.fused import card
-
-        monkeypatch.setattr(card, "override", card.Card(path == "triton", processors=4))
+        card = cards.card_of(device)._replace(fast_float64=path == "triton", processors=4)
+        monkeypatch.setattr(cards, "override", card)
     return path
 
 
 @pytest.fixture(params=["torch", "triton"])
-def path(request, monkeypatch):
+def path(request, monkeypatch, device):
     """Makes `auto` take this path on any device."""
-    return _take(request.param, monkeypatch)
+    return _take(request.param, monkeypatch, device)
 
 
 @pytest.fixture(params=["torch", "triton", "triton, all fp32"])
-def variant(request, monkeypatch):
+def variant(request, monkeypatch, device):
     """As `path`, and also the kernels of cards with slow float64."""
-    return _take(request.param, monkeypatch)
+    return _take(request.param, monkeypatch, device)
 
 
 @pytest.fixture

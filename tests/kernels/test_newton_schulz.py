@@ -11,7 +11,7 @@ def positive(randn, n, condition, scale=1.0):
     return q * values @ q.T, q * values.rsqrt() @ q.T
 
 
-@pytest.mark.parametrize("n", [1, 5, 24, 64, 70])
+@pytest.mark.parametrize("n", [1, 5, 24, 64, pytest.param(70, marks=pytest.mark.interpreted)])
 @pytest.mark.parametrize(("condition", "scale"), [(1, 1), (30, 1e-20), (1e3, 1e20), (1e4, 1)])
 def test_ten_steps_reach_rounding(path, randn, n, condition, scale):
     g, exact = positive(randn, n, condition, scale)

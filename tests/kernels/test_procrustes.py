@@ -39,6 +39,7 @@ def test_full_rotation_matches_scipy(path, randn, whiten):
 
 @pytest.mark.parametrize("whiten", [False, True])
 @pytest.mark.parametrize(("samples", "scale"), [(40, 1), (40, 1e20), (40, 1e-20), (4, 1)])
+@pytest.mark.interpreted
 def test_a_rotated_copy_is_recovered(path, randn, whiten, samples, scale):
     source = randn(samples, 6) * torch.linspace(1, 0.1, 6).to(randn(1))
     target = source @ orthogonal(randn, 6) + 2
@@ -48,6 +49,7 @@ def test_a_rotated_copy_is_recovered(path, randn, whiten, samples, scale):
 
 
 @pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.interpreted
 def test_the_subspace_is_found_and_the_rest_left_alone(path, randn, whiten):
     source, basis = randn(100, 34), orthogonal(randn, 34)[:, :4]
     target = source + source @ basis @ (orthogonal(randn, 4) - torch.eye(4).to(source)) @ basis.T
@@ -121,6 +123,7 @@ def test_gradcheck_at_repeated_singular_values(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.interpreted
 def test_dtypes_and_gradients_on_each_path(path, randn, dtype):
     x, y = randn(9, 3, dtype=dtype).requires_grad_(), randn(9, 3, dtype=dtype)
     exact = x.detach().double().requires_grad_()

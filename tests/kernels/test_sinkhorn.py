@@ -40,7 +40,9 @@ def test_mhc_gradient(path, randn):
     torch.testing.assert_close(got, expected.float())
 
 
-@pytest.mark.parametrize("shape", [(300, 128), (101, 7), (5, 33), (1, 1)])
+@pytest.mark.parametrize(
+    "shape", [pytest.param((300, 128), marks=pytest.mark.interpreted), (101, 7), (5, 33), (1, 1)]
+)
 def test_l2_balances_rows_and_columns(path, randn, shape):
     m, n = shape
     matrix = (randn(m, 2 * n) * randn(m, 1).exp() * randn(2 * n).exp())[:, :n]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from matrices import families, svd_errors
@@ -12,6 +14,7 @@ from lora_spectra.kernels import (
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+wide = partial(pytest.param, marks=pytest.mark.interpreted)
 LIMITS = {"S": 3e-5, "USVh": 3e-5, "U": 1e-4, "Vh": 1e-4}
 # The interpreter takes seconds for one wide matrix, so there it gets one of each kind of trouble.
 TROUBLE = ("zero", "ones", "condition 1e+06", "rotated, near underflow", "uniform, huge")
@@ -43,7 +46,7 @@ def test_every_family_in_one_batch_of_small_matrices(path, device, shape):
     check_families(*shape, device)
 
 
-@pytest.mark.parametrize("shape", [(50, 3), (40, 5), (20, 17), (33, 33)])
+@pytest.mark.parametrize("shape", [(50, 3), (40, 5), wide((20, 17)), wide((33, 33))])
 def test_families_through_each_kernel(variant, device, shape):
     few = ("ones",) if shape[1] > 32 else TROUBLE
     check_families(*shape, device, None if GPU or variant == "torch" else few)
@@ -77,6 +80,7 @@ def test_a_batch_too_small_to_fill_the_card(variant, device, n):
         check(a, batched_svd(a))
 
 
+@pytest.mark.interpreted
 def test_more_than_two_blocks_of_columns(path, randn):
     a = randn(1, 132, 130) * 0.05
     falling = 0.5 ** torch.arange(130).to(a)  # so that the interpreter is done in few sweeps
@@ -84,12 +88,14 @@ def test_more_than_two_blocks_of_columns(path, randn):
     check(a, batched_svd(a))
 
 
+@pytest.mark.interpreted
 def test_a_few_tall_matrices_are_split_by_rows(variant, randn):
     a = randn(1, 4200, 4)
     a[..., 3] = a[..., 0]
     check(a, batched_svd(a, block_m=128))
 
 
+@pytest.mark.interpreted
 def test_values_alone(variant, device):
     a = torch.stack([families(40, 5)[name] for name in TROUBLE]).float().to(device)
     exact = torch.linalg.svdvals(a.cpu().double())
@@ -110,6 +116,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.interpreted
 def test_any_layout(path, randn, layout):
     for shape in ((6, 3), (8, 4), (68, 4)):
         a = LAYOUTS[layout](randn(2, 2, *shape))

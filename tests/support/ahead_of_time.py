@@ -16,11 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from lora_spectra import kernels
-from lora_spectra.kernels import dispatch
 from lora_spectra.kernels.backend import select_backend
-from lora_spectra.kernels.fused import card, compiler, launch, lengths, matmul, roots, svd, trial
-from lora_spectra.kernels.fused.layout import followable
+from lora_spectra.kernels.matmul.fused import matmul
 from lora_spectra.kernels.ragged import Ragged
+from lora_spectra.kernels.ragged.fused import lengths, roots
+from lora_spectra.kernels.runtime import cards, compiler, dispatch, launch, trial
+from lora_spectra.kernels.runtime.layout import followable
+from lora_spectra.kernels.svd.fused.plan import Plan
 
 
 class _Driver:
@@ -46,12 +48,12 @@ def compiling_for(capability):
         return lambda *arguments, stream: launched.append(kernel)
 
     triton.runtime.driver.set_active(_Driver(capability))
-    fast_float64 = divmod(capability, 10) in card._DATA_CENTRE
+    card = cards.PROFILES[divmod(capability, 10)]._replace(processors=132)
     with (
         patch.object(triton.compiler.CompiledKernel, "__getitem__", runner),
         patch.object(torch.cuda, "current_device", lambda: -1),  # as a CPU tensor has it
         patch.object(torch.cuda, "device", lambda device: nullcontext()),
-        patch.object(card, "override", card.Card(fast_float64, 132)),
+        patch.object(cards, "override", card),
         patch.object(dispatch, "_preferred", lambda device: True),
     ):
         yield launched
@@ -74,12 +76,12 @@ def launch_everything():
     backend.product_svd(left, right, torch.empty(1, 1))
     backend.cross(left, left)
     lengths.row_lengths(points)
-    matmul.matmul(points.mT, points, scaled=True)
+    matmul(points.mT, points, scaled=True)
     backend.multiply(right, points)
     backend.join([left, left], 128)
     sides = [backend.side_by_side([x] * 3, 192) for x in (left, right)]
-    if card.override.fast_float64:  # no other card has wider tiles for these
-        roots.roots(sides)
+    if cards.override.fast_float64:  # no other card has wider tiles for these
+        roots.roots(*sides)
     backend.multiply(sides[0], torch.empty(1, 192, 32))
 
 
@@ -91,9 +93,7 @@ def launch_a_prone_product():
 def launch_two_steps(order=1):
     """Kernels that call the same functions."""
     a = torch.empty(1, 64, 48)
-    plan = svd._Plan(
-        *a.shape, followable(a)[1], a.dtype, a.device, card.override, "basis", False, None
-    )
+    plan = Plan(*a.shape, followable(a)[1], a.dtype, a.device, cards.override, "basis", False, None)
     for step in [plan._gram(0), plan._rewrite(0)][::order]:
         step.dispatch((a, a, a), only_compile=True)  # here, so that no thread changes the order
         step(a, a, a)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....kernels.backend import Backend
-from ....kernels.ragged import Ragged, small
+from ....kernels.ragged import Ragged, to_device
 from ...spectral.forms import Factors, crosses, entry_sum
 from ...spectral.rotation import best_rotation, polar
 
@@ -69,7 +69,7 @@ class Inputs:
         """For each joined column, its place among the padded parts; past them for padding."""
         part_width = self.parts[0].up.width
         widths = np.stack([part.up.widths for part in self.parts], 1)
-        ends = small(widths.cumsum(1), self.device)
+        ends = to_device(widths.cumsum(1), self.device)
         columns = torch.arange(self.width, device=self.device).repeat(len(ends), 1)
         owner = torch.searchsorted(ends, columns, right=True)
         source = owner * part_width + columns - pad(ends, (1, 0)).gather(1, owner)
@@ -134,7 +134,7 @@ def _trim(x: Tensor, kept: np.ndarray) -> None:
     """Zero all but the `kept[i]` largest entries of row i."""
     size, least = x.abs(), x.new_empty(len(x))
     for count in np.unique(kept).tolist():
-        rows = small(np.flatnonzero(kept == count), x.device)
+        rows = to_device(np.flatnonzero(kept == count), x.device)
         least[rows] = size[rows].kthvalue(x.shape[1] - count + 1, dim=1).values
     x.masked_fill_(size < least[:, None], 0)
 

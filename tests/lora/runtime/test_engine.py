@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from lora_spectra import align, compare, extract, inspect, merge, resize
 from lora_spectra.kernels.backend import Backend
-from lora_spectra.kernels.reference import ragged as reference
+from lora_spectra.kernels.ragged.reference import TorchBackend
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import LowRank
 from lora_spectra.lora.runtime import backends, devices, engine
@@ -227,7 +227,7 @@ def test_layers_made_ahead_of_their_values_are_made_again_only_for_a_null_compon
     calls, multiply, values = [], Backend.multiply, engine.Job.values
     monkeypatch.setattr(Backend, "multiply", lambda *a: calls.append("side") or multiply(*a))
     monkeypatch.setattr(engine.Job, "values", lambda *a: calls.append("wait") or values(*a))
-    monkeypatch.setattr(backends, "select_backend", lambda *_: Backend("triton", reference))
+    monkeypatch.setattr(backends, "select_backend", lambda *_: TorchBackend("triton"))
     monkeypatch.setattr(Backend, "bucket", lambda self, width: 8)
     shapes = (((40, 24), 6), ((40, 24), 2), ((3, 24), 6))
     layers = [planted.layer(i, shape, rank) for i, (shape, rank) in enumerate(shapes)]

@@ -1,1 +1,0 @@
-"""Triton kernels, under the same names as in `reference`. Importing one imports Triton."""

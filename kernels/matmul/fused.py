@@ -1,0 +1,83 @@
+"""Batched products at full precision. Tiles follow from a matrix's shape alone, never from the
+batch, so a result has the same bits in any batch."""
+
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.cards import Card, card_of
+from ..runtime.launch import Launch, ceil_div, power_of_two
+from ..runtime.layout import Layout, followable
+from ..runtime.tiles import Tiling, member, packed, product_tile, store_tile, zero_tile
+
+
+@triton.jit(do_not_specialize=["m", "n", "depth", "a_batch", "a_stride", "b_batch", "b_stride"])
+def matmul_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    depth: tl.tensor,
+    a_batch: tl.tensor,
+    a_stride: tl.tensor,
+    b_batch: tl.tensor,
+    b_stride: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    across = tl.cdiv(n, TILING.columns)
+    tiles = tl.cdiv(m, TILING.rows) * across
+    index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    left = member(a, index, m, depth, a_batch, a_stride, A)
+    right = member(b, index, depth, n, b_batch, b_stride, B)
+    result = packed(out, index, m, n, A.align)
+    i, j = tile // across * TILING.rows, tile % across * TILING.columns
+    tile = zero_tile(TILING, out.dtype.element_ty)
+    store_tile(result, i, j, product_tile(left, right, i, j, None, tile, TILING))
+
+
+@lru_cache(maxsize=256)
+def _launch(
+    shape: torch.Size,
+    n: int,
+    a: Layout,
+    b: Layout,
+    dtype: torch.dtype,
+    device: torch.device,
+    card: Card,
+    scaled: bool,
+) -> Launch:
+    batch, m, depth = shape
+    precision = card.precision(dtype, scaled)
+    taller = precision == "tf32x3" and (m % 128 == 0 or m > 512)
+    rows, columns = power_of_two(m, 16, 128 if taller else 64), power_of_two(n, 16, 64)
+    warps, stages = min(4, rows // 16), 3 if depth > 128 else 2
+    align = min(a.STORAGE.align, b.STORAGE.align)
+    return Launch(
+        matmul_kernel,
+        batch * ceil_div(m, rows) * ceil_div(n, columns),
+        m=m,
+        n=n,
+        depth=depth,
+        a_batch=a.batch_stride,
+        a_stride=a.stride,
+        b_batch=b.batch_stride,
+        b_stride=b.stride,
+        A=a.STORAGE._replace(align=align),
+        B=b.STORAGE._replace(align=align),
+        TILING=Tiling(rows, columns, power_of_two(depth, 16, 32), precision, warps, stages),
+    )
+
+
+def matmul(a: Tensor, b: Tensor, scaled: bool = False) -> Tensor:
+    """`scaled` is for entries that suit float16, as `tiles.dot` says."""
+    (a, a_layout), (b, b_layout) = followable(a), followable(b)
+    out = a.new_empty(*a.shape[:2], b.shape[2])
+    card = card_of(a.device)
+    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card, scaled)(a, b, out)
+    return out

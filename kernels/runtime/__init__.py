@@ -1,0 +1,1 @@
+"""What every kernel shares: dispatch, card profiles, launching, compiling, and tiles."""

@@ -1,0 +1,60 @@
+"""Whether Triton runs on a device. Nothing imports it before a GPU, or a caller, asks."""
+
+import logging
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from .cards import PROFILES
+
+MOST_WIDTH = 512  # of the Triton SVD
+
+_log = logging.getLogger("lora_spectra")
+
+
+@cache
+def triton_code(name: str) -> ModuleType:
+    """A module that imports Triton, by its name within `kernels`."""
+    return import_module(f"..{name}", __package__)
+
+
+@cache
+def triton_imports() -> bool:
+    try:
+        import_module("triton")
+    except ImportError:
+        return False
+    return True
+
+
+@cache
+def _obstacle(device: torch.device) -> str | None:
+    try:
+        triton_code("runtime.trial").launch_on(device)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:  # a broken tool chain raises anything
+        return f"Triton cannot run on {device}: {str(error).strip().partition(chr(10))[0]}"
+    return None
+
+
+@cache
+def _preferred(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    if torch.cuda.get_device_capability(device) < min(PROFILES):
+        return False
+    if obstacle := _obstacle(device):
+        _log.warning("LoRA Spectra uses plain torch, which is slower. %s", obstacle)
+    return obstacle is None
+
+
+def uses_triton(device: torch.device, request: str = "auto") -> bool:
+    """`auto` takes Triton on NVIDIA cards where a real launch works; `triton` insists."""
+    if request != "triton":
+        return request == "auto" and _preferred(device)
+    if obstacle := _obstacle(device):
+        raise RuntimeError(obstacle)
+    return True

@@ -1,4 +1,4 @@
-"""Imports point one way: nodes and cli, to lora, to kernels."""
+"""The layout and the order of imports that docs/architecture.md draws."""
 
 import ast
 from importlib.util import resolve_name
@@ -6,12 +6,20 @@ from importlib.util import resolve_name
 import pytest
 from needs import ROOT
 
-MAY_IMPORT = {
-    "kernels": {"kernels"},
-    "lora": {"kernels", "lora", "__version__"},
-    "cli": {"kernels", "lora", "cli", "__version__"},
-    "nodes": {"kernels", "lora", "nodes", "__version__"},
-}
+# A part may import those on later floors, and no other on its own.
+FLOORS = [
+    ("nodes", "cli"),
+    ("presentation",),
+    ("collection",),
+    ("operations",),
+    ("spectral",),
+    ("files",),
+    ("runtime",),
+    ("families",),
+    ("core",),
+    ("kernels",),
+]
+FLOOR = {part: number for number, parts in enumerate(FLOORS) for part in parts}
 HOST = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
 
 
@@ -27,14 +35,27 @@ def imports(path):
             yield from ((f"{module}.{alias.name}", node in tree.body) for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_one_way_and_are_relative(folder):
-    found = [(path, *x) for path in (ROOT / folder).rglob("*.py") for x in imports(path)]
+def folder_of(part):
+    return ROOT / part if (ROOT / part).is_dir() else ROOT / "lora" / part
+
+
+def test_every_part_has_a_floor_and_a_folder_of_tests():
+    parts = {x.relative_to(ROOT / "lora").parts[0] for x in (ROOT / "lora").rglob("*.py")}
+    assert parts - {"__init__.py"} == FLOOR.keys() - {"nodes", "cli", "kernels"}
+    for part in FLOOR:
+        assert any((ROOT / "tests" / folder_of(part).relative_to(ROOT)).rglob("test_*.py")), part
+
+
+@pytest.mark.parametrize("part", FLOOR)
+def test_imports_point_down_and_are_relative(part):
+    found = [(path, *x) for path in folder_of(part).rglob("*.py") for x in imports(path)]
     assert any(name.startswith("pack.") for _, name, _ in found)
     for path, name, at_top in found:
         top, _, rest = name.partition(".")
         assert top not in ("lora_spectra", "kernels", "lora", "cli"), (path, name)
-        if top == "pack":
-            assert rest.partition(".")[0] in MAY_IMPORT[folder], (path, name)
+        other = rest.removeprefix("lora.").partition(".")[0]
+        if top == "pack" and other not in (part, "__version__"):
+            assert FLOOR[other] > FLOOR[part], (path, name)
+            assert other != "kernels" or part in ("spectral", "runtime"), (path, name)
         if top in HOST:
-            assert folder == "nodes" and not at_top, (path, name)
+            assert path.parent == ROOT / "nodes" / "host" and not at_top, (path, name)

@@ -9,7 +9,7 @@ a `magnitude`, of shape (out, 1, …) or (1, channels, …).
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -168,6 +168,16 @@ class Kronecker:
 Layer = LowRank | Dense | Tucker | Hadamard | Kronecker
 Kind = TypeVar("Kind", bound=Layer)
 
+
+class Outline(NamedTuple):
+    """The sizes of a `LowRank` that is yet to be made, which are enough to plan its file."""
+
+    shape: tuple[int, int]
+    rank: int
+    kernel: tuple[int, ...]
+    magnitude: None = None
+
+
 _PART_NAMES = {
     LowRank: ("up", "down"),
     Dense: ("delta",),
@@ -193,6 +203,13 @@ def map_factors(layer: Kind, change: Callable[[Tensor], Tensor]) -> Kind:
         for name, part in _parts(layer)
     }
     return replace(layer, **changed)
+
+
+def is_stored_as(layer: Layer, dtype: torch.dtype) -> bool:
+    """Whether a file of this dtype holds the layer as it is."""
+    if isinstance(layer, LowRank):
+        return layer.scale == 1 and layer.up.dtype == layer.down.dtype == dtype
+    return layer.scale == 1 and all(factor.dtype == dtype for factor in factors(layer))
 
 
 def _parts(layer: Layer) -> Iterator[tuple[str, Tensor | Layer]]:

@@ -41,6 +41,12 @@ class Limits:
         """The limits that are set, as plain numbers for a recipe."""
         return {name: np.asarray(x).item() for name, x in vars(self).items() if x is not None}
 
+    def required(self) -> "Limits":
+        """These limits, for a job that cannot do without one."""
+        if not self.given():
+            raise LoraError("give a limit: rank, energy, max_error or size_mb")
+        return self
+
     @property
     def shared(self) -> bool:
         """Whether all layers draw on one budget, which takes a `budgets.Budget` to share out."""

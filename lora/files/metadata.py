@@ -26,7 +26,7 @@ def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
     metadata = {"format": "pt", **lora.metadata}
     ranks = {name: alpha_rank(layer) for name, layer in lora.layers.items()}
     windows = {name for name, layer in lora.layers.items() if max(layer.kernel, default=1) > 1}
-    arguments = _object(metadata.get(NETWORK_ARGUMENTS))
+    arguments = json_object(metadata.get(NETWORK_ARGUMENTS))
     apart = windows if "conv_dim" in arguments else set()
     rank = _one_rank([rank for name, rank in ranks.items() if name not in apart])
     metadata |= {field: rank for field in RANK_FIELDS if field in metadata and rank}
@@ -53,7 +53,7 @@ def recipe_text(lora: Lora) -> str:
 
 def read_recipe(text: str) -> tuple[dict[str, object], ...] | None:
     """Its steps; None if it is damaged or of a later format."""
-    recipe = _object(text)
+    recipe = json_object(text)
     steps = recipe.get("steps")
     if recipe.get("format") != _RECIPE_FORMAT or not isinstance(steps, list):
         return None
@@ -95,7 +95,7 @@ def _one_rank(ranks: Sequence[int | None]) -> str:
     return "Dynamic" if len(found) > 1 else "".join(map(str, found))
 
 
-def _object(text: str | None) -> Mapping[str, object]:
+def json_object(text: str | None) -> Mapping[str, object]:
     try:
         value = json.loads(text or "{}")
     except (ValueError, RecursionError):

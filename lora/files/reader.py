@@ -2,7 +2,6 @@
 
 import os
 import stat
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..core.errors import LoraError
+from ..runtime.transfer import fill
 from .header import Entry, Header, is_pickle, read_header
 
-_CHUNK = 2**23
 _THREADS = 8
 
 
@@ -26,33 +25,13 @@ class Source:
         self.path, self._identity = path, _identity(status)
 
     def read(self, offset: int, size: int, device: torch.device) -> Tensor:
-        """These bytes, padded to a multiple of 8. Threads fetch them, a chunk each."""
-        padded = size + -size % 8
-        if device.type == "cuda":
-            buffer = torch.empty(padded, dtype=torch.uint8, device=device)
-            stream = torch.cuda.current_stream(device)
-        else:
-            # numpy asks the system for huge pages, which are several times quicker to fill.
-            array = np.empty(padded, np.uint8)
-            buffer = torch.from_numpy(array) if size else torch.empty(0, dtype=torch.uint8)
-
-        def fetch(start: int) -> None:
-            stop = min(start + _CHUNK, size)
-            if device.type != "cuda":
-                self._fill(array[start:stop], offset + start)
-                return
-            with torch.inference_mode(), torch.cuda.stream(stream):
-                # torch recycles a pinned block as soon as the copy from it is done.
-                staged = torch.empty(_CHUNK, dtype=torch.uint8, pin_memory=True)[: stop - start]
-                self._fill(staged.numpy(), offset + start)
-                buffer[start:stop].copy_(staged, non_blocking=True)
-
-        starts = range(0, size, _CHUNK)
-        if len(starts) == 1:
-            fetch(0)
-        else:
-            with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-                list(pool.map(fetch, starts))
+        """These bytes, as a flat tensor. Several threads read them, a block each."""
+        if device.type == "cuda" or not size:
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        else:  # numpy asks the system for huge pages, which are several times quicker to fill
+            buffer = torch.from_numpy(np.empty(size, np.uint8))
+        threads = min(_THREADS, os.cpu_count() or 1)
+        fill(buffer, lambda block, start: self._fill(block.numpy(), offset + start), threads)
         return buffer.to(device)
 
     def _fill(self, target: Any, offset: int) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.dtypes import all_finite
+from ..runtime.transfer import fetch
 from .encoding import check_finite
 from .header import CODES, Entry, encode_header
 
@@ -57,11 +58,11 @@ def write_safetensors(
     with ThreadPoolExecutor(2) as pool:
         pending: list[Future[Any]] = []
         for keys in _chunks(entries):
-            data = _gather({key: tensors[key] for key in keys})
-            for job in pending:
-                job.result()
-            pending = [pool.submit(file.write, data)]
-            pending += [pool.submit(digest.update, data)] if hashed else []
+            for block in fetch(_gather({key: tensors[key] for key in keys})):
+                for job in pending:
+                    job.result()
+                pending = [pool.submit(file.write, block.numpy().data)]
+                pending += [pool.submit(digest.update, block.numpy().data)] if hashed else []
             if progress:
                 progress(entries[keys[-1]].stop, end)
         for job in pending:
@@ -107,20 +108,13 @@ def _chunks(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
         yield keys
 
 
-def _gather(tensors: dict[str, Tensor]) -> Any:
-    """Their bytes in one array in the host's memory."""
+def _gather(tensors: dict[str, Tensor]) -> Tensor:
+    """Their bytes in one flat tensor."""
     flats = [tensor.reshape(-1) for tensor in tensors.values()]
     if len({flat.device for flat in flats}) > 1:
         flats = [flat.cpu() for flat in flats]
     run = torch.cat(flats) if len(flats) > 1 else flats[0].contiguous()
     if not all_finite([run]):
         check_finite(tensors)
-    if run.is_cuda and run.nbytes <= _CHUNK:
-        staged = torch.empty(_CHUNK, dtype=torch.uint8, pin_memory=True)[: run.nbytes]
-        return staged.copy_(_bytes(run)).numpy()
-    return _bytes(run).cpu().numpy()
-
-
-def _bytes(run: Tensor) -> Tensor:
     # A tensor of one value counts as contiguous at any stride, which a view would refuse.
     return run.detach().as_strided(run.shape, (1,)).view(torch.uint8)

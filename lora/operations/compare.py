@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
 
 import numpy as np
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from ..core.errors import LoraError
 from ..core.limits import Floats
-from ..core.reports import CompareReport, Likeness, Pair, SharedComponent
+from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent
 from ..core.value import Lora
 from ..families import common_form
 from ..families.blocks import Blocks
-from ..runtime.batching import Batch
+from ..runtime.batching import Batch, batches
 from ..runtime.devices import Device
-from ..runtime.engine import Job, Progress
-from ..spectral.forms import crosses
+from ..runtime.job import Job, Progress, run
+from ..runtime.table import tabulate
+from ..spectral.forms import crosses, load, singular_values
 from ..spectral.relations import advice, cosines, relation
 
 # The least |(u·u′)(v·v′)| of a shared component; in a narrow layer, this many times chance.
@@ -36,12 +38,24 @@ def compare(
     backend: str = "auto",
     progress: Progress = None,
 ) -> CompareReport:
-    """Cosine, subspace overlap and agreement of every pair, for the files and by block."""
+    """Cosine, subspace overlap and agreement of every pair, for the files and by block.
+
+    Returns the report. The keyword arguments are as for `resize`.
+    """
     if len(loras) < 2:
         raise LoraError("comparing takes at least two LoRAs")
-    job = Job(common_form(loras, fuse=True), device, backend, progress)
-    found = job.run(lambda: _Findings(job))
-    whole, report = _likeness(found.sums.sum(0)), job.report("compare")
+    table = tabulate(common_form(loras, fuse=True))
+    blocks = Blocks(table.names)
+
+    def work(job: Job) -> tuple[Report, _Findings]:
+        found = _Findings(blocks, np.zeros((len(blocks.names), len(_MEASURES), *[len(loras)] * 2)))
+        for batch in batches(job, table):
+            found.measure(job, batch)
+            job.advance(len(batch.rows), len(table.names))
+        return table.report(job, "compare"), found
+
+    report, found = run(work, table.workload, device, backend, progress)
+    whole = _likeness(found.sums.sum(0))
     pairs: list[Pair] = [
         {
             "inputs": [i, j],
@@ -53,14 +67,14 @@ def compare(
     ]
     if any(x.magnitude is not None for lora in loras for x in lora.layers.values()):
         report["notes"].append("DoRAs are compared by their factors, without the magnitudes.")
-    layers = zip(job.names, job.shapes.tolist(), job.ranks.max(0).tolist(), strict=True)
+    layers = zip(table.names, table.shapes.tolist(), table.ranks.max(0).tolist(), strict=True)
     return {
         **report,
         **whole,
         "layers": [{"name": name, "shape": shape, "rank": rank} for name, shape, rank in layers],
         "blocks": [
             {"name": name, **_likeness(sums)}
-            for name, sums in zip(found.blocks.names, found.sums, strict=True)
+            for name, sums in zip(blocks.names, found.sums, strict=True)
         ],
         "pairs": pairs,
         "advice": advice(report["inputs"], whole["cosine"]),
@@ -74,26 +88,28 @@ def matching_components(similarity: Tensor, least: Tensor) -> Tensor:
     return mutual & (size >= least[:, None, None])
 
 
+@dataclass
 class _Findings:
-    def __init__(self, job: Job) -> None:
-        self._job, self.blocks, count = job, Blocks(job.names), len(job.loras)
-        self.sums = np.zeros((len(self.blocks.names), len(_MEASURES), count, count))
-        self.counts: dict[tuple[int, int], int] = defaultdict(int)
-        self.shared: dict[tuple[int, int], list[SharedComponent]] = defaultdict(list)
-        for batch in job.batches():
-            self._measure(batch)
-            job.advance(len(batch.rows))
+    """What the batches so far have shown."""
 
-    def _measure(self, batch: Batch) -> None:
-        job, backend = self._job, batch.backend
-        forms = [part.decompose() for part in job.parts(batch)]
-        spectra = [job.values(batch, form.s) for form in forms]
+    blocks: Blocks
+    sums: Floats  # (blocks, measures, inputs, inputs)
+    # By pair of inputs: how many components they share, and the strongest of those.
+    counts: dict[tuple[int, int], int] = field(default_factory=lambda: defaultdict(int))
+    shared: dict[tuple[int, int], list[SharedComponent]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+    def measure(self, job: Job, batch: Batch) -> None:
+        backend = batch.backend
+        forms = [part.decompose() for part in load(job, batch)]
+        spectra = [singular_values(batch, form.s) for form in forms]
         ranks = [(s > 0).sum(1) for s in spectra]
         for i, s, rank in zip(batch.inputs, spectra, ranks, strict=True):
             self._add(batch, i, i, [(s * s).sum(1), rank > 0, rank > 0, 2 * s.sum(1), rank > 0])
 
         bases = [form.bases() for form in forms]
-        chance = _OVER_CHANCE / np.sqrt(job.shapes[batch.rows].prod(1))
+        chance = _OVER_CHANCE / np.sqrt(batch.table.shapes[batch.rows].prod(1))
         least = torch.tensor(np.clip(chance, _SHARED, 0.95), dtype=torch.float32, device=job.device)
         for a, b in combinations(range(len(forms)), 2):
             outputs, inputs = crosses(backend, bases[a], bases[b])
@@ -127,7 +143,7 @@ class _Findings:
         strengths = np.abs(values) * first[rows, i] * second[rows, j]
         self.shared[pair] += [
             {
-                "layer": self._job.names[batch.rows[rows[k]]],
+                "layer": batch.names[rows[k]],
                 "components": [int(i[k]), int(j[k])],
                 "similarity": float(np.clip(values[k], -1, 1)),
                 "singular_values": [float(first[rows[k], i[k]]), float(second[rows[k], j[k]])],

@@ -1,14 +1,13 @@
 """A DoRA as a plain LoRA, for one base model."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
-from ..core.layers import Layer, map_factors
+from ..core.layers import map_factors
 from ..core.limits import Limits
 from ..core.reports import CutReport
 from ..core.value import Lora
@@ -17,8 +16,8 @@ from ..families.family import flat
 from ..families.stems import family_of, read_stems
 from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import Device
-from ..runtime.engine import Progress
-from ..spectral.factoring import Factoring, factoring_device
+from ..runtime.job import Job, Progress, run
+from ..spectral import dense
 
 _LEAST_DEFAULT_RANK = 128
 
@@ -41,6 +40,7 @@ def dora_to_lora(
 
     The magnitudes rescale the base's own weights, so the change has full rank and a limit costs
     some of it. With none given, the rank is at most 128, or twice the DoRA's if that is more.
+    `base`, the other arguments and the result are as for `extract`.
     """
     if all(layer.magnitude is None for layer in lora.layers.values()):
         raise LoraError("it is no DoRA, and needs no base weights", file=lora.name)
@@ -49,23 +49,33 @@ def dora_to_lora(
     if not limits.given():
         highest = max(layer.rank for layer in lora.layers.values())
         limits = Limits(max(_LEAST_DEFAULT_RANK, 2 * highest))
-    weights = _Base(Weights(base, "the base"), lora)
+    weights = Weights(base, "the base")
+    files = f"{lora.name} and {weights.name}"
+    places = _places(lora, weights, files)
 
     def change(name: str, device: torch.device) -> Tensor:
         layer = lora.layers[name]
         delta = map_factors(layer, lambda factor: factor.to(device)).dense()
         if layer.magnitude is None:
             return delta.unflatten(1, (-1, *layer.kernel))
-        weight = weights.read(name, layer, device)
+        key, piece = places[name]
+        weight = weights.read(key, device).float()
+        if piece and weight.ndim == 2:
+            weight = torch.cat([weight[a:b] for a, b in fusion.spans_of(piece, weight.shape[1])])
+        fits = weight.ndim >= 2 and (len(weight), weight[0].numel()) == layer.shape
+        if not fits or layer.magnitude.numel() not in weight.shape[:2]:
+            cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
+            raise LoraError(cause, file=files, layer=name)
         return _rescaled(weight, delta.view(weight.shape), layer.magnitude.to(delta))
 
-    inputs = [lora.name, weights.name]
-    place = factoring_device(device, sum(math.prod(x.shape) for x in lora.layers.values()))
-    factoring = Factoring(change, limits, seed, place, backend, progress, inputs)
-    factoring.survey(lora.layers)
-    step = {"command": "dora_to_lora", "inputs": inputs, **limits.given(), "seed": seed}
-    draft = replace(lora, recipe=(*lora.recipe, step))
-    return factoring.finish(draft, {name: name for name in lora.layers}, dtype, "dora_to_lora")
+    search = dense.Search(change, limits, seed, [lora.name, weights.name])
+
+    def work(job: Job) -> tuple[Lora, CutReport]:
+        search.first_pass(job, lora.layers)
+        return search.cut(job, {name: name for name in lora.layers}, dtype, lora, "dora_to_lora")
+
+    values = sum(math.prod(layer.shape) for layer in lora.layers.values())
+    return run(work, dense.workload(values), device, backend, progress)
 
 
 def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
@@ -78,36 +88,20 @@ def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
     return moved.mul_(gain).sub_(weight)
 
 
-class _Base:
-    """The base's weights by a LoRA's layer names. Fails at once for any that it lacks."""
-
-    def __init__(self, weights: Weights, lora: Lora) -> None:
-        self._weights, self.name = weights, weights.name
-        self._files = f"{lora.name} and {weights.name}"
-        stems = [key.removesuffix(".weight") for key in weights.keys if key.endswith(".weight")]
-        naming = read_stems(dict.fromkeys(stems))
-        keys = {flat(naming.names[stem]): f"{stem}.weight" for stem in stems}
-        family = family_of(lora.spelling) or naming.family
-        self._places: dict[str, tuple[str, str]] = {}  # the key, and the piece of that weight
-        for name, layer in lora.layers.items():
-            native = (family and family.native(name, layer.shape)) or name
-            whole = fusion.whole_of(native, family) if family else native
-            if flat(native) in keys:
-                self._places[name] = keys[flat(native)], ""
-            elif flat(whole) in keys:
-                self._places[name] = keys[flat(whole)], native
-            elif layer.magnitude is not None:
-                cause = "the base has no such weight: it is another model, or lacks a text encoder"
-                raise LoraError(cause, file=self._files, layer=name)
-
-    def read(self, name: str, layer: Layer, device: torch.device) -> Tensor:
-        key, piece = self._places[name]
-        weight = self._weights.read(key, device).float()
-        if piece and weight.ndim == 2:
-            weight = torch.cat([weight[a:b] for a, b in fusion.spans_of(piece, weight.shape[1])])
-        shape = (len(weight), weight[0].numel())
-        channels = layer.magnitude is None or layer.magnitude.numel() in weight.shape[:2]
-        if shape != layer.shape or weight.ndim < 2 or not channels:
-            cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
-            raise LoraError(cause, file=self._files, layer=name)
-        return weight
+def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, str]]:
+    """For each layer, the key of its weight in the base, and its name if it is a piece of that."""
+    stems = [key.removesuffix(".weight") for key in weights.keys if key.endswith(".weight")]
+    naming = read_stems(dict.fromkeys(stems))
+    keys = {flat(naming.names[stem]): f"{stem}.weight" for stem in stems}
+    family, places = family_of(lora.spelling) or naming.family, {}
+    for name, layer in lora.layers.items():
+        native = (family and family.native(name, layer.shape)) or name
+        whole = fusion.whole_of(native, family) if family else native
+        if flat(native) in keys:
+            places[name] = keys[flat(native)], ""
+        elif flat(whole) in keys:
+            places[name] = keys[flat(whole)], native
+        elif layer.magnitude is not None:
+            cause = "the base has no such weight: it is another model, or lacks a text encoder"
+            raise LoraError(cause, file=files, layer=name)
+    return places

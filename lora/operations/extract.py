@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ from ..families.stems import dialect_style, read_stems
 from ..files.checkpoints import Checkpoint, Weights
 from ..files.kinds import is_matrix
 from ..runtime.devices import Device
-from ..runtime.engine import Progress
-from ..spectral.factoring import Factoring, factoring_device
+from ..runtime.job import Job, Progress, run
+from ..spectral import dense
 
 
 def extract(
@@ -40,56 +41,65 @@ def extract(
     """The LoRA that turns `base` into `tuned`, as nearly as the limit allows.
 
     Each is a file, a folder or an index of shards, or a mapping of names to tensors, and is read
-    one weight at a time. The error is against the dense difference. `dtype` is as for `resize`.
+    one weight at a time. `seed` fixes the random search for the components. The other arguments are
+    as for `resize`. Returns the LoRA and a report, whose error is against the dense difference.
     """
-    limits = Limits(rank, energy, max_error, size_mb)
-    if not limits.given():
-        raise LoraError("give a limit: rank, energy, max_error or size_mb")
+    limits = Limits(rank, energy, max_error, size_mb).required()
     dtype_name(dtype or torch.float32)
     pair = _Pair(Weights(base, "the base"), Weights(tuned, "the tuned model"))
-    inputs = [pair.base.name, pair.tuned.name]
-    place = factoring_device(device, pair.base.values)
-    factoring = Factoring(pair.change, limits, seed, place, backend, progress, inputs)
-    factoring.warnings += pair.warnings()
-    factoring.survey(pair.keys)
-    if not factoring.found and not pair.vectors:
-        raise LoraError("their weights are the same: there is nothing to extract", file=pair.files)
+    keys = pair.common_keys()
+    search = dense.Search(pair.change, limits, seed, [pair.base.name, pair.tuned.name])
 
-    names, spelling, vectors = pair.naming()
-    step = {"command": "extract", "inputs": inputs, **limits.given(), "seed": seed}
-    draft = Lora(
-        {},
-        vectors,
-        name=pair.tuned.name,
-        dtype=pair.dtypes.most_common(1)[0][0],
-        notes=pair.notes(len(factoring.found)),
-        recipe=(step,),
-        spelling=spelling,
-    )
-    return factoring.finish(draft, names, dtype, "extract")
+    def work(job: Job) -> tuple[Lora, CutReport]:
+        search.first_pass(job, keys)
+        if not search.found and not pair.vectors:
+            cause = "their weights are the same: there is nothing to extract"
+            raise LoraError(cause, file=pair.files)
+        names, spelling, vectors = pair.naming()
+        all_but_layers = Lora(
+            {},
+            vectors,
+            name=pair.tuned.name,
+            dtype=pair.dtypes.most_common(1)[0][0],
+            notes=pair.notes(len(search.found)),
+            spelling=spelling,
+        )
+        job.warnings += pair.warnings()
+        return search.cut(job, names, dtype, all_but_layers, "extract")
+
+    return run(work, dense.workload(pair.base.values), device, backend, progress)
 
 
+@dataclass
 class _Pair:
     """The two checkpoints, and what is learnt of them while their differences are read."""
 
-    def __init__(self, base: Weights, tuned: Weights) -> None:
-        self.base, self.tuned, self.files = base, tuned, f"{base.name} and {tuned.name}"
-        self.keys = sorted(base.keys & tuned.keys)
-        self.shapes: dict[str, Shape] = {}  # of the matrices
-        self.vectors: dict[str, Tensor] = {}  # the changes to all else
-        self.dtypes: Counter[torch.dtype] = Counter()
-        own = [
-            sum(not is_text_encoder(key) for key in x) for x in (base.keys, tuned.keys, self.keys)
-        ]
-        if not self.keys or 2 * own[2] < min(own[:2]):
-            samples = " and ".join(
-                min(x.keys - {*self.keys}, default="none") for x in (base, tuned)
-            )
+    base: Weights
+    tuned: Weights
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of the matrices
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # the changes to all else
+    dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # how many values suit each
+
+    @property
+    def files(self) -> str:
+        return f"{self.base.name} and {self.tuned.name}"
+
+    def common_keys(self) -> list[str]:
+        """Refuses two models that have under half of their own weights in common."""
+        both = self.base.keys & self.tuned.keys
+        in_base, in_tuned, in_both = (
+            sum(not is_text_encoder(key) for key in keys)
+            for keys in (self.base.keys, self.tuned.keys, both)
+        )
+        if not both or 2 * in_both < min(in_base, in_tuned):
+            samples = (min(x.keys - both, default="none") for x in (self.base, self.tuned))
             raise LoraError(
-                f"they are different models, or one is in diffusers' format and the other is not: "
-                f"they have {len(self.keys)} weights in common, and others such as {samples}",
+                "they are different models, or one is in diffusers' format and the other is not: "
+                f"they have {len(both)} weights in common, and others such as "
+                + " and ".join(samples),
                 file=self.files,
             )
+        return sorted(both)
 
     def change(self, key: str, device: torch.device) -> Tensor | None:
         old, new = self.base.read(key, device), self.tuned.read(key, device)

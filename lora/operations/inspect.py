@@ -1,11 +1,10 @@
 """What a LoRA holds: each layer's spectrum, and what follows from it."""
 
-from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import numpy as np
 
-from ..core.errors import LoraError
 from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses
 from ..core.reports import (
@@ -13,6 +12,7 @@ from ..core.reports import (
     InspectedBlock,
     InspectedLayer,
     InspectReport,
+    Report,
     SizePoint,
     Summary,
 )
@@ -20,12 +20,15 @@ from ..core.value import Lora
 from ..families import place
 from ..families.blocks import Blocks
 from ..files import dtype_name
+from ..runtime.batching import batches
 from ..runtime.devices import Device
-from ..runtime.engine import Job, Progress
+from ..runtime.job import Job, Progress, run
+from ..runtime.table import Table, tabulate
 from ..spectral.budgets import Budget
 from ..spectral.channels import dominant_channels
+from ..spectral.forms import load, singular_values
 from ..spectral.kronecker import load_parts, products
-from .resize import drafted
+from .resize import resize_budget
 
 _SUGGESTED_ERROR = 0.05
 _WORTH_SAVING = 0.9
@@ -42,15 +45,17 @@ def inspect(
     """The singular values of every layer, with figures by layer, by block and for the file.
 
     Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
+    `device`, `backend` and `progress` are as for `resize`. Returns the report.
     """
-    job = Job([lora], device, backend, progress)
-    spectra, dominant = job.run(lambda: _measure(job, channels))
-    figures, ranks = _figures(spectra), job.ranks[0]
-    counts = np.minimum(ranks, job.shapes.min(1))
+    table = tabulate([lora])
+    work = partial(_measure, table=table, channels=channels)
+    report, spectra, dominant = run(work, table.workload, device, backend, progress)
+    figures, ranks = _figures(spectra), table.ranks[0]
+    counts = np.minimum(ranks, table.shapes.min(1))
     layers: list[InspectedLayer] = [
         {
             "name": name,
-            "shape": job.shapes[row].tolist(),
+            "shape": table.shapes[row].tolist(),
             "rank": int(ranks[row]),
             "block": block,
             "kind": kind,
@@ -59,10 +64,10 @@ def inspect(
             "dominant_channels": dominant[row],
         }
         for row, (name, (block, kind)) in enumerate(
-            zip(job.names, map(place, job.names), strict=True)
+            zip(table.names, map(place, table.names), strict=True)
         )
     ]
-    whole, index = _summary(figures), Blocks(job.names)
+    whole, index = _summary(figures), Blocks(table.names)
     blocks: list[InspectedBlock] = []
     for number, name in enumerate(index.names):
         rows = np.flatnonzero(index.index == number)
@@ -73,7 +78,7 @@ def inspect(
             {"name": name, "layer_count": len(rows), "rank": rank, "share": share, **summary}
         )
 
-    budget, report = Budget(drafted(lora), spectra), job.report("inspect")
+    budget = resize_budget(lora, spectra)
     if any(layer.magnitude is not None for layer in lora.layers.values()):
         report["notes"].append(
             "It is a DoRA: the figures are of its factors, without the magnitudes."
@@ -92,21 +97,22 @@ def inspect(
     }
 
 
-def _measure(job: Job, channels: bool) -> tuple[Floats, list[list[Channel]]]:
-    batches = job.batches()
-    spectra = np.zeros((len(job.names), max((batch.width for batch in batches), default=1)))
-    dominant: list[list[Channel]] = [[] for _ in job.names]
-    for batch in batches:
+def _measure(job: Job, table: Table, channels: bool) -> tuple[Report, Floats, list[list[Channel]]]:
+    """The report's common fields, and each layer's singular values and dominant channels."""
+    planned = batches(job, table)
+    spectra = np.zeros((len(table.names), max((batch.width for batch in planned), default=1)))
+    dominant: list[list[Channel]] = [[] for _ in table.names]
+    for batch in planned:
         first = batch.layers[0][0]
-        parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else job.parts(batch)
+        parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else load(job, batch)
         values = [part.spectrum() for part in parts]
         s = products(values[0].s, values[1].s, first.rank)[0] if len(parts) > 1 else values[0].s
-        spectra[batch.rows, : s.shape[1]] = job.values(batch, s)
+        spectra[batch.rows, : s.shape[1]] = singular_values(batch, s)
         if channels:
             for i, found in dominant_channels(batch.layers[0], parts, values).items():
                 dominant[batch.rows[i]] = found
-        job.advance(len(batch.rows))
-    return spectra, dominant
+        job.advance(len(batch.rows), len(table.names))
+    return table.report(job, "inspect"), spectra, dominant
 
 
 def _figures(spectra: Floats) -> Floats:
@@ -139,8 +145,6 @@ def _named(values: list[float]) -> Summary:
 
 
 def _suggestion(budget: Budget) -> SizePoint | None:
-    with suppress(LoraError):  # an 8-bit dtype rounds by more than that
-        plan = budget.plan(Limits(max_error=_SUGGESTED_ERROR))
-        if plan.bytes <= _WORTH_SAVING * budget.uncut_bytes():
-            return plan.point()
-    return None
+    plan = budget.plan(Limits(max_error=_SUGGESTED_ERROR))  # fp8 may round by more than that
+    worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.uncut_bytes()
+    return plan.point() if worth_it else None

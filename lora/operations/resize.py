@@ -1,17 +1,16 @@
 """Making a LoRA smaller, at the least possible error."""
 
-from dataclasses import replace
-from functools import partial
-
 import torch
 
-from ..core.errors import LoraError
-from ..core.limits import Limits
+from ..core.limits import Floats, Limits
 from ..core.reports import CutReport
 from ..core.value import Lora
 from ..runtime.devices import Device
-from ..runtime.engine import Job, Progress
-from ..spectral.cut import Cut, decompose_alone
+from ..runtime.job import Job, Progress, run
+from ..runtime.table import tabulate
+from ..spectral.budgets import Budget
+from ..spectral.cut import cut
+from ..spectral.source import Source
 
 
 def resize(
@@ -28,19 +27,34 @@ def resize(
 ) -> tuple[Lora, CutReport]:
     """Keep the strongest singular components of each layer, as balanced factors.
 
-    With `dtype`, the factors are rounded to it and the reported error includes that. Without,
-    they stay in float32, and a budget counts on their being saved as `lora.dtype`.
+    Args:
+        lora: The LoRA to cut. It is not changed.
+        rank: The most components that a layer keeps. Beside another limit, it is a cap.
+        energy: The share of its Σs² that each layer keeps.
+        max_error: The most error of the whole LoRA, which then gets the smallest file.
+        size_mb: The most size of the saved file, which then gets the least error.
+        dtype: Round the factors to this, and count that in the error. By default they stay in
+            float32, and a budget counts on their being saved as `lora.dtype`.
+        device: Where to work. By default where the tensors are, or on a GPU if that is faster.
+        backend: "auto", "triton" or "torch".
+        progress: Called with (done, total). An exception from it cancels the job.
+
+    Returns:
+        The smaller LoRA, and a report with the error of the whole, of each block and of each layer.
     """
-    limits = Limits(rank, energy, max_error, size_mb)
-    if not limits.given():
-        raise LoraError("give a limit: rank, energy, max_error or size_mb")
-    job = Job([lora], device, backend, progress)
-    draft, decompose = drafted(lora), partial(decompose_alone, job)
-    return job.run(
-        lambda: Cut(job, job.batches(cap=rank), decompose, draft, limits, dtype).result("resize")
-    )
+    limits = Limits(rank, energy, max_error, size_mb).required()
+    source = Source(tabulate([lora]))
+
+    def work(job: Job) -> tuple[Lora, CutReport]:
+        return cut(job, source, limits, dtype, lora, _step(lora))
+
+    return run(work, source.table.workload, device, backend, progress)
 
 
-def drafted(lora: Lora) -> Lora:
-    """The LoRA with a resize in its recipe, which takes room in the file too."""
-    return replace(lora, recipe=(*lora.recipe, {"command": "resize", "inputs": [lora.name]}))
+def resize_budget(lora: Lora, spectra: Floats, dtype: torch.dtype | None = None) -> Budget:
+    """What `resize` would choose from, given the layers' singular values."""
+    return Budget.of(lora, _step(lora), lora.layers, spectra, dtype=dtype)
+
+
+def _step(lora: Lora) -> dict[str, object]:
+    return {"command": "resize", "inputs": [lora.name]}

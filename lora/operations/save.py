@@ -19,9 +19,8 @@ from ..files import folders, peft
 from ..files.encoding import encode
 from ..files.metadata import true_metadata
 from ..files.writer import replacing, write_safetensors
-from ..runtime.backends import Backends
-from ..runtime.devices import Device, choose_device
-from ..spectral.rounding import Loss, home_of, rounded
+from ..runtime.devices import Device
+from ..spectral.rounding import Loss, Rounded, round_lora
 from .convert import convert
 
 _EXTENSION = ".safetensors"
@@ -80,8 +79,6 @@ def save(
     its keys wherever ComfyUI takes those. The rounding runs on `device`, or where the tensors are.
     """
     weights = check_target(path, force)
-    place = choose_device(device, home_of(lora), math.inf if backend == "triton" else 0)
-    backends = Backends(place, backend)
 
     def half(first: int) -> Callable[[int, int], None] | None:
         report = progress
@@ -89,7 +86,8 @@ def save(
 
     with in_file(weights.parent.name if is_peft(weights) else weights.name):
         stored_as = dtype_name(dtype or lora.dtype)
-        stored, error, errors = _round(lora, dtype, backends, half(0))
+        rounded = round_lora(lora, dtype, device, backend, half(0))
+        stored, error, errors = _with_errors(rounded)
         if is_peft(weights):
             if dialect not in (None, "diffusers"):
                 raise LoraError(f"a PEFT folder has no {dialect} dialect: give a {_EXTENSION} name")
@@ -98,7 +96,9 @@ def save(
             stored, config = convert(stored, dialect), None
         size = _write(stored, config, weights, half(_STEPS // 2))
     return {
-        **backends.report("save", [lora.name], stored.notes, _over_budget(lora, size)),
+        **rounded.report,
+        "notes": list(stored.notes),
+        "warnings": rounded.report["warnings"] + _over_budget(lora, size),
         "output": str(weights.parent if config else weights),
         "bytes": size,
         "dtype": stored_as,
@@ -114,7 +114,7 @@ def save(
 def round_result(lora: Lora, report: CutReport) -> tuple[Lora, CutReport]:
     """A cut's result rounded as `save` would round it, and its report with that loss added."""
     with in_file(lora.name):
-        stored, error, errors = _round(lora, None, None, None)
+        stored, error, errors = _with_errors(round_lora(lora, None))
     return stored, add_rounding(report, error, errors)
 
 
@@ -132,14 +132,9 @@ def combined_error(cut: float, rounding: float) -> float:
     return math.hypot(cut, rounding * math.sqrt(max(1 - cut**2, 0)))
 
 
-def _round(
-    lora: Lora,
-    dtype: torch.dtype | None,
-    backends: Backends | None,
-    progress: Callable[[int, int], None] | None,
-) -> tuple[Lora, float, dict[str, float]]:
-    """The LoRA in this dtype, the error of that, and the error of each layer that has one."""
-    stored, losses = rounded(lora, dtype, backends, progress)
+def _with_errors(rounded: Rounded) -> tuple[Lora, float, dict[str, float]]:
+    """The LoRA with the rounding in its recipe, its error, and that of each layer that has one."""
+    stored, losses, _ = rounded
     error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
     if error > 0:
         step = {

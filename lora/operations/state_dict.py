@@ -7,7 +7,7 @@ from ..core.dtypes import dtype_name
 from ..core.errors import in_file
 from ..core.value import Lora
 from ..files.encoding import check_finite, encode
-from ..spectral.rounding import rounded
+from ..spectral.rounding import round_lora
 from .convert import convert
 
 
@@ -17,6 +17,6 @@ def to_state_dict(
     """The tensors of its file, which ComfyUI's loader takes. Some may be the LoRA's own."""
     with in_file(lora.name):
         dtype_name(dtype or lora.dtype)
-        tensors = encode(convert(rounded(lora, dtype)[0], dialect))
+        tensors = encode(convert(round_lora(lora, dtype).lora, dialect))
         check_finite(tensors)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}

@@ -1,5 +1,7 @@
 """Where a job runs, and how much memory it may use there."""
 
+from typing import NamedTuple
+
 import torch
 
 from ..core.errors import LoraError
@@ -10,10 +12,17 @@ CPU = torch.device("cpu")
 
 # Starting CUDA and loading the kernels takes about this long, so a shorter job stays on the CPU.
 _GPU_START_SECONDS = 2.0
-# Outside CUDA. On a CPU, larger chunks are no faster.
+# Outside CUDA. On a CPU, larger batches are no faster.
 _FIXED_BUDGET = 160 * 2**20
-# A job may use its budget twice: for the chunk at work, and for what it keeps between two passes.
+# A job may use its budget twice: for the batch at work, and for what it keeps between two passes.
 _SHARE_OF_FREE = 0.4
+
+
+class Workload(NamedTuple):
+    """What the choice of a device turns on."""
+
+    origin: torch.device  # where the inputs are
+    cpu_seconds: float  # a rough guess, for a few cores of a desktop
 
 
 def named_device(device: torch.device | str) -> torch.device:
@@ -32,17 +41,16 @@ def named_device(device: torch.device | str) -> torch.device:
     return found
 
 
-def choose_device(request: Device, home: torch.device, cpu_seconds: float) -> torch.device:
-    """The device asked for. Else that of the data, or the GPU for work that repays starting it."""
+def choose_device(request: Device, workload: Workload) -> torch.device:
+    """The device asked for. Else that of the inputs, or the GPU if that repays starting it."""
     if request is not None and request != "auto":
         return named_device(request)
-    if home == CPU and cpu_seconds > _GPU_START_SECONDS and torch.cuda.is_available():
-        return named_device("cuda")
-    return home
+    worth_it = workload.origin == CPU and workload.cpu_seconds > _GPU_START_SECONDS
+    return named_device("cuda") if worth_it and torch.cuda.is_available() else workload.origin
 
 
 def memory_budget(device: torch.device) -> int:
-    """The bytes that one chunk of layers may take."""
+    """The bytes that one batch of layers may take."""
     if device.type != "cuda":
         return _FIXED_BUDGET
     free, _ = torch.cuda.mem_get_info(device)

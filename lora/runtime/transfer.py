@@ -1,13 +1,12 @@
-"""Moving batches of factors between the CPU and a GPU.
+"""Moving values between the CPU and a GPU, for batches of factors and for files.
 
-Pinned memory moves eight times as fast as pageable memory but is slow to allocate, so all bytes go
-through two small pinned slots: the CPU fills or empties one while the other is on the bus.
+Pinned memory moves eight times as fast as other memory, but is slow to allocate. So all bytes go
+through small pinned blocks of one size, which torch hands out again once a copy from one is done.
+The CPU fills or empties one block while another is on the bus.
 """
 
-import threading
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -15,8 +14,48 @@ from torch import Tensor
 
 from ...kernels.ragged import Ragged
 
-_SLOT_BYTES = 16 * 2**20
-_slots_in_use = threading.Lock()
+_BLOCK_BYTES = 2**23
+
+
+def fill(target: Tensor, write: Callable[[Tensor, int], None], threads: int = 1) -> None:
+    """Fills a flat tensor, on the CPU or a CUDA GPU, from what only the CPU can reach.
+
+    `write(block, start)` must fill a CPU tensor with the values from `target[start]` on.
+    """
+    step = _BLOCK_BYTES // target.itemsize
+    stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
+
+    @torch.inference_mode()  # the target may have been made in it, as in a ComfyUI node
+    def fill_block(start: int) -> None:
+        span = target[start : start + step]
+        if stream is None:
+            write(span, start)
+            return
+        write(block := _pinned_like(span), start)
+        stream.synchronize()  # or blocks would pile up behind the kernels that are queued
+        with torch.cuda.stream(stream):
+            span.copy_(block, non_blocking=True)
+
+    starts = range(0, len(target), step)
+    if min(threads, len(starts)) > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill_block, starts))
+    else:
+        list(map(fill_block, starts))
+
+
+def fetch(source: Tensor) -> Iterator[Tensor]:
+    """A flat tensor's values on the CPU, in pieces and in order."""
+    if not source.is_cuda:
+        yield source.cpu()
+        return
+    arrived: list[Tensor] = []
+    for span in source.split(_BLOCK_BYTES // source.itemsize):
+        block = _pinned_like(span).copy_(span, non_blocking=True)
+        yield from arrived
+        torch.cuda.current_stream(source.device).synchronize()
+        arrived = [block]
+    yield from arrived
 
 
 def upload(x: Ragged, device: torch.device) -> Ragged:
@@ -25,9 +64,24 @@ def upload(x: Ragged, device: torch.device) -> Ragged:
         return x
     if (x.device.type, device.type) != ("cpu", "cuda"):
         return Ragged([t.to(device) for t in x.tensors], width=x.width, transposed=x.transposed)
-    out = _room_for(x, device)
-    with _slots_in_use, torch.cuda.device(device):
-        _pack(x.tensors, out)
+    return packed(x, device)
+
+
+def packed(x: Ragged, device: torch.device) -> Ragged:
+    """A batch on the CPU, copied into one buffer on the device."""
+    out = Ragged.empty(
+        x.heights, x.widths, width=x.width, transposed=x.transposed, dtype=x.dtype, device=device
+    )
+    starts, stops = out.starts, out.starts + out.heights * out.widths
+
+    def write(block: Tensor, begin: int) -> None:
+        end = begin + len(block)
+        for i in range(np.searchsorted(stops, begin, "right"), np.searchsorted(starts, end)):
+            start = int(starts[i])
+            low, high = max(start, begin), min(int(stops[i]), end)
+            block[low - begin : high - begin] = x.tensors[i].view(-1)[low - start : high - start]
+
+    fill(out.buffer, write)
     return out
 
 
@@ -35,62 +89,14 @@ def download(x: Ragged, device: torch.device) -> Ragged:
     """A batch that lies in one buffer, as results do, on the device that is to keep it."""
     if x.device == device:
         return x
-    out = _room_for(x, device)
-    if (x.device.type, device.type) == ("cuda", "cpu"):
-        with _slots_in_use, torch.cuda.device(x.device):
-            _drain(x.buffer, out.buffer)
-    else:
-        out.buffer.copy_(x.buffer)
-    return out
+    if device.type != "cpu":
+        return x.over(x.buffer.to(device))
+    buffer, start = torch.empty_like(x.buffer, device=device), 0
+    for block in fetch(x.buffer):
+        buffer[start : (start := start + len(block))] = block
+    return x.over(buffer)
 
 
-def _room_for(x: Ragged, device: torch.device) -> Ragged:
-    return Ragged.empty(
-        x.heights, x.widths, width=x.width, transposed=x.transposed, dtype=x.dtype, device=device
-    )
-
-
-def _pack(tensors: list[Tensor], out: Ragged) -> None:
-    ends = out.starts + out.heights * out.widths
-    for begin, end, stage, moved in _spans(out.buffer):
-        for i in range(np.searchsorted(ends, begin, "right"), np.searchsorted(out.starts, end)):
-            start = int(out.starts[i])
-            low, high = max(start, begin), min(int(ends[i]), end)
-            stage[low - begin : high - begin].copy_(tensors[i].view(-1)[low - start : high - start])
-        out.buffer[begin:end].copy_(stage, non_blocking=True)
-        moved.record()
-
-
-def _drain(source: Tensor, target: Tensor) -> None:
-    def arrive(begin: int, end: int, stage: Tensor, moved: Any) -> None:
-        moved.synchronize()
-        target[begin:end].copy_(stage)
-
-    on_the_bus = None
-    for begin, end, stage, moved in _spans(source):
-        stage.copy_(source[begin:end], non_blocking=True)
-        moved.record()
-        if on_the_bus:
-            arrive(*on_the_bus)
-        on_the_bus = begin, end, stage, moved
-    if on_the_bus:
-        arrive(*on_the_bus)
-
-
-def _spans(buffer: Tensor) -> Iterator[tuple[int, int, Tensor, Any]]:
-    """Each span of the buffer, with a free slot of its size and that slot's event."""
-    step = _SLOT_BYTES // buffer.itemsize
-    for turn, begin in enumerate(range(0, len(buffer), step)):
-        slot, moved = _slots(buffer.device)[turn % 2]
-        moved.synchronize()
-        end = min(begin + step, len(buffer))
-        yield begin, end, slot.view(buffer.dtype)[: end - begin], moved
-
-
-@cache
-def _slots(device: torch.device) -> list[tuple[Tensor, Any]]:
-    # An event belongs to the device that first records it. And a tensor made in inference mode,
-    # as in a ComfyUI node, could never be written outside it.
-    with torch.inference_mode(False):
-        slots = torch.empty(2, _SLOT_BYTES, dtype=torch.uint8, pin_memory=True)
-        return [(slot, torch.cuda.Event()) for slot in slots]
+def _pinned_like(span: Tensor) -> Tensor:
+    block = torch.empty(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)
+    return block.view(span.dtype)[: len(span)]

@@ -3,9 +3,8 @@
 Making these objects takes longer than a GPU takes to fill them, and need not wait for it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,21 +14,14 @@ from ..core.layers import Layer, LowRank
 from .transfer import download
 
 
-def unpack(sides: Iterable[Ragged], like: Iterable[Layer], home: torch.device) -> Iterator[LowRank]:
-    """The layers in two buffers, with the window and the DoRA magnitude of those they stand for."""
-    ups, downs = (_tensors(download(side, home)) for side in sides)
-    return cast(Iterator[LowRank], map(_Unfrozen, ups, downs, like))
+def unpack(sides: Iterable[Ragged], like: Iterable[Layer], device: torch.device) -> list[LowRank]:
+    """The layers in two buffers, on this device.
 
-
-class _Unfrozen:
-    """Becomes a `LowRank`, in a fifth of the time that a frozen class takes to set its fields."""
-
-    __slots__ = LowRank.__slots__
-
-    def __init__(self: Any, up: Tensor, down: Tensor, like: Layer) -> None:
-        self.up, self.down, self.scale = up, down, 1.0
-        self.kernel, self.magnitude = like.kernel, like.magnitude
-        self.__class__ = LowRank
+    Each takes its convolution window and its DoRA magnitude from the layer that it stands for.
+    """
+    ups, downs = (_tensors(download(side, device)) for side in sides)
+    triples = zip(ups, downs, like, strict=True)
+    return [LowRank(up, down, 1.0, x.kernel, x.magnitude) for up, down, x in triples]
 
 
 def _tensors(x: Ragged) -> list[Tensor]:

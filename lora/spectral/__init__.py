@@ -1,1 +1,9 @@
-"""The spectral form, what to keep of it under a limit, and the cut."""
+"""The spectral form of a layer, what to keep of it under a limit, and the one cut.
+
+The verbs work on batches through these three names, and import nothing of the kernels themselves.
+"""
+
+from ...kernels.backend import Backend
+from ...kernels.ragged import Ragged, to_device
+
+__all__ = ["Backend", "Ragged", "to_device"]

@@ -1,4 +1,7 @@
-"""The leading singular components of dense matrices, by a randomised range finder."""
+"""The leading singular components of dense matrices, by a randomised range finder.
+
+The method is subspace iteration from Halko, Martinsson and Tropp (arXiv 0909.4061), with a shift.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -62,16 +65,16 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
             partial(matmul, a),
             lambda x: matmul(x.mT, a).mT,
         ]
-        forth, back = products if out >= inputs else products[::-1]
+        forward, back = products if out >= inputs else products[::-1]
         start = probe(min(out, inputs), width, a.device).expand(batch, -1, -1)
-        basis = backend.svd(forth(start))[0]
-        v, s, turn = backend.svd(back(basis))
+        basis = backend.svd(forward(start))[0]
+        v, s, rotation = backend.svd(back(basis))
         for _ in range(_POWER_STEPS):
             # A step with AAᵀ less half the weakest s² found, which a flat tail survives far less.
             shift = (s[:, -1:] / s).nan_to_num(0) * s[:, -1:] / 2
-            basis = backend.svd(forth(v) - matmul(basis, turn.mT * shift[:, None, :]))[0]
-            v, s, turn = backend.svd(back(basis))
-        u = matmul(basis, turn[:, :rank].mT)
+            basis = backend.svd(forward(v) - matmul(basis, rotation.mT * shift[:, None, :]))[0]
+            v, s, rotation = backend.svd(back(basis))
+        u = matmul(basis, rotation[:, :rank].mT)
         u, vh = (u, v.mT) if out >= inputs else (v, u.mT)
     u, vh = u[:, :, :rank], vh[:, :rank]
     s = s[:, :rank]
@@ -84,20 +87,6 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
     in_one_step = has_plain_float32(a.device)
     rest = a.baddbmm_(up, down, alpha=-1) if in_one_step else a.sub_(matmul(up, down))
     return Sketch(up, down, s, rest.norm(dim=2))
-
-
-def collector(queued: Sketch) -> Callable[[], Sketch]:
-    """A call that brings the sketch to the CPU, while a GPU goes on with what is queued later."""
-    if not queued.s.is_cuda:
-        return lambda: Sketch(*(x.cpu() for x in queued))
-    aside = torch.cuda.Stream(queued.s.device)
-    aside.wait_stream(torch.cuda.current_stream(queued.s.device))
-
-    def collect() -> Sketch:
-        with torch.cuda.stream(aside):
-            return Sketch(*(x.cpu() for x in queued))
-
-    return collect
 
 
 def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:

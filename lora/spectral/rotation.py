@@ -21,7 +21,7 @@ def best_rotation(backend: Backend, cross: Tensor, size: Tensor, ranks: Tensor) 
     from the padding, and `size` (batch,) is about the largest that `cross` could be.
 
     At unequal ranks, or where the two share nothing, part of R is free. It is then taken from a
-    fixed matrix, because the SVD's own choice would turn on rounding errors.
+    fixed matrix, because the SVD's own choice would depend on rounding errors.
     """
     matmul, width = backend.matmul, cross.shape[-1]
     u, s, vh = backend.svd(cross)

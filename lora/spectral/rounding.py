@@ -1,7 +1,11 @@
-"""A LoRA as its file holds it: scales in the factors, which are balanced and then rounded."""
+"""Rounding layers to the dtype of a file, and what exactly that costs.
+
+In a file, a layer's scale is part of its factors. Before rounding, the factors are balanced by
+powers of two, which changes no digit and keeps each of them inside the dtype's range.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,16 +15,16 @@ from torch import Tensor
 from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
 from ..core.dtypes import narrow
-from ..core.layers import Kronecker, Layer, LowRank, factors, map_factors
+from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_factors
+from ..core.reports import Report
 from ..core.value import Lora
 from ..files.encoding import vector_dtype
-from ..runtime.backends import Backends
-from ..runtime.devices import CPU
-from ..runtime.transfer import download, upload
-from . import narrowing
-from .forms import entry_sum
-
-_CHUNK_VALUES = 2**24
+from ..runtime.batching import Batch, batches
+from ..runtime.devices import CPU, Device, Workload
+from ..runtime.job import Job, Progress, run
+from ..runtime.table import tabulate
+from ..runtime.unpacking import unpack
+from .forms import entry_sum, load
 
 
 class Loss(NamedTuple):
@@ -32,140 +36,121 @@ class Loss(NamedTuple):
         return math.sqrt(max(self.lost, 0) / self.total) if self.total > 0 else 0.0
 
 
-def home_of(lora: Lora) -> torch.device:
-    first = next(iter(lora.layers.values()), None)
-    return next(factors(first)).device if first else CPU
+class Rounded(NamedTuple):
+    lora: Lora
+    losses: dict[str, Loss]  # by layer; empty if there was nothing to round
+    report: Report  # says where it was done
 
 
-@torch.no_grad()
-def rounded(
+def round_lora(
     lora: Lora,
     dtype: torch.dtype | None,
-    backends: Backends | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> tuple[Lora, dict[str, Loss]]:
-    """The LoRA with scales of 1 in this dtype, and each layer's loss; none if nothing is lost."""
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
+) -> Rounded:
+    """The LoRA as a file of this dtype holds it. By default it is rounded where its tensors are."""
+    first = next(iter(lora.layers.values()), None)
+    workload = Workload(next(factors(first)).device if first else CPU, cpu_seconds=0)
+    return run(lambda job: _round_lora(job, lora, dtype), workload, device, backend, progress)
+
+
+def _round_lora(job: Job, lora: Lora, dtype: torch.dtype | None) -> Rounded:
     vectors = {name: narrow(x, vector_dtype(lora, dtype)) for name, x in lora.vectors.items()}
     dtype = dtype or lora.dtype
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
     losses: dict[str, Loss] = {}
     if dtype == torch.float32:
-        layers = {name: _widened(layer) for name, layer in layers.items()}
-    elif not all(_is_stored(layer, dtype) for layer in layers.values()):
-        others = {name: x for name, x in layers.items() if not isinstance(x, LowRank)}
-        backends = backends or Backends(home_of(lora))
-        for (backend, width), chunk in _chunks(layers, backends):
-            results = _round_pairs(list(chunk.values()), dtype, backend, width, backends.device)
-            for name, (layer, loss) in zip(chunk, results, strict=True):
-                layers[name], losses[name] = layer, loss
-            if progress:
-                progress(len(losses), len(layers))
-        layers |= {name: _round_factors(layer, dtype) for name, layer in others.items()}
-        exact = not any(loss.lost for loss in losses.values())
-        if exact and all(_same_values(_balanced(x), layers[name]) for name, x in others.items()):
-            losses = {}
-        else:
-            for name, before in others.items():
-                losses[name] = _loss(_balanced(before), layers[name])
-                if progress:
-                    progress(len(losses), len(layers))
-    return replace(lora, layers=layers, vectors=vectors, dtype=dtype), losses
+        layers = {name: _unscaled(layer) for name, layer in layers.items()}
+    elif not all(is_stored_as(layer, dtype) for layer in layers.values()):
+        pairs = {name: layer for name, layer in layers.items() if isinstance(layer, LowRank)}
+        for batch in batches(job, tabulate([replace(lora, layers=pairs)])):
+            for name, result in zip(batch.names, _round_batch(job, batch, dtype), strict=True):
+                layers[name], losses[name] = result
+            job.advance(len(batch.rows), len(layers))
+        for name in [name for name in layers if name not in pairs]:
+            layers[name], losses[name] = round_layer(layers[name], dtype)
+            job.advance(1, len(layers))
+    stored = replace(lora, layers=layers, vectors=vectors, dtype=dtype)
+    return Rounded(stored, losses, job.report("save", [lora.name], lora.notes))
 
 
-def _is_stored(layer: Layer, dtype: torch.dtype) -> bool:
-    if isinstance(layer, LowRank):
-        return layer.scale == 1 and layer.up.dtype == layer.down.dtype == dtype
-    return layer.scale == 1 and all(factor.dtype == dtype for factor in factors(layer))
+def round_factors(
+    backend: Backend,
+    sides: Sequence[Ragged],
+    grams: Sequence[Tensor],
+    dtype: torch.dtype,
+    unit: Tensor,
+) -> tuple[tuple[Ragged, Ragged], Tensor]:
+    """Balanced U and V in `dtype`, and ‖U·Vᵀ − rounded‖² / unit²; not finite if they overflow.
+
+    `sides` are float32 results of `Backend.multiply`, and `grams` are their UᵀU and VᵀV. `unit`
+    (batch,) is about the size of U·Vᵀ: the square of a very small error would vanish in float32.
+    """
+    unit = unit.clamp(min=torch.finfo(torch.float32).tiny)[:, None, None]
+    rounded, products = [], []
+    for side in sides:
+        rounded.append(side.over(narrow(side.buffer, dtype)))
+        change = side.over(rounded[-1].buffer.float().sub_(side.buffer))
+        products.append([backend.cross(change, other) / unit for other in (side, change)])
+    # With U + E and V + F stored, the product changes by E·(V + F)ᵀ + U·Fᵀ.
+    (uu, vv), ((eu, ee), (fv, ff)) = (gram / unit for gram in grams), products
+    lost = ee * (vv + fv + fv.mT + ff) + uu * ff + 2 * eu * (fv.mT + ff)
+    return (rounded[0], rounded[1]), entry_sum(backend, lost).clamp(min=0)
 
 
-def _widened(layer: Layer) -> Layer:
-    if _is_stored(layer, torch.float32):
+def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
+    """One layer of any kind in `dtype`, still of that kind, and its loss."""
+    exact = _balanced(layer)
+    stored = is_stored_as(layer, dtype)
+    result = layer if stored else map_factors(exact, lambda factor: narrow(factor, dtype))
+    if isinstance(exact, Kronecker) and isinstance(result, Kronecker):  # too large to form
+        a, b, c, d = (x.dense().double() for y in (exact, result) for x in (y.outer, y.inner))
+        total = _dot(a, a) * _dot(b, b)
+        loss = Loss(total - 2 * _dot(a, c) * _dot(b, d) + _dot(c, c) * _dot(d, d), total)
+    else:
+        delta = exact.dense()
+        loss = Loss(_energy(result.dense().sub_(delta)), _energy(delta))
+    return result, Loss(0.0 if stored else max(loss.lost, 0.0), loss.total)
+
+
+def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Layer, Loss]]:
+    backend, layers, (loaded,) = batch.backend, batch.layers[0], load(job, batch)
+    grams = [backend.cross(side, side) for side in (loaded.up, loaded.down)]
+    up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)
+    scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64)
+    # For each component, the power of two that evens out its norms in up and in down.
+    shift = ((down_energy / (up_energy * scale**2)).log2() / 4).round().nan_to_num(0, 0, 0)
+    balance = shift.masked_fill(torch.tensor([[is_stored_as(x, dtype)] for x in layers]), 0).exp2()
+    size = (up_energy * down_energy * scale**2).sum(1).sqrt()
+
+    sides = []
+    for i, (side, gain) in enumerate(((loaded.up, scale * balance), (loaded.down, 1 / balance))):
+        gain = gain.float().to(job.device)
+        sides.append(backend.multiply(side, gain.diag_embed(), side.widths))
+        grams[i] = grams[i] * gain[:, :, None] * gain[:, None, :]
+    unit = size.float().to(job.device)
+    rounded, lost = round_factors(backend, sides, grams, dtype, unit)
+    total = entry_sum(backend, torch.mul(*(gram / unit[:, None, None] for gram in grams)))
+    energies = torch.stack([lost, total.nan_to_num(0)], 1).cpu() * size[:, None] ** 2
+    return zip(unpack(rounded, layers, job.origin), map(Loss._make, energies.tolist()), strict=True)
+
+
+def _unscaled(layer: Layer) -> Layer:
+    """In float32, with the scale in its first factor."""
+    if is_stored_as(layer, torch.float32):
         return layer
     scales = iter([layer.scale])
     return replace(map_factors(layer, lambda x: x.float() * next(scales, 1.0)), scale=1.0)
 
 
-def _chunks(
-    layers: Mapping[str, Layer], backends: Backends
-) -> Iterator[tuple[tuple[Backend, int], dict[str, LowRank]]]:
-    groups: dict[int, dict[str, LowRank]] = {}
-    for name, layer in layers.items():
-        if isinstance(layer, LowRank):
-            groups.setdefault(layer.rank, {})[name] = layer
-    buckets: dict[tuple[Backend, int], dict[str, LowRank]] = {}
-    for rank, group in groups.items():
-        buckets.setdefault((backends(rank), backends(rank).bucket(rank)), {}).update(group)
-    for bucket, group in buckets.items():
-        width = bucket[1]
-        chunk: dict[str, LowRank] = {}
-        values = 0
-        for name, layer in group.items():
-            chunk[name] = layer
-            values += width * (sum(layer.shape) + 8 * width)
-            if values >= _CHUNK_VALUES:
-                yield bucket, chunk
-                chunk, values = {}, 0
-        if chunk:
-            yield bucket, chunk
-
-
-def _round_pairs(
-    layers: list[LowRank],
-    dtype: torch.dtype,
-    backend: Backend,
-    width: int,
-    device: torch.device,
-) -> Iterator[tuple[Layer, Loss]]:
-    home = layers[0].up.device
-    ups = upload(Ragged([x.up for x in layers], width=width), device)
-    downs = upload(Ragged([x.down for x in layers], width=width, transposed=True), device)
-    grams = [backend.cross(side, side) for side in (ups, downs)]
-    # A power of two evens out a component's two norms without changing a digit.
-    up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)
-    scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64)
-    shift = ((down_energy / (up_energy * scale**2)).log2() / 4).round().nan_to_num(0, 0, 0)
-    balance = shift.masked_fill(torch.tensor([[_is_stored(x, dtype)] for x in layers]), 0).exp2()
-
-    sides = []
-    for i, (side, gain) in enumerate(((ups, scale * balance), (downs, 1 / balance))):
-        gain = gain.float().to(device)
-        sides.append(backend.multiply(side, gain.diag_embed(), side.widths))
-        grams[i] = grams[i] * gain[:, :, None] * gain[:, None, :]
-    results, lost = narrowing.round_sides(backend, sides, grams, dtype)
-    losses = zip(lost.tolist(), entry_sum(backend, grams[0] * grams[1]).tolist(), strict=True)
-    stored = [download(side, home).tensors for side in results]
-    for layer, up, down, loss in zip(layers, stored[0], stored[1], losses, strict=True):
-        yield LowRank(up, down, 1.0, layer.kernel, layer.magnitude), Loss(*loss)
-
-
 def _balanced(layer: Layer) -> Layer:
     """In float32 at a scale of 1, with the largest values of all factors about equal."""
-    wide = _widened(layer)
+    wide = _unscaled(layer)
     sizes = [math.frexp(float(factor.abs().max()))[1] for factor in factors(wide)]
     shifts = [sum(sizes) // len(sizes) - size for size in sizes[1:]]
     gains = iter(2.0**shift for shift in (-sum(shifts), *shifts))
     return map_factors(wide, lambda factor: factor * next(gains))
-
-
-def _round_factors(layer: Layer, dtype: torch.dtype) -> Layer:
-    if _is_stored(layer, dtype):
-        return layer
-    return map_factors(_balanced(layer), lambda factor: narrow(factor, dtype))
-
-
-def _same_values(a: Layer, b: Layer) -> bool:
-    return all(map(torch.equal, factors(a), factors(_balanced(b))))
-
-
-def _loss(exact: Layer, result: Layer) -> Loss:
-    if isinstance(exact, Kronecker) and isinstance(result, Kronecker):
-        a, b = exact.outer.dense().double(), exact.inner.dense().double()
-        c, d = result.outer.dense().double(), result.inner.dense().double()
-        total = _dot(a, a) * _dot(b, b)
-        return Loss(total - 2 * _dot(a, c) * _dot(b, d) + _dot(c, c) * _dot(d, d), total)
-    delta = exact.dense()
-    slip = result.dense().sub_(delta)
-    return Loss(_energy(slip), _energy(delta))
 
 
 def _dot(a: Tensor, b: Tensor) -> float:
@@ -173,4 +158,4 @@ def _dot(a: Tensor, b: Tensor) -> float:
 
 
 def _energy(matrix: Tensor) -> float:
-    return float(matrix.norm(dim=1).double().square().sum())
+    return float(torch.linalg.vector_norm(matrix.cpu(), dtype=torch.float64)) ** 2

@@ -14,12 +14,16 @@ from ...core.value import Lora
 from ...families import common_form
 from ...runtime.batching import Batch
 from ...runtime.devices import Device
-from ...runtime.engine import Job, Progress
-from ...spectral.cut import Cut, Form, decompose_alone
+from ...runtime.job import Job, Progress, run
+from ...runtime.table import tabulate
+from ...spectral.cut import cut
+from ...spectral.forms import Factors
+from ...spectral.source import Source
 from ..reweight import refuse_dora
+from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
-from .methods import METHODS, Inputs
-from .spread import Spread
+from .inputs import Inputs
+from .methods import METHODS
 
 
 def merge(
@@ -39,7 +43,14 @@ def merge(
 ) -> tuple[Lora, MergeReport]:
     """Merge by `sum`, `procrustes`, `tsv` or `ties`, then cut to any limit as `resize` does.
 
-    Weights are 1 each unless given. `density` is the share of entries that `ties` keeps.
+    Args:
+        loras: Any number of LoRAs for one model, in any spellings.
+        weights: One for each LoRA, 1 by default. Only `sum` takes negative ones.
+        method: A key of `METHODS`. Each is explained in the file of its name.
+        density: The share of entries that `ties` keeps.
+
+    The other arguments are as for `resize`, but no limit is needed. Returns the merged LoRA and a
+    report, whose error is what the limit and the dtype cost.
     """
     limits = Limits(rank, energy, max_error, size_mb)
     weights = [1.0] * len(loras) if weights is None else [float(w) for w in weights]
@@ -52,53 +63,41 @@ def merge(
     for lora in used:
         refuse_dora(lora, "merged")
 
-    job = Job(used, device, backend, progress)
-    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
-    draft = replace(
+    table = tabulate(used)
+    all_but_layers = replace(
         forms[0],
-        layers=job.layers,
+        layers={},
         vectors=merge_vectors(used, strengths, chosen.averages),
         carried=merge_carried(used),
         metadata=merge_metadata(used),
         name=" + ".join(PurePath(name).stem for name in names),
         notes=(),
-        recipe=(
-            *(earlier for lora in used for earlier in lora.recipe),
-            {**step, **({"density": density} if method == "ties" else {})},
-        ),
+        recipe=tuple(earlier for lora in used for earlier in lora.recipe),
     )
-    spread = Spread(len(used))
+    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
+    options = {"density": density} if chosen.takes_density else {}
 
-    def alone(batch: Batch) -> float:
-        return 1.0 if chosen.averages else strengths[batch.inputs[0]]
+    def work(job: Job) -> tuple[Lora, CutReport, Distances]:
+        distances = Distances()
 
-    def decompose(batch: Batch, keep: int | None) -> Form:
-        if len(batch.inputs) == 1:
-            return decompose_alone(job, batch, keep, alone(batch))
-        own = [strengths[i] for i in batch.inputs]
-        merged = chosen.merge(Inputs(batch.backend, job.parts(batch), own, batch.width, density))
-        spread.add(batch, merged)
-        return merged.factors.decompose(keep)
+        def combine(batch: Batch, parts: list[Factors]) -> Factors:
+            own = [strengths[i] for i in batch.inputs]
+            merged = chosen.merge(Inputs(batch.backend, parts, own, batch.width, density))
+            distances.add(batch, merged)
+            return merged.factors
 
-    def work() -> tuple[Lora, CutReport]:
-        cap = rank if chosen.linear else None  # the others form each input's whole bases
-        batches = job.batches(joined=True, same_input_size=chosen.same_input_size, cap=cap)
-        spread.clear()
-        layers = dict(job.layers)
-        for batch in (b for b in batches if len(b.inputs) == 1 and not b.plain):
-            for name, layer in zip(batch.names, batch.layers[0], strict=True):
-                layers[name] = replace(layer, scale=layer.scale * alone(batch))
-        cut = Cut(job, batches, decompose, replace(draft, layers=layers), limits, dtype)
-        return cut.result("merge")
+        alone = [1.0] * len(used) if chosen.averages else strengths
+        source = Source(table, alone, combine, chosen.same_input_size, not chosen.linear)
+        return *cut(job, source, limits, dtype, all_but_layers, {**step, **options}), distances
 
-    result, report = job.run(work)
+    result, report, distances = run(work, table.workload, device, backend, progress)
     report["inputs"] = names
-    report["warnings"] += spread.warnings(used)
     if result.carried:
         report["notes"].append(
             f"{len(result.carried)} tensors are no additive change, and were kept without a weight."
         )
-    distance = spread.distance(report) if chosen.averages else None
+    distance = distances.from_mean(report) if chosen.averages else None
+    report["warnings"] += distances.warnings(used) if chosen.averages else []
     return result, {**report, "method": method, "weights": weights, "distance": distance}
 
 
@@ -122,7 +121,7 @@ def _check(loras: Sequence[Lora], weights: list[float], method: str, density: fl
 
 
 def _named_alike(loras: Sequence[Lora]) -> bool:
-    """Whether `common_form` would only compare the layers' shapes, which a `Job` does faster."""
+    """Whether `common_form` would only compare the layers' shapes, which `tabulate` does faster."""
     return all(
         (x is loras[0] or x.layers.keys() == loras[0].layers.keys())
         and x.spelling.families == loras[0].spelling.families

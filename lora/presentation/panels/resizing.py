@@ -8,9 +8,8 @@ from ...core.dtypes import DTYPES
 from ...core.limits import Limits
 from ...core.reports import CutReport, InspectReport
 from ...core.value import Lora
-from ...operations.resize import drafted
+from ...operations.resize import resize_budget
 from ...operations.save import combined_error
-from ...spectral.budgets import Budget
 from ..words import count, megabytes, percent, ranks
 from . import Panel, panel_of, views
 from .spectra import pack, table
@@ -29,9 +28,9 @@ def resized(
     `resize` was given, and `widgets` the node's values that they came from."""
     spectra, typed = table(before), replace(lora, dtype=DTYPES[before["dtype"]])
     # Only a budget reports a size. Other limits are priced as the curves are.
-    size = report["bytes"] or Budget(drafted(typed), spectra).plan(Limits(**limits)).bytes
+    size = report["bytes"] or resize_budget(typed, spectra).plan(Limits(**limits)).bytes
     if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
-        before = {**before, "bytes": Budget(drafted(lora), spectra).uncut_bytes()}
+        before = {**before, "bytes": resize_budget(lora, spectra).uncut_bytes()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
     title += f"{percent(report['error'])} error"
     if size > _GROWN * before["bytes"]:

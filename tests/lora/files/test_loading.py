@@ -13,6 +13,7 @@ from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.files import load, reader
 from lora_spectra.lora.operations.save import save
 from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.runtime import transfer
 
 
 def assert_equal(found, expected):
@@ -53,7 +54,7 @@ def test_tensors_beside_a_state_dict_are_named(tmp_path):
 
 
 def test_a_file_of_many_chunks_and_dtypes(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(reader, "_CHUNK", 96)
+    monkeypatch.setattr(transfer, "_BLOCK_BYTES", 96)
     tensors = {key: x.half() for key, x in every_kind().items()} | {"flags": randn(0, 3) > 0}
     tensors |= {key: x.float() for key, x in tensors.items() if key.endswith("alpha")}
     save_file(tensors, tmp_path / "a.safetensors")

@@ -12,7 +12,7 @@ from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.operations.extract import extract
 from lora_spectra.lora.operations.save import save
 from lora_spectra.lora.operations.state_dict import to_state_dict
-from lora_spectra.lora.spectral import factoring
+from lora_spectra.lora.spectral import dense
 
 SHAPES = {"blocks.0.a": (300, 260), "blocks.1.a": (300, 260), "blocks.0.b": (40, 30, 3, 3)}
 FP8 = randn(0, 4, 4).to(torch.float8_e4m3fn)
@@ -35,6 +35,12 @@ def models(prefix="model.diffusion_model.", dtype=torch.float32):
     base |= same | {"norm.weight": randn(5, 30), "blocks.0.a.bias": randn(6, 300)}
     tuned |= same | {"norm.weight": randn(9, 30), "blocks.0.a.bias": randn(10, 300)}
     return ({prefix + key: x.to(dtype) for key, x in model.items()} for model in (base, tuned))
+
+
+def in_one_batch(monkeypatch):
+    """As on a GPU."""
+    split = dense.split
+    monkeypatch.setattr(dense, "split", lambda job, costs, budget: split(job, costs, 2**30))
 
 
 def differences(base, tuned):
@@ -152,7 +158,7 @@ def test_a_seed_gives_its_bytes_in_any_order_and_batch(tmp_path, device, monkeyp
     other = extract(base, tuned, rank=8, seed=6, device=device)[0].layers["blocks.1.a"]
     alone = extract(base, tuned, rank=8, seed=5, device=device)[0].layers["blocks.1.a"]
     assert not torch.equal(other.up, alone.up)
-    monkeypatch.setattr(factoring, "_batch_room", lambda device: 2**30)
+    in_one_batch(monkeypatch)
     together = extract(base, tuned, rank=8, seed=5, device=device)[0].layers["blocks.1.a"]
     assert error(together.up, alone.up.double()) < 1e-3
 
@@ -312,7 +318,7 @@ def test_a_change_that_overflows_in_the_sketch_is_not_taken_for_none(size):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_one_bad_value_is_laid_to_its_own_layer_of_a_batch(value, device, monkeypatch):
-    monkeypatch.setattr(factoring, "_batch_room", lambda device: 2**30)
+    in_one_batch(monkeypatch)
     base, tuned = models("")
     tuned["blocks.1.a.weight"][17, 5] = value
     with pytest.raises(LoraError, match="NaN or infinity") as caught:

@@ -20,7 +20,7 @@ from lora_spectra.lora.files import DTYPES, from_state_dict, load, writer
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import save
 from lora_spectra.lora.operations.state_dict import to_state_dict
-from lora_spectra.lora.spectral import rounding
+from lora_spectra.lora.runtime import devices
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_an_overflow_is_an_error_that_names_the_layer(old, dtype, stem):
 def test_the_same_lora_gives_the_same_bytes_however_it_is_chunked(lora, tmp_path, monkeypatch):
     save(lora, tmp_path / "a.safetensors", dtype=torch.float16)
     monkeypatch.setattr(writer, "_CHUNK", 100)
-    monkeypatch.setattr(rounding, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(devices, "memory_budget", lambda device: 1)
     backwards = replace(lora, layers=dict(reversed(lora.layers.items())))
     save(backwards, tmp_path / "b.safetensors", dtype=torch.float16)
     save(load(tmp_path / "a.safetensors"), tmp_path / "c.safetensors")

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import planted
 import pytest
 import torch
@@ -19,15 +17,11 @@ def assert_same(got, want):
     assert all(torch.equal(a.cpu(), b) for a, b in zip(got.tensors, want.tensors, strict=True))
 
 
-def test_tensors_may_span_several_slots(batch, monkeypatch):
-    event = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
-    slots = [(torch.empty(256, dtype=torch.uint8), event) for _ in range(2)]
-    monkeypatch.setattr(transfer, "_SLOT_BYTES", 256)
-    monkeypatch.setattr(transfer, "_slots", lambda device: slots)
-    there, back = (transfer._room_for(batch, batch.device) for _ in range(2))
-    transfer._pack(batch.tensors, there)
-    transfer._drain(there.buffer, back.buffer)
-    assert_same(back, batch)
+def test_tensors_may_span_several_blocks(batch, device, monkeypatch):
+    monkeypatch.setattr(transfer, "_BLOCK_BYTES", 256)
+    there = transfer.packed(batch, device)
+    assert_same(there, batch)
+    assert_same(there.over(torch.cat(list(transfer.fetch(there.buffer)))), batch)
 
 
 def test_there_and_back_in_and_out_of_inference_mode(batch, device):

@@ -128,14 +128,15 @@ def test_a_budget_keeps_a_lokr_that_is_cheaper_than_its_components(device, tmp_p
 
 def test_energy_beyond_the_spectrum_counts_as_lost():
     lora = of(planted.layer(0, rank=2), planted.layer(1, rank=2))
-    budget = Budget(lora, np.array([[3.0, 1.0], [2.0, 0.0]]), rest=np.array([2.0, 0.0]))
+    budget = Budget.of(lora, {}, lora.layers, np.array([[3.0, 1], [2, 0]]), np.array([2.0, 0]))
     assert budget.plan(Limits(energy=0.8)).ranks.tolist() == [2, 1]
     plan = budget.plan(Limits(max_error=0.44))
     assert (plan.ranks.tolist(), plan.error) == ([1, 1], pytest.approx((3 / 16) ** 0.5))
     model = size_model(lora)
     assert plan.bytes == model.fixed + sum(model.overhead.values()) + 2 * (96 + 64) * 4
-    with pytest.raises(LoraError, match=r"least possible is 0\.35"):
-        budget.plan(Limits(max_error=0.3))
+    nearest = budget.plan(Limits(max_error=0.3))
+    assert plan.feasible and not nearest.feasible
+    assert nearest.error == pytest.approx((2 / 16) ** 0.5)
 
 
 @pytest.mark.parametrize("layout", layouts.NAMES)

@@ -14,7 +14,9 @@ from lora_spectra.kernels.backend import Backend
 from lora_spectra.kernels.ragged.reference import TorchBackend
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import LowRank
-from lora_spectra.lora.runtime import backends, devices, engine
+from lora_spectra.lora.runtime import devices, table
+from lora_spectra.lora.runtime import job as jobs
+from lora_spectra.lora.spectral import source, truncation
 
 RANKS = (6, 6, 3, 9, 6, 6, 20, 9) * 2
 
@@ -71,8 +73,8 @@ def test_progress_can_cancel(loras, job):
 
 
 def test_a_budget_loads_nothing_twice_where_it_fits(loras, monkeypatch):
-    loaded, parts = [], engine.Job.parts
-    monkeypatch.setattr(engine.Job, "parts", lambda job, b: loaded.extend(b.rows) or parts(job, b))
+    loaded, parts = [], source.load
+    monkeypatch.setattr(source, "load", lambda job, b: loaded.extend(b.rows) or parts(job, b))
     merge(loras, size_mb=0.03)
     assert sorted(loaded) == list(range(len(RANKS)))
 
@@ -136,7 +138,7 @@ class SmallCard:
     """Stands in for a GPU that holds `room` layers, and does its work on the CPU."""
 
     def __init__(self, monkeypatch, room):
-        self.refusals, card, parts = 0, torch.device("cpu", 0), engine.Job.parts
+        self.refusals, card, parts = 0, torch.device("cpu", 0), source.load
 
         def load(job, batch):
             if job.device == card and len(batch.rows) > room:
@@ -145,7 +147,7 @@ class SmallCard:
             return parts(job, batch)
 
         monkeypatch.setattr(devices, "choose_device", lambda *_: card)
-        monkeypatch.setattr(engine.Job, "parts", load)
+        monkeypatch.setattr(source, "load", load)
         with_budget(monkeypatch, 400_000)
 
 
@@ -187,10 +189,13 @@ def test_a_gpu_that_is_nearly_full(layers, size, allowed_mb, place):
 def test_auto_takes_the_gpu_only_for_work_that_repays_starting_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(devices, "named_device", torch.device)
+    monkeypatch.setattr(jobs, "select_backend", lambda *_: None)
+    with_budget(monkeypatch, 1)
 
     def chosen(count, rank, backend="auto"):
         layer = LowRank(torch.empty(1280, rank), torch.empty(rank, 1280))
-        return engine.Job([of(*[layer] * count)], None, backend, None).device.type
+        workload = table.tabulate([of(*[layer] * count)]).workload
+        return jobs.run(lambda job: job.device.type, workload, None, backend, None)
 
     assert (chosen(128, 4), chosen(722, 128), chosen(1, 4, "triton")) == ("cpu", "cuda", "cuda")
 
@@ -224,10 +229,12 @@ def test_a_job_runs_on_triton_when_asked_by_name(device):
 def test_layers_made_ahead_of_their_values_are_made_again_only_for_a_null_component(
     device, monkeypatch, dtype
 ):
-    calls, multiply, values = [], Backend.multiply, engine.Job.values
+    calls, multiply, values = [], Backend.multiply, truncation.singular_values
     monkeypatch.setattr(Backend, "multiply", lambda *a: calls.append("side") or multiply(*a))
-    monkeypatch.setattr(engine.Job, "values", lambda *a: calls.append("wait") or values(*a))
-    monkeypatch.setattr(backends, "select_backend", lambda *_: TorchBackend("triton"))
+    monkeypatch.setattr(
+        truncation, "singular_values", lambda *a: calls.append("wait") or values(*a)
+    )
+    monkeypatch.setattr(jobs, "select_backend", lambda *_: TorchBackend("triton"))
     monkeypatch.setattr(Backend, "bucket", lambda self, width: 8)
     shapes = (((40, 24), 6), ((40, 24), 2), ((3, 24), 6))
     layers = [planted.layer(i, shape, rank) for i, (shape, rank) in enumerate(shapes)]

@@ -1,0 +1,47 @@
+"""TIES (Yadav et al., arXiv 2306.01708) in one basis: KnOTS (Stoica et al., arXiv 2410.19735).
+
+Each input is written in a basis of all inputs' outputs. It keeps the largest `density` of these
+coordinates. Each coordinate then takes the sign of their sum, and the mean of those with that sign.
+"""
+
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...spectral import Ragged, to_device
+from ...spectral.forms import Factors
+from .inputs import Inputs, Merged
+
+
+def merge(inputs: Inputs) -> Merged:
+    """All layers of the batch must have one input size."""
+    backend, width, (u, s, v) = inputs.backend, inputs.width, inputs.stacked()
+    batch, size = len(v), int(v.heights[0])
+    # [ΔW₁ … ΔWₙ] has the left singular vectors Q of U·diag(s), and Qᵀ·U·diag(s) = σ·Rᵀ.
+    identity = Ragged([torch.eye(width, dtype=s.dtype, device=s.device)] * batch, width=width)
+    sigma, to_q, r = backend.product_svd(u, identity, s)
+    masks = [inputs.owned_by(part) for part in range(len(inputs.parts))]
+    changing = reduce(torch.add, [(mask[:, :, 0] & (s > 0)).any(1).int() for mask in masks])
+    counts = (sigma > 0).sum(1).cpu().numpy() * size
+    kept = np.where(changing.cpu().numpy() > 1, np.round(inputs.density * counts), counts)
+
+    sides = [backend.multiply(v, r * sigma[:, None, :] * mask) for mask in masks]
+    entries = [side.buffer.view(batch, -1)[:, : width * size] for side in sides]
+    for x in entries:
+        _trim(x, np.maximum(kept, 1).astype(np.int64))
+    sign = reduce(torch.add, entries).sign()
+    agreeing = reduce(torch.add, [(x * sign > 0).float() for x in entries])
+    mean = reduce(torch.add, [x * (x * sign > 0) for x in entries]) / agreeing.clamp(min=1)
+    entries[0].copy_(mean)
+    return Merged(Factors(backend, backend.multiply(u, to_q), sides[0], torch.ones_like(s)))
+
+
+def _trim(x: Tensor, kept: np.ndarray) -> None:
+    """Zero all but the `kept[i]` largest entries of row i."""
+    size, least = x.abs(), x.new_empty(len(x))
+    for count in np.unique(kept).tolist():
+        rows = to_device(np.flatnonzero(kept == count), x.device)
+        least[rows] = size[rows].kthvalue(x.shape[1] - count + 1, dim=1).values
+    x.masked_fill_(size < least[:, None], 0)

@@ -1,0 +1,58 @@
+"""Where a cut gets its factors: the one thing in which resize, merge and extraction differ."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ..core.layers import Kronecker, Layer, Outline
+from ..core.limits import Floats
+from ..runtime.batching import Batch, batches
+from ..runtime.job import Job
+from ..runtime.table import Table
+from . import kronecker
+from .forms import Factors, Spectral, load
+
+Form = Spectral | kronecker.KroneckerForm
+
+
+@dataclass(frozen=True)
+class Source:
+    """A layer for each row of a table. With no other field set, these are the layers of a LoRA."""
+
+    table: Table
+    # For each input, the weight of the layers that no other input has.
+    weights: Sequence[float] = (1.0,)
+    # Makes one layer of each row that several inputs have, from their factors.
+    combine: Callable[[Batch, list[Factors]], Factors] | None = None
+    same_input_size: bool = False  # `combine` stacks a batch's layers
+    whole_bases: bool = False  # `combine` forms factors as wide as its inputs, under any limit
+    # For each row, the energy that its factors leave out of the true change.
+    rest: Floats | None = None
+
+    def batches(self, job: Job, cap: int | None) -> list[Batch]:
+        """For a cut that keeps no rank above `cap`."""
+        cap = None if self.whole_bases else cap
+        return batches(job, self.table, joined=True, same_input_size=self.same_input_size, cap=cap)
+
+    def decompose(self, job: Job, batch: Batch, keep: int | None = None) -> Form:
+        """The batch's spectral form, of which only `keep` components need to be there."""
+        if self.combine and len(batch.inputs) > 1:
+            return self.combine(batch, load(job, batch)).decompose(keep)
+        first, weight = batch.layers[0][0], self.weights[batch.inputs[0]]
+        if isinstance(first, Kronecker):
+            return kronecker.decompose(job, first, weight)
+        return load(job, batch)[0].weighted(weight).decompose(keep)
+
+    def uncut(self, row: int) -> Layer:
+        """The layer of a row that only one input has, at its weight."""
+        owner = int(self.table.ranks[:, row].argmax())
+        layer, weight = self.table.layers[self.table.names[row]], self.weights[owner]
+        return layer if weight == 1 else replace(layer, scale=layer.scale * weight)
+
+    def outlines(self) -> dict[str, Layer | Outline]:
+        """Each row's layer, or only its outline where it is yet to be made from several."""
+        table, ranks = self.table, self.table.ranks.sum(0).tolist()
+        shared = ((table.ranks > 0).sum(0) > 1).tolist()
+        return {
+            name: Outline(layer.shape, ranks[row], layer.kernel) if shared[row] else layer
+            for row, (name, layer) in enumerate(table.layers.items())
+        }

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..lora.core.errors import LoraError
+from ..lora.core.errors import explain
 from .arguments import build_parser
 from .terminal import complain, progress_bar, show
 
@@ -29,8 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `| head`; the interpreter would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (LoraError, OSError) as error:
-        complain(error)
+    except Exception as error:
+        complain(explain(error))
         return 1
     except KeyboardInterrupt:
         return 130

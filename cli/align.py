@@ -1,6 +1,7 @@
 """Rotate a LoRA's factors to another's; no delta changes."""
 
 from argparse import ArgumentParser, Namespace
+from os.path import realpath
 from pathlib import Path
 
 from ..lora.presentation import text
@@ -18,7 +19,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    if args.reference_out and Path(args.reference_out).resolve() == Path(args.out).resolve():
+    if args.reference_out and realpath(args.reference_out) == realpath(args.out):
         args.parser.error("-o and --reference-out name the same file")
     from ..lora.operations.file_jobs import align_files
 

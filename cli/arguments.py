@@ -6,8 +6,10 @@ A verb is a module. Its docstring is its summary, `GROUPS` are the shared flags 
 
 import re
 from argparse import ArgumentParser
+from typing import NoReturn
 
 from .. import __version__
+from ..lora.presentation.text import plain
 from . import align, compare, convert, demo, extract, inspect, merge, resize
 from .convert import DIALECTS
 from .flags import BACKENDS, DTYPES, add_running
@@ -18,8 +20,13 @@ __all__ = ["BACKENDS", "DIALECTS", "DTYPES", "METHODS", "build_parser"]
 _VERBS = (inspect, resize, align, merge, compare, convert, extract, demo)
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(plain(message))  # it may quote a file's name
+
+
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="lora-spectra",
         description="Inspect, shrink, align and merge LoRAs, with the exact error of every step.",
         allow_abbrev=False,

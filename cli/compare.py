@@ -1,6 +1,7 @@
 """Tell how alike LoRAs are, and how to merge them."""
 
 from argparse import ArgumentParser, Namespace
+from os.path import isdir
 from pathlib import Path
 
 from ..lora.presentation import text
@@ -15,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    if len(args.files) < 2 and not args.files[0].is_dir():
+    if len(args.files) < 2 and not isdir(args.files[0]):
         args.parser.error("give at least two files, or a folder")
     from ..lora.collection.duplicates import find_duplicates
     from ..lora.collection.members import is_collection

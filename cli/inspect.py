@@ -20,23 +20,25 @@ def run(args: Namespace) -> Outcome:
     from ..lora.collection.folder_jobs import for_each
     from ..lora.collection.members import is_collection
     from ..lora.files import load
+    from ..lora.files.outputs import Plan
+    from ..lora.files.transaction import write_text
     from ..lora.operations.inspect import inspect
-    from ..lora.presentation.page import check_page, render, write_page
+    from ..lora.presentation.page import render
 
     running = flags.read_running(args)
 
     def one(path: Path, page: Path | None) -> text.Json:
-        if page:
-            check_page(page, args.force)
         report = inspect(load(path, device=running["device"]), **running)
         if page:
-            write_page(render(report), page)
+            write_text(page, render(report), args.force)
         return report
 
     wrote = [f"Wrote {args.html}."] if args.html else []
     if is_collection(args.file):
         tell = listener(args, lambda report: ["", *text.inspected(report)])
-        report = for_each("inspect", args.file, one, args.html, ".html", tell)
+        report = for_each("inspect", args.file, one, args.html, ".html", args.force, tell)
         return report, ["", *wrote, text.summary(len(report["files"]), report["failed"])]
+    if args.html:
+        Plan(args.force, [args.file]).add_document(args.html, "page.html")
     report = one(args.file, args.html)
     return report, [*text.inspected(report), *wrote]

@@ -12,13 +12,14 @@ from ..core.value import Lora
 from ..families import common_form
 from ..files import load
 from ..operations.compare import compare
-from .folder_jobs import Json, Listener, failure
+from .folder_jobs import Failures, Json, Listener
 from .members import is_collection, members
 
 
 def find_duplicates(paths: Sequence[Path], tell: Listener, **running: Any) -> Json:
     """The report for these files and folders. `running` holds keywords of `compare`."""
-    loras, failed = _load_all(paths, tell)
+    failed = Failures(tell)
+    loras = _load_all(paths, failed)
     names = [lora.name for lora in loras]
     cosine: list[list[float | None]] = [[None] * len(loras) for _ in loras]
     groups: list[Json] = []
@@ -28,12 +29,12 @@ def find_duplicates(paths: Sequence[Path], tell: Listener, **running: Any) -> Js
         while len(group) > 1:
             try:
                 groups.append(compare([loras[i] for i in group], **running))
-            except LoraError as error:
-                culprit = next((i for i in group if names[i] == error.file), None)
-                if culprit is None:
-                    raise
-                failed.append(failure(names[culprit], error, tell))
-                group.remove(culprit)
+            except Exception as error:
+                # An error that names no file, such as a lack of memory, fails the whole group.
+                blamed = [i for i in group if names[i] == getattr(error, "file", None)]
+                for i in blamed or [*group]:
+                    failed.add(names[i], error)
+                    group.remove(i)
                 continue
             for i, row in zip(group, groups[-1]["cosine"], strict=True):
                 for j, value in zip(group, row, strict=True):
@@ -45,19 +46,17 @@ def find_duplicates(paths: Sequence[Path], tell: Listener, **running: Any) -> Js
             ]
             break
     report = {"version": __version__, "command": "compare", "inputs": names, "cosine": cosine}
-    return {**report, "near_duplicates": near, "groups": groups, "failed": failed}
+    return {**report, "near_duplicates": near, "groups": groups, "failed": [*failed]}
 
 
-def _load_all(paths: Sequence[Path], tell: Listener) -> tuple[list[Lora], list[Json]]:
-    loras, failed = [], []
+def _load_all(paths: Sequence[Path], failed: Failures) -> list[Lora]:
+    loras = []
     for given in paths:
         for path in members(given) if is_collection(given) else [given]:
             name = str(path.relative_to(given) if len(paths) == 1 and path != given else path)
-            try:
+            with failed.of(name):
                 loras.append(replace(load(path), name=name))
-            except (LoraError, OSError) as error:
-                failed.append(failure(name, error, tell))
-    return loras, failed
+    return loras
 
 
 def _by_model(loras: Sequence[Lora]) -> list[list[int]]:

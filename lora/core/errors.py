@@ -1,5 +1,6 @@
 """The one exception that bad input raises."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,14 @@ def in_file(name: str) -> Iterator[None]:
         raise LoraError(f"{error.strerror} ({error.filename})", file=name) from error
     except OSError as error:
         raise LoraError(error.strerror or str(error), file=name) from error
+
+
+def explain(error: Exception) -> str:
+    """One line for a user on any error, the unforeseen ones too."""
+    if isinstance(error, LoraError | OSError):
+        return str(error)
+    # Torch has no class for a failed allocation on the CPU.
+    if isinstance(error, MemoryError) or re.search("out of memory|alloc.* memory", str(error)):
+        return "there is not enough memory for this job"
+    first_line = str(error).partition("\n")[0]
+    return f"an unforeseen error, which is a fault of ours: {type(error).__name__}: {first_line}"

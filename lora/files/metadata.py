@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from ..core.layers import LowRank
+from ..core.recipe import shortened
 from ..core.spelling import Key
 from ..core.value import Lora
 from ..families.stems import PEFT_PREFIX, split_prefix
@@ -47,7 +48,7 @@ def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
 
 
 def recipe_text(lora: Lora) -> str:
-    recipe = {"format": _RECIPE_FORMAT, "steps": [dict(step) for step in lora.recipe]}
+    recipe = {"format": _RECIPE_FORMAT, "steps": [dict(step) for step in shortened(lora.recipe)]}
     return json.dumps(recipe, separators=(",", ":"))
 
 

@@ -1,12 +1,8 @@
-"""Writing a safetensors file, so that it is there whole or not at all."""
+"""Writing a safetensors file, a chunk at a time."""
 
 import hashlib
-import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
@@ -24,18 +20,6 @@ LEGACY_HASH_FIELD = "sshs_legacy_hash"
 _LEGACY_WINDOW = (0x100000, 0x110000)
 _CHUNK = 2**24
 _ORDER = {dtype: place for place, dtype in enumerate(CODES)}
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes this name once it is complete."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_safetensors(

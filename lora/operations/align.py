@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ..core.arguments import check_lora
 from ..core.errors import LoraError
 from ..core.layers import Layer
 from ..core.limits import Floats, Ints
@@ -36,6 +37,8 @@ def align(
     Where their ranks differ, both get the higher one. No delta changes. The report says how
     well their factors agree, before and after. The keyword arguments are as for `resize`.
     """
+    check_lora(lora)
+    check_lora(to, "to")
     pair = common_form([lora, to])
     if pair[0].layers.keys().isdisjoint(pair[1].layers):
         raise LoraError(f"it has no layer in common with {to.name}", file=lora.name)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.arguments import check_loras
 from ..core.errors import LoraError
 from ..core.limits import Floats
 from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent
@@ -42,6 +43,7 @@ def compare(
 
     Returns the report. The keyword arguments are as for `resize`.
     """
+    check_loras(loras)
     if len(loras) < 2:
         raise LoraError("comparing takes at least two LoRAs")
     table = tabulate(common_form(loras, fuse=True))

@@ -1,5 +1,6 @@
 """Converting a LoRA to another trainer's spelling."""
 
+from ..core.arguments import check_lora
 from ..core.value import Lora
 from ..families.dialects import respell
 
@@ -14,4 +15,5 @@ def convert(lora: Lora, dialect: str | None = None) -> Lora:
         lora: The LoRA to convert.
         dialect: "kohya", "diffusers" or "comfy". With None, each key that ComfyUI takes stays.
     """
+    check_lora(lora)
     return respell(lora, dialect)

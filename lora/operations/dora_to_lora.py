@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..core.arguments import check_lora
 from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.layers import map_factors
@@ -42,6 +43,7 @@ def dora_to_lora(
     some of it. With none given, the rank is at most 128, or twice the DoRA's if that is more.
     `base`, the other arguments and the result are as for `extract`.
     """
+    check_lora(lora)
     if all(layer.magnitude is None for layer in lora.layers.values()):
         raise LoraError("it is no DoRA, and needs no base weights", file=lora.name)
     dtype_name(dtype or lora.dtype)

@@ -17,6 +17,8 @@ import torch
 from ..core.reports import Report
 from ..core.value import Lora
 from ..files import load
+from ..files.outputs import Plan
+from ..files.transaction import Transaction
 from .align import align
 from .dora_to_lora import dora_to_lora
 from .extract import extract
@@ -24,7 +26,7 @@ from .merge.merging import merge
 from .output import Json, Output, cut_and_write, write
 from .resize import resize
 from .reweight import reweight
-from .save import check_target, save
+from .save import stage
 
 
 def resize_file(
@@ -60,26 +62,27 @@ def extract_file(base: Path, tuned: Path, output: Output, options: Json, running
 
 def align_files(path: Path, to: Path, output: Output, second: str | None, running: Json) -> Json:
     """`second` is where the reference is saved, if anywhere."""
-    for out in filter(None, (output.path, second)):
-        check_target(out, output.force)
+    plan = Plan(output.force)
+    targets = [plan.add_lora(name) for name in filter(None, (output.path, second))]
     lora, reference = (load(file, device=running.get("device")) for file in (path, to))
     aligned, reference, found = align(lora, reference, **running)
-    report = write(aligned, found, output, running)
-    if second:
-        second = write(reference, found, output._replace(path=second), running)["output"]
-    return {**report, "reference_output": second}
+    report = write(dict(zip(targets, (aligned, reference), strict=False)), found, output, running)
+    return {**report, "reference_output": second and str(targets[1].path)}
 
 
 def convert_file(
     path: Path, output: Output, scaling: Json, base: Path | None, running: Json
 ) -> Json:
-    check_target(output.path, output.force)
-    lora = load(path)
+    target, lora = Plan(output.force).add_lora(output.path), load(path)
     if base and _is_dora(lora):
         lora, report = dora_to_lora(lora, base, **running)
         lora = reweight(lora, **scaling)
-        return {**write(lora, _as_scaled(report, lora), output, running), "command": "convert"}
-    return {**save(reweight(lora, **scaling), **output._asdict(), **running), "command": "convert"}
+        saved = write({target: lora}, _as_scaled(report, lora), output, running)
+    else:  # saving is all the work
+        lora = reweight(lora, **scaling)
+        with Transaction(output.force) as transaction:
+            saved = stage(lora, target, transaction, output.dtype, output.dialect, **running)
+    return {**saved, "command": "convert"}
 
 
 def _is_dora(lora: Lora) -> bool:

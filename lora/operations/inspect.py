@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from ..core.arguments import check_lora
 from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses
 from ..core.reports import (
@@ -47,6 +48,7 @@ def inspect(
     Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
     `device`, `backend` and `progress` are as for `resize`. Returns the report.
     """
+    check_lora(lora)
     table = tabulate([lora])
     work = partial(_measure, table=table, channels=channels)
     report, spectra, dominant = run(work, table.workload, device, backend, progress)

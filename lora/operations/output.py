@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.value import Lora
-from .save import add_rounding, check_target, is_peft, save
+from ..files.outputs import Destination, Plan, Target
+from ..files.transaction import Transaction
+from .save import add_rounding, save, stage
 
 Json = Mapping[str, Any]
 
@@ -16,7 +18,7 @@ Json = Mapping[str, Any]
 class Output(NamedTuple):
     """Where and how a result is saved. The fields are arguments of `save`."""
 
-    path: str | Path
+    path: Destination
     dtype: torch.dtype | None = None
     dialect: str | None = None
     force: bool = False
@@ -26,21 +28,25 @@ def cut_and_write(
     cut: Callable[..., tuple[Lora, Json]], limits: Json, output: Output, running: Json
 ) -> Json:
     """Saves what `cut` makes when it is given these limits and the output's dtype as keywords."""
-    folder = is_peft(check_target(output.path, output.force))
+    target = Plan(output.force).add_lora(output.path)
     keywords, size_mb = {**limits, "dtype": output.dtype}, limits.get("size_mb")
     lora, report = cut(**keywords)
     # A budget counts one file. A PEFT folder has other keys, and a configuration too.
-    while folder and size_mb and (size := _folder_mb(lora)) > size_mb:
+    while target.config and size_mb and (size := _folder_mb(lora)) > size_mb:
         keywords["size_mb"] *= size_mb / size * 0.9995
         lora, report = cut(**keywords)
-    return write(lora, report, output, running)
+    return write({target: lora}, report, output, running)
 
 
-def write(lora: Lora, report: Json, output: Output, running: Json) -> Json:
-    """Saves a result, and adds the file and its rounding to the report of the work before."""
-    # Unless torch was asked for, it is rounded as best suits the device where it now lies.
+def write(results: Mapping[Target, Lora], report: Json, output: Output, running: Json) -> Json:
+    """Saves all results or none, and adds the first one's file and rounding to the report."""
+    # Unless torch was asked for, each is rounded as best suits the device where it now lies.
     backend = "torch" if running.get("backend") == "torch" else "auto"
-    saved: Json = save(lora, **output._asdict(), backend=backend, progress=running.get("progress"))
+    how = output.dtype, output.dialect, None, backend, running.get("progress")
+    with Transaction(output.force) as transaction:
+        reports = [stage(lora, target, transaction, *how) for target, lora in results.items()]
+    saved: Json = reports[0]
+    lora = next(iter(results.values()))
     return {
         **add_rounding(report, saved["error"], {x["name"]: x["error"] for x in saved["layers"]}),
         **{field: saved[field] for field in ("output", "bytes", "dtype", "dialect")},

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
 from ..core.reports import CutReport
 from ..core.value import Lora
@@ -42,6 +43,7 @@ def resize(
     Returns:
         The smaller LoRA, and a report with the error of the whole, of each block and of each layer.
     """
+    check_lora(lora)
     limits = Limits(rank, energy, max_error, size_mb).required()
     source = Source(tabulate([lora]))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fnmatch import translate
 
+from ..core.arguments import check_lora
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
@@ -25,6 +26,9 @@ def reweight(
     as in a shell: `blocks.1` matches `blocks.1.attn.q` but not `blocks.12.attn.q`.
     Layers that end at a weight of 0 are left out.
     """
+    check_lora(lora)
+    if blocks and not isinstance(blocks, Mapping):
+        raise LoraError(f'blocks must be a dict, such as {{"attn2": 0.5}}, not {blocks!r:.80}')
     blocks = {pattern: float(weight) for pattern, weight in (blocks or {}).items()}
     model, clip = float(strength_model), float(strength_clip)
     for what, weight in [("the model", model), ("the text encoders", clip), *blocks.items()]:

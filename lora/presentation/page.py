@@ -7,10 +7,7 @@ from base64 import b64encode
 from html import escape
 from pathlib import Path
 
-from ..collection.members import SUFFIXES
-from ..core.errors import LoraError, in_file
 from ..core.reports import InspectReport
-from ..files.writer import replacing
 from . import panels
 
 _WEB = Path(__file__).parents[2] / "web"
@@ -58,17 +55,3 @@ def render(report: InspectReport) -> str:
         # No name in the file can close the script.
         payload=json.dumps(panels.inspected(report)).replace("<", "\\u003c"),
     )
-
-
-def check_page(path: Path, force: bool) -> None:
-    """Refuses a name that is a LoRA's or a folder's, or that is taken unless there is `force`."""
-    if path.is_dir() or path.suffix.lower() in SUFFIXES:
-        raise LoraError("--html needs a name for the page, such as page.html", file=str(path))
-    if path.exists() and not force:
-        raise LoraError("it exists already; --force replaces it", file=str(path))
-
-
-def write_page(page: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with in_file(path.name), replacing(path) as file:
-        file.write(page.encode(errors="replace"))

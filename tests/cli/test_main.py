@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,6 +6,11 @@ from dataclasses import replace
 
 import planted
 import pytest
+import torch
+
+from lora_spectra import save
+from lora_spectra.cli import main
+from lora_spectra.lora.files import loading
 
 A = planted.lora(1)
 
@@ -97,3 +103,69 @@ def test_help_imports_no_torch(here):
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "merge" in done.stdout and "argparse" in modules
     assert not modules & {"torch", "numpy", "triton"}
+
+
+LONG = "x" * 300
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert a.safetensors -o loop/out.safetensors --force",
+        "convert a.safetensors -o loop --force",
+        "resize . -o loop --rank 1 --force",
+        "align a.safetensors --to b.safetensors -o loop --reference-out out.safetensors",
+        "inspect . --html loop",
+        "inspect loop",
+        f"inspect {LONG}",
+        f"inspect a.safetensors --html {LONG}.html",
+        f"compare {LONG} a.safetensors",
+        f"resize . -o {LONG} --rank 1",
+        f"align a.safetensors --to b.safetensors -o out.safetensors --reference-out {LONG}",
+        f"extract {LONG} a.safetensors -o out.safetensors --rank 1",
+    ],
+    ids=lambda command: command.replace(LONG, "LONG"),
+)
+def test_a_loop_of_links_or_an_endless_name_is_one_line(run, here, command):
+    (here / "loop").symlink_to("loop")
+    text = run(command, status=1)
+    assert text.count("\n") == 1 and "unforeseen" not in text
+    assert sorted(os.listdir(here)) == ["a.safetensors", "b.safetensors", "loop"]
+
+
+def test_a_wrong_call_cannot_steer_the_terminal(run):
+    for text in (run("inspect a", "b\x1b[2J", status=2), run("compare", LONG + "\x1b", status=2)):
+        assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("method", ["sum", "procrustes", "tsv", "ties"])
+@pytest.mark.parametrize("weights", ["1e20 1", "1e20 1e20", "1e37 1e37"])
+def test_a_huge_weight_gives_a_report_or_a_refusal(here, capsys, weights, method, dtype):
+    command = f"merge a.safetensors b.safetensors -o out.safetensors --json --weights {weights}"
+    status = main([*command.split(), "--method", method, "--dtype", dtype])
+    out, err = capsys.readouterr()
+    assert "unforeseen" not in err and (here / "out.safetensors").exists() == (status == 0)
+    assert err.count("\n") == 1 if status else json.loads(out)["error"] < 0.01
+
+
+@pytest.mark.parametrize("command", ["resize . -o out --rank 1", "inspect .", "compare ."])
+def test_a_file_too_large_for_the_memory_ends_no_run(run, write, monkeypatch, command):
+    def parse(tensors, keys, name, *rest):
+        if name == "a.safetensors":
+            torch.empty(2**60, dtype=torch.uint8)
+        return real(tensors, keys, name, *rest)
+
+    real = loading.parse
+    monkeypatch.setattr(loading, "parse", parse)
+    write("c.safetensors", A)
+    text = run(command, status=1)
+    assert "2 done, 1 failed" in text and "a.safetensors: there is not enough memory" in text
+    assert "not enough memory" in run("inspect a.safetensors", status=1)
+
+
+@pytest.mark.parametrize("strength", ["1e20", "1e30"])
+def test_a_huge_strength_is_rounded_at_the_usual_error(run, strength):
+    save(planted.every_kind()[0], "kinds.safetensors")
+    command = "convert kinds.safetensors -o out.safetensors --dtype bf16 --json --strength-model"
+    assert 1e-3 < run(command, strength)["error"] < 1e-2

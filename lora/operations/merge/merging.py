@@ -7,8 +7,10 @@ from pathlib import PurePath
 
 import torch
 
+from ...core.arguments import check_loras, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
+from ...core.recipe import shortened
 from ...core.reports import CutReport, MergeReport
 from ...core.value import Lora
 from ...families import common_form
@@ -24,6 +26,8 @@ from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
 from .inputs import Inputs
 from .methods import METHODS
+
+_LONGEST_NAME = 200  # merging merges would double it
 
 
 def merge(
@@ -52,8 +56,9 @@ def merge(
     The other arguments are as for `resize`, but no limit is needed. Returns the merged LoRA and a
     report, whose error is what the limit and the dtype cost.
     """
+    check_loras(loras)
     limits = Limits(rank, energy, max_error, size_mb)
-    weights = [1.0] * len(loras) if weights is None else [float(w) for w in weights]
+    weights = [1.0] * len(loras) if weights is None else weight_list(weights)
     _check(loras, weights, method, density)
     chosen, names = METHODS[method], [lora.name for lora in loras]
     ready = all(weights) and _named_alike(loras)
@@ -70,9 +75,9 @@ def merge(
         vectors=merge_vectors(used, strengths, chosen.averages),
         carried=merge_carried(used),
         metadata=merge_metadata(used),
-        name=" + ".join(PurePath(name).stem for name in names),
+        name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         notes=(),
-        recipe=tuple(earlier for lora in used for earlier in lora.recipe),
+        recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
     )
     step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
     options = {"density": density} if chosen.takes_density else {}

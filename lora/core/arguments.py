@@ -1,0 +1,42 @@
+"""Messages for the likely slips in a call from Python, which say what to pass."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .errors import LoraError
+from .value import Lora
+
+
+def check_lora(value: object, argument: str = "lora") -> None:
+    """Refuses anything but a `Lora` for the argument of this name."""
+    if isinstance(value, Lora):
+        return
+    if isinstance(value, str | os.PathLike):
+        advice = f"a path: pass load({os.fspath(value)!r})"
+    elif isinstance(value, tuple) and value and isinstance(value[0], Lora):
+        advice = "all that a verb returned: unpack it, as in lora, report = resize(...)"
+    else:
+        advice = f"a {type(value).__name__}: load(path) gives one"
+    raise LoraError(f"{argument} must be a Lora, not {advice}")
+
+
+def check_loras(values: object) -> None:
+    """The same for a list of them."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise LoraError(f"loras must be a list, such as [a, b], not a {type(values).__name__}")
+    for index, value in enumerate(values):
+        check_lora(value, f"loras[{index}]")
+
+
+def weight_list(weights: Any) -> list[float]:
+    """A sequence or an array of numbers, as plain floats."""
+    try:
+        if not isinstance(weights, str | bytes | Mapping | set):
+            return [float(weight) for weight in weights]
+    except (TypeError, ValueError):
+        pass
+    raise LoraError(
+        "weights must be a list with a number for each LoRA, in their order, such as [1, 0.5]; "
+        f"not {weights!r:.80}"
+    )

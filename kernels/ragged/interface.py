@@ -32,6 +32,9 @@ class ProductSVD(NamedTuple):
     s: Tensor  # (batch, width), descending; NaN for a product with a non-finite entry
     to_u: Tensor  # (batch, width, width)
     to_v: Tensor
+    # (batch,): the norm that the product would have if its terms did not cancel. The errors of
+    # float32 are a share of this, so a product that is much smaller has few true digits.
+    size: Tensor
 
 
 class ProductValues(NamedTuple):
@@ -40,6 +43,7 @@ class ProductValues(NamedTuple):
     s: Tensor
     left_root: Tensor  # (batch, width, at least width), the scale included
     right_root: Tensor
+    size: Tensor  # as in `ProductSVD`
 
 
 @dataclass(frozen=True)
@@ -98,8 +102,8 @@ class Backend(ABC):
     def product_svdvals(self, left: Ragged, right: Ragged, scale: Tensor) -> ProductValues:
         """The `s` of `product_svd`, in one pass over the factors."""
         core, left_root, right_root = self._core(left, right, scale)
-        s = self._spectrum(self.svdvals(core), left_root, right_root, left.width)
-        return ProductValues(s, left_root, right_root)
+        s, size = self._spectrum(self.svdvals(core), left_root, right_root, left.width)
+        return ProductValues(s, left_root, right_root, size)
 
     def product_svd(
         self, left: Ragged, right: Ragged, scale: Tensor, keep: int | None = None
@@ -112,12 +116,10 @@ class Backend(ABC):
         core, left_root, right_root = self._core(left, right, scale)
         count = min(left.width, self.bucket(keep or left.width))
         p, s, qh = self._first_components(core, count)
+        s, size = self._spectrum(s, left_root, right_root, count)
         # U = ΔW·V/s and V = ΔWᵀ·U/s, so neither root is ever inverted.
-        found = ProductSVD(
-            self._spectrum(s, left_root, right_root, count),
-            self.matmul(right_root, qh[:, :count].mT),
-            self.matmul(left_root, p[:, :, :count]),
-        )
+        to_u = self.matmul(right_root, qh[:, :count].mT)
+        found = ProductSVD(s, to_u, self.matmul(left_root, p[:, :, :count]), size)
         self._normalise(found, left, scale)
         return found
 
@@ -151,8 +153,10 @@ class Backend(ABC):
         """An SVD that is true for `count` components. The squares of `s` add up to the core's."""
 
     @abstractmethod
-    def _spectrum(self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> Tensor:
-        """`count` values, 0 from the first null one on, and then the norm of any others."""
+    def _spectrum(
+        self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """`count` values, 0 from the first null one on, then the norm of any others; and `size`."""
 
     @abstractmethod
     def _normalise(self, found: ProductSVD, left: Ragged, scale: Tensor) -> None:

@@ -78,15 +78,18 @@ class TorchBackend(Backend):
     def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
         return root(left), root(right)
 
-    def _spectrum(self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> Tensor:
+    def _spectrum(
+        self, s: Tensor, left_root: Tensor, right_root: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
         terms = _lengths(left_root) * _lengths(right_root)
-        s = s.masked_fill(s <= NULL * _lengths(terms[:, None, :]).to(s), 0)
-        if count == s.shape[1]:
-            return s
-        return torch.cat([s[:, :count], _lengths(s[:, None, count:]).to(s)], 1)
+        size = _lengths(terms).to(s)
+        s = s.masked_fill(s <= NULL * size[:, None], 0)
+        if count < s.shape[1]:
+            s = torch.cat([s[:, :count], _lengths(s[:, None, count:]).to(s)], 1)
+        return s, size
 
     def _normalise(self, found: ProductSVD, left: Ragged, scale: Tensor) -> None:
-        s, to_u, to_v = found
+        s, to_u, to_v, _ = found
         probe = Ragged.prefixes(chirp(left), left.heights)
         signs = self.matmul(self.cross(probe, left), to_u.mul_(scale[:, :, None]))
         factors = s[:, None, : to_u.shape[2]].reciprocal().nan_to_num_(0, 0).copysign_(signs)

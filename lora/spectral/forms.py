@@ -49,6 +49,7 @@ class Spectral:
     s: Tensor  # (batch, width); null components have 0, and zero columns in U and V
     to_u: Tensor
     to_v: Tensor
+    size: Tensor  # (batch,): the norm that ΔW would have if its terms did not cancel
 
     def bases(self) -> tuple[Ragged, Ragged]:
         """U and V."""

@@ -22,13 +22,17 @@ def spectrum_kernel(
     left_roots: tl.tensor,
     right_roots: tl.tensor,
     out: tl.tensor,
+    norms: tl.tensor,
     width: tl.tensor,
     size: tl.tensor,
     given: tl.tensor,
     count: tl.tensor,
     NULL: tl.constexpr,
 ) -> None:
-    """The roots are the first `width` rows of matrices whose `size` is a multiple of 16."""
+    """The roots are the first `width` rows of matrices whose `size` is a multiple of 16.
+
+    `norms` gets the `size` of `ProductSVD`.
+    """
     index, size = tl.program_id(0).to(tl.int64), size // 16 * 16
     left = Matrix(left_roots + index * size * size, width, size, size, 1)
     right = Matrix(right_roots + index * size * size, width, size, size, 1)
@@ -37,19 +41,21 @@ def spectrum_kernel(
         terms += squared_rows(left, top, ROWS, COLUMNS) * squared_rows(right, top, ROWS, COLUMNS)
     j = tl.arange(0, MOST_VALUES)
     values = tl.load(s + index * given + j, j < given, other=0.0).to(tl.float64)
-    first_null = tl.min(tl.where(values <= NULL * tl.sqrt(tl.sum(terms)), j, MOST_VALUES))
+    norm = tl.sqrt(tl.sum(terms))
+    tl.store(norms + index, norm)
+    first_null = tl.min(tl.where(values <= NULL * norm, j, MOST_VALUES))
     values = tl.where(j < first_null, values, 0)
     rest = tl.sqrt(tl.sum(tl.where(j < count, 0, values * values)))
     kept = tl.minimum(count + 1, width)
     tl.store(out + index * kept + j, tl.where(j < count, values, rest), j < kept)
 
 
-def spectrum(s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> Tensor:
+def spectrum(s: Tensor, left_root: Tensor, right_root: Tensor, count: int) -> tuple[Tensor, Tensor]:
     batch, width, size = left_root.shape
-    out = s.new_empty(batch, min(count + 1, width))
+    out, norms = s.new_empty(batch, min(count + 1, width)), s.new_empty(batch)
     sizes = {"width": width, "size": size, "given": s.shape[1], "count": count}
-    Launch(spectrum_kernel, batch, **sizes, NULL=NULL)(s, left_root, right_root, out)
-    return out
+    Launch(spectrum_kernel, batch, **sizes, NULL=NULL)(s, left_root, right_root, out, norms)
+    return out, norms
 
 
 @triton.jit(do_not_specialize=["width", "count", "given", "scale_count"])
@@ -87,7 +93,7 @@ def normalise_kernel(
 
 
 def normalise(found: ProductSVD, left: Ragged, scale: Tensor) -> None:
-    (s, to_u, to_v), probed = found, project(chirp(left), left)
+    (s, to_u, to_v, _), probed = found, project(chirp(left), left)
     batch, width, count = to_u.shape
     sizes = {"width": width, "count": count, "given": s.shape[1], "scale_count": scale.shape[1]}
     launch = Launch(normalise_kernel, batch * ceil_div(count, COLUMNS.value), **sizes)

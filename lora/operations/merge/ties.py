@@ -21,7 +21,7 @@ def merge(inputs: Inputs) -> Merged:
     batch, size = len(v), int(v.heights[0])
     # [ΔW₁ … ΔWₙ] has the left singular vectors Q of U·diag(s), and Qᵀ·U·diag(s) = σ·Rᵀ.
     identity = Ragged([torch.eye(width, dtype=s.dtype, device=s.device)] * batch, width=width)
-    sigma, to_q, r = backend.product_svd(u, identity, s)
+    sigma, to_q, r, _ = backend.product_svd(u, identity, s)
     masks = [inputs.owned_by(part) for part in range(len(inputs.parts))]
     changing = reduce(torch.add, [(mask[:, :, 0] & (s > 0)).any(1).int() for mask in masks])
     counts = (sigma > 0).sum(1).cpu().numpy() * size

@@ -16,7 +16,11 @@ def decompose(device, pairs, keep=None):
     ups, downs = zip(*pairs, strict=True)
     left, right = Ragged(ups, width=width), Ragged(downs, width=width, transposed=True)
     scale = torch.full((len(pairs), 1), 2.0, device=device)
-    s, to_u, to_v = backend.product_svd(left, right, scale, keep)
+    s, to_u, to_v, size = backend.product_svd(left, right, scale, keep)
+    for a, b, weights, found in zip(left.tall(), right.tall(), scale, size, strict=True):
+        terms = a.double().norm(dim=0) * b.double().norm(dim=0) * weights[: a.shape[1]]
+        if terms.isfinite().all():
+            assert float(found) == pytest.approx(float(terms.norm()), rel=1e-4, abs=0)
     sides = backend.multiply(left, to_u).tensors, backend.multiply(right, to_v).tensors
     return list(zip(s, *sides, strict=True))
 
@@ -116,7 +120,7 @@ def test_parts_side_by_side_give_the_bits_of_their_copy(variant, randn, device, 
     scale, results = randn(len(heights), width), []
     for join in (backend.join, backend.side_by_side):
         left, right = join(ups, width), join(downs, width)
-        s, to_u, to_v = backend.product_svd(left, right, scale, 8)
+        s, to_u, to_v, _ = backend.product_svd(left, right, scale, 8)
         results.append(
             [s, *backend.multiply(left, to_u).tensors, *backend.multiply(right, to_v).tensors]
         )

@@ -58,7 +58,7 @@ def test_either_side_of_the_bound(rank, height, least, graded, precise):
     up, down = (orthonormal(1, height, rank) @ mix).float(), orthonormal(2, 300, rank).T
     for other, tolerance in ((down, 1e-6), (mix.inverse() @ down, 3e-5)):  # the second cancels
         precise.clear()
-        s, to_u, to_v = BACKEND.product_svd(*sides([(up, other.float())]))
+        s, to_u, to_v, _ = BACKEND.product_svd(*sides([(up, other.float())]))
         assert (height in precise) == (least < BOUND)
         want, dense = exact(up, other.float()), up.double() @ other.float().double()
         assert (s[0] - want).abs().max() <= tolerance * want[0]

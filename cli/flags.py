@@ -85,11 +85,9 @@ def add_scaling(parser: Parser) -> None:
 
 def read_scaling(args: Namespace) -> dict[str, Any]:
     """The keywords of `reweight` that differ from their defaults."""
-    from ..lora.operations.reweight import parse_blocks
-
     given = {x: getattr(args, x) for x in ("strength_model", "strength_clip")}
     scaling = {name: value for name, value in given.items() if value != 1}
-    return scaling | ({"blocks": parse_blocks(args.blocks)} if args.blocks else {})
+    return scaling | ({"blocks": args.blocks} if args.blocks else {})
 
 
 def add_base(parser: Parser) -> None:

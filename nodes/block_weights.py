@@ -1,7 +1,7 @@
 """The node for `reweight`."""
 
 from ..lora.core.value import Lora
-from ..lora.operations.reweight import parse_blocks, reweight
+from ..lora.operations.reweight import reweight
 from .schema import LORA, Node, field, strength
 
 
@@ -25,4 +25,4 @@ class BlockWeights(Node):
     outputs = {"lora": (LORA, "The scaled LoRA.")}
 
     def run(self, lora: Lora, blocks: str, **strengths: float) -> tuple[Lora]:
-        return (reweight(lora, blocks=parse_blocks(blocks), **strengths),)
+        return (reweight(lora, blocks=blocks, **strengths),)

@@ -16,7 +16,7 @@ class Compare(SeveralLoras):
     outputs = {"report": REPORT}
 
     def run(self, lora_stack: Any = None, **sockets: Any) -> Result:
-        loras = self.connected(sockets) + [lora for lora, _ in self.stacked(lora_stack)]
+        loras = [*self.connected(sockets).values(), *(lora for lora, _ in self.stacked(lora_stack))]
         report = work(compare, loras)
         panel = panels.compared(report, [spectra(lora) for lora in loras])
         return result(panel, report=report)

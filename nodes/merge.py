@@ -1,5 +1,6 @@
 """The node for `merge`."""
 
+import re
 from typing import Any
 
 from ..lora.core.errors import LoraError
@@ -10,6 +11,9 @@ from .host.work import spectra, work
 from .schema import LORA, REPORT, Result, field, limit_inputs, limits, result
 from .several import SeveralLoras
 
+# A word such as 0,7 or 1,25. `web/maths/weights.js` has the same expression.
+_DECIMAL_COMMA = re.compile(r"(-?0,\d*[1-9]\d*,?)+|-?\d+,([3-9]|\d\d+),?")
+
 
 class Merge(SeveralLoras):
     """Merges any number of LoRAs into one, whatever trained them. The default, sum, gives exactly
@@ -19,8 +23,8 @@ class Merge(SeveralLoras):
     required = {
         "weights": field(
             "STRING",
-            "One number for each connected LoRA, such as 0.7, 0.3. Empty is 1 for each. A stack "
-            "brings its own.",
+            "The strengths above, as text: lora_1=0.7, lora_2=0.3, or just 0.7, 0.3. Empty is 1 "
+            "for each. A stack brings its own.",
             default="",
         ),
         "method": field(
@@ -39,8 +43,8 @@ class Merge(SeveralLoras):
         self, weights: str, method: str, density: float, lora_stack: Any = None, **others: Any
     ) -> Result:
         chosen = limits(*map(others.pop, limit_inputs()))
-        loras = self.connected(others)
-        inputs = [*zip(loras, _weights(weights, len(loras)), strict=True)]
+        sockets = self.connected(others)
+        inputs = [*zip(sockets.values(), _weights(weights, [*sockets]), strict=True)]
         inputs += self.stacked(lora_stack)
         loras, factors = [lora for lora, _ in inputs], [weight for _, weight in inputs]
         # A limit must hold for the saved file, so it counts the rounding. Without one, all is kept.
@@ -50,14 +54,24 @@ class Merge(SeveralLoras):
         return result(panel, merged, report=report)
 
 
-def _weights(text: str, count: int) -> list[float]:
-    words = text.replace(",", " ").split() or ["1"] * count
+def _weights(text: str, sockets: list[str]) -> list[float]:
+    """A number for each socket, from `lora_2=0.5` entries or from numbers in the sockets' order."""
+    if doubtful := next(filter(_DECIMAL_COMMA.fullmatch, text.split()), None):
+        raise LoraError(
+            f"the weights {doubtful!r} can be read in two ways. Write a fraction with a point, as "
+            "in 0.7, and put a space after a comma between two weights"
+        )
+    words = re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
     try:
-        if len(words) == count:
+        if all(re.match(r"lora_\d+=", word) for word in words):
+            # An entry for a socket that is muted or empty goes unused.
+            named = {name: float(number) for name, number in (x.split("=") for x in words)}
+            return [named.get(socket, 1.0) for socket in sockets]
+        if len(words) == len(sockets):
             return [float(word) for word in words]
     except ValueError:
         pass
     raise LoraError(
-        f"weights must be one number for each of the {count} connected LoRAs, written like "
-        f"0.7, 0.3; not {text!r}"
+        f"weights must be one number for each connected LoRA ({len(sockets)}), written like "
+        f"0.7, 0.3 or lora_1=0.7, lora_2=0.3; not {text!r}"
     )

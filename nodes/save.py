@@ -1,13 +1,28 @@
 """The node that writes a LoRA where ComfyUI's loaders find it."""
 
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
 from ..lora.files import DTYPES
 from ..lora.operations.save import save
 from ..lora.presentation import panels
-from .host.folders import new_lora_path
+from .host.folders import Stamp, Watch, new_lora_path, stamp
 from .host.work import work
 from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, result
+
+
+class _Saved(NamedTuple):
+    path: Path
+    stamp: Stamp
+    result: Result
+
+
+# Once any saved file is deleted, every Save runs again; one whose file is intact writes nothing.
+_watch = Watch()
+_saved: WeakKeyDictionary[Lora, dict[tuple[Any, ...], _Saved]] = WeakKeyDictionary()
 
 
 class Save(Node):
@@ -18,7 +33,9 @@ class Save(Node):
     required = {
         "lora": field(LORA, "The LoRA to save."),
         "filename_prefix": field(
-            "STRING", "The file's name, with any subfolder. A number is added.", default="spectra"
+            "STRING",
+            "The file's name, with any subfolder or %date:yyyy-MM-dd%. A number is added.",
+            default="spectra",
         ),
         "dtype": dtype_input("The precision of the file; keep is that of the first input."),
         "dialect": field(
@@ -27,9 +44,20 @@ class Save(Node):
     }
     outputs = {"report": REPORT}
 
+    @classmethod
+    def IS_CHANGED(cls, **_: Any) -> int:
+        return _watch.changes()
+
     def run(self, lora: Lora, filename_prefix: str, dtype: str, dialect: str) -> Result:
         prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
+        earlier, settings = _saved.setdefault(lora, {}), (prefix, dtype, dialect)
+        if settings in earlier and stamp(earlier[settings].path) == earlier[settings].stamp:
+            return earlier[settings].result
         path, name = new_lora_path(prefix)
         spelling = None if dialect == KEEP else dialect
         report = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)
-        return result(panels.saved(report, name), report=report)
+        _watch.add(path)
+        earlier[settings] = _Saved(
+            path, stamp(path), result(panels.saved(report, name), report=report)
+        )
+        return earlier[settings].result

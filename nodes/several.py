@@ -1,14 +1,15 @@
 """Inputs for any number of LoRAs: numbered sockets, and other packs' LORA_STACK."""
 
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ..lora.core.errors import LoraError
 from ..lora.core.value import Lora
 from ..lora.files import load
 from ..lora.operations.reweight import reweight
-from .host.folders import Stamp, path_of, stamp
+from .host.folders import Watch, path_of
 from .schema import LORA, Node, field
+
+_stacked_files = Watch()
 
 
 class SeveralLoras(Node):
@@ -21,26 +22,17 @@ class SeveralLoras(Node):
         "lora_2": field(LORA, "Another LoRA. A new socket appears when the last is taken."),
     }
 
-    # ComfyUI asks what has changed before a stack is known, so past stacks' files are watched.
-    _stacked: ClassVar[dict[Path, Stamp]] = {}
-    _changes = 0
-
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> int:
-        if "lora_stack" not in inputs:
-            return 0
-        now = {path: stamp(path) for path in cls._stacked}
-        SeveralLoras._changes += now != cls._stacked
-        cls._stacked.update(now)
-        return SeveralLoras._changes
+        return _stacked_files.changes() if "lora_stack" in inputs else 0
 
-    def connected(self, sockets: dict[str, Any]) -> list[Lora]:
-        """The LoRAs at the numbered sockets, in their order."""
+    def connected(self, sockets: dict[str, Any]) -> dict[str, Lora]:
+        """The LoRAs by their numbered sockets, in the order of those."""
         names = sorted(sockets, key=lambda name: int(name.removeprefix("lora_")))
         for name in names:
             if not isinstance(sockets[name], Lora):
                 raise LoraError(f"{name} must come from a Spectra node, such as Load LoRA")
-        return [sockets[name] for name in names]
+        return {name: sockets[name] for name in names}
 
     def stacked(self, stack: Any) -> list[tuple[Lora, float]]:
         """The LoRAs of a stack, each with its weight."""
@@ -50,7 +42,7 @@ class SeveralLoras(Node):
             if name in (None, "None") or model == clip == 0:
                 continue
             path = path_of("loras", name)
-            self._stacked[path] = stamp(path)
+            _stacked_files.add(path)
             weight = model or clip
             lora = load(path)
             if model != clip:

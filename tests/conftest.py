@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import interpreter
 import pytest
 import torch
+from browser import chromium
 from tiers import Tiers
 
 if not torch.cuda.is_available():
@@ -44,3 +45,10 @@ def data():
 def device():
     """The GPU where there is one, so that the same tests cover it."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """One for all tests: a process can drive only one at a time."""
+    with chromium() as launched:
+        yield launched

@@ -50,20 +50,35 @@ export class Panel {
   /** @type {(View & {section: HTMLElement})[]} */
   #views = [];
   #options;
+  /** @type {Payload | undefined} */ #shown;
+  #stale = box("stale");
   #resizes = new ResizeObserver(() => this.#refresh());
   // No event tells of a new zoom or theme.
   #watch = setInterval(() => this.#refresh(), 300);
 
-  /** @param {{tabs?: boolean, inputs?: Inputs}} options without tabs, all views show at once */
+  /**
+   * Without `tabs`, all views show at once. `prompt` stands there while there is no result.
+   * @param {{tabs?: boolean, prompt?: string, inputs?: Inputs}} options
+   */
   constructor(options = {}) {
     this.#options = options;
     this.#resizes.observe(this.element);
+    this.#prompt();
   }
 
-  /** @param {string} text */
-  prompt(text) {
+  /**
+   * Shows a result or none, unless it does already. `stale` says why it is out of date, if it is.
+   * @type {(payload: Payload | undefined, stale: string) => void}
+   */
+  update(payload, stale) {
+    if (payload !== this.#shown) payload ? this.show(payload) : this.#prompt();
+    this.#shown = payload;
+    if (this.#stale.textContent !== stale) this.#stale.textContent = stale;
+  }
+
+  #prompt() {
     this.#views = [];
-    this.element.replaceChildren(box("prompt", text));
+    this.element.replaceChildren(box("prompt", this.#options.prompt ?? ""));
   }
 
   /** @param {Payload} payload */
@@ -95,6 +110,7 @@ export class Panel {
       return { ...view, section };
     });
     this.element.replaceChildren(
+      this.#stale,
       box("title", title),
       ...(this.#options.tabs && views.length > 1 ? [box("tabs", tabs)] : []),
       ...this.#views.map((view) => view.section),

@@ -2,15 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from fnmatch import translate
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.blocks import Blocks, block_of
+from ..families.blocks import Blocks
+from ..families.patterns import matching, vector_patterns
+
+# Numbers between commas or line breaks, after any name that a list of presets gives them.
+_NUMBER = r"-?(?:\d+(?:\.\d*)?|\.\d+)"
+_VECTOR = re.compile(rf"\s*(?:[\w.-]+:\s*)?((?:{_NUMBER}[ \t\r]*(?:[,\n][,\s]*|\Z)){{2,}})")
 
 
 def reweight(
@@ -18,18 +22,28 @@ def reweight(
     *,
     strength_model: float = 1.0,
     strength_clip: float = 1.0,
-    blocks: Mapping[str, float] | None = None,
+    blocks: Mapping[str, float] | str | None = None,
 ) -> Lora:
     """Scale each layer by its side's strength, and by the last pattern in `blocks` that it matches.
 
     A pattern is one or more whole parts of a layer's or a block's name, with `*`, `?` and `[0-4]`
-    as in a shell: `blocks.1` matches `blocks.1.attn.q` but not `blocks.12.attn.q`.
-    Layers that end at a weight of 0 are left out.
+    as in a shell: `blocks.1` matches `blocks.1.attn.q` but not `blocks.12.attn.q`. `[20-37]` is
+    those numbers, and alone it is those blocks of the model. `attn` is attention by any name.
+
+    Args:
+        lora: The LoRA to scale.
+        strength_model: The factor for every layer of the diffusion model.
+        strength_clip: The factor for every layer of the text encoders.
+        blocks: A weight for each pattern; or as text, `pattern=weight` after any block vector.
+
+    Returns:
+        The scaled LoRA, without the layers that end at a weight of 0.
     """
     check_lora(lora)
-    if blocks and not isinstance(blocks, Mapping):
+    blocks = read_blocks(lora, blocks) if isinstance(blocks, str) else blocks or {}
+    if not isinstance(blocks, Mapping):
         raise LoraError(f'blocks must be a dict, such as {{"attn2": 0.5}}, not {blocks!r:.80}')
-    blocks = {pattern: float(weight) for pattern, weight in (blocks or {}).items()}
+    blocks = {pattern: float(weight) for pattern, weight in blocks.items()}
     model, clip = float(strength_model), float(strength_clip)
     for what, weight in [("the model", model), ("the text encoders", clip), *blocks.items()]:
         if not math.isfinite(weight):
@@ -37,18 +51,9 @@ def reweight(
                 f"the weight of {what} is {weight}, which is not finite", file=lora.name
             )
 
-    names = [*lora.layers, *lora.vectors]
-    by_block = {}
-    for pattern, weight in blocks.items():
-        matched = list(filter(_matcher(pattern), names))
-        if not matched:
-            known = ", ".join(Blocks(list(lora.layers) or names).names)
-            raise LoraError(
-                f"no layer matches {pattern!r}. Its blocks are: {known}", file=lora.name
-            )
-        by_block.update(dict.fromkeys(matched, weight))
     weights = {
-        name: (clip if is_text_encoder(name) else model) * by_block.get(name, 1.0) for name in names
+        name: (clip if is_text_encoder(name) else model) * weight
+        for name, weight in layer_weights(lora, blocks).items()
     }
     if all(weight == 1 for weight in weights.values()):
         return lora
@@ -68,6 +73,29 @@ def reweight(
         },
         recipe=(*lora.recipe, step),
     )
+
+
+def layer_weights(lora: Lora, blocks: Mapping[str, float]) -> dict[str, float]:
+    """By the name of each layer or vector, the weight of the last pattern that it matches, or 1."""
+    names = [*lora.layers, *lora.vectors]
+    weights = dict.fromkeys(names, 1.0)
+    for pattern, weight in blocks.items():
+        if not (matched := matching(pattern, names)):
+            known = ", ".join(Blocks(list(lora.layers) or names).names)
+            cause = f"no layer matches {pattern!r}. Its blocks are: {known}"
+            raise LoraError(cause, file=lora.name)
+        weights.update(dict.fromkeys(matched, weight))
+    return weights
+
+
+def read_blocks(lora: Lora, text: str) -> dict[str, float]:
+    """As `parse_blocks`, but the text may begin with a block vector for this LoRA's model."""
+    if not (vector := _VECTOR.match(text)):
+        return parse_blocks(text)
+    numbers, names = re.findall(_NUMBER, vector[1]), [*lora.layers, *lora.vectors]
+    places = zip(vector_patterns(lora, len(numbers)), numbers, strict=True)
+    entries = [f"{pattern}={number}" for pattern, number in places if matching(pattern, names)]
+    return parse_blocks("\n".join([*entries, text[vector.end() :]]))
 
 
 def parse_blocks(text: str) -> dict[str, float]:
@@ -92,8 +120,3 @@ def refuse_dora(lora: Lora, done: str) -> None:
             "Make it a plain LoRA first: with --base, the node DoRA to LoRA, or dora_to_lora"
         )
         raise LoraError(cause, file=lora.name, layer=doras[0])
-
-
-def _matcher(pattern: str) -> Callable[[str], object]:
-    match = re.compile(translate(f"*.{pattern}.*")).match
-    return lambda name: match(f".{name.replace(':', '.')}.") or match(f".{block_of(name)}.")

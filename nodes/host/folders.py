@@ -1,5 +1,6 @@
 """Files in ComfyUI's model and output folders."""
 
+from itertools import count
 from pathlib import Path
 
 Stamp = list[tuple[int, int]]
@@ -25,8 +26,12 @@ def new_lora_path(prefix: str) -> tuple[Path, str]:
 
     root = Path(folder_paths.get_output_directory(), "loras")
     # ComfyUI refuses a prefix that leaves `root`.
-    folder, name, number, *_ = folder_paths.get_save_image_path(prefix, str(root))
-    path = Path(folder, f"{name}_{number:05}_.safetensors")
+    folder, name, first, *_ = folder_paths.get_save_image_path(prefix, str(root))
+    paths = (Path(folder, f"{name}_{number:05}_.safetensors") for number in count(first))
+    # A loader would find a file of the same name in models/loras first.
+    path = next(
+        x for x in paths if not folder_paths.get_full_path("loras", str(x.relative_to(root)))
+    )
     return path, path.relative_to(root.parent).as_posix()
 
 
@@ -34,3 +39,21 @@ def stamp(path: Path) -> Stamp:
     """A value that changes when the file does, or a PEFT configuration beside it."""
     files = (path, path.with_name("adapter_config.json"))
     return [(file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.exists()]
+
+
+class Watch:
+    """Files that a node learns of only as it runs, after ComfyUI has asked what has changed."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[Path, Stamp] = {}
+        self._changes = 0
+
+    def add(self, path: Path) -> None:
+        self._stamps[path] = stamp(path)
+
+    def changes(self) -> int:
+        """A number for `IS_CHANGED`, which grows when any of the files has changed or gone."""
+        now = {path: stamp(path) for path in self._stamps}
+        self._changes += now != self._stamps
+        self._stamps = now
+        return self._changes

@@ -1,9 +1,12 @@
 """One real ComfyUI for these tests, with the pack, the probe nodes, and a tiny Flux."""
 
+import json
+
 import host
 import pytest
 import tiny_loras
 import torch
+from frontend import frontend
 from graphs import node
 from needs import ROOT
 from safetensors.torch import load_file, save_file
@@ -47,3 +50,31 @@ def ask(server):
         return entry["outputs"]["probe"]["answer"][0]
 
     return ask
+
+
+@pytest.fixture(scope="session", params=["classic", "vue"])
+def shared_ui(request, browser, server, real_files):
+    """One page for each renderer, which all browser tests share."""
+    with frontend(browser, server, vue=request.param == "vue") as opened:
+        yield opened
+
+
+@pytest.fixture
+def ui(shared_ui):
+    shared_ui.close_tabs()
+    return shared_ui
+
+
+@pytest.fixture
+def report(server):
+    """The JSON report of a node in the last run."""
+
+    def report(kind):
+        *_, last = server.get("/history?max_items=1").values()
+        graph = last["prompt"][2]
+        key = next(k for k, saved in graph.items() if saved["class_type"] == f"LoraSpectra{kind}")
+        slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Align": 2}.get(kind, 1)
+        entry = server.run(graph | {"text": node("PreviewAny", source=[key, slot])})
+        return json.loads(entry["outputs"]["text"]["text"][0])
+
+    return report

@@ -1,36 +1,12 @@
 """The example workflows in ComfyUI's own frontend, in both renderers."""
 
-import json
 import re
 from statistics import median
 
 import pytest
-from browser import Section, chromium
-from frontend import frontend
-from graphs import node
+from browser import Section
 
 INSPECT, SHRINK = "Inspect a LoRA", "Shrink a LoRA"
-
-
-@pytest.fixture(scope="module", params=["classic", "vue"])
-def ui(request, server, real_files):
-    with chromium() as browser, frontend(browser, server, vue=request.param == "vue") as opened:
-        yield opened
-
-
-@pytest.fixture
-def report(server):
-    """The JSON report of a node in the last run."""
-
-    def report(kind):
-        *_, last = server.get("/history?max_items=1").values()
-        graph = last["prompt"][2]
-        key = next(k for k, saved in graph.items() if saved["class_type"] == f"LoraSpectra{kind}")
-        slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Align": 2}.get(kind, 1)
-        entry = server.run(graph | {"text": node("PreviewAny", source=[key, slot])})
-        return json.loads(entry["outputs"]["text"]["text"][0])
-
-    return report
 
 
 def after_run(ui, example, kind, zoom=1):
@@ -159,7 +135,7 @@ def test_a_result_survives_the_editor_and_stays_out_of_the_workflow(ui):
     ui.page.evaluate("app.canvas.pasteFromClipboard({connectInputs: true}); 0")
     ui.run()  # all of it is cached
     titles = "app.graph.nodes.map((n) => n.widgets.at(-1).element?.textContent ?? '')"
-    assert sum("128 layers" in text for text in ui.page.evaluate(titles)) == 2
+    ui.page.wait_for_function(f"{titles}.filter((x) => x.includes('128 layers')).length === 2")
 
 
 def test_a_drag_can_be_undone(ui):
@@ -181,3 +157,4 @@ def test_the_picture_follows_the_theme_and_the_zoom(ui):
     ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
     ui.page.wait_for_function("!document.querySelector('.spectra-dark')")
     assert spectrum.plot.evaluate("(plot) => plot.firstChild.toDataURL()") != dark
+    ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'dark')")

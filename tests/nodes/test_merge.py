@@ -28,6 +28,27 @@ def test_merge_refuses_weights_that_it_cannot_read(run, load, weights):
         run("Merge", lora_1=load("a"), lora_2=load("b"), weights=weights)
 
 
+@pytest.mark.parametrize("weights", ["0,7", "-0,25", "1,5", "1,25"])
+def test_a_decimal_comma_is_not_read_as_two_weights(run, load, weights):
+    with pytest.raises(LoraError, match="two ways"):
+        run("Merge", lora_1=load("a"), lora_2=load("b"), weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("weights", "wanted"),
+    [
+        ("1,1", [1, 1]),
+        ("0.5,3", [0.5, 3]),
+        ("0, 7", [0, 7]),
+        ("lora_3 = -2, lora_2=5,lora_1=0.5", [0.5, -2]),
+        ("lora_3=2", [1, 2]),
+    ],
+)
+def test_weights_by_order_or_by_socket(run, load, weights, wanted):
+    out = run("Merge", lora_1=load("a"), lora_3=load("b"), weights=weights)
+    assert out.report["weights"] == wanted
+
+
 def test_merge_with_nothing_connected_says_so(run):
     with pytest.raises(LoraError, match="LoRA"):
         run("Merge")

@@ -20,6 +20,13 @@ def chromium():
         yield playwright.chromium.launch(executable_path=program)
 
 
+def expect(locator):
+    """Playwright's assertions, which wait. It is imported late, as only some tests need it."""
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
 class Section:
     """One view of a panel."""
 

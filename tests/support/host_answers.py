@@ -34,6 +34,7 @@ def answers():
         "saved": [_outcome(saved, prefix) for prefix in prefixes],
         "listed": [n for n in folder_paths.get_filename_list("loras") if n.startswith("asked")],
         "found": [_outcome(found, name) for name in ("asked/a_00002_.safetensors", "absent.pt")],
+        "absent": folder_paths.get_full_path("loras", "absent.pt"),
         "bar": [bar.current, bar.total],
         "interrupts": interrupts,
         "emptied": management.soft_empty_cache(),

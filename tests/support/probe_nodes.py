@@ -3,6 +3,7 @@
 import gc
 import json
 import runpy
+import time
 from pathlib import Path
 
 import comfy.lora
@@ -118,6 +119,14 @@ def sd15_patches(name, inputs):
     assert all(part.keys() == merged.keys() for part, _ in parts)
     pairs = ((delta(key, (merged, 1.0)), delta(key, *parts)) for key in merged)
     return [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
+
+
+@node(path="STRING", nonce="STRING")
+def wait(path, nonce):
+    """Holds up the queue until this file exists."""
+    deadline = time.monotonic() + 60
+    while not Path(path).exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 @node()

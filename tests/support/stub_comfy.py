@@ -25,10 +25,14 @@ def _folder_paths(base):
         files = [(root, path) for root in roots(folder_name) for path in root.rglob("*")]
         return sorted(str(p.relative_to(root)) for root, p in files if p.suffix in _EXTENSIONS)
 
+    def get_full_path(folder_name, filename):
+        paths = (root / filename for root in roots(folder_name))
+        listed = filename in get_filename_list(folder_name)
+        return next((str(path) for path in paths if listed and path.is_file()), None)
+
     def get_full_path_or_raise(folder_name, filename):
-        for root in roots(folder_name):
-            if filename in get_filename_list(folder_name) and (root / filename).is_file():
-                return str(root / filename)
+        if path := get_full_path(folder_name, filename):
+            return path
         raise FileNotFoundError(filename)
 
     def get_save_image_path(filename_prefix, output_dir):
@@ -42,6 +46,7 @@ def _folder_paths(base):
 
     return SimpleNamespace(
         get_filename_list=get_filename_list,
+        get_full_path=get_full_path,
         get_full_path_or_raise=get_full_path_or_raise,
         get_output_directory=lambda: str(base / "output"),
         get_save_image_path=get_save_image_path,

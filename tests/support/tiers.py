@@ -33,8 +33,8 @@ def is_thorough(item):
 
 
 def group_of(item):
-    """A server, or a fixture that a module builds once, must not be built by every worker."""
-    if "server" in item.fixturenames:
+    """A server, a browser or a fixture that a module builds once: not every worker builds it."""
+    if {"server", "browser"} & {*item.fixturenames}:
         return "server"
     definitions = item._fixtureinfo.name2fixturedefs.values()
     return item.path.stem if any(found[-1].scope == "module" for found in definitions) else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import tiny_loras
 import torch
-from browser import Section, chromium
+from browser import Section
 
 from lora_spectra import inspect, resize
 from lora_spectra.lora.files import from_state_dict
@@ -18,12 +18,6 @@ DENSE = {
     stem.removeprefix("diffusion_model."): torch.linalg.svdvals(delta)[:8]
     for stem, delta in tiny_loras.deltas(tiny_loras.tensors(0)).items()
 }
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

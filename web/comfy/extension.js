@@ -5,7 +5,10 @@ import { app } from "../../../scripts/app.js";
 import { box, element } from "../drawing/elements.js";
 import { Panel } from "../panel.js";
 import { fitValueToLimit, limitInputs } from "./limit.js";
+import { chain, locator, widgetOf } from "./nodes.js";
+import { Results } from "./results.js";
 import { keepOneSocketFree } from "./sockets.js";
+import { Strengths } from "./strengths.js";
 
 const [CHART, TEXT] = [{ width: 480, height: 340 }, { width: 340, height: 90 }];
 
@@ -23,71 +26,66 @@ const PANELS = {
   Save: [TEXT, "Press Run to save into output/loras."],
 };
 
-/** @type {Map<any, (output: any) => void>} by node */
-const displays = new Map();
+/** @type {WeakMap<any, Panel>} by node */
+const panels = new WeakMap();
+/** @type {WeakMap<any, Strengths>} by Merge node */
+const strengths = new WeakMap();
+/** @type {Results | undefined} */
+let results;
 
 /** @type {Map<string, HTMLElement>} the slots of nodes that were just removed */
 const vacated = new Map();
-
-/**
- * A node's id, after its subgraph's if it is in one.
- * @param {any} node
- */
-const locator = ({ graph, id }) => (graph?.isRootGraph === false ? `${graph.id}:${id}` : `${id}`);
-
-/** @type {(target: any, name: string, after: (...values: any[]) => void) => void} */
-function chain(target, name, after) {
-  const before = target[name];
-  target[name] = function (/** @type {any[]} */ ...values) {
-    const result = before?.apply(this, values);
-    after(...values);
-    return result;
-  };
-}
 
 /** @type {(node: any, size: typeof CHART, prompt: string) => void} */
 function addPanel(node, { width, height }, prompt) {
   const slot = box("slot");
   slot.style.minHeight = `${height}px`;
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height + 20 };
-  // Results stay out of the workflow: ComfyUI keeps each tab's outputs, and resends cached ones.
-  node.addDOMWidget("panel", "spectra", slot, options).serialize = false;
+  const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => height + 20 };
+  const widget = Object.assign(node.addDOMWidget("panel", "spectra", slot, options), { serialize: false });
+  // The properties panel would give the widget its own width, and the node would keep that.
+  Object.defineProperty(widget, "width", { get() {}, set() {} });
   node.setSize([width, node.computeSize()[1]]);
 
-  /** @type {Panel | undefined} */ let panel;
-  /** @type {unknown} */ let shown;
-  /** @param {any} output */
-  const display = (output) => {
-    // A node that ran over a list has a result for each item; the last is shown.
-    const payload = output?.spectra?.at(-1);
-    if (payload && payload !== shown) panel?.show((shown = payload));
-  };
   chain(node, "onAdded", () => {
-    panel?.close();
-    [panel, shown] = [new Panel({ tabs: true, inputs: limitInputs(node) }), undefined];
-    panel.prompt(prompt);
+    panels.get(node)?.close();
+    const panel = new Panel({ tabs: true, prompt, inputs: limitInputs(node) });
+    panels.set(node, panel);
     slot.replaceChildren(panel.element);
-    displays.set(node, display);
     // Undo makes every node anew, but the Vue renderer goes on showing the old one's element.
     vacated.get(locator(node))?.replaceWith(slot);
   });
   chain(node, "onRemoved", () => {
-    panel?.close();
-    displays.delete(node);
+    panels.get(node)?.close();
     vacated.set(locator(node), slot);
   });
-  chain(node, "onExecuted", display);
   chain(node, "onConfigure", () => fitValueToLimit(node, false));
   fitValueToLimit(node, false);
   for (const widget of node.widgets) {
-    if (widget.name === "limit") chain(widget, "callback", () => fitValueToLimit(node, true));
-    chain(widget, "callback", () => panel?.inputsChanged());
+    chain(widget, "callback", () => {
+      fitValueToLimit(node, widget.name === "limit");
+      panels.get(node)?.inputsChanged();
+    });
   }
 }
 
-/** @param {Record<string, unknown>} outputs by locator */
-function restore(outputs) {
-  for (const [node, display] of displays) display(outputs[locator(node)]);
+/** Brings every panel and strength in line with the graph. */
+function update() {
+  for (const { node, payload, stale } of results?.current() ?? []) {
+    strengths.get(node)?.update();
+    panels.get(node)?.update(payload, stale);
+  }
+}
+
+/**
+ * Leaves the wheel to a part of a panel that can scroll. The Vue renderer would zoom instead.
+ * @param {WheelEvent} event
+ */
+function keepWheel(event) {
+  if (event.ctrlKey || !(event.target instanceof Element)) return;
+  for (let part = event.target; part.closest(".spectra-panel"); part = part.parentElement ?? document.body) {
+    const scrolls = getComputedStyle(part).overflowY === "auto" && part.scrollHeight > part.clientHeight + 1;
+    if (scrolls) return event.stopPropagation();
+  }
 }
 
 app.registerExtension({
@@ -95,19 +93,30 @@ app.registerExtension({
   init() {
     const href = new URL("../panel.css", import.meta.url).href;
     document.head.append(element("link", { rel: "stylesheet", href }));
+    window.addEventListener("wheel", keepWheel, { capture: true, passive: true });
+  },
+  setup() {
+    results = new Results(app, (node) => panels.has(node), update);
+    // No one event tells of every change, such as a mute or another pack's widget.
+    setInterval(update, 250);
   },
   /** @param {any} node */
   nodeCreated(node) {
     const name = /^LoraSpectra(\w+)$/.exec(node.comfyClass)?.[1] ?? "";
     if (name in PANELS) addPanel(node, ...PANELS[name]);
+    if (name === "Merge") strengths.set(node, new Strengths(node));
     if (name === "Merge" || name === "Compare") {
       // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
-      chain(node, "onConnectionsChange", () => setTimeout(() => keepOneSocketFree(node)));
+      chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));
+    }
+    if (name === "Save") {
+      // ComfyUI fills in %date:…% and %Node.widget% for its own savers alone.
+      const [prefix, { utils }] = [widgetOf(node, "filename_prefix"), Object(window).comfyAPI];
+      prefix.serializeValue = () => utils.applyTextReplacements(app, prefix.value);
     }
   },
-  onNodeOutputsUpdated: restore,
   afterConfigureGraph() {
     vacated.clear();
-    restore(app.nodeOutputs);
+    update();
   },
 });

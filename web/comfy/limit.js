@@ -1,5 +1,7 @@
 // A node's `limit`, `value` and `max_rank` widgets, as the panel reads and writes them.
 
+import { setWidget, widgetOf } from "./nodes.js";
+
 /** @type {Record<string, {usual: number, step2: number, precision: number}>} */
 const KINDS = {
   rank: { usual: 16, step2: 1, precision: 0 },
@@ -7,9 +9,6 @@ const KINDS = {
   max_error: { usual: 0.05, step2: 0.01, precision: 3 },
   energy: { usual: 0.95, step2: 0.01, precision: 3 },
 };
-
-/** @type {(node: any, name: string) => any} */
-const widgetOf = (node, name) => node.widgets?.find((/** @type {any} */ w) => w.name === name);
 
 /** @type {(node: any) => import("../panel.js").Inputs} */
 export const limitInputs = (node) => ({
@@ -19,12 +18,7 @@ export const limitInputs = (node) => ({
     return /** @type {any} */ (Object.fromEntries(values));
   },
   write(limit) {
-    for (const [name, value] of Object.entries(limit)) {
-      const widget = widgetOf(node, name);
-      if (widget.value === value) continue;
-      widget.value = value;
-      widget.callback?.(value);
-    }
+    for (const [name, value] of Object.entries(limit)) setWidget(widgetOf(node, name), value);
     node.setDirtyCanvas(true);
   },
 });
@@ -37,7 +31,8 @@ export const limitInputs = (node) => ({
 export function fitValueToLimit(node, chosen) {
   const [kind, value] = [KINDS[widgetOf(node, "limit")?.value], widgetOf(node, "value")];
   if (!kind) return;
-  // Shown short but never rounded, because a dragged cut is a size to the byte.
-  Object.assign(value.options, { step2: kind.step2, precision: kind.precision, round: 0 });
   if (chosen) value.value = kind.usual;
+  // A dragged cut is a size to the byte, so it is neither rounded nor shown as if it were.
+  const digits = String(Number(Number(value.value).toFixed(6))).split(".")[1]?.length ?? 0;
+  Object.assign(value.options, { step2: kind.step2, precision: Math.max(kind.precision, digits), round: 0 });
 }

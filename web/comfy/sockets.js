@@ -3,9 +3,12 @@
 const NUMBERED = /^lora_(\d+)$/;
 const DECLARED = 2;
 
+/** @type {(node: any) => any[]} */
+export const numberedSockets = (node) => node.inputs.filter((/** @type {any} */ input) => NUMBERED.test(input.name));
+
 /** @param {any} node */
 export function keepOneSocketFree(node) {
-  const sockets = node.inputs.filter((/** @type {any} */ input) => NUMBERED.test(input.name));
+  const sockets = numberedSockets(node);
   const used = sockets.findLastIndex((/** @type {any} */ input) => input.link != null) + 1;
   const wanted = Math.max(DECLARED, used + 1);
   for (const spare of sockets.slice(wanted).reverse()) node.removeInput(node.inputs.indexOf(spare));

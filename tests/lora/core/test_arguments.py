@@ -49,4 +49,4 @@ def test_any_sequence_of_weights_will_do(kind):
 
 def test_blocks_are_a_dict():
     with pytest.raises(ls.LoraError, match="must be a dict"):
-        ls.reweight(A, blocks="attn=0.5")
+        ls.reweight(A, blocks=["attn", 0.5])

@@ -8,6 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
+    from .lora.collection.history import history
+    from .lora.collection.scan import scan
+    from .lora.collection.similar import similar
     from .lora.core.errors import LoraError
     from .lora.core.value import Lora
     from .lora.files import load
@@ -32,12 +35,15 @@ __all__ = [
     "convert",
     "dora_to_lora",
     "extract",
+    "history",
     "inspect",
     "load",
     "merge",
     "resize",
     "reweight",
     "save",
+    "scan",
+    "similar",
 ]
 
 WEB_DIRECTORY = "./web"
@@ -58,6 +64,9 @@ _HOMES = {
     "reweight": ".lora.operations.reweight",
     "extract": ".lora.operations.extract",
     "dora_to_lora": ".lora.operations.dora_to_lora",
+    "scan": ".lora.collection.scan",
+    "similar": ".lora.collection.similar",
+    "history": ".lora.collection.history",
 }
 
 

@@ -62,7 +62,7 @@ def add_limits(parser: Parser) -> None:
     )
     one.add_argument(
         "--size-mb",
-        type=number(float, lambda x: 0 < x < float("inf"), "a number above 0"),
+        type=MEGABYTES,
         metavar="N",
         help="the least error in a file of at most N million bytes",
     )
@@ -96,6 +96,11 @@ def add_base(parser: Parser) -> None:
     )
 
 
+def add_index(parser: Parser) -> None:
+    purpose = "where files are remembered; default: in your cache folder"
+    parser.add_argument("--index", type=Path, metavar="FILE", help=purpose)
+
+
 def output_name(text: str) -> str:
     """It stays text: a `Path` would lose the final slash that asks for a folder."""
     if not text:
@@ -117,4 +122,5 @@ def number(
     return parse
 
 
+MEGABYTES = number(float, lambda x: 0 < x < float("inf"), "a number above 0")
 SHARE = number(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1")

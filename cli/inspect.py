@@ -36,7 +36,7 @@ def run(args: Namespace) -> Outcome:
     wrote = [f"Wrote {args.html}."] if args.html else []
     if is_collection(args.file):
         tell = listener(args, lambda report: ["", *text.inspected(report)])
-        report = for_each("inspect", args.file, one, args.html, ".html", args.force, tell)
+        report = for_each("inspect", args.file, one, args.html, args.force, tell)
         return report, ["", *wrote, text.summary(len(report["files"]), report["failed"])]
     if args.html:
         Plan(args.force, [args.file]).add_document(args.html, "page.html")

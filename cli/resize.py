@@ -12,26 +12,31 @@ GROUPS = (flags.add_writing, flags.add_limits, flags.add_scaling, flags.add_base
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a LoRA, or a folder of them")
+    parser.add_argument(
+        "--total-mb",
+        type=flags.MEGABYTES,
+        metavar="N",
+        help="for a folder, in place of a limit: fit it all into N million bytes",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="for a folder: only report")
+    flags.add_index(parser)
 
 
 def run(args: Namespace) -> Outcome:
-    limits = flags.read_limits(args)
-    from ..lora.collection.folder_jobs import for_each
+    limits = flags.read_limits(args, required=not args.total_mb)
     from ..lora.collection.members import is_collection
-    from ..lora.files.outputs import Target
+    from ..lora.collection.resize_folder import FolderResize
     from ..lora.operations.file_jobs import resize_file
 
-    output = flags.read_writing(args)
-    settings = limits, flags.read_scaling(args), args.base, flags.read_running(args)
-
-    def one(path: Path, target: Path) -> text.Json:
-        return resize_file(path, output._replace(path=Target(target)), *settings)
-
+    output, scaling = flags.read_writing(args), flags.read_scaling(args)
+    settings = args.file, output, limits, scaling, args.base, flags.read_running(args)
+    if args.total_mb and (scaling or args.base or any(x is not None for x in limits.values())):
+        args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):
-        tell = listener(args, text.written)
-        report = for_each(
-            "resize", args.file, one, Path(args.out), ".safetensors", args.force, tell
-        )
-        return report, [text.summary(len(report["files"]), report["failed"])]
-    report = resize_file(args.file, output, *settings)
+        tell = listener(args, lambda report: text.resized_file(report, args.dry_run))
+        report = FolderResize(*settings, args.total_mb, args.dry_run, args.index).run(tell)
+        return report, text.resized_folder(report, args.dry_run)
+    if args.total_mb or args.dry_run:
+        args.parser.error("--total-mb and --dry-run are for a folder of LoRAs")
+    report = resize_file(*settings)
     return report, text.written(report)

@@ -7,6 +7,7 @@ from .block_weights import BlockWeights
 from .compare import Compare
 from .dora_to_lora import DoraToLora
 from .extract import ExtractFiles, ExtractModels
+from .library import History, Library
 from .load import Load
 from .lora_model import FromLoraModel, ToLoraModel
 from .merge import Merge
@@ -18,6 +19,7 @@ NODE_CLASS_MAPPINGS = {
     for node in (
         *(Load, Analyse, Compare, Resize, Align, Merge, BlockWeights),
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
+        *(Library, History),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

@@ -6,7 +6,9 @@ import { bars } from "./views/bars.js";
 import { cut } from "./views/cut.js";
 import { map } from "./views/map.js";
 import { overlay } from "./views/overlay.js";
+import { sortable } from "./views/sortable.js";
 import { spectra } from "./views/spectra.js";
+import { steps } from "./views/steps.js";
 import { table } from "./views/table.js";
 
 /** @typedef {import("./maths/spectra.js").Layer} Layer */
@@ -43,7 +45,7 @@ import { table } from "./views/table.js";
  */
 
 /** @type {Record<string, Builder<any>>} */
-const BUILDERS = { bars, cut, map, overlay, spectra, table };
+const BUILDERS = { bars, cut, map, overlay, sortable, spectra, steps, table };
 
 export class Panel {
   element = box("panel");

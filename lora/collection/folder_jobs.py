@@ -1,15 +1,16 @@
 """One job for each LoRA in a folder. It goes on past a bad file."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ..core.errors import LoraError, explain
-from ..files.outputs import EXTENSION, Plan, Target, check_free
-from .members import members
+from ..files.outputs import Plan, check_free
+from .members import members, stem_of
 
 Json = Mapping[str, Any]
 # Is given each file's report, or its entry in `failed`, as soon as that is known.
@@ -35,49 +36,47 @@ class Failures(list[Json]):
         """Whatever goes wrong inside is this file's failure, and ends no more than its own work."""
         try:
             yield
+        except sqlite3.Error:  # the index's fault, not the file's
+            raise
         except Exception as error:
             self.add(file, error)
 
 
-def lay_out(
-    folder: Path, paths: Sequence[Path], out: Path, suffix: str, plan: Plan, failed: Failures
-) -> dict[Path, Path]:
-    """For each LoRA that can have one, a name in `out` that ends in `suffix`, added to the plan."""
+def check_folder(out: Path, suffix: str) -> None:
+    """Refuses an `out` that cannot be a folder, or that looks like a name for one result."""
     if not os.path.isdir(out):
         if os.path.lexists(out) or out.suffix.lower() == suffix:
             raise LoraError("the output for a folder must be a folder", file=str(out))
         check_free(out, force=False)
-    targets = {}
-    # Where two would get one name, it goes to the one that has that name already.
-    for path in sorted(paths, key=lambda path: path.suffix != suffix):
-        stem = path.name if os.path.isdir(path) else path.stem
-        target = out / path.parent.relative_to(folder) / (stem + suffix)
-        with failed.of(path):
-            if suffix == EXTENSION:  # never a PEFT folder, which would hide the files beside it
-                plan.add_lora(Target(target), source=path)
-            else:
-                plan.add_file(target, source=path)
-            targets[path] = target
-    return {path: targets[path] for path in paths if path in targets}
+
+
+def place(path: Path, folder: Path, out: Path, suffix: str | None = None) -> Path:
+    """Where a file of `folder` goes in `out`: under its own name, or under one with `suffix`."""
+    target = out / path.relative_to(folder)
+    return target.with_name(stem_of(path) + suffix) if suffix else target
 
 
 def for_each(
     command: str,
     folder: Path,
     work: Callable[[Path, Any], Json],
-    out: Path | None,
-    suffix: str,
+    pages: Path | None,
     force: bool,
     tell: Listener,
 ) -> Json:
-    """Calls `work(file, target)` for each LoRA, and returns their reports as one of `command`.
+    """Calls `work(file, page)` for each LoRA, and returns their reports as one of `command`.
 
-    The targets are as `lay_out` gives them, or None without an `out`.
+    The pages lie in the folder `pages` as the files lie in theirs. Without it, they are None.
     """
-    paths, failed, done = members(folder, out), Failures(tell), []
-    targets: Mapping[Path, Path | None] = dict.fromkeys(paths)
-    if out:
-        targets = lay_out(folder, paths, out, suffix, Plan(force, paths), failed)
+    paths, failed, done = members(folder, pages), Failures(tell), []
+    targets: dict[Path, Path | None] = {} if pages else dict.fromkeys(paths)
+    if pages:
+        check_folder(pages, ".html")
+        plan = Plan(force, paths)
+        for path in paths:
+            with failed.of(path):
+                plan.add_file(page := place(path, folder, pages, ".html"), source=path)
+                targets[path] = page
     for path, target in targets.items():
         report = None
         with failed.of(path):

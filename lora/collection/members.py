@@ -1,10 +1,12 @@
 """Finding the LoRAs in a folder."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..core.errors import LoraError
+from ..core.errors import LoraError, in_file
 from ..files import peft
 from ..files.outputs import SUFFIXES, is_adapter
 
@@ -46,3 +48,53 @@ def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
     if not found:
         raise LoraError("the folder holds no LoRA", file=str(folder))
     return found
+
+
+def named_members(folder: Path) -> dict[str, Path]:
+    """The `members`, by their paths from the folder on."""
+    with in_file(str(folder)):
+        return {path.relative_to(folder).as_posix(): path for path in members(folder)}
+
+
+def files_of(lora: Path) -> list[Path]:
+    """What the LoRA of this name is read from: its weights, and any PEFT configuration."""
+    weights = lora
+    if lora.is_dir():  # safetensors come first, as for `load`
+        weights = lora / f"{peft.WEIGHTS}.safetensors"
+        weights = weights if weights.exists() else weights.with_suffix(".bin")
+    if not stat.S_ISREG(weights.stat().st_mode):
+        raise LoraError("it is not a regular file")
+    config = weights.with_name(peft.CONFIG)
+    return [weights, config] if is_adapter(weights) and config.is_file() else [weights]
+
+
+def hashes_of(files: Sequence[Path], sha256: str | None = None) -> tuple[str, str]:
+    """For `files_of` a LoRA: the SHA-256 of its weights, unless known, and a hash of all files."""
+    digests = [sha256 or _sha256(files[0]), *map(_sha256, files[1:])]
+    return digests[0], hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def sidecars(loras: Sequence[Path]) -> list[Path]:
+    """The files beside these that carry one's name, such as a.preview.png for a.safetensors."""
+    stems = {(path.parent, stem_of(path)) for path in loras}
+
+    def belongs(file: Path) -> bool:
+        starts = (file.name[:at] for at, letter in enumerate(file.name) if letter == ".")
+        named = any((file.parent, start) in stems for start in starts)
+        return named and file.suffix.lower() not in SUFFIXES and os.path.isfile(file)
+
+    folders = sorted({folder for folder, _ in stems})
+    return [file for folder in folders for file in sorted(folder.iterdir()) if belongs(file)]
+
+
+def stem_of(lora: Path) -> str:
+    """Its name less the extension, which a PEFT folder does not have."""
+    return lora.name if os.path.isdir(lora) else lora.stem
+
+
+def _sha256(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as opened:
+        while chunk := opened.read(2**22):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,13 +1,16 @@
 """The steps that made a LoRA, as JSON objects with the oldest first."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 Step = Mapping[str, object]
 
 # A merge takes over the steps of all its inputs, so merging related files would double them.
 _MOST_BYTES = 16_000
 _OMITTED = "omitted"
+_KEEP_THE_CHANGE = ("resize", "save", "align")  # but for the error that they record
 
 
 def shortened(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -20,6 +23,27 @@ def shortened(steps: Sequence[Step]) -> tuple[Step, ...]:
             return ({"command": _OMITTED, "steps": min(omitted, 2**53)}, *steps[first:])
         first -= 1
     return tuple(steps)
+
+
+def earlier_error(steps: Sequence[Step]) -> float:
+    """A bound on what the latest cuts and roundings lost; 0 if there is no cut among them.
+
+    Their errors may point the same way, so they are added.
+    """
+    lossy = [*takewhile(lambda step: step.get("command") in _KEEP_THE_CHANGE, reversed(steps))]
+    errors = (step.get("error") for step in lossy)
+    total = sum(error for error in errors if isinstance(error, int | float) and 0 < error <= 1)
+    return total if any(step["command"] == "resize" for step in lossy) else 0.0
+
+
+def compounding(earlier: float, error: float) -> list[str]:
+    """The warning for a cut with this `error` of a LoRA that has an `earlier_error`."""
+    before, total = (math.ceil(1e4 * x) / 1e4 for x in (earlier, earlier + error))
+    warning = (
+        f"It was shrunk before, by up to {before:.2%}, so the error against the first original is "
+        f"at most {total:.2%}. Shrinking that original loses less."
+    )
+    return [warning] if earlier else []
 
 
 def _stands_for(step: Step) -> int:

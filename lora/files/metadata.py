@@ -1,6 +1,7 @@
 """A saved file's metadata: the input's, with what describes the tensors made true."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from ..core.layers import LowRank
@@ -12,6 +13,8 @@ from . import peft
 from .kinds import alpha_rank
 
 RECIPE_FIELD = "lora_spectra_recipe"
+# What a folder's resize records: the SHA-256 of the first original, and which run made the file.
+ORIGINAL_FIELD, RUN_FIELD = "lora_spectra_original_sha256", "lora_spectra_run"
 _RECIPE_FORMAT = 1
 # With the scale in the factors, every layer's alpha is its rank.
 RANK_FIELDS = (
@@ -20,6 +23,7 @@ RANK_FIELDS = (
 )
 NETWORK_ARGUMENTS = "ss_network_args"
 _BLOCK_RANKS = ("block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas")
+_MOST_GUESSED = 5
 
 
 def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
@@ -63,6 +67,29 @@ def read_recipe(text: str) -> tuple[dict[str, object], ...] | None:
     except (ValueError, RecursionError):
         return None
     return tuple(steps) if all(isinstance(step, dict) for step in steps) else None
+
+
+def trigger_words(metadata: Mapping[str, str]) -> list[str]:
+    """Those that the file states. Else the tags that each training folder's captions have most."""
+    stated = (word.strip() for word in metadata.get("modelspec.trigger_phrase", "").split(","))
+    if words := [*dict.fromkeys(filter(None, stated))]:
+        return words
+    for counts in json_object(metadata.get("ss_tag_frequency")).values():
+        if isinstance(counts, dict) and all(type(n) is int for n in counts.values()):
+            most = max(counts.values(), default=0)
+            words += [tag.strip() for tag, n in counts.items() if n == most][:_MOST_GUESSED]
+    return [*dict.fromkeys(filter(None, words))][:_MOST_GUESSED]
+
+
+def training_step(metadata: Mapping[str, str]) -> tuple[int | None, int | None]:
+    """The step and the epoch at which it was saved, as kohya's tools or ai-toolkit state them."""
+    stated = json_object(metadata.get("training_info"))
+    found = (
+        str(metadata.get(field, stated.get(key)))
+        for field, key in (("ss_steps", "step"), ("ss_epoch", "epoch"))
+    )
+    step, epoch = (int(text) if re.fullmatch("[0-9]{1,15}", text) else None for text in found)
+    return step, epoch
 
 
 def adapter_module(key: Key) -> tuple[str, str] | None:

@@ -3,8 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -63,6 +63,22 @@ class Transaction:
                     raise LoraError(cause, file=str(path)) from error
                 replaced.append(str(path))
             undo.pop_all()
+
+
+def copy_files(sources: Mapping[Path, Path], force: bool) -> None:
+    """Copies each source, given by the name that it is to have: all whole, or none."""
+    with Transaction(force) as transaction:
+        for path, source in sources.items():
+            with in_file(source.name), source.open("rb") as old, transaction.create(path) as new:
+                shutil.copyfileobj(old, new)
+
+
+def remove_abandoned(folder: Path, before: float) -> None:
+    """Removes what killed runs left half written: hidden files untouched since `before`."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+        with suppress(OSError):
+            if partial.stat().st_mtime < before:
+                partial.unlink()
 
 
 def write_text(path: Path, text: str, force: bool) -> None:

@@ -6,7 +6,7 @@ of `resize`, `scaling` those of `reweight`, and `running` holds `device`, `backe
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,10 +30,18 @@ from .save import stage
 
 
 def resize_file(
-    path: Path, output: Output, limits: Json, scaling: Json, base: Path | None, running: Json
+    path: Path,
+    output: Output,
+    limits: Json,
+    scaling: Json,
+    base: Path | None,
+    running: Json,
+    prepare: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
+    """`prepare` may change the LoRA as it is read, such as its metadata."""
+
     def cut(dtype: torch.dtype | None, **limits: Any) -> tuple[Lora, Json]:
-        lora = load(path, device=running.get("device"))
+        lora = prepare(load(path, device=running.get("device")))
         keywords = {**limits, "dtype": dtype or lora.dtype, **running}
         if base and _is_dora(lora) and not scaling:
             # In one step, the limit and the error are against the DoRA's own change.

@@ -4,6 +4,7 @@ import torch
 
 from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
+from ..core.recipe import compounding, earlier_error
 from ..core.reports import CutReport
 from ..core.value import Lora
 from ..runtime.devices import Device
@@ -50,7 +51,9 @@ def resize(
     def work(job: Job) -> tuple[Lora, CutReport]:
         return cut(job, source, limits, dtype, lora, _step(lora))
 
-    return run(work, source.table.workload, device, backend, progress)
+    result, report = run(work, source.table.workload, device, backend, progress)
+    report["warnings"] += compounding(earlier_error(lora.recipe), report["error"])
+    return result, report
 
 
 def resize_budget(lora: Lora, spectra: Floats, dtype: torch.dtype | None = None) -> Budget:

@@ -1,4 +1,4 @@
-"""An `inspect` report as one self-contained page, drawn by the same modules as the nodes."""
+"""A report as one self-contained page, drawn by the same modules as the nodes."""
 
 import json
 import posixpath
@@ -6,12 +6,18 @@ import re
 from base64 import b64encode
 from html import escape
 from pathlib import Path
+from typing import Any
 
-from ..core.reports import InspectReport
 from . import panels
+from .panels import collections
 
 _WEB = Path(__file__).parents[2] / "web"
 _IMPORT = re.compile(r'(?<= from ")\.[^"]+')
+_PANELS: dict[str, Any] = {
+    "inspect": panels.inspected,
+    "scan": collections.scanned,
+    "history": collections.trained,
+}
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -47,11 +53,12 @@ def _modules(name: str) -> dict[str, str]:
     return imported | {name: url}
 
 
-def render(report: InspectReport) -> str:
+def render(report: Any) -> str:
+    """The page for a report of `inspect`, `scan` or `history`."""
     return _PAGE.format(
         title=escape(report["inputs"][0]),
         style="".join((_WEB / name).read_text("utf-8") for name in ("panel.css", "page.css")),
         imports=json.dumps({"imports": _modules("panel.js")}),
         # No name in the file can close the script.
-        payload=json.dumps(panels.inspected(report)).replace("<", "\\u003c"),
+        payload=json.dumps(_PANELS[report["command"]](report)).replace("<", "\\u003c"),
     )

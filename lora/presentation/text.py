@@ -87,6 +87,26 @@ def written(report: Json) -> list[str]:
     return lines
 
 
+def resized_file(report: Json, dry_run: bool) -> list[str]:
+    """For one file of a folder's resize."""
+    if report["action"] == "resized" and not dry_run:
+        return written(report)
+    done = {
+        "resized": "Would write {}",
+        "copied": f"{'Would copy' if dry_run else 'Copied'} {{}} as it is",
+        "kept": "Kept {} from an earlier run",
+    }[report["action"]].format(report["output"])
+    return [f"{done}: {megabytes(report['bytes'])}, error {fine_percent(report['error'])}."]
+
+
+def resized_folder(report: Json, dry_run: bool) -> list[str]:
+    worst = max((file["error"] for file in report["files"]), default=0)
+    total = f"{megabytes(report['bytes'])} in all; the worst error is {fine_percent(worst)}."
+    total += f" Copied as they are: {len(report['copied'])}." if report["copied"] else ""
+    total += " Nothing was written." if dry_run else ""
+    return [total, summary(len(report["files"]), report["failed"])]
+
+
 def compared(report: Json) -> list[str]:
     names, measures = report["inputs"], ("cosine", "agreement", "input_overlap", "output_overlap")
 
@@ -111,6 +131,25 @@ def compared(report: Json) -> list[str]:
     if not any(pair["shared"] for pair in report["pairs"]):
         lines.append("No component is shared.")
     return [*lines, *report["advice"]]
+
+
+def trained(report: Json) -> list[str]:
+    """For `history`."""
+    head = ["file", "step", "norm", "effective rank", "change", "cosine to last"]
+    rows = [
+        [
+            *(x["file"], "" if x["step"] is None else x["step"], f"{x['norm']:.4g}"),
+            *(f"{x['effective_rank']:.1f}", f"{x['change']:.3g}", f"{x['cosine_to_last']:.4f}"),
+        ]
+        for x in report["steps"]
+    ]
+    return [*table([head, *rows]), "", f"In order of {report['ordered_by']}. {settling(report)}"]
+
+
+def settling(report: Json) -> str:
+    if report["settled"]:
+        return f"The weights settled at {report['settled']}: from there, they stay within 10%."
+    return "The weights were still moving at the last checkpoint."
 
 
 def near_duplicates(report: Json) -> list[str]:

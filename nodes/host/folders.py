@@ -1,5 +1,6 @@
 """Files in ComfyUI's model and output folders."""
 
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +19,15 @@ def path_of(folder: str, name: str) -> Path:
     import folder_paths
 
     return Path(folder_paths.get_full_path_or_raise(folder, name))
+
+
+def lora_paths() -> dict[str, Path]:
+    """All files in the LoRA folders by their names, but for links that lead nowhere."""
+    paths = {}
+    for name in names_in("loras"):
+        with suppress(FileNotFoundError):
+            paths[name] = path_of("loras", name)
+    return paths
 
 
 def new_lora_path(prefix: str) -> tuple[Path, str]:

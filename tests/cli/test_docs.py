@@ -29,6 +29,7 @@ def blocks(page, language):
 def files(tmp_path, monkeypatch):
     """The inputs that the pages name."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     tensors = {file: {} for file in ("a", "b", "dora", "base", "tuned")}
     for i, (name, shape) in enumerate(LAYERS.items()):
         stem, weight = f"diffusion_model.{name}", planted.randn(i, *shape)

@@ -40,6 +40,9 @@ COMMANDS = {
     "inspect folder": "inspect loras",
     "resize folder": "resize loras -o smaller --rank 1",
     "compare folder": "compare loras",
+    "scan": "scan loras --index index.db",
+    "similar": "similar a.sft --in loras --index index.db",
+    "history": "history a.sft a.sft a.sft",
 }
 WHOLE_REPORTS = ("files", "groups", "steps")
 

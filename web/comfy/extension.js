@@ -22,6 +22,8 @@ const PANELS = {
   ExtractFiles: [CHART, "Choose two checkpoints, connect Save and press Run to see what the LoRA holds."],
   ExtractModels: [CHART, "Connect two models and Save, and press Run to see what the LoRA holds."],
   DoraToLora: [CHART, "Connect a DoRA, its base model and Save, and press Run to see the error."],
+  Library: [CHART, "Choose a LoRA and press Run to list your library, its duplicates, and the nearest to that one."],
+  History: [CHART, "Type part of the names of a run's checkpoints and press Run to see how it changed."],
   Apply: [TEXT, "After a run, this says which layers were applied."],
   Save: [TEXT, "Press Run to save into output/loras."],
 };

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from ...core.value import Lora
+from ...files.metadata import ORIGINAL_FIELD, RUN_FIELD
 
 _TRIGGER_WORDS = "modelspec.trigger_phrase"
 _TAGS = "ss_tag_frequency"
@@ -48,6 +49,8 @@ def merge_metadata(loras: Sequence[Lora]) -> dict[str, str]:
     merged: dict[str, str] = {}
     for lora in reversed(loras):
         merged.update(lora.metadata)
+    for field in (ORIGINAL_FIELD, RUN_FIELD):  # a merge is no longer that file
+        merged.pop(field, None)
     phrases = dict.fromkeys(filter(None, (lora.metadata.get(_TRIGGER_WORDS) for lora in loras)))
     if phrases:
         merged[_TRIGGER_WORDS] = ", ".join(phrases)

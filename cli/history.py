@@ -1,0 +1,30 @@
+"""Show how a LoRA changed over the checkpoints of its training."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..lora.presentation import text
+from . import flags
+from .terminal import Outcome
+
+GROUPS = ()
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="LoRAs, or a folder")
+    parser.add_argument("--html", type=Path, metavar="OUT", help="also write a page with the plots")
+    parser.add_argument("--force", action="store_true", help="replace that page if it exists")
+
+
+def run(args: Namespace) -> Outcome:
+    from ..lora.collection.history import history
+    from ..lora.files.outputs import Plan
+    from ..lora.files.transaction import write_text
+    from ..lora.presentation.page import render
+
+    if args.html:
+        Plan(args.force, args.files).add_document(args.html, "history.html")
+    report = history(args.files, **flags.read_running(args))
+    if args.html:
+        write_text(args.html, render(report), args.force)
+    return report, [*text.trained(report), *([f"Wrote {args.html}."] if args.html else [])]

@@ -1,0 +1,97 @@
+"""What resizing a file would give under any limit, in a form that the index can hold."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from ..core.dtypes import DTYPES, dtype_name
+from ..core.limits import Floats, Limits, relative
+from ..core.recipe import compounding, earlier_error
+from ..core.reports import InspectReport, Report
+from ..core.value import Lora
+from ..families.blocks import Blocks
+from ..families.stems import dialect_of
+from ..operations.convert import convert
+from ..operations.resize import resize_budget
+from ..operations.save import combined_error
+from ..runtime.table import Table
+from ..spectral.budgets import AS_IT_IS, Budget, Kinds
+from ..spectral.ledger import Ledger
+from .marks import marked
+
+_TABLES = ("required", "bytes", "lost", "rounding")
+
+
+class Forecast(NamedTuple):
+    budget: Budget  # its table `lost` holds the spectra, as what each rank leaves out
+    curve: Floats  # (points, 2): bytes, rising, and the least error at each with the rounding
+    facts: dict[str, Any]  # the rest of what a report needs
+
+    @classmethod
+    def of(cls, lora: Lora, seen: InspectReport, dtype: torch.dtype) -> "Forecast":
+        """For the LoRA that `seen` inspects, once it is marked and saved as `dtype`."""
+        values = [layer["singular_values"] for layer in seen["layers"]]
+        spectra = np.zeros((len(values), max(map(len, values), default=1)))
+        for row, own in zip(spectra, values, strict=True):
+            row[: len(own)] = own
+        budget = resize_budget(marked(lora, *["0" * 64] * 3), spectra, dtype)
+        rounding = float(relative(budget.rounding[:, 0].sum(), budget.lost[:, 0].sum()))
+        curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in budget.size_curve()]
+        facts = {
+            "name": lora.name,
+            "dtype": dtype_name(dtype),
+            "fixed_bytes": budget.fixed_bytes,
+            "dialect": dialect_of(convert(lora).spelling),
+            "layers": {layer["name"]: layer["shape"] for layer in seen["layers"]},
+            "notes": lora.notes,
+            "earlier_error": earlier_error(lora.recipe),
+        }
+        return cls(budget, np.array(curve, float).reshape(-1, 2), facts)
+
+    def encode(self) -> bytes:
+        arrays = {name: getattr(self.budget, name) for name in _TABLES}
+        facts = np.frombuffer(json.dumps(self.facts).encode(), np.uint8)
+        arrays |= {**self.budget.kinds._asdict(), "curve": self.curve, "facts": facts}
+        return safetensors.numpy.save({name: np.ascontiguousarray(x) for name, x in arrays.items()})
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Forecast":
+        arrays = safetensors.numpy.load(data)
+        facts = json.loads(arrays["facts"].tobytes())
+        budget = Budget(
+            name=facts["name"],
+            dtype=DTYPES[facts["dtype"]],
+            kinds=Kinds(*(arrays[name] for name in Kinds._fields)),
+            fixed_bytes=facts["fixed_bytes"],
+            **{name: arrays[name] for name in _TABLES},
+        )
+        return cls(budget, arrays["curve"], facts)
+
+    def report(self, limits: Limits, common: Report) -> dict[str, Any] | None:
+        """The report of `resize`, with an estimate of the rounding and an upper bound on the size.
+
+        None where only trying can tell whether `max_error` can be kept.
+        """
+        budget, facts = self.budget, self.facts
+        plan = budget.plan(limits)
+        if not plan.feasible:
+            return None
+        names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
+        as_it_is, energy = plan.ranks == AS_IT_IS, budget.lost[:, 0]
+        lost = budget.lost[np.arange(len(names)), plan.ranks]
+        rounding = np.where(as_it_is, *budget.rounding.T[::-1]) * (1 - relative(lost, energy) ** 2)
+        ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
+        table = Table((), {}, names, [], ranks[None], shapes)
+        report = Ledger(table, Blocks(names), {}, ranks, energy, lost, rounding).report(common)
+        return {
+            **report,
+            "notes": [*facts["notes"]],
+            "warnings": compounding(facts["earlier_error"], report["error"]),
+            "bytes": plan.bytes,
+            "uniform": budget.uniform(limits) if limits.shared else None,
+            "dtype": facts["dtype"],
+            "dialect": facts["dialect"],
+        }

@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from lora_spectra.cli import main
+from lora_spectra.lora.collection import library
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    Path("lib").mkdir()
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command, checks its status, and returns its JSON or its two streams' text."""
+
+    def run(command, status=0):
+        code = main(command.split())
+        out, err = capsys.readouterr()
+        assert code == status and "unforeseen" not in err, err
+        return json.loads(out) if "--json" in command and out else out + err
+
+    return run
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The names of the files that the library has loaded, and of those it has analysed."""
+    seen = {"loaded": [], "analysed": []}
+
+    def spy(name, kind):
+        real = getattr(library, name)
+        monkeypatch.setattr(
+            library, name, lambda x, **rest: seen[kind].append(x.name) or real(x, **rest)
+        )
+
+    spy("load", "loaded")
+    spy("inspect", "analysed")
+    return seen

@@ -1,0 +1,201 @@
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import planted
+import pytest
+import tiny_loras
+import torch
+from planted import gap
+from safetensors.torch import save_file
+
+import lora_spectra as ls
+from lora_spectra.lora.collection import allotment, resize_folder
+
+ORIGINAL = "lora_spectra_original_sha256"
+NAMES = ["a", "b", "kinds", "sub/c"]
+
+
+@pytest.fixture(autouse=True)
+def loras(here):
+    """Files that shrink unequally well, by name."""
+    for name, decay, rank in (("a", 0.6, 16), ("b", 0.9, 12), ("sub/c", 0.8, 24)):
+        layers = [planted.layer(rank + i, x, rank, decay) for i, x in enumerate(planted.SHAPES)]
+        ls.save(planted.of(*layers), f"lib/{name}.safetensors")
+    ls.save(planted.every_kind()[0], "lib/kinds.safetensors")
+    return {name: ls.load(f"lib/{name}.safetensors") for name in NAMES}
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def size(folder):
+    return sum(map(len, contents(folder).values()))
+
+
+def errors(loras, out="out"):
+    return [gap(ls.load(f"{out}/{name}.safetensors"), lora) for name, lora in loras.items()]
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 0.8])
+def test_a_total_holds_and_no_one_error_for_all_files_does_better(run, loras, share):
+    total, before = round(share * size("lib")), contents("lib")
+    report = run(f"resize lib -o out --total-mb {total / 1e6} --json")
+    assert report["bytes"] == size("out") <= total and contents("lib") == before
+    assert [x["error"] for x in report["files"]] == pytest.approx(errors(loras), abs=1e-5)
+    better = run(f"resize lib -o better --max-error {0.95 * max(errors(loras))} --json")
+    assert (
+        sum(
+            min(x["bytes"], len(before[f"{n}.safetensors"]))
+            for n, x in zip(NAMES, better["files"], strict=True)
+        )
+        > 0.97 * total
+    )
+
+
+def test_the_curves_alone_come_near_to_planning(run, data, monkeypatch):
+    shutil.rmtree("lib")
+    shutil.copytree(data / "real", "lib", ignore=shutil.ignore_patterns("*.pt"))
+    command = "resize lib -o out --total-mb 4 --dry-run --json"
+    planned = run(command)
+    monkeypatch.setattr(allotment, "_MOST_PLANNED", 0)
+    quick = run(command)
+    worst = [max(x["error"] for x in report["files"]) for report in (planned, quick)]
+    assert 3.9e6 < quick["bytes"] <= 4e6 and worst[1] == pytest.approx(worst[0], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "--rank 3",
+        "--energy 0.9 --rank 5",
+        "--max-error 0.1",
+        "--max-error 0.1 --dtype bf16",
+        "--size-mb 0.012 --dtype fp16",
+        "--total-mb 0.08",
+        "--total-mb 0.03 --dtype fp8",
+        "--rank 3 --strength-model 2",
+    ],
+)
+def test_a_dry_run_writes_nothing_and_the_real_run_matches_it(run, reads, limit):
+    run(f"resize lib -o out --rank 1 --dry-run {''.join(limit.partition('--dtype')[1:])}")
+    reads["loaded"].clear()
+    dry = run(f"resize lib -o out {limit} --dry-run --json")
+    assert not reads["loaded"] and not Path("out").exists()
+    real = run(f"resize lib -o out {limit} --json")
+    assert dry.keys() == real.keys() and dry["bytes"] == sum(x["bytes"] for x in dry["files"])
+    for told, made in zip(dry["files"], real["files"], strict=True):
+        assert told.keys() == made.keys()
+        assert told["error"] == pytest.approx(made["error"], abs=0.01 if "fp8" in limit else 1e-3)
+        assert 0 <= told["bytes"] - made["bytes"] < 1000
+        assert [x["rank"] for x in told["layers"]] == [x["rank"] for x in made["layers"]]
+        for field in told.keys() & {"output", "inputs", "action", "dtype", "dialect", "dropped"}:
+            assert told[field] == made[field]
+
+
+def test_a_dry_run_names_what_would_fail(run):
+    command = "resize lib -o out --max-error 0.01 --dtype fp8 --json"
+    assert run(f"{command} --dry-run", 1)["failed"] == run(command, 1)["failed"]
+
+
+def test_what_would_not_shrink_or_cannot_be_read_is_copied_with_the_sidecars(run):
+    save_file(tiny_loras.lokr(), "lib/lokr.safetensors")
+    extras = {"bad.pt": 3000, "a.preview.png": 5000, "sub/c.civitai.info": 10, "bad.txt": 1}
+    for name, length in {**extras, "readme.txt": 1, "ab.png": 1}.items():
+        Path("lib", name).write_bytes(b"x" * length)
+    report = run("resize lib -o out --total-mb 0.12 --json", 1)
+    before, after = contents("lib"), contents("out")
+    assert before.keys() - after.keys() == {"readme.txt", "ab.png"}
+    assert all(after[name] == before[name] for name in [*extras, "lokr.safetensors"])
+    assert {"lib/bad.pt", "lib/lokr.safetensors"} <= {*report["copied"]}
+    assert [x["file"] for x in report["failed"]] == ["lib/bad.pt"]
+    assert 0.11e6 < report["bytes"] == size("out") <= 0.12e6
+
+
+def test_a_total_that_is_too_small_names_one_that_is_not(run):
+    said = run("resize lib -o out --total-mb 0.001", 1)
+    assert not Path("out").exists()
+    least = float(said.split()[-2])
+    assert run(f"resize lib -o out --total-mb {least} --json")["bytes"] <= least * 1e6
+
+
+def test_a_total_with_room_for_all_loses_nothing(run, loras):
+    run("resize lib -o out --total-mb 1e300")
+    assert max(errors(loras)) < 1e-5
+
+
+@pytest.mark.parametrize("where", ["out", "lib --force"])
+@pytest.mark.parametrize("limit", ["--energy 0.9", "--total-mb 0.07"])
+def test_a_killed_run_resumes(run, loras, monkeypatch, limit, where):
+    whole = run(f"resize lib -o whole {limit} --json")
+    out, real = where.split()[0], resize_folder.resize_file
+
+    def killed(path, *rest):
+        if path.stem not in "ab":
+            Path(out, f".{'0' * 16}.partial").write_text("half a file")
+            os.utime(Path(out, f".{'0' * 16}.partial"), (0, 0))
+            raise KeyboardInterrupt
+        return real(path, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resize_folder, "resize_file", killed)
+        run(f"resize lib -o {where} {limit}", 130)
+    first = os.stat(f"{out}/a.safetensors")
+    report = run(f"resize lib -o {where} {limit} --json")
+    assert [x["action"] for x in report["files"]] == ["kept", "kept", "resized", "resized"]
+    assert os.stat(f"{out}/a.safetensors").st_ino == first.st_ino
+    assert [x["error"] for x in report["files"]] == pytest.approx(errors(loras, out), abs=1e-5)
+    assert report["bytes"] == size(out) and contents(out).keys() == contents("whole").keys()
+    if "total" in limit and out == "lib":  # the rest shares what the first two have really left
+        assert size(out) <= 0.07e6
+        assert max(errors(loras, out)) <= 1.02 * max(x["error"] for x in whole["files"])
+    else:
+        assert contents(out) == contents("whole")
+
+
+def test_only_the_result_of_the_same_input_and_limit_is_kept(run):
+    run("resize lib -o out --rank 2")
+    assert len(run("resize lib -o out --rank 3 --json", 1)["failed"]) == 4
+    shutil.copy("lib/b.safetensors", "lib/a.safetensors")
+    (failure,) = run("resize lib -o out --rank 2 --json", 1)["failed"]
+    assert failure["file"] == "lib/a.safetensors" and "--force" in failure["message"]
+
+
+def test_a_torch_file_that_was_resized_in_place_is_done_too(run):
+    torch.save(tiny_loras.tensors(0), "lib/old.pt")
+    reports = [run("resize lib -o lib --rank 2 --force --json") for _ in range(2)]
+    assert reports[0]["bytes"] == reports[1]["bytes"]
+    assert [x["action"] for x in reports[1]["files"]] == ["kept"] * 5
+
+
+def test_originals_are_replaced_only_with_force(run):
+    before = contents("lib")
+    run("resize lib -o lib --total-mb 0.04", 1)
+    assert contents("lib") == before
+
+
+def test_a_second_cut_keeps_the_originals_hash_and_bounds_the_error_against_it(run, loras):
+    run("resize lib -o once --max-error 0.1 --dtype fp16")
+    for flag in ("--dry-run", ""):
+        (warning,) = run(f"resize once -o out --max-error 0.2 --json {flag}")["files"][0][
+            "warnings"
+        ]
+        bound = float(warning.split("at most ")[1].partition("%")[0]) / 100
+        assert bound <= 0.3001
+    twice = ls.load("out/a.safetensors")
+    assert 0.2 < errors(loras)[0] <= bound
+    assert twice.metadata[ORIGINAL] == hashlib.sha256(contents("lib")["a.safetensors"]).hexdigest()
+    assert "shrunk before" in ls.resize(twice, rank=1, dtype=torch.float16)[1]["warnings"][0]
+    merged, _ = ls.merge([twice, loras["b"]])
+    assert ORIGINAL not in merged.metadata and not ls.resize(merged, rank=1)[1]["warnings"]
+
+
+@pytest.mark.parametrize(
+    "wrong", ["lib --total-mb 1 --rank 2", "lib/a.safetensors --rank 1 --dry-run", "lib --dry-run"]
+)
+def test_a_wrong_call(run, wrong):
+    with pytest.raises(SystemExit, match="2"):
+        run(f"resize {wrong} -o out.safetensors")

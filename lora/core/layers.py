@@ -34,7 +34,7 @@ class LowRank:
         return self.down.shape[0]
 
     def dense(self) -> Tensor:
-        return (self.up.float() * self.scale) @ self.down.float()
+        return (_wide(self.up) * self.scale) @ _wide(self.down)
 
     def low_rank(self) -> "LowRank":
         """The same ΔW as two factors."""
@@ -59,10 +59,10 @@ class Dense:
         return min(self.shape)
 
     def dense(self) -> Tensor:
-        return self.delta.float() * self.scale
+        return _wide(self.delta) * self.scale
 
     def low_rank(self) -> LowRank:
-        delta = self.delta.float()
+        delta = _wide(self.delta)
         identity = torch.eye(self.rank, dtype=delta.dtype, device=delta.device)
         up, down = (identity, delta) if len(delta) == self.rank else (delta, identity)
         return LowRank(up, down, self.scale, self.kernel, self.magnitude)
@@ -94,8 +94,8 @@ class Tucker:
         return self.low_rank().dense()
 
     def low_rank(self) -> LowRank:
-        down = torch.einsum("ij...,jc->ic...", self.core.float(), self.down.float())
-        return LowRank(self.up.float(), down.flatten(1), self.scale, self.kernel, self.magnitude)
+        down = torch.einsum("ij...,jc->ic...", _wide(self.core), _wide(self.down))
+        return LowRank(_wide(self.up), down.flatten(1), self.scale, self.kernel, self.magnitude)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -126,8 +126,8 @@ class Hadamard:
         if self.rank == min(self.shape):
             return Dense(self.dense(), 1.0, self.kernel, self.magnitude).low_rank()
         a, b = self.first.low_rank(), self.second.low_rank()
-        up = (a.up.float()[:, :, None] * b.up.float()[:, None, :]).flatten(1)
-        down = (a.down.float()[:, None, :] * b.down.float()[None, :, :]).flatten(0, 1)
+        up = (_wide(a.up)[:, :, None] * _wide(b.up)[:, None, :]).flatten(1)
+        down = (_wide(a.down)[:, None, :] * _wide(b.down)[None, :, :]).flatten(0, 1)
         return LowRank(up, down, self.scale, self.kernel, self.magnitude)
 
 
@@ -217,4 +217,9 @@ def _parts(layer: Layer) -> Iterator[tuple[str, Tensor | Layer]]:
 
 
 def _kron(a: Tensor, b: Tensor) -> Tensor:
-    return torch.kron(a.float().contiguous(), b.float().contiguous())
+    return torch.kron(_wide(a).contiguous(), _wide(b).contiguous())
+
+
+def _wide(x: Tensor) -> Tensor:
+    """In float32, unless it is in float64 for a sum that needs more digits."""
+    return x if x.dtype == torch.float64 else x.float()

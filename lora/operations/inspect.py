@@ -27,8 +27,9 @@ from ..runtime.job import Job, Progress, run
 from ..runtime.table import Table, tabulate
 from ..spectral.budgets import Budget
 from ..spectral.channels import dominant_channels
-from ..spectral.forms import load, singular_values
+from ..spectral.forms import cancelling_rows, load, singular_values
 from ..spectral.kronecker import load_parts, products
+from ..spectral.source import Source
 from .resize import resize_budget
 
 _SUGGESTED_ERROR = 0.05
@@ -104,16 +105,21 @@ def _measure(job: Job, table: Table, channels: bool) -> tuple[Report, Floats, li
     planned = batches(job, table)
     spectra = np.zeros((len(table.names), max((batch.width for batch in planned), default=1)))
     dominant: list[list[Channel]] = [[] for _ in table.names]
+    cancelling: list[int] = []
     for batch in planned:
         first = batch.layers[0][0]
         parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else load(job, batch)
         values = [part.spectrum() for part in parts]
         s = products(values[0].s, values[1].s, first.rank)[0] if len(parts) > 1 else values[0].s
         spectra[batch.rows, : s.shape[1]] = singular_values(batch, s)
+        if len(parts) == 1:
+            cancelling += cancelling_rows(batch, spectra[batch.rows], values[0].size)
         if channels:
             for i, found in dominant_channels(batch.layers[0], parts, values).items():
                 dominant[batch.rows[i]] = found
         job.advance(len(batch.rows), len(table.names))
+    if cancelling:
+        return _measure(job, Source(table).condensed(job, cancelling).table, channels)
     return table.report(job, "inspect"), spectra, dominant
 
 

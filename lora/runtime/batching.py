@@ -96,6 +96,11 @@ def batches(
     return found
 
 
+def check_widths(table: Table, widths: Ints) -> None:
+    for row in (widths > MAX_WIDTH).nonzero()[0].tolist():
+        raise table.error(f"its rank of {widths[row]} is past the limit of {MAX_WIDTH}", row)
+
+
 def _groups(
     job: Job, table: Table, joined: bool, same_input_size: bool
 ) -> list[tuple[Ints, int, int]]:
@@ -105,8 +110,7 @@ def _groups(
     """
     widest = table.ranks.max(0)
     widths = table.ranks.sum(0) if joined else widest
-    for row in (widths > MAX_WIDTH).nonzero()[0]:
-        raise table.error(f"its rank of {widths[row]} is past the limit of {MAX_WIDTH}", row)
+    check_widths(table, widths)
     padded = _padded(job, widths, widest)
     outputs, inputs = table.shapes.T
     keys = np.array([*padded, inputs * same_input_size, *(x.kinds for x in table.columns)])

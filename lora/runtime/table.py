@@ -1,6 +1,7 @@
 """The layers of some LoRAs as a table: a row for each layer's name, a column for each LoRA."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from .job import Job
 
 
 class Table(NamedTuple):
-    loras: Sequence[Lora]
+    loras: Sequence[Lora]  # the inputs, for messages; a column may follow theirs: see `replacing`
     layers: dict[str, Layer]  # each name, with its layer in the first input that has it
     names: list[str]
     columns: list[Column]
@@ -31,6 +32,13 @@ class Table(NamedTuple):
         seconds = 2e-4 + 1e-10 * widths**2 * (self.shapes.sum(1) + 20 * widths)
         return Workload(next(factors(first)).device if first else CPU, float(seconds.sum()))
 
+    def replacing(self, layers: Mapping[str, Layer]) -> "Table":
+        """The table in which these rows have one layer each, in a new last column."""
+        rows = (zip(self.names, column.layers, strict=True) for column in self.columns)
+        columns = [{name: x for name, x in row if x and name not in layers} for row in rows]
+        loras = [replace(self.loras[0], layers=column) for column in (*columns, layers)]
+        return tabulate(loras, self.names)._replace(loras=self.loras)
+
     def report(self, job: Job, command: str) -> Report:
         """The fields that every report has, with the inputs' names and notes."""
         many = len(self.loras) > 1
@@ -42,7 +50,7 @@ class Table(NamedTuple):
 
     def not_finite(self, row: int) -> LoraError:
         """Why a row's singular values are not finite."""
-        for lora, column in zip(self.loras, self.columns, strict=True):
+        for lora, column in zip(self.loras, self.columns, strict=False):
             layer = column.layers[row]
             if layer and not all(t.float().isfinite().all() for t in factors(layer)):
                 return LoraError("it holds NaN or infinity", file=lora.name, layer=self.names[row])

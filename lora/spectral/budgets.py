@@ -74,7 +74,9 @@ class Budget:
     fixed_bytes: int  # of the file, whatever the ranks
     bytes: Floats
     lost: Floats  # the energy that is cut off
-    rounding: Floats  # (layers, 2): the energy that the dtype costs as factors, and as it is
+    # (layers, 2): the energy that rounding costs a layer as plain factors, and as it is.
+    expected_rounding: Floats
+    measured_rounding: Floats  # the most in any cut so far
 
     @classmethod
     def of(
@@ -115,13 +117,14 @@ class Budget:
             np.column_stack([sizes, [model.as_it_is.get(name, 0) for name in layers]]),
             np.column_stack([lost, np.zeros(len(layers))]),
             share * np.column_stack([lost[:, 0], lost[:, 0] * own_kind_rounds]),
+            np.zeros((len(layers), 2)),
         )
 
     def having_measured(self, plan: Plan, rounding: Floats) -> "Budget":
-        """The budget that expects at least the rounding that each layer had under this plan."""
+        """The budget that knows the rounding that each layer had under this plan."""
         as_it_is = plan.ranks == AS_IT_IS
-        measured = _ROUNDING_SPARE * rounding[:, None] * np.column_stack([~as_it_is, as_it_is])
-        return replace(self, rounding=np.maximum(self.rounding, measured))
+        measured = rounding[:, None] * np.column_stack([~as_it_is, as_it_is])
+        return replace(self, measured_rounding=np.maximum(self.measured_rounding, measured))
 
     def plan(self, limits: Limits) -> Plan:
         """The ranks under any limits."""
@@ -181,16 +184,21 @@ class Budget:
         return self._priced(self._not_empty(knapsack.solve(goal, self.bytes, room), room, goal))
 
     def _for_error(self, error: float, cap: int | None) -> Plan:
-        goal, spent = self.bytes + self._barred(cap), self.lost.copy()
-        spent[:, 1:-1] += self.rounding[:, :1]
-        spent[:, AS_IT_IS] += self.rounding[:, 1]
-        allowed = (error * (1 - _MARGIN)) ** 2 * self._energy
+        goal, allowed = self.bytes + self._barred(cap), (error * (1 - _MARGIN)) ** 2 * self._energy
+        rounding = np.maximum(self.expected_rounding, _ROUNDING_SPARE * self.measured_rounding)
+        spent = self._lost_with(rounding)
         feasible = allowed >= knapsack.least(goal, spent)
         if feasible:
             ranks = knapsack.solve(goal, spent, allowed)
-        else:
-            ranks = (spent + self._barred(cap)).argmin(1)
+        else:  # a rounding that was never measured counts as none, so that it is tried
+            ranks = (self._lost_with(self.measured_rounding) + self._barred(cap)).argmin(1)
         return self._priced(self._not_empty(ranks, math.inf, goal))._replace(feasible=feasible)
+
+    def _lost_with(self, rounding: Floats) -> Floats:
+        lost = self.lost.copy()
+        lost[:, 1:AS_IT_IS] += rounding[:, :1]
+        lost[:, AS_IT_IS] += rounding[:, 1]
+        return lost
 
     def _not_empty(self, ranks: Ints, room: float, goal: Floats) -> Ints:
         """A file needs a layer: where the plan has none, it gets the best single one that fits."""

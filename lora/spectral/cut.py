@@ -14,7 +14,6 @@ from ..core.reports import CutReport
 from ..core.value import Lora
 from ..runtime.job import Job
 from .budgets import Budget, Plan
-from .forms import singular_values
 from .ledger import Ledger
 from .source import Source
 from .truncation import Truncation
@@ -48,10 +47,14 @@ def cut(
     truncation = Truncation(job, source, batches, limits, measured, keep_rounded=bool(dtype))
     if limits.shared:
         spectra = _survey(truncation)
-        budget = Budget.of(template, step, source.outlines(), spectra, source.rest, dtype)
-        ledger, plan = _within_budget(truncation, budget)
     else:
         ledger = truncation.run()
+    if rows := sorted(truncation.cancelling):
+        del truncation  # and the forms that it holds
+        return cut(job, source.condensed(job, rows), limits, dtype, template, step)
+    if limits.shared:
+        budget = Budget.of(template, step, source.outlines(), spectra, source.rest, dtype)
+        ledger, plan = _within_budget(truncation, budget)
     if dtype is None:
         ledger.rounding[:] = 0
 
@@ -72,7 +75,7 @@ def _survey(truncation: Truncation) -> Floats:
     spectra = np.zeros((count, max((batch.width for batch in batches), default=1)))
     for number, batch in enumerate(batches):
         form = source.decompose(job, batch)
-        spectra[batch.rows, : form.s.shape[1]] = singular_values(batch, form.s)
+        spectra[batch.rows, : form.s.shape[1]] = truncation.values(batch, form)
         if batch.held_bytes <= room:
             truncation.held[number], room = form, room - batch.held_bytes
         job.advance(len(batch.rows), 2 * count)

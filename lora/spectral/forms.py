@@ -13,6 +13,7 @@ from ..core.limits import Floats, Ints
 from ..runtime.batching import Batch
 from ..runtime.job import Job
 from ..runtime.transfer import upload
+from .sums import cancels
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,11 @@ def singular_values(batch: Batch, s: Tensor) -> Floats:
     if most.min() < values.shape[1]:
         values[np.arange(values.shape[1]) >= most[:, None]] = 0
     return values
+
+
+def cancelling_rows(batch: Batch, values: Floats, size: Tensor) -> list[int]:
+    """The rows whose terms cancel so far that float32 cannot tell their singular values."""
+    return batch.rows[cancels(np.linalg.norm(values, axis=1), size.cpu().numpy())].tolist()
 
 
 def crosses(backend: Backend, x: Sequence[Ragged], y: Sequence[Ragged]) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Rounding layers to the dtype of a file, and what exactly that costs.
 
 In a file, a layer's scale is part of its factors. Before rounding, the factors are balanced by
-powers of two, which changes no digit and keeps each of them inside the dtype's range.
+powers of two, which changes no digit and keeps each of them inside the dtype's range. A layer
+whose components all but cancel is first factored anew, since rounding would otherwise wipe it out.
 """
 
 import math
@@ -25,6 +26,11 @@ from ..runtime.job import Job, Progress, run
 from ..runtime.table import tabulate
 from ..runtime.unpacking import unpack
 from .forms import entry_sum, load
+from .sums import cancels, condense
+
+# A squared length under this may have lost digits in float32, or vanished.
+_LEAST_SQUARE = 1e-30
+_NEGLIGIBLE = 1e-12  # of a layer's energy
 
 
 class Loss(NamedTuple):
@@ -117,12 +123,13 @@ def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
 def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Layer, Loss]]:
     backend, layers, (loaded,) = batch.backend, batch.layers[0], load(job, batch)
     grams = [backend.cross(side, side) for side in (loaded.up, loaded.down)]
+    # (layers, width): each component's squared length on either side.
     up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)
     scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64)
-    # For each component, the power of two that evens out its norms in up and in down.
+    # For each component, the power of two that evens out its lengths in up and in down.
     shift = ((down_energy / (up_energy * scale**2)).log2() / 4).round().nan_to_num(0, 0, 0)
     balance = shift.masked_fill(torch.tensor([[is_stored_as(x, dtype)] for x in layers]), 0).exp2()
-    size = (up_energy * down_energy * scale**2).sum(1).sqrt()
+    size = (up_energy * down_energy * scale**2).sum(1).sqrt()  # as in `Spectral`
 
     sides = []
     for i, (side, gain) in enumerate(((loaded.up, scale * balance), (loaded.down, 1 / balance))):
@@ -132,8 +139,20 @@ def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[L
     unit = size.float().to(job.device)
     rounded, lost = round_factors(backend, sides, grams, dtype, unit)
     total = entry_sum(backend, torch.mul(*(gram / unit[:, None, None] for gram in grams)))
-    energies = torch.stack([lost, total.nan_to_num(0)], 1).cpu() * size[:, None] ** 2
-    return zip(unpack(rounded, layers, job.origin), map(Loss._make, energies.tolist()), strict=True)
+    lost, total = (x.cpu() * size**2 for x in (lost, total.nan_to_num(0).clamp(min=0)))
+
+    # Float32 cannot measure a layer whose squares leave its range, or whose terms all but cancel.
+    unseen = _LEAST_SQUARE * (scale**2 * (up_energy + down_energy + _LEAST_SQUARE)).sum(1)
+    in_range = size.isfinite() & (unseen < _NEGLIGIBLE * size**2)
+    wiped_out = (lost != 0) & torch.from_numpy(cancels(total.sqrt().numpy(), size.numpy()))
+    losses, measured = map(Loss, lost.tolist(), total.tolist()), (in_range & ~wiped_out).tolist()
+    results = unpack(rounded, layers, job.origin)
+    for layer, result, loss, is_measured in zip(layers, results, losses, measured, strict=True):
+        if is_measured or not all(x.float().any() for x in factors(layer)):
+            yield result, loss
+            continue
+        anew, loss = round_layer(layer if is_stored_as(layer, dtype) else condense([layer]), dtype)
+        yield map_factors(anew, lambda x: x.to(job.origin)), loss
 
 
 def _unscaled(layer: Layer) -> Layer:

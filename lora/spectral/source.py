@@ -1,15 +1,16 @@
 """Where a cut gets its factors: the one thing in which resize, merge and extraction differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.layers import Kronecker, Layer, Outline
+from ..core.layers import Kronecker, Layer, Outline, map_factors
 from ..core.limits import Floats
 from ..runtime.batching import Batch, batches
 from ..runtime.job import Job
 from ..runtime.table import Table
 from . import kronecker
 from .forms import Factors, Spectral, load
+from .sums import condense
 
 Form = Spectral | kronecker.KroneckerForm
 
@@ -24,13 +25,13 @@ class Source:
     # Makes one layer of each row that several inputs have, from their factors.
     combine: Callable[[Batch, list[Factors]], Factors] | None = None
     same_input_size: bool = False  # `combine` stacks a batch's layers
-    whole_bases: bool = False  # `combine` forms factors as wide as its inputs, under any limit
+    linear: bool = True  # `combine` gives the weighted sum, and forms no factors of its own
     # For each row, the energy that its factors leave out of the true change.
     rest: Floats | None = None
 
     def batches(self, job: Job, cap: int | None) -> list[Batch]:
         """For a cut that keeps no rank above `cap`."""
-        cap = None if self.whole_bases else cap
+        cap = cap if self.linear else None
         return batches(job, self.table, joined=True, same_input_size=self.same_input_size, cap=cap)
 
     def decompose(self, job: Job, batch: Batch, keep: int | None = None) -> Form:
@@ -41,6 +42,23 @@ class Source:
         if isinstance(first, Kronecker):
             return kronecker.decompose(job, first, weight)
         return load(job, batch)[0].weighted(weight).decompose(keep)
+
+    def replacing(self, layers: Mapping[str, Layer]) -> "Source":
+        """The source that has these layers, as they are, in the rows of their names."""
+        if not layers:
+            return self
+        return replace(self, table=self.table.replacing(layers), weights=(*self.weights, 1.0))
+
+    def condensed(self, job: Job, rows: Iterable[int]) -> "Source":
+        """The source in which these rows, whose terms all but cancel, are summed in float64."""
+        layers: dict[str, Layer] = {}
+        for row in rows:
+            job.advance(0, max(job.done, len(self.table.names)))  # a chance to cancel
+            inputs = self.table.ranks[:, row].nonzero()[0]
+            terms = [self.table.columns[i].layers[row] for i in inputs]
+            layer = condense(terms, [self.weights[i] for i in inputs])
+            layers[self.table.names[row]] = map_factors(layer, lambda x: x.to(job.origin))
+        return self.replacing(layers)
 
     def uncut(self, row: int) -> Layer:
         """The layer of a row that only one input has, at its weight."""

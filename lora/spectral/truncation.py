@@ -10,12 +10,12 @@ from torch.nn.functional import pad
 
 from ..core.dtypes import dtype_name
 from ..core.layers import LowRank
-from ..core.limits import Ints, Limits, losses
+from ..core.limits import Floats, Ints, Limits, losses
 from ..runtime.batching import Batch
 from ..runtime.job import Job
 from ..runtime.unpacking import unpack
 from .budgets import AS_IT_IS, Kinds
-from .forms import Spectral, singular_values
+from .forms import Spectral, cancelling_rows, singular_values
 from .ledger import Ledger
 from .rounding import round_factors, round_layer
 from .source import Form, Source
@@ -38,6 +38,7 @@ class Truncation:
     dtype: torch.dtype | None  # the rounding to this is measured
     keep_rounded: bool  # or else the layers stay in float32
     held: dict[int, Form] = field(default_factory=dict)  # decomposed already, by batch number
+    cancelling: set[int] = field(default_factory=set)  # the rows that need `Source.condensed`
 
     def run(self, planned: Ints | None = None) -> Ledger:
         """Truncates to the ranks planned for the table's rows, or else as the limits have it."""
@@ -53,6 +54,13 @@ class Truncation:
             cause = f"it overflows {dtype_name(self.dtype or torch.float32)}: choose a wider dtype"
             raise self.source.table.error(cause, int(row))
         return ledger
+
+    def values(self, batch: Batch, form: Form) -> Floats:
+        """The batch's singular values on the CPU. Notes the rows in which they are not true."""
+        values = singular_values(batch, form.s)
+        if isinstance(form, Spectral) and (self.source.linear or len(batch.inputs) == 1):
+            self.cancelling.update(cancelling_rows(batch, values, form.size))
+        return values
 
     def _decompose(self, batch: Batch) -> Form:
         keep = None if self.limits.shared else self.limits.rank
@@ -82,7 +90,7 @@ class Truncation:
     def _enter(
         self, ledger: Ledger, batch: Batch, form: Form, planned: Ints | None, made: _Made | None
     ) -> None:
-        rows, rest, values = batch.rows, self.source.rest, singular_values(batch, form.s)
+        rows, rest, values = batch.rows, self.source.rest, self.values(batch, form)
         lost = losses(values, None if rest is None else rest[rows])
         ranks = self.limits.ranks(lost) if planned is None else planned[rows]
         if planned is None and not batch.plain and len(batch.inputs) == 1:

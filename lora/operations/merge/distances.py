@@ -2,45 +2,57 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 
 import numpy as np
+from torch import Tensor
 
 from ...core.limits import Floats, relative
 from ...core.reports import CutReport
 from ...core.value import Lora
-from ...runtime.batching import Batch
 from ...spectral.relations import RELATED
-from .inputs import Merged
+
+_NAMED_PAIRS = 3
 
 
 @dataclass
 class Distances:
-    """What a method measured, by each batch's first row: a batch may be merged more than once."""
+    """What a method measured, as `inner` and `miss` of `Merged`, summed over layers."""
 
-    measured: dict[int, tuple[Batch, Floats, Floats]] = field(default_factory=dict)
+    products: Floats  # (inputs, inputs): ⟨ΔWᵢ, ΔWⱼ⟩
+    energies: Floats  # (inputs, inputs): ‖ΔWᵢ‖², over the layers in which i and j were compared
+    miss: Floats
+    names: set[str] = field(default_factory=set)  # of the layers so far
 
-    def add(self, batch: Batch, merged: Merged) -> None:
-        if merged.inner is not None and merged.miss is not None:
-            inner, miss = (x.cpu().double().sum(0).numpy() for x in (merged.inner, merged.miss))
-            self.measured[int(batch.rows[0])] = batch, inner, miss
+    @classmethod
+    def empty(cls, count: int) -> "Distances":
+        return cls(np.zeros((count, count)), np.zeros((count, count)), np.zeros(2))
+
+    def add(
+        self, names: list[str], inputs: Sequence[int], inner: Tensor | None, miss: Tensor | None
+    ) -> None:
+        """A batch counts once, however often it is merged."""
+        if inner is None or miss is None or names[0] in self.names:
+            return
+        self.names.update(names)
+        products, pairs = inner.cpu().double().sum(0).numpy(), np.ix_(inputs, inputs)
+        self.products[pairs] += np.nan_to_num(products)
+        self.energies[pairs] += products.diagonal()[:, None] * np.isfinite(products)
+        self.miss += miss.cpu().double().sum(0).numpy()
 
     def from_mean(self, report: CutReport) -> float:
         """Of the method's result from the exact mean. A layer of one input alone has none."""
-        merged = {name for batch, _, _ in self.measured.values() for name in batch.names}
-        alone = sum(x["norm"] ** 2 for x in report["layers"] if x["name"] not in merged)
-        miss, mean = sum((miss for _, _, miss in self.measured.values()), np.zeros(2))
-        return float(relative(max(miss, 0), mean + alone))
+        alone = sum(x["norm"] ** 2 for x in report["layers"] if x["name"] not in self.names)
+        return float(relative(max(self.miss[0], 0), self.miss[1] + alone))
 
     def warnings(self, loras: Sequence[Lora]) -> list[str]:
-        products, energies = np.zeros((2, len(loras), len(loras)))
-        for batch, inner, _ in self.measured.values():
-            products[np.ix_(batch.inputs, batch.inputs)] += inner
-            energies[np.ix_(batch.inputs, batch.inputs)] += inner.diagonal()[:, None]
-        lengths = np.sqrt(energies * energies.T)
-        return [
-            f"{loras[i].name} and {loras[j].name} look unrelated (cosine {cosine:.3f}). "
+        lengths = np.sqrt(self.energies * self.energies.T)
+        pairs = np.argwhere(np.triu((lengths > 0) & (self.products < RELATED * lengths), 1))
+        lines = [
+            f"{loras[i].name} and {loras[j].name} look unrelated "
+            f"(cosine {self.products[i, j] / lengths[i, j]:.3f}). "
             "procrustes is for runs of one concept: use sum or tsv for different ones."
-            for i, j in combinations(range(len(loras)), 2)
-            if lengths[i, j] and (cosine := products[i, j] / lengths[i, j]) < RELATED
+            for i, j in pairs[:_NAMED_PAIRS]
         ]
+        if len(pairs) > _NAMED_PAIRS:
+            lines.append(f"So do {len(pairs) - _NAMED_PAIRS} more of the pairs that were compared.")
+        return lines

@@ -1,4 +1,4 @@
-"""What a merge method is given for one batch of layers, and what it gives back."""
+"""What a merge method is given and gives back: for a batch of layers, or for one crowded layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...core.layers import Layer, LowRank
+from ...runtime.job import Job
 from ...spectral import Backend, Ragged, to_device
-from ...spectral.forms import Factors
+from ...spectral.forms import Factors, Spectral, expand
+from ...spectral.sums import exact, narrow_sum
 
 
 @dataclass(frozen=True)
@@ -74,5 +77,49 @@ class Merged(NamedTuple):
     factors: Factors
     # Of a method that approximates the mean: ⟨ΔWᵢ, ΔWⱼ⟩ as (batch, parts, parts), and as
     # (batch, 2) the squared norms of what it misses and of the mean.
+    inner: Tensor | None = None
+    miss: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """All inputs' layers for one weight."""
+
+    job: Job
+    layers: list[Layer]
+    weights: list[float]
+    density: float
+
+    def decompose(self) -> Spectral:
+        """The inputs as one batch, without their weights."""
+        backend = self.job.backend(rank := max(layer.rank for layer in self.layers))
+        form = expand(self.job, self.layers, backend, backend.bucket(rank)).decompose()
+        if not form.s.isfinite().all():
+            raise FloatingPointError
+        return form
+
+    def components(self) -> tuple[list[tuple[Tensor, Tensor, Tensor]], float]:
+        """U, s and V of each weighted input that changes anything, and the unit of all `s`."""
+        form = self.decompose()
+        values = form.s.cpu().double() * torch.tensor(self.weights, dtype=torch.float64)[:, None]
+        unit = float(values.max()) or 1.0
+        values = (values / unit).to(form.s)
+        counts = (values > 0).sum(1).tolist()
+        ups, downs = (side.tall() for side in form.bases())
+        found = zip(ups, values, downs, counts, strict=True)
+        return [(exact(u[:, :k]), exact(s[:k]), exact(v[:, :k])) for u, s, v, k in found if k], unit
+
+    def result(self, up: Tensor, down: Tensor, scale: float = 1.0) -> LowRank:
+        """scale · up · downᵀ, as a layer like the inputs'."""
+        layer = LowRank(up, down.T, scale, self.layers[0].kernel)
+        return narrow_sum([layer], [1.0], self.job.device)
+
+    def plain_sum(self) -> LowRank:
+        return narrow_sum(self.layers, self.weights, self.job.device)
+
+
+class MergedCrowd(NamedTuple):
+    layer: LowRank
+    # As in `Merged`, for a batch of one. `inner` is NaN for the pairs that were not compared.
     inner: Tensor | None = None
     miss: Tensor | None = None

@@ -22,6 +22,7 @@ from ...spectral.cut import cut
 from ...spectral.forms import Factors
 from ...spectral.source import Source
 from ..reweight import refuse_dora
+from .crowded import merge_crowded
 from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
 from .inputs import Inputs
@@ -83,16 +84,17 @@ def merge(
     options = {"density": density} if chosen.takes_density else {}
 
     def work(job: Job) -> tuple[Lora, CutReport, Distances]:
-        distances = Distances()
+        distances = Distances.empty(len(used))
 
         def combine(batch: Batch, parts: list[Factors]) -> Factors:
             own = [strengths[i] for i in batch.inputs]
             merged = chosen.merge(Inputs(batch.backend, parts, own, batch.width, density))
-            distances.add(batch, merged)
+            distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
             return merged.factors
 
         alone = [1.0] * len(used) if chosen.averages else strengths
-        source = Source(table, alone, combine, chosen.same_input_size, not chosen.linear)
+        source = Source(table, alone, combine, chosen.same_input_size, chosen.linear)
+        source = source.replacing(merge_crowded(job, table, chosen, strengths, density, distances))
         return *cut(job, source, limits, dtype, all_but_layers, {**step, **options}), distances
 
     result, report, distances = run(work, table.workload, device, backend, progress)

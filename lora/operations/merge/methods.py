@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import procrustes, sum, ties, tsv
-from .inputs import Inputs, Merged
+from .inputs import Crowd, Inputs, Merged, MergedCrowd
 
 
 class Method(NamedTuple):
     merge: Callable[[Inputs], Merged]
+    merge_crowd: Callable[[Crowd], MergedCrowd]  # the same result, for one layer of many inputs
     linear: bool = False  # so it takes negative weights, and how layers are fused is all the same
     averages: bool = False  # weights count only relative to each other
     same_input_size: bool = False  # it stacks the layers of a batch
@@ -16,8 +17,8 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "sum": Method(sum.merge, linear=True),
-    "procrustes": Method(procrustes.merge, averages=True),
-    "tsv": Method(tsv.merge),
-    "ties": Method(ties.merge, same_input_size=True, takes_density=True),
+    "sum": Method(sum.merge, sum.merge_crowd, linear=True),
+    "procrustes": Method(procrustes.merge, procrustes.merge_crowd, averages=True),
+    "tsv": Method(tsv.merge, tsv.merge_crowd),
+    "ties": Method(ties.merge, ties.merge_crowd, same_input_size=True, takes_density=True),
 }

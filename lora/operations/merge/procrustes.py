@@ -9,10 +9,12 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ...spectral.forms import Factors, crosses, entry_sum
 from ...spectral.rotation import best_rotation
-from .inputs import Inputs, Merged
+from ...spectral.sums import condense, exact
+from .inputs import Crowd, Inputs, Merged, MergedCrowd
 
 
 def merge(inputs: Inputs) -> Merged:
@@ -55,3 +57,36 @@ def merge(inputs: Inputs) -> Merged:
     miss = entry_sum(backend, torch.mul(*crosses(backend, (missed, down), (missed, down))))
     factors = Factors(backend, mean[0], mean[1], torch.ones_like(tops[0])[:, None])
     return Merged(factors, inner.permute(2, 0, 1), torch.stack([miss, part_in_mean.sum(0)], 1))
+
+
+def merge_crowd(crowd: Crowd) -> MergedCrowd:
+    """As `merge`, but that each input is compared only with the mean, the frame and the first."""
+    form = crowd.decompose()
+    ranks, tops, width = (form.s > 0).sum(1), form.s[:, 0].sqrt(), form.s.shape[1]
+    if not ranks.any():
+        return MergedCrowd(crowd.plain_sum())
+    # (inputs, height, width)
+    up, down = (
+        exact(torch.stack([pad(x, (0, width - x.shape[1])) for x in side.tall()]))
+        for side in form.balanced(form.up.widths)
+    )
+    shares = up.new_tensor([w / max(crowd.weights) for w in crowd.weights]) * (ranks > 0).to(up)
+    shares /= shares.sum()
+    mean = crowd.result(*(x.transpose(0, 1).flatten(1) for x in (up * shares[:, None, None], down)))
+
+    def products(other_up: torch.Tensor, other_down: torch.Tensor) -> torch.Tensor:
+        """⟨ΔWᵢ, other⟩ for each input."""
+        return (up.mT @ exact(other_up) * (down.mT @ exact(other_down))).sum((1, 2))
+
+    part_in_mean = shares * products(mean.up, mean.down.T) * mean.scale
+    frame = int(torch.where(ranks.to(up) == int(ranks.max()), part_in_mean, -torch.inf).argmax())
+    cross = (up.mT @ up[frame] + down.mT @ down[frame]).to(tops)
+    rotations = best_rotation(form.backend, cross, tops * tops[frame], ranks.max().expand_as(ranks))
+    mix = exact(rotations) * shares[:, None, None]
+    layer = crowd.result((up @ mix).sum(0), (down @ mix).sum(0))
+
+    inner = up.new_full((len(up), len(up)), torch.nan)
+    inner[0] = inner[:, 0] = products(up[0], down[0])
+    inner.diagonal().copy_(form.s.square().sum(1))
+    miss = up.new_tensor([condense([mean, layer], [1, -1]).scale ** 2, float(part_in_mean.sum())])
+    return MergedCrowd(layer, inner[None], miss[None])

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...spectral import Ragged, to_device
+from ...spectral import NULL, Ragged, to_device
 from ...spectral.forms import Factors
-from .inputs import Inputs, Merged
+from .inputs import Crowd, Inputs, Merged, MergedCrowd
 
 
 def merge(inputs: Inputs) -> Merged:
@@ -36,6 +36,24 @@ def merge(inputs: Inputs) -> Merged:
     mean = reduce(torch.add, [x * (x * sign > 0) for x in entries]) / agreeing.clamp(min=1)
     entries[0].copy_(mean)
     return Merged(Factors(backend, backend.multiply(u, to_q), sides[0], torch.ones_like(s)))
+
+
+def merge_crowd(crowd: Crowd) -> MergedCrowd:
+    components, unit = crowd.components()
+    if len(components) < 2:
+        return MergedCrowd(crowd.plain_sum())
+    basis, sigma, _ = torch.linalg.svd(torch.cat([u * s for u, s, _ in components], 1), False)
+    basis = basis[:, sigma > NULL * sigma.norm()]
+    # For each coordinate, the sum and the count of the positive entries, and of the negative.
+    sums, counts = basis.new_zeros(2, 2, basis.shape[1], len(components[0][2]))
+    for u, s, v in components:
+        x = basis.T @ (u * s) @ v.T
+        _trim(x.view(1, -1), np.array([max(1, round(crowd.density * x.numel()))]))
+        for side, part in enumerate((x.clamp(min=0), x.clamp(max=0))):
+            sums[side] += part
+            counts[side] += part != 0
+    means, sign = sums / counts.clamp(min=1), sums.sum(0)
+    return MergedCrowd(crowd.result(basis, (means[0] * (sign > 0) + means[1] * (sign < 0)).T, unit))
 
 
 def _trim(x: Tensor, kept: np.ndarray) -> None:

@@ -1,0 +1,72 @@
+"""Sums of layers, one at a time, for the two cases that batches of float32 factors serve badly.
+
+A sum may have more components than the layer has rows or columns: the dense matrix is then the
+smaller form. Or its terms may all but cancel, which leaves float32 with few true digits.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.runtime.precision import has_plain_float32, precise
+from ..core.layers import Dense, Layer, LowRank, map_factors
+from ..core.limits import Floats
+
+# Under this share of its terms' size, a sum in float32 may be wrong in the fourth digit.
+_CANCELLING = 1 / 64
+# Under this share it is the rounding noise of float64, and so zero.
+_NOTHING = 1e-13
+
+
+def cancels(norms: Floats | float, sizes: Floats | float) -> np.ndarray:
+    """Whether sums of these norms, from terms of these sizes, need `condense`."""
+    return np.less(norms, _CANCELLING * sizes)
+
+
+def exact(x: Tensor) -> Tensor:
+    """x in float32, or in float64 where a switch such as TF32 may make products less exact."""
+    return x.float() if has_plain_float32(x.device) else precise(x)
+
+
+def condense(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -> LowRank:
+    """The weighted sum, worked out in float64, as factors on the CPU whose terms do not cancel.
+
+    One factor is orthonormal and the other has a norm of 1, so the `scale` is the sum's norm.
+    """
+    plain = [map_factors(x, lambda t: t.cpu().double()).low_rank() for x in layers]
+    up, down, size = _side_by_side(plain, weights)
+    if len(up) <= down.shape[1]:
+        up, rest = torch.linalg.qr(up)
+        down = other = rest @ down
+    else:
+        basis, rest = torch.linalg.qr(down.T)
+        down, up = basis.T, (other := up @ rest.T)
+    norm = float(other.norm())
+    other *= 1 / norm if norm > _NOTHING * size else 0
+    up, down = (x.float().contiguous() for x in (up, down))
+    return LowRank(up, down, norm, layers[0].kernel, layers[0].magnitude)
+
+
+def narrow_sum(layers: Sequence[Layer], weights: Sequence[float], device: torch.device) -> LowRank:
+    """The weighted sum as float32 factors, of a rank that is at most the layer's size."""
+    plain = [map_factors(x, lambda t: exact(t.to(device))).low_rank() for x in layers]
+    # The largest weight stays in the scale, which is a Python float and does not overflow.
+    scale = max(abs(x.scale * w) for x, w in zip(plain, weights, strict=True)) or 1.0
+    up, down, size = _side_by_side(plain, [weight / scale for weight in weights])
+    if len(down) <= min(layers[0].shape):
+        return LowRank(up.float(), down.float(), scale, layers[0].kernel)
+    delta = up @ down
+    if cancels(float(delta.norm()), size):
+        return condense(layers, weights)
+    return Dense(delta.float(), scale, layers[0].kernel).low_rank()
+
+
+def _side_by_side(
+    layers: Sequence[LowRank], weights: Sequence[float]
+) -> tuple[Tensor, Tensor, float]:
+    """Two factors of the sum, and the norm that it would have if its terms did not cancel."""
+    up = torch.cat([x.up * (x.scale * w) for x, w in zip(layers, weights, strict=True)], 1)
+    down = torch.cat([x.down for x in layers])
+    return up, down, float((up.square().sum(0) @ down.square().sum(1)).sqrt())

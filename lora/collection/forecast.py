@@ -22,7 +22,7 @@ from ..spectral.budgets import AS_IT_IS, Budget, Kinds
 from ..spectral.ledger import Ledger
 from .marks import marked
 
-_TABLES = ("required", "bytes", "lost", "rounding")
+_TABLES = ("required", "bytes", "lost", "expected_rounding", "measured_rounding")
 
 
 class Forecast(NamedTuple):
@@ -38,7 +38,7 @@ class Forecast(NamedTuple):
         for row, own in zip(spectra, values, strict=True):
             row[: len(own)] = own
         budget = resize_budget(marked(lora, *["0" * 64] * 3), spectra, dtype)
-        rounding = float(relative(budget.rounding[:, 0].sum(), budget.lost[:, 0].sum()))
+        rounding = float(relative(budget.expected_rounding[:, 0].sum(), budget.lost[:, 0].sum()))
         curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in budget.size_curve()]
         facts = {
             "name": lora.name,
@@ -82,7 +82,9 @@ class Forecast(NamedTuple):
         names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
         as_it_is, energy = plan.ranks == AS_IT_IS, budget.lost[:, 0]
         lost = budget.lost[np.arange(len(names)), plan.ranks]
-        rounding = np.where(as_it_is, *budget.rounding.T[::-1]) * (1 - relative(lost, energy) ** 2)
+        rounding = np.where(as_it_is, *budget.expected_rounding.T[::-1]) * (
+            1 - relative(lost, energy) ** 2
+        )
         ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
         table = Table((), {}, names, [], ranks[None], shapes)
         report = Ledger(table, Blocks(names), {}, ranks, energy, lost, rounding).report(common)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 IndexPath = str | os.PathLike[str] | None
 
 # Raise it whenever anything stored would come out differently: a fact, a sketch or a budget.
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = int.from_bytes(b"LoRA", "big")
 _WAIT_SECONDS = 120
 # A `content` is a hash of all that a LoRA is read from.

@@ -7,7 +7,7 @@ from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome
 
-METHODS = ("sum", "procrustes", "tsv", "ties")  # a test holds them equal to the library's
+METHODS = ("sum", "procrustes", "tsv", "ties", "mean")  # a test holds them to the library's
 GROUPS = (flags.add_writing, flags.add_limits, flags.add_base)
 
 
@@ -24,10 +24,14 @@ def add_flags(parser: ArgumentParser) -> None:
         "--method",
         choices=METHODS,
         default="sum",
-        help="sum (default) is what stacking them does; procrustes averages runs of one concept; "
-        "tsv takes out interference between different concepts; ties trims and votes on signs",
+        help="sum (default) is what stacking them does; mean averages checkpoints; procrustes "
+        "averages runs of one concept; tsv takes out interference; ties trims and votes on signs",
     )
     parser.add_argument("--density", type=flags.SHARE, metavar="F", help="for ties; default: 0.2")
+    decay = "for mean, with the oldest file first: each counts F times as much as the next"
+    parser.add_argument("--ema", type=flags.SHARE, metavar="F", help=decay)
+    even = "scale the files to their mean norm before weighting them"
+    parser.add_argument("--match-strengths", action="store_true", help=even)
 
 
 def run(args: Namespace) -> Outcome:
@@ -37,9 +41,12 @@ def run(args: Namespace) -> Outcome:
         args.parser.error(f"there are {len(args.files)} files but {len(args.weights)} weights")
     if args.density and args.method != "ties":
         args.parser.error("--density is for --method ties")
+    if args.ema and args.method != "mean":
+        args.parser.error("--ema is for --method mean")
     from ..lora.operations.file_jobs import merge_files
 
-    options = {x: getattr(args, x) for x in ("weights", "method", "density") if getattr(args, x)}
+    own = ("weights", "method", "density", "ema", "match_strengths")
+    options = {x: getattr(args, x) for x in own if getattr(args, x)}
     options |= flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_running(args)
     report = merge_files(args.files, output, options, args.base, running)

@@ -90,13 +90,21 @@ def test_resize(command, stored, limit, value, dtype):
     assert_same_job(node, printed)
 
 
-@pytest.mark.parametrize("method", ["sum", "procrustes", "tsv", "ties"])
+@pytest.mark.parametrize("method", ["sum", "procrustes", "tsv", "ties", "mean"])
 def test_merge_to_a_limit(command, stored, method):
     inputs = {"lora_1": loaded(A), "lora_2": loaded(B)}
     node = run_node("Merge", **inputs, method=method, limit="max_error", value=0.1)
     printed = command(f"merge {A} {B} -o {OUT} --method {method} --max-error 0.1")
     _, returned = ls.merge([ls.load(A), ls.load(B)], method=method, max_error=0.1, dtype=stored)
     assert node.report == returned
+    assert_same_job(node, printed)
+
+
+def test_merge_with_a_moving_average_of_matched_strengths(command, stored):
+    options = {"method": "mean", "ema": 0.5, "match_strengths": True}
+    node = run_node("Merge", lora_1=loaded(A), lora_2=loaded(B), **options, limit="rank", value=4)
+    printed = command(f"merge {A} {B} -o {OUT} --method mean --ema 0.5 --match-strengths --rank 4")
+    assert node.report == ls.merge([ls.load(A), ls.load(B)], **options, rank=4, dtype=stored)[1]
     assert_same_job(node, printed)
 
 

@@ -49,6 +49,7 @@ def _environment(*paths):
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PYTHONPYCACHEPREFIX": str(cache),
         "HF_HUB_OFFLINE": "1",
+        "XDG_CACHE_HOME": str(cache),  # the Library node's index stays out of the user's
     }
 
 

@@ -26,7 +26,9 @@ from .crowded import merge_crowded
 from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
 from .inputs import Inputs
+from .mean import in_own_kinds, kind_warnings
 from .methods import METHODS
+from .strengths import copy_warnings, matched
 
 _LONGEST_NAME = 200  # merging merges would double it
 
@@ -37,6 +39,8 @@ def merge(
     *,
     method: str = "sum",
     density: float = 0.2,
+    ema: float | None = None,
+    match_strengths: bool = False,
     rank: int | None = None,
     energy: float | None = None,
     max_error: float | None = None,
@@ -46,13 +50,16 @@ def merge(
     backend: str = "auto",
     progress: Progress = None,
 ) -> tuple[Lora, MergeReport]:
-    """Merge by `sum`, `procrustes`, `tsv` or `ties`, then cut to any limit as `resize` does.
+    """Merge by `sum`, `mean`, `procrustes`, `tsv` or `ties`, and cut to any limit as `resize` does.
 
     Args:
         loras: Any number of LoRAs for one model, in any spellings.
-        weights: One for each LoRA, 1 by default. Only `sum` takes negative ones.
+        weights: One for each LoRA, 1 by default. Only `sum` and `mean` take negative ones.
         method: A key of `METHODS`. Each is explained in the file of its name.
         density: The share of entries that `ties` keeps.
+        ema: For `mean` of checkpoints, the oldest first: each counts this many times as much as
+            the next, on top of its weight.
+        match_strengths: Scale the inputs to their mean norm before they are weighted.
 
     The other arguments are as for `resize`, but no limit is needed. Returns the merged LoRA and a
     report, whose error is what the limit and the dtype cost.
@@ -60,12 +67,19 @@ def merge(
     check_loras(loras)
     limits = Limits(rank, energy, max_error, size_mb)
     weights = [1.0] * len(loras) if weights is None else weight_list(weights)
+    if ema is not None:
+        if method != "mean" or not 0 < ema <= 1:
+            raise LoraError(f"ema is for the method mean, above 0 and at most 1; not {ema}")
+        weights = [w * float(ema) ** (len(weights) - n) for n, w in enumerate(weights, 1)]
     _check(loras, weights, method, density)
+    if match_strengths:
+        loras = matched(loras, weights, device=device, backend=backend)
     chosen, names = METHODS[method], [lora.name for lora in loras]
     ready = all(weights) and _named_alike(loras)
     forms = loras if ready else common_form(loras, fuse=not chosen.linear)
     used = [x for x, weight in zip(forms, weights, strict=True) if weight]
-    strengths = [weight for weight in weights if weight]
+    divisor = math.fsum(weights) if chosen.normalises else 1.0
+    strengths = [weight / divisor for weight in weights if weight]
     for lora in used:
         refuse_dora(lora, "merged")
 
@@ -94,7 +108,10 @@ def merge(
 
         alone = [1.0] * len(used) if chosen.averages else strengths
         source = Source(table, alone, combine, chosen.same_input_size, chosen.linear)
-        source = source.replacing(merge_crowded(job, table, chosen, strengths, density, distances))
+        if chosen.normalises and not limits.given():
+            source = in_own_kinds(job, source, strengths)
+        crowded = merge_crowded(job, source.table, chosen, strengths, density, distances)
+        source = source.replacing(crowded)
         return *cut(job, source, limits, dtype, all_but_layers, {**step, **options}), distances
 
     result, report, distances = run(work, table.workload, device, backend, progress)
@@ -105,6 +122,10 @@ def merge(
         )
     distance = distances.from_mean(report) if chosen.averages else None
     report["warnings"] += distances.warnings(used) if chosen.averages else []
+    if method == "sum":
+        report["warnings"] += copy_warnings(used, strengths, device=device, backend=backend)
+    if chosen.normalises and not limits.given():
+        report["warnings"] += kind_warnings(report["error"])
     return result, {**report, "method": method, "weights": weights, "distance": distance}
 
 
@@ -125,6 +146,8 @@ def _check(loras: Sequence[Lora], weights: list[float], method: str, density: fl
             raise LoraError(cause, file=lora.name)
     if not any(weights):
         raise LoraError("there is nothing to merge: no LoRA has a weight other than 0")
+    if METHODS[method].normalises and not 0 < sum(weights) < math.inf:
+        raise LoraError(f"the weights of a mean must add up to more than 0, not {sum(weights):g}")
 
 
 def _named_alike(loras: Sequence[Lora]) -> bool:

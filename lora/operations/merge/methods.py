@@ -12,6 +12,7 @@ class Method(NamedTuple):
     merge_crowd: Callable[[Crowd], MergedCrowd]  # the same result, for one layer of many inputs
     linear: bool = False  # so it takes negative weights, and how layers are fused is all the same
     averages: bool = False  # weights count only relative to each other
+    normalises: bool = False  # weights are divided by their sum, also for a layer that some lack
     same_input_size: bool = False  # it stacks the layers of a batch
     takes_density: bool = False
 
@@ -21,4 +22,5 @@ METHODS = {
     "procrustes": Method(procrustes.merge, procrustes.merge_crowd, averages=True),
     "tsv": Method(tsv.merge, tsv.merge_crowd),
     "ties": Method(ties.merge, ties.merge_crowd, same_input_size=True, takes_density=True),
+    "mean": Method(sum.merge, sum.merge_crowd, linear=True, normalises=True),
 }

@@ -48,10 +48,11 @@ def merged(report: MergeReport, inputs: Sequence[InspectReport], result: Inspect
         f"{report['method']} of {count(len(inputs), 'LoRA')}: rank "
         f"{ranks(report['layers'])}, {megabytes(result['bytes'])}"
     )
-    # The error is the limit's alone: only a sum is exact without it.
+    # The error is the limit's, or what keeping a LoKr's size cost a mean.
     if report["error"]:
-        title += f", {percent(report['error'])} error from the limit"
-    elif report["method"] == "sum":
+        cause = "" if report["method"] == "mean" else " from the limit"
+        title += f", {percent(report['error'])} error{cause}"
+    elif report["method"] in ("sum", "mean"):
         title += ", exact"
     weights = ", ".join(f"{weight:g}" for weight in report["weights"])
     answer = f"The merged LoRA beside its inputs, before their weights ({weights})."

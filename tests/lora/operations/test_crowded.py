@@ -105,8 +105,9 @@ def test_bad_values_name_their_file_and_layer_and_zeros_are_no_opinion(device, m
     loras, _ = crowd(device, 3, 8, (12, 10))
     zeros = [planted.changed(x, lambda y: replace(y, up=0 * y.up)) for x in loras]
     assert not any(x.any() for x in deltas(merge(zeros, method=method)[0]).values())
-    assert gap(merge([loras[0], *zeros], method=method)[0], loras[0]) < 1e-5
-    if method != "procrustes":
+    alone = planted.weighted_sum(loras[:1], [1 / 4 if method == "mean" else 1])  # zeros count there
+    assert gap(merge([loras[0], *zeros], method=method)[0], alone) < 1e-5
+    if method not in ("procrustes", "mean"):
         with pytest.raises(LoraError, match="too large"):
             merge(loras, [1e300, 1, 1], method=method)
     loras[1].layers[name(0)].down[0, 0] = math.nan

@@ -136,6 +136,7 @@ def test_a_layer_that_one_input_changes_passes_through(device, method):
     merged, _ = merge([on(device, a), on(device, b)], [0.5, 2.0], method=method)
     for i, source, weight in ((1, a, 0.5), (2, a, 0.5), (3, b, 2.0)):
         want = planted.dense(source.layers[name(i)]) * (1 if method == "procrustes" else weight)
+        want /= 2.5 if method == "mean" else 1
         assert gap({0: planted.dense(merged.layers[name(i)])}, {0: want}) < 1e-5
 
 

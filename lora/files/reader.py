@@ -11,12 +11,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import LoraError
-from ..runtime.transfer import fill
+from ..runtime.transfer import empty_bytes, fill
 from .header import Entry, Header, is_pickle, read_header
 
 _THREADS = 8
@@ -31,11 +30,7 @@ class Source:
 
     def read(self, offset: int, size: int, device: torch.device) -> Tensor:
         """These bytes, as a flat tensor. Several threads read them, a block each."""
-        if device.type == "cuda" or not size:
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        else:  # numpy asks the system for huge pages, which are several times quicker to fill
-            buffer = torch.from_numpy(np.empty(size, np.uint8))
-        threads = min(_THREADS, os.cpu_count() or 1)
+        buffer, threads = empty_bytes(size, device), min(_THREADS, os.cpu_count() or 1)
         fill(buffer, lambda block, start: self._fill(block.numpy(), offset + start), threads)
         return buffer.to(device)
 

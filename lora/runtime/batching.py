@@ -85,8 +85,12 @@ def batches(
         copied = job.device != job.origin or not plain or len(inputs) > 1
         costs = working[group] + 64 * max(width**2, len(inputs) * part_width**2)  # the cores
         budget = 0 if Kronecker in kinds else job.budget  # a LoKr has a road of its own
-        for run in split(job, zip(group.tolist(), costs.tolist(), strict=True), budget):
-            rows, names = np.array(run), [table.names[row] for row in run]
+        # A group that fits is one item, which spares a step of Python for each layer.
+        pieces = group.reshape(1 if costs.sum() <= budget else len(group), -1)
+        piece_costs = costs.reshape(len(pieces), -1).sum(1).tolist()
+        for rows in map(np.concatenate, split(job, zip(pieces, piece_costs, strict=True), budget)):
+            run = rows.tolist()
+            names = [table.names[row] for row in run]
             layers = [[table.columns[i].layers[row] for row in run] for i in inputs]
             held = 4 * int(numbers[rows].sum()) * copied + 8 * width**2 * len(run)
             backend = job.backend(width)

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from ...kernels.ragged import Ragged
 
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**24
+
+
+def empty_bytes(size: int, device: torch.device) -> Tensor:
+    """A flat tensor to fill: on this device if that is a CUDA GPU, and else on the CPU."""
+    if device.type == "cuda" or not size:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    # numpy asks the system for huge pages, which are several times quicker to fill.
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def fill(target: Tensor, write: Callable[[Tensor, int], None], threads: int = 1) -> None:
@@ -89,9 +97,9 @@ def download(x: Ragged, device: torch.device) -> Ragged:
     """A batch that lies in one buffer, as results do, on the device that is to keep it."""
     if x.device == device:
         return x
-    if device.type != "cpu":
+    if (x.device.type, device.type) != ("cuda", "cpu"):
         return x.over(x.buffer.to(device))
-    buffer, start = torch.empty_like(x.buffer, device=device), 0
+    buffer, start = empty_bytes(x.buffer.nbytes, device).view(x.dtype), 0
     for block in fetch(x.buffer):
         buffer[start : (start := start + len(block))] = block
     return x.over(buffer)

@@ -3,8 +3,10 @@
 Making these objects takes longer than a GPU takes to fill them, and need not wait for it.
 """
 
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from itertools import pairwise, repeat
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,14 +16,19 @@ from ..core.layers import Layer, LowRank
 from .transfer import download
 
 
-def unpack(sides: Iterable[Ragged], like: Iterable[Layer], device: torch.device) -> list[LowRank]:
+def unpack(sides: Iterable[Ragged], like: Sequence[Layer], device: torch.device) -> list[LowRank]:
     """The layers in two buffers, on this device.
 
     Each takes its convolution window and its DoRA magnitude from the layer that it stands for.
     """
     ups, downs = (_tensors(download(side, device)) for side in sides)
-    triples = zip(ups, downs, like, strict=True)
-    return [LowRank(up, down, 1.0, x.kernel, x.magnitude) for up, down, x in triples]
+    kernels, magnitudes = (map(attrgetter(field), like) for field in ("kernel", "magnitude"))
+    columns = ups, downs, repeat(1.0), kernels, magnitudes
+    # Set a field at a time, they take under half the time that a frozen class's __init__ would.
+    layers = list(map(object.__new__, repeat(LowRank, len(ups))))
+    for field, values in zip(fields(LowRank), columns, strict=True):
+        list(map(getattr(LowRank, field.name).__set__, layers, values))
+    return layers
 
 
 def _tensors(x: Ragged) -> list[Tensor]:

@@ -109,7 +109,8 @@ def singular_values(batch: Batch, s: Tensor) -> Floats:
 
 def cancelling_rows(batch: Batch, values: Floats, size: Tensor) -> list[int]:
     """The rows whose terms cancel so far that float32 cannot tell their singular values."""
-    return batch.rows[cancels(np.linalg.norm(values, axis=1), size.cpu().numpy())].tolist()
+    norms = np.sqrt(np.einsum("ij,ij->i", values, values))
+    return batch.rows[cancels(norms, size.cpu().numpy())].tolist()
 
 
 def crosses(backend: Backend, x: Sequence[Ragged], y: Sequence[Ragged]) -> tuple[Tensor, Tensor]:

@@ -119,6 +119,16 @@ def test_values_whose_squares_leave_the_range_of_float32(device, tmp_path, gains
     assert report["error"] == pytest.approx(gap(cut, lora), rel=1e-2)
 
 
+@pytest.mark.parametrize("kind", ["plain", *OTHER_KINDS])
+@pytest.mark.parametrize("scale", [1e20, 1e30])
+def test_a_huge_change(device, tmp_path, kind, scale):
+    lora = on(device, of(replace(OTHER_KINDS.get(kind, planted.layer(0)), scale=scale)))
+    again, report = saved(lora, tmp_path, dtype=torch.bfloat16)
+    assert report["error"] == pytest.approx(gap(again, lora), rel=1e-2)
+    cut, report = resize(lora, rank=2, dtype=torch.bfloat16)
+    assert report["error"] == pytest.approx(gap(cut, lora), rel=1e-3)
+
+
 @pytest.mark.parametrize("least", [1.0, 0.3, 1e-4, 1e-10, 1e-16])
 def test_the_terms_of_an_inverse_root(least):
     x = torch.logspace(0, torch.tensor(least).log10(), 200, dtype=torch.float64)

@@ -1,6 +1,7 @@
 """Write a LoRA with other keys or weights."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 from ..lora.presentation import text
@@ -14,11 +15,26 @@ GROUPS = (flags.add_writing, flags.add_scaling, flags.add_base)
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--dialect", choices=DIALECTS, help="default: its own, if ComfyUI loads it")
+    group = parser.add_argument_group("publishing")
+    group.add_argument("--title", help="the name that model managers show")
+    group.add_argument("--triggers", nargs="+", metavar="WORD", help="the words that call it up")
+    group.add_argument("--preview", type=Path, metavar="IMAGE", help="a PNG, JPEG or WebP to store")
+    private = "leave out dataset names, paths, tags and settings"
+    group.add_argument("--strip-training", action="store_true", help=private)
 
 
 def run(args: Namespace) -> Outcome:
+    from ..lora.files.publishing import published, read_preview
     from ..lora.operations.file_jobs import convert_file
 
     output, scaling = flags.read_writing(args), flags.read_scaling(args)
-    report = convert_file(args.file, output, scaling, args.base, flags.read_running(args))
+    publish = partial(
+        published,
+        title=args.title or "",
+        triggers=args.triggers or (),
+        preview=args.preview and read_preview(args.preview),
+        strip_training=args.strip_training,
+    )
+    running = flags.read_running(args)
+    report = convert_file(args.file, output, scaling, args.base, running, finish=publish)
     return report, text.written(report)

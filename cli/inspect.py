@@ -23,20 +23,31 @@ def run(args: Namespace) -> Outcome:
     from ..lora.files.outputs import Plan
     from ..lora.files.transaction import write_text
     from ..lora.operations.inspect import inspect
-    from ..lora.presentation.page import render
+    from ..lora.presentation.page import render, render_index
 
     running = flags.read_running(args)
+    pages: dict[Path, text.Json] = {}
 
     def one(path: Path, page: Path | None) -> text.Json:
-        report = inspect(load(path, device=running["device"]), **running)
+        lora = load(path, device=running["device"])
+        report = inspect(lora, **running)
         if page:
-            write_text(page, render(report), args.force)
+            write_text(page, render(report, lora.spelling), args.force)
+            pages[page.relative_to(args.html)] = report
         return report
 
     wrote = [f"Wrote {args.html}."] if args.html else []
     if is_collection(args.file):
         tell = listener(args, lambda report: ["", *text.inspected(report)])
         report = for_each("inspect", args.file, one, args.html, args.force, tell)
+        if pages:
+            taken = {str(page).lower() for page in pages}
+            names = ("_" * count + "index.html" for count in range(len(pages) + 1))
+            index = args.html / next(name for name in names if name not in taken)
+            if index.exists() and not args.force:
+                wrote.append(f"{index} exists already; --force replaces it.")
+            else:
+                write_text(index, render_index(args.file.resolve().name, pages), args.force)
         return report, ["", *wrote, text.summary(len(report["files"]), report["failed"])]
     if args.html:
         Plan(args.force, [args.file]).add_document(args.html, "page.html")

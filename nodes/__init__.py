@@ -7,12 +7,17 @@ from .block_weights import BlockWeights
 from .compare import Compare
 from .dora_to_lora import DoraToLora
 from .extract import ExtractFiles, ExtractModels
+from .from_patches import FromPatches
 from .library import History, Library
 from .load import Load
 from .lora_model import FromLoraModel, ToLoraModel
 from .merge import Merge
 from .resize import Resize
 from .save import Save
+from .sweep import Sweep
+from .to_hooks import ToHooks
+from .to_stack import ToStack
+from .trigger_words import TriggerWords
 
 NODE_CLASS_MAPPINGS = {
     f"LoraSpectra{node.__name__}": node
@@ -20,6 +25,7 @@ NODE_CLASS_MAPPINGS = {
         *(Load, Analyse, Compare, Resize, Align, Merge, BlockWeights),
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
         *(Library, History),
+        *(Sweep, FromPatches, ToHooks, ToStack, TriggerWords),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

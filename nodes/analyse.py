@@ -17,4 +17,4 @@ class Analyse(Node):
 
     def run(self, lora: Lora) -> Result:
         report = work(inspect, lora)
-        return result(panels.inspected(report), report=report)
+        return result(panels.inspected(report, lora.spelling), report=report)

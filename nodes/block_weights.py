@@ -1,13 +1,21 @@
 """The node for `reweight`."""
 
+from weakref import WeakKeyDictionary
+
+from ..lora.core.reports import InspectReport
 from ..lora.core.value import Lora
-from ..lora.operations.reweight import reweight
-from .schema import LORA, Node, field, strength
+from ..lora.operations.reweight import layer_weights, read_blocks, reweight
+from ..lora.presentation import panels
+from .host.work import spectra
+from .schema import LORA, Node, Result, field, result, strength
+
+# A slider changes no block's share, so each LoRA is analysed once.
+_analyses: WeakKeyDictionary[Lora, InspectReport] = WeakKeyDictionary()
 
 
 class BlockWeights(Node):
     """Scales a LoRA block by block, with separate strengths for the model and the text encoders.
-    The map in Analyse LoRA names the blocks."""
+    After a run, each block has a slider."""
 
     title = "LoRA Block Weights"
     required = {
@@ -16,7 +24,8 @@ class BlockWeights(Node):
         "strength_clip": strength("Scales every layer of the text encoders."),
         "blocks": field(
             "STRING",
-            "One pattern=weight on each line. A pattern is a block, or any part of a layer's name.",
+            "One pattern=weight on each line, where a pattern is a block or any part of a layer's "
+            "name. Or a shared block vector, such as 1,0,0,1,…",
             default="",
             multiline=True,
             placeholder="middle_block=0.5\nattn2=0",
@@ -24,5 +33,9 @@ class BlockWeights(Node):
     }
     outputs = {"lora": (LORA, "The scaled LoRA.")}
 
-    def run(self, lora: Lora, blocks: str, **strengths: float) -> tuple[Lora]:
-        return (reweight(lora, blocks=blocks, **strengths),)
+    def run(self, lora: Lora, blocks: str, **strengths: float) -> Result:
+        rules = read_blocks(lora, blocks)
+        scaled = reweight(lora, blocks=rules, **strengths)
+        if lora not in _analyses:
+            _analyses[lora] = spectra(lora)
+        return result(panels.weighted(_analyses[lora], layer_weights(lora, rules)), scaled)

@@ -16,8 +16,15 @@ class DoraToLora(Node):
     title = "DoRA to LoRA"
     required = {
         "lora": field(LORA, "A DoRA."),
-        "model": field("MODEL", "The model that it was trained on."),
+        "model": field("MODEL", "The model that the result is for. LoRAs applied to it count."),
         **limit_inputs(optional=True),
+        "max_rank": field(
+            "INT",
+            "A cap on each layer's rank. 0 is no cap beside a limit; with the limit none it is "
+            "128, or twice the DoRA's rank if that is more.",
+            default=0,
+            min=0,
+        ),
     }
     optional = {"clip": field("CLIP", "Needed if the DoRA has text-encoder layers.")}
     outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}

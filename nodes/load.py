@@ -1,5 +1,8 @@
 """The node that reads a LoRA from ComfyUI's folders."""
 
+from dataclasses import replace
+from pathlib import PurePath
+
 from ..lora.core.value import Lora
 from ..lora.files import load
 from .host.folders import names_in, path_of, stamp
@@ -23,4 +26,11 @@ class Load(Node):
         return str(lora_name and stamp(path_of("loras", lora_name)))
 
     def run(self, lora_name: str) -> tuple[Lora]:
-        return (load(path_of("loras", lora_name)),)
+        return (load_listed(lora_name),)
+
+
+def load_listed(name: str) -> Lora:
+    """A file of the loras folder. Its name keeps its folders if another file has that name."""
+    lora, own = load(path_of("loras", name)), PurePath(name)
+    shared = sum(PurePath(other).name == own.name for other in names_in("loras")) > 1
+    return replace(lora, name=own.as_posix()) if shared else lora

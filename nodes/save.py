@@ -7,9 +7,11 @@ from weakref import WeakKeyDictionary
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
 from ..lora.files import DTYPES
+from ..lora.files.publishing import published
 from ..lora.operations.save import save
 from ..lora.presentation import panels
 from .host.folders import Stamp, Watch, new_lora_path, stamp
+from .host.pictures import thumbnail
 from .host.work import work
 from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, result
 
@@ -42,17 +44,44 @@ class Save(Node):
             [KEEP, *DIALECTS], "How keys are spelled; keep is as the first input, if that loads."
         ),
     }
+    optional = {
+        "title": field("STRING", "The name that model managers show.", default=""),
+        "trigger_words": field("STRING", "The words that call it up, between commas.", default=""),
+        "strip_training": field(
+            "BOOLEAN", "Leaves out dataset names, paths, tags and settings.", default=False
+        ),
+        "preview": field("IMAGE", "A picture for model managers, stored small in the file."),
+    }
     outputs = {"report": REPORT}
 
     @classmethod
     def IS_CHANGED(cls, **_: Any) -> int:
         return _watch.changes()
 
-    def run(self, lora: Lora, filename_prefix: str, dtype: str, dialect: str) -> Result:
+    def run(
+        self,
+        lora: Lora,
+        filename_prefix: str,
+        dtype: str,
+        dialect: str,
+        title: str = "",
+        trigger_words: str = "",
+        strip_training: bool = False,
+        preview: Any = None,
+    ) -> Result:
         prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
-        earlier, settings = _saved.setdefault(lora, {}), (prefix, dtype, dialect)
+        picture = None if preview is None else thumbnail(preview)
+        settings = (prefix, dtype, dialect, title, trigger_words, strip_training, picture)
+        earlier = _saved.setdefault(lora, {})
         if settings in earlier and stamp(earlier[settings].path) == earlier[settings].stamp:
             return earlier[settings].result
+        lora = published(
+            lora,
+            title=title,
+            triggers=trigger_words.split(","),
+            preview=picture,
+            strip_training=strip_training,
+        )
         path, name = new_lora_path(prefix)
         spelling = None if dialect == KEEP else dialect
         report = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)

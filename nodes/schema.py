@@ -56,6 +56,9 @@ def strength(tooltip: str) -> Input:
 
 
 def limit_inputs(*, optional: bool = False) -> Inputs:
+    """`optional` adds the choice of no limit."""
+    cap = "A cap on each layer's rank, beside the limit"
+    cap += ". It cuts with the limit none too. 0 sets no cap." if optional else ". 0 is no cap."
     return {
         "limit": field(
             [NO_LIMIT, *_LIMITS] if optional else _LIMITS,
@@ -64,9 +67,7 @@ def limit_inputs(*, optional: bool = False) -> Inputs:
             "each layer keeps this share of its energy.",
         ),
         "value": field("FLOAT", "The limit's value.", default=16.0, min=0.0, max=1e6, step=0.001),
-        "max_rank": field(
-            "INT", "A cap on each layer's rank, beside the limit. 0 is no cap.", default=0, min=0
-        ),
+        "max_rank": field("INT", cap, default=0, min=0),
     }
 
 

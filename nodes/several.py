@@ -4,9 +4,9 @@ from typing import Any
 
 from ..lora.core.errors import LoraError
 from ..lora.core.value import Lora
-from ..lora.files import load
 from ..lora.operations.reweight import reweight
 from .host.folders import Watch, path_of
+from .load import load_listed
 from .schema import LORA, Node, field
 
 _stacked_files = Watch()
@@ -41,10 +41,9 @@ class SeveralLoras(Node):
         for name, model, clip in entries:
             if name in (None, "None") or model == clip == 0:
                 continue
-            path = path_of("loras", name)
-            _stacked_files.add(path)
+            _stacked_files.add(path_of("loras", name))
             weight = model or clip
-            lora = load(path)
+            lora = load_listed(name)
             if model != clip:
                 lora = reweight(lora, strength_model=model / weight, strength_clip=clip / weight)
             loras.append((lora, weight))

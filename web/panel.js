@@ -5,17 +5,18 @@ import { unpack } from "./maths/spectra.js";
 import { bars } from "./views/bars.js";
 import { cut } from "./views/cut.js";
 import { map } from "./views/map.js";
+import { matrix } from "./views/matrix.js";
 import { overlay } from "./views/overlay.js";
 import { sortable } from "./views/sortable.js";
+import { sliders } from "./views/sliders.js";
 import { spectra } from "./views/spectra.js";
 import { steps } from "./views/steps.js";
 import { table } from "./views/table.js";
 
 /** @typedef {import("./maths/spectra.js").Layer} Layer */
-/** @typedef {import("./maths/cut.js").Limit} Limit */
 /**
- * A node's limit. It cannot be read while a link supplies it.
- * @typedef {{read: () => Limit | undefined, write: (limit: Limit) => void}} Inputs
+ * A node's widgets, by name. They cannot be read while a link supplies one of those asked for.
+ * @typedef {{read: (...names: string[]) => any, write: (values: object) => void}} Inputs
  */
 /**
  * @typedef {object} Payload as lora/panels makes it
@@ -38,6 +39,7 @@ import { table } from "./views/table.js";
  * @property {HTMLElement} [content] in place of a plot
  * @property {HTMLElement[]} [controls]
  * @property {(layer: Layer) => void} [showLayer]
+ * @property {() => void} [inputsChanged]
  */
 /**
  * @template [Data={}]
@@ -45,7 +47,7 @@ import { table } from "./views/table.js";
  */
 
 /** @type {Record<string, Builder<any>>} */
-const BUILDERS = { bars, cut, map, overlay, sortable, spectra, steps, table };
+const BUILDERS = { bars, cut, map, matrix, overlay, sliders, sortable, spectra, steps, table };
 
 export class Panel {
   element = box("panel");
@@ -107,7 +109,8 @@ export class Panel {
       const say = (/** @type {string} */ text) => void (readout.textContent = text);
       const view = BUILDERS[data.type](data, { ...this.#options, layers, say, showLayer });
       const section = element("section", { ariaLabel: data.tab }, box("answer", data.answer));
-      if (view.plot) section.append(box("controls", ...(view.controls ?? [])), view.plot.element, readout);
+      if (view.controls) section.append(box("controls", ...view.controls));
+      if (view.plot) section.append(view.plot.element, readout);
       if (view.content) section.append(view.content);
       return { ...view, section };
     });
@@ -126,9 +129,12 @@ export class Panel {
     this.#refresh();
   }
 
-  /** Follows a change of the node's limit. */
+  /** Follows a change of the node's widgets. */
   inputsChanged() {
-    for (const { plot } of this.#views) plot?.drawMarks();
+    for (const { plot, inputsChanged } of this.#views) {
+      plot?.drawMarks();
+      inputsChanged?.();
+    }
   }
 
   close() {

@@ -79,15 +79,22 @@ def align_files(path: Path, to: Path, output: Output, second: str | None, runnin
 
 
 def convert_file(
-    path: Path, output: Output, scaling: Json, base: Path | None, running: Json
+    path: Path,
+    output: Output,
+    scaling: Json,
+    base: Path | None,
+    running: Json,
+    *,
+    finish: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
+    """`finish` may change the LoRA just before it is written, such as its metadata."""
     target, lora = Plan(output.force).add_lora(output.path), load(path)
     if base and _is_dora(lora):
         lora, report = dora_to_lora(lora, base, **running)
-        lora = reweight(lora, **scaling)
+        lora = finish(reweight(lora, **scaling))
         saved = write({target: lora}, _as_scaled(report, lora), output, running)
     else:  # saving is all the work
-        lora = reweight(lora, **scaling)
+        lora = finish(reweight(lora, **scaling))
         with Transaction(output.force) as transaction:
             saved = stage(lora, target, transaction, output.dtype, output.dialect, **running)
     return {**saved, "command": "convert"}

@@ -1,31 +1,34 @@
 """A report as one self-contained page, drawn by the same modules as the nodes."""
 
 import json
+import os
 import posixpath
 import re
 from base64 import b64encode
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from ..core.spelling import Spelling
 from . import panels
 from .panels import collections
+from .words import megabytes, ranks
 
 _WEB = Path(__file__).parents[2] / "web"
 _IMPORT = re.compile(r'(?<= from ")\.[^"]+')
-_PANELS: dict[str, Any] = {
-    "inspect": panels.inspected,
-    "scan": collections.scanned,
-    "history": collections.trained,
-}
+_COLLECTIONS: dict[str, Any] = {"scan": collections.scanned, "history": collections.trained}
 
-_PAGE = """<!doctype html>
+_HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
 <style>
 {style}</style>
+"""
+_PANEL = """\
 <script type="importmap">{imports}</script>
 <script type="application/json" id="payload">{payload}</script>
 <script type="module">
@@ -35,6 +38,15 @@ document.body.append(panel.element);
 panel.show(JSON.parse(document.getElementById("payload").textContent));
 </script>
 <body></body>
+</html>
+"""
+_INDEX = """\
+<body><div class="spectra-panel">
+<div class="spectra-title">{title}</div>
+<div class="spectra-table"><table>
+<tr><th>file<th>rank<th>size
+{rows}</table></div>
+</div></body>
 </html>
 """
 
@@ -53,12 +65,31 @@ def _modules(name: str) -> dict[str, str]:
     return imported | {name: url}
 
 
-def render(report: Any) -> str:
-    """The page for a report of `inspect`, `scan` or `history`."""
-    return _PAGE.format(
-        title=escape(report["inputs"][0]),
-        style="".join((_WEB / name).read_text("utf-8") for name in ("panel.css", "page.css")),
+def _head(title: str) -> str:
+    style = "".join((_WEB / name).read_text("utf-8") for name in ("panel.css", "page.css"))
+    return _HEAD.format(title=escape(title), style=style)
+
+
+def render(report: Any, spelling: Spelling | None = None) -> str:
+    """The page for a report of `inspect`, `scan` or `history`.
+
+    With the inspected LoRA's `spelling`, its filter finds a layer by its key too.
+    """
+    collection = _COLLECTIONS.get(report["command"])
+    panel = collection(report) if collection else panels.inspected(report, spelling)
+    return _head(report["inputs"][0]) + _PANEL.format(
         imports=json.dumps({"imports": _modules("panel.js")}),
         # No name in the file can close the script.
-        payload=json.dumps(_PANELS[report["command"]](report)).replace("<", "\\u003c"),
+        payload=json.dumps(panel).replace("<", "\\u003c"),
     )
+
+
+def render_index(title: str, reports: Mapping[Path, Any]) -> str:
+    """A page of links to the pages of these `inspect` reports, by their paths from its folder."""
+    rows = "".join(
+        f'<tr><td><a href="./{quote(os.fsencode(page.as_posix()))}">'
+        f"{escape(page.with_name(report['inputs'][0]).as_posix())}</a>"
+        f"<td>{ranks(report['layers'])}<td>{megabytes(report['bytes'])}\n"
+        for page, report in reports.items()
+    )
+    return _head(title) + _INDEX.format(title=escape(title), rows=rows)

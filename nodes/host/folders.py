@@ -45,6 +45,13 @@ def new_lora_path(prefix: str) -> tuple[Path, str]:
     return path, path.relative_to(root.parent).as_posix()
 
 
+def saved_name(path: Path) -> str:
+    """What loaders call a file in output/loras. For any other file, a ValueError."""
+    import folder_paths
+
+    return str(path.relative_to(Path(folder_paths.get_output_directory(), "loras")))
+
+
 def stamp(path: Path) -> Stamp:
     """A value that changes when the file does, or a PEFT configuration beside it."""
     files = (path, path.with_name("adapter_config.json"))

@@ -25,9 +25,7 @@ def patch(
     names = [*lora.layers, *lora.vectors]
     if names and clip is None and all(map(is_text_encoder, names)):
         raise LoraError("it changes only text encoders: connect a CLIP", file=lora.name)
-    # ComfyUI renames the keys of a Flux control LoRA before it looks them up.
-    lora = convert(lora, "comfy" if lora.spelling.control else None)
-    fitting = _fitting(lora, _targets(model, clip))
+    fitting = _fitting(_as_looked_up(lora), _targets(model, clip))
     tensors = to_state_dict(fitting, dtype=torch.float32)
     patched = comfy.sd.load_lora_for_models(model, clip, tensors, strength_model, strength_clip)
     return patched, fitting
@@ -69,3 +67,17 @@ def _fitting(lora: Lora, targets: dict[str, Shape | None]) -> Lora:
             cause = "it is {}×{} where the model has {}×{}".format(*layer.shape, *shape)
             raise LoraError(f"{cause}: it was made for another one", file=lora.name, layer=name)
     return replace(lora, layers=layers, vectors=vectors)
+
+
+def hooks_of(lora: Lora, strength_model: float, strength_clip: float, earlier: Any) -> Any:
+    """ComfyUI's HookGroup for the LoRA, after the `earlier` hooks if there are any."""
+    import comfy.hooks
+
+    tensors = to_state_dict(_as_looked_up(lora), dtype=torch.float32)
+    hooks = comfy.hooks.create_hook_lora(tensors, strength_model, strength_clip)
+    return hooks if earlier is None else earlier.clone_and_combine(hooks)
+
+
+def _as_looked_up(lora: Lora) -> Lora:
+    # ComfyUI renames the keys of a Flux control LoRA before it looks them up.
+    return convert(lora, "comfy" if lora.spelling.control else None)

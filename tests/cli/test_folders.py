@@ -46,6 +46,7 @@ def test_inspect_reports_each_file(run, library, here):
     ]
     assert [x["file"] for x in report["failed"]] == ["loras/cut.safetensors"]
     assert (here / "pages" / "old" / "a2.html").exists()
+    assert 'href="./old/a2.html"' in (here / "pages" / "index.html").read_text("utf-8")
     (library / "cut.safetensors").unlink()
     assert run("inspect loras").endswith("4 done, 0 failed.\n")
     assert run("inspect loras/peft --json")["inputs"] == ["peft"]

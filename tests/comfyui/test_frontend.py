@@ -4,9 +4,13 @@ import re
 from statistics import median
 
 import pytest
-from browser import Section
+import tiny_loras
+from browser import Section, expect
+from needs import ROOT
+from safetensors.torch import save_file
 
 INSPECT, SHRINK = "Inspect a LoRA", "Shrink a LoRA"
+KEY = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.processor.to_k_lora.up.weight"
 
 
 def after_run(ui, example, kind, zoom=1):
@@ -17,7 +21,7 @@ def after_run(ui, example, kind, zoom=1):
 
 def test_an_example_opens_on_a_file_of_the_users_and_says_what_to_do(ui, server):
     for example in (SHRINK, INSPECT):
-        ui.open(example, lora_name=None)
+        ui.open(example, files=())
         assert ui.widgets("Load") == {"lora_name": server.get("/models/loras")[0]}
     assert "press Run" in ui.focus("Analyse").text_content()
     assert ui.page.locator(".lg-node").count() == 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
@@ -71,9 +75,7 @@ def test_align_merge_and_compare_show_their_results(ui, report):
     assert bars.pixel(3.7, 0.8 * block["agreement_after"])[3] == 255
     assert bars.pixel(3.7, block["agreement_after"] + 0.03)[3] < 255
 
-    assert Section(ui.focus("Compare"), "Likeness").text("answer") == " ".join(
-        report("Compare")["advice"]
-    )
+    assert [Section(ui.focus("Compare"), "Matrix").text("advice")] == report("Compare")["advice"]
     spectra = Section(ui.focus("Merge"), "Spectra")
     assert spectra.root.locator(".spectra-key").count() == 3
     assert re.fullmatch(r"Component 8\nmerged [\d.e-]+ · \S+ 0 · \S+ 0", spectra.hover(8, 0.05))
@@ -82,11 +84,13 @@ def test_align_merge_and_compare_show_their_results(ui, report):
 
 def test_extract_shows_its_error_by_block(ui, report):
     ui.open("Extract a LoRA")
-    ui.set("ExtractFiles", value=2)
+    files = {name: f"diffusion_models/{name}.safetensors" for name in ("base", "tuned")}
+    ui.set("ExtractFiles", **files, value=2)
     ui.run()
     block = report("ExtractFiles")["blocks"][0]
     said = Section(ui.focus("ExtractFiles"), "Error").hover(0.5, 0.01)
     assert said == f"{block['name']}\nerror {block['error']:.1%}"
+    assert "to spare" not in Section(ui.focus("ExtractFiles"), "Spectrum").text("answer")
 
 
 def test_merge_grows_a_socket_and_keeps_it(ui, report):
@@ -158,3 +162,60 @@ def test_the_picture_follows_the_theme_and_the_zoom(ui):
     ui.page.wait_for_function("!document.querySelector('.spectra-dark')")
     assert spectrum.plot.evaluate("(plot) => plot.firstChild.toDataURL()") != dark
     ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'dark')")
+
+
+def test_no_example_names_a_file(ui):
+    for path in (ROOT / "example_workflows").glob("*.json"):
+        assert not re.search(r"\.(safetensors|bin)", path.read_text("utf-8"))
+        ui.open(path.stem, files=())
+        ui.page.wait_for_timeout(300)
+        assert not ui.page.evaluate("app.graph.nodes.some((node) => node.has_errors)"), path.stem
+
+
+def test_the_merge_example_takes_loras_that_share_no_layer(ui, server, report):
+    other = {"diffusion_model.single_blocks.0.linear1": (896, 128)}
+    name = tiny_loras.write(server.base / "models" / "loras" / "apart.safetensors", 0, other)
+    ui.open("Align and merge LoRAs", ["a.safetensors", name])
+    ui.run()
+    expect(ui.focus("Align")).to_contain_text("no layer in common")
+    assert len(report("Merge")["layers"]) == 5
+
+
+def test_one_setting_shrinks_both_files_of_a_pair(ui):
+    ui.open("Shrink a Wan pair", ["a.safetensors", "b.safetensors"])
+    ui.set("Error allowed in each (0.1 is 10%)", value=0.25)
+    ui.run()
+    for noise, name in (("high", "a"), ("low", "b")):
+        title = ui.focus(f"Resize {noise} noise").locator(".spectra-title").text_content()
+        assert title.startswith(name) and 20 < float(re.search(r"([\d.]+)% error", title)[1]) <= 25
+        expect(ui.focus(f"Save {noise} noise")).to_contain_text(f"Saved loras/{noise}_noise_")
+
+
+def test_channels_are_all_listed_and_scroll(ui, server):
+    layers = {f"diffusion_model.blocks.{i}.proj": (64, 64) for i in range(120)}
+    tensors = tiny_loras.tensors(0, layers)
+    for stem in layers:
+        tensors[f"{stem}.lora_down.weight"][:, 3] = 100
+    save_file(tensors, server.base / "models" / "loras" / "peaks.safetensors")
+    ui.open(INSPECT, ["peaks.safetensors"])
+    ui.run()
+    table = Section(ui.focus("Analyse"), "Channels").root.locator(".spectra-table")
+    assert table.locator("tr").count() > 120
+    table.hover()
+    ui.page.mouse.wheel(0, 300)
+    ui.page.wait_for_function("(table) => table.scrollTop > 0", arg=table.element_handle())
+    assert ui.page.evaluate("app.canvas.ds.scale") == 1
+
+
+def test_the_properties_panel_leaves_the_width_and_the_filter_takes_the_files_keys(ui):
+    panel = after_run(ui, INSPECT, "Analyse")
+    width = panel.bounding_box()["width"]
+    ui.on("Analyse", "(node) => app.canvas.selectItems([node])")
+    ui.page.get_by_role("button", name="Toggle properties panel").first.click()
+    expect(ui.page.get_by_test_id("properties-panel")).to_be_visible()
+    assert ui.focus("Analyse").bounding_box()["width"] == width
+    ui.page.get_by_role("button", name="Toggle properties panel").last.click()
+
+    spectrum = Section(ui.focus("Analyse"), "Spectrum")
+    spectrum.root.get_by_role("searchbox").fill(KEY)
+    assert spectrum.text().startswith("1 layer. ")

@@ -7,6 +7,7 @@ import tiny_loras
 import torch
 from graphs import node
 from host import RunError
+from planted import randn
 from safetensors.torch import load_file, save_file
 
 FLUX = ["flux", 0]
@@ -32,8 +33,8 @@ def sample(ask):
         steps = {"seed": 1, "steps": 2, "cfg": 1.0, "denoise": 1.0}
         steps |= {"sampler_name": "euler", "scheduler": "simple"}
         inputs = {"positive": ["text", 0], "negative": ["text", 0], "latent_image": ["empty", 0]}
+        graph = {"text": node("probe_conditioning")} | graph
         graph |= MODELS | {
-            "text": node("probe_conditioning"),
             "empty": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
             "sampler": node("KSampler", model=["model", 0], **steps, **inputs),
         }
@@ -229,3 +230,75 @@ def test_a_lora_weighted_to_nothing_leaves_the_model_as_it_was(sample):
     graph["lora"] = node("BlockWeights", lora=["a", 0], strength_model=0)
     loader = node("LoraLoaderModelOnly", model=FLUX, lora_name="a.safetensors", strength_model=0)
     assert sample(**graph, model=APPLY).tolist() == sample(model=loader).tolist()
+
+
+def test_patches_of_every_additive_kind_come_back_exactly(server, ask):
+    block, dotted = "diffusion_model.double_blocks.0", "transformer.transformer_blocks.0"
+    pieces = {f"{dotted}.attn.to_k": (128, 128), "transformer.norm_out.linear": (256, 128)}
+    others = {f"{block}.img_attn.proj.lokr_w1": (4, 4), f"{block}.img_attn.proj.lokr_w2": (32, 32)}
+    others |= {f"{block}.txt_attn.proj.hada_w{i}_a": (128, 2) for i in (1, 2)}
+    others |= {f"{block}.txt_attn.proj.hada_w{i}_b": (2, 128) for i in (1, 2)}
+    others |= {f"{block}.img_mlp.0.diff": (512, 128), f"{block}.img_mlp.0.diff_b": (512,)}
+    folder = server.base / "models" / "loras"
+    tiny_loras.write(folder / "pieces.safetensors", 3, pieces)
+    tensors = {key: randn(i, *shape) for i, (key, shape) in enumerate(others.items())}
+    save_file(tensors, folder / "kinds.safetensors")
+    graph = MODELS | {
+        "1": loader("a.safetensors", 0.7),
+        "2": loader("pieces.safetensors", -2, ["1", 0]),
+        "3": loader("kinds.safetensors", 0.1, ["2", 0]),
+        "lora": node("FromPatches", model=["3", 0]),
+        "model": APPLY,
+    }
+    assert ask("patch_distance", graph, model=["model", 0], other=["3", 0]) < 1e-6
+    report = server.run(graph | {"look": node("Analyse", lora=["lora", 0])})["outputs"]["look"]
+    ranks = {layer["name"]: layer["rank"] for layer in report["spectra"][0]["layers"]}
+    assert ranks["double_blocks.0.img_attn.qkv"] == 16
+
+
+def test_a_clips_patches_come_back_too(server, ask):
+    path = server.base / "models" / "loras" / "words.safetensors"
+    both = {"model": FLUX, "clip": ["clip", 0], "strength_model": 1, "strength_clip": 0.5}
+    graph = MODELS | {
+        "clip": node("probe_clip"),
+        "1": node("LoraLoader", lora_name=tiny_loras.write(path, 0, tiny_loras.TEXT_LAYER), **both),
+        "lora": node("FromPatches", clip=["1", 1]),
+        "2": node("Apply", model=FLUX, clip=["clip", 0], lora=["lora", 0]),
+    }
+    key = "clip_l.transformer.text_model.encoder.layers.0.self_attn.q_proj.weight"
+    got, wanted = (ask("clip_row", graph, clip=[x, 1], key=key) for x in "21")
+    assert got == pytest.approx(wanted, abs=1e-6) and len(set(got)) > 1
+
+
+def test_patches_that_are_no_additive_change_are_refused(server):
+    stem = "diffusion_model.double_blocks.0.img_attn.proj"
+    dora = tiny_loras.tensors(0) | {f"{stem}.dora_scale": torch.ones(1, 128)}
+    save_file(dora, server.base / "models" / "loras" / "magnitudes.safetensors")
+    merged = node("ModelMergeSimple", model1=FLUX, model2=FLUX, ratio=0.5)
+    for model, words in [
+        (loader("magnitudes.safetensors"), f"{stem}.*Extract LoRA from Models"),
+        (merged, "Extract LoRA from Models"),
+        (MODELS["flux"], "nothing is patched"),
+    ]:
+        graph = {"1": model, "lora": node("FromPatches", model=["1", 0])}
+        with pytest.raises(RunError, match=words):
+            server.run(MODELS | graph | {"look": node("Analyse", lora=["lora", 0])})
+
+
+def test_hooks_sample_as_the_loader_does(sample, same):
+    hooked = sample(
+        model=MODELS["flux"],
+        lora=load("a.safetensors"),
+        hooks=node("ToHooks", lora=["lora", 0], strength_model=0.5),
+        plain=node("probe_conditioning"),
+        text=node("probe_hooked", text=["plain", 0], hooks=["hooks", 0]),
+    )
+    assert same(hooked, sample(model=loader("a.safetensors", 0.5)))
+
+
+def test_a_sweep_samples_each_variant_in_its_order(server, sample, same):
+    sweep = node("Sweep", lora=["file", 0], vary="strength", first=0.5, last=1.5, steps=2)
+    sample(file=load("a.safetensors"), lora=sweep, model=APPLY)
+    *_, last = server.get("/history?max_items=1").values()
+    for latent, strength in zip(last["outputs"]["probe"]["answer"], (0.5, 1.5), strict=True):
+        assert same(torch.tensor(latent), sample(model=loader("a.safetensors", strength)))

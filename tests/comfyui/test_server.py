@@ -21,6 +21,11 @@ def title(entry, node_id):
 def test_the_example_merges_the_real_files_as_comfyui_would_stack_them(server, real_files, ask):
     types = server.get("/object_info")
     workflow = ROOT / "example_workflows" / "Align and merge LoRAs.json"
+    chosen = json.loads(workflow.read_text("utf-8"))
+    for saved, name in zip(chosen["nodes"], real_files, strict=False):  # its Load nodes come first
+        saved["widgets_values"] = [name]
+    workflow = server.base / "chosen.json"
+    workflow.write_text(json.dumps(chosen))
     prompt = graphs.from_workflow(workflow, lambda name: types[name]["input"])
     ids = {saved["class_type"].removeprefix("LoraSpectra"): key for key, saved in prompt.items()}
     assert ids.keys() >= {"Load", "Analyse", "Align", "Merge", "Save"}
@@ -91,7 +96,7 @@ def test_help_pages_and_templates_are_served(server):
     for name in NODE_CLASS_MAPPINGS:
         assert server.request(f"/extensions/lora-spectra/docs/{name}.md").startswith(b"# ")
     examples = {path.stem for path in Path(ROOT, "example_workflows").glob("*.json")}
-    assert len(examples) == 4
+    assert len(examples) == 5
     assert set(server.get("/workflow_templates")["lora-spectra"]) == examples
     for example in examples:
         picture = server.request(f"/api/workflow_templates/lora-spectra/{quote(example)}.jpg")

@@ -9,7 +9,9 @@ def test_compare_shows_advice_and_the_components_that_two_share(run, load):
     a = load("a")
     strongest = run("Resize", lora=a, value=1.0).lora
     out = run("Compare", lora_1=a, lora_2=load("b"), lora_3=strongest)
-    assert tab(out.panel, "Likeness")["answer"] == " ".join(out.report["advice"])
+    first, related, last = (pair["advice"] for pair in tab(out.panel, "Matrix")["pairs"])
+    assert related == out.report["advice"][0]
+    assert ["are unrelated" in advice for advice in (first, last)] == [True, True]
     assert [row[-1] for row in tab(out.panel, "Pairs")["rows"]].count("unrelated") == 2
     assert sorted(tab(out.panel, "Shared")["rows"]) == [
         [name, "1 and 3", "1 and 1", "100.0%"] for name in sorted(tiny_loras.SHAPES)

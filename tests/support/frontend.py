@@ -11,12 +11,12 @@ class Frontend:
     def __init__(self, page):
         self.page, self._numbers = page, count(100)
 
-    def open(self, example, lora_name="sd15-a.safetensors"):
-        """`lora_name` is chosen in a Load node for which the example names no file."""
+    def open(self, example, files=("sd15-a.safetensors", "sd15-b.bin")):
+        """`files` are chosen in its Load nodes, in their order."""
         workflow = json.loads((ROOT / "example_workflows" / f"{example}.json").read_text("utf-8"))
-        for node in workflow["nodes"]:
-            if lora_name and node["type"] == "LoraSpectraLoad":
-                node["widgets_values"] = node["widgets_values"] or [lora_name]
+        loads = (node for node in workflow["nodes"] if node["type"] == "LoraSpectraLoad")
+        for node, name in zip(loads, files, strict=False):
+            node["widgets_values"] = [name]
         self.page.evaluate(
             "([w, name]) => app.loadGraphData(w, true, true, name)", [workflow, example]
         )
@@ -128,6 +128,7 @@ def frontend(browser, server, *, vue, **screen):
     """A new browser tab. On leaving, the pack's scripts must have logged no error."""
     settings = {"Comfy.TutorialCompleted": True, "Comfy.ColorPalette": "dark"}
     settings |= {"Comfy.VueNodes.Enabled": vue, "Comfy.Minimap.Visible": False}
+    settings |= {"LiteGraph.Canvas.MaximumFps": 10}  # without a GPU, drawing takes most of the time
     server.request("/settings", settings)
     page = browser.new_page(**{"viewport": {"width": 1400, "height": 950}} | screen)
     page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())

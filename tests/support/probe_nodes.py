@@ -95,6 +95,25 @@ def clip_row(clip, key):
     return comfy.lora.calculate_weight(patches, weight.float(), key)[0].tolist()
 
 
+@node(model="MODEL", other="MODEL")
+def patch_distance(model, other):
+    """How far the patches of two MODELs are from each other, as ComfyUI applies them."""
+    weights = model.model.state_dict()
+
+    def change(patcher, key):
+        zeros = torch.zeros(weights[key].shape)
+        return comfy.lora.calculate_weight(patcher.patches.get(key, []), zeros, key).flatten()
+
+    keys = [*model.patches.keys() | other.patches.keys()]
+    got, wanted = (torch.cat([change(x, key) for key in keys]) for x in (model, other))
+    return float((got - wanted).norm() / wanted.norm())
+
+
+@node("CONDITIONING", text="CONDITIONING", hooks="HOOKS")
+def hooked(text, hooks):
+    return [[tensor, options | {"hooks": hooks}] for tensor, options in text]
+
+
 @node(name="STRING", inputs="STRING")
 def sd15_patches(name, inputs):
     """How ComfyUI's loader reads a LoRA for SD 1.5, against a weighted sum of other files."""

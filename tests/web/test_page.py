@@ -9,6 +9,7 @@ import torch
 from browser import Section
 
 from lora_spectra import inspect, resize
+from lora_spectra.cli import main
 from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.presentation.page import render
 
@@ -116,3 +117,33 @@ def test_the_size_axis_of_a_lokr_ends_near_its_own_size(show):
     assert max(point["bytes"] for point in report["rank_curve"]) > 20 * report["bytes"]
     end = size.plot.evaluate("({ plot: { frame } }) => frame.x.invert(frame.right)")
     assert 1 < end * 1e6 / report["bytes"] < 1.3
+
+
+def test_a_folders_index_leads_to_pages_that_work_by_touch_on_a_phone(browser, tmp_path):
+    (tmp_path / "loras").mkdir()
+    for name in ("index", "ink & #1"):
+        tiny_loras.write(tmp_path / "loras" / f"{name}.safetensors", 0)
+    assert not main(["inspect", str(tmp_path / "loras"), "--html", str(tmp_path / "pages")])
+    screen = {"width": 375, "height": 700}
+    with browser.new_context(viewport=screen, has_touch=True, is_mobile=True) as phone:
+        page = phone.new_page()
+        page.goto((tmp_path / "pages" / "_index.html").as_uri())
+        page.get_by_role("link", name="ink & #1.safetensors").tap()
+        panel = page.locator(".spectra-panel:has(section)")
+        panel.wait_for()
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+        def tap(section, x, y):
+            page.touchscreen.tap(*section.spot(x, y))
+            readout = section.root.locator(".spectra-readout")
+            assert readout.evaluate(
+                "(x) => x.scrollWidth <= x.clientWidth && x.scrollHeight <= x.clientHeight + 1"
+            )
+            return section.text()
+
+        name, values = next(iter(DENSE.items()))
+        assert tap(Section(panel, "Spectrum"), 8, float(values[7])).startswith(f"{name}\n")
+        assert tap(Section(panel, "Size"), 0.03, 0.1).startswith("0.03 MB")
+        assert tap(Section(panel, "Map"), 1.5, 3.5).startswith("single_blocks.0.linear2\n")
+        Section(panel, "Spectrum").root.get_by_role("searchbox").fill("diffusion_model.single")
+        assert Section(panel, "Spectrum").text().startswith("1 layer. ")

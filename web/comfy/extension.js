@@ -4,13 +4,13 @@
 import { app } from "../../../scripts/app.js";
 import { box, element } from "../drawing/elements.js";
 import { Panel } from "../panel.js";
-import { fitValueToLimit, limitInputs } from "./limit.js";
-import { chain, locator, widgetOf } from "./nodes.js";
+import { fitValueToLimit } from "./limit.js";
+import { chain, inputsOf, locator, widgetOf } from "./nodes.js";
 import { Results } from "./results.js";
 import { keepOneSocketFree } from "./sockets.js";
 import { Strengths } from "./strengths.js";
 
-const [CHART, TEXT] = [{ width: 480, height: 340 }, { width: 340, height: 90 }];
+const [CHART, LIST, TEXT] = [{ width: 480, height: 340 }, { width: 340, height: 160 }, { width: 340, height: 90 }];
 
 /** @type {Record<string, [typeof CHART, string]>} each panel's least size, and its first words */
 const PANELS = {
@@ -24,6 +24,10 @@ const PANELS = {
   DoraToLora: [CHART, "Connect a DoRA, its base model and Save, and press Run to see the error."],
   Library: [CHART, "Choose a LoRA and press Run to list your library, its duplicates, and the nearest to that one."],
   History: [CHART, "Type part of the names of a run's checkpoints and press Run to see how it changed."],
+  BlockWeights: [CHART, "Connect a LoRA, and what is to use it. Press Run, and each block gets a slider here."],
+  Sweep: [LIST, "Connect a LoRA, then Apply LoRA and a sampler. Press Run for one picture of each variant."],
+  FromPatches: [TEXT, "Connect a MODEL or a CLIP that LoRA loaders have patched."],
+  TriggerWords: [TEXT, "Connect a LoRA and press Run to see its trigger words."],
   Apply: [TEXT, "After a run, this says which layers were applied."],
   Save: [TEXT, "Press Run to save into output/loras."],
 };
@@ -50,7 +54,7 @@ function addPanel(node, { width, height }, prompt) {
 
   chain(node, "onAdded", () => {
     panels.get(node)?.close();
-    const panel = new Panel({ tabs: true, prompt, inputs: limitInputs(node) });
+    const panel = new Panel({ tabs: true, prompt, inputs: inputsOf(node) });
     panels.set(node, panel);
     slot.replaceChildren(panel.element);
     // Undo makes every node anew, but the Vue renderer goes on showing the old one's element.

@@ -1,6 +1,6 @@
-// A node's `limit`, `value` and `max_rank` widgets, as the panel reads and writes them.
+// Fits a node's `value` widget to its `limit`.
 
-import { setWidget, widgetOf } from "./nodes.js";
+import { widgetOf } from "./nodes.js";
 
 /** @type {Record<string, {usual: number, step2: number, precision: number}>} */
 const KINDS = {
@@ -9,19 +9,6 @@ const KINDS = {
   max_error: { usual: 0.05, step2: 0.01, precision: 3 },
   energy: { usual: 0.95, step2: 0.01, precision: 3 },
 };
-
-/** @type {(node: any) => import("../panel.js").Inputs} */
-export const limitInputs = (node) => ({
-  read() {
-    if (node.inputs.some((/** @type {any} */ input) => input.widget && input.link != null)) return;
-    const values = node.widgets.map((/** @type {any} */ widget) => [widget.name, widget.value]);
-    return /** @type {any} */ (Object.fromEntries(values));
-  },
-  write(limit) {
-    for (const [name, value] of Object.entries(limit)) setWidget(widgetOf(node, name), value);
-    node.setDirtyCanvas(true);
-  },
-});
 
 /**
  * Gives `value` the step and the digits of the kind of limit. A rank makes no sense as an energy,

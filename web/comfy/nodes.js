@@ -24,14 +24,24 @@ export const isLinked = (node, name) =>
   node.inputs.some((/** @type {any} */ input) => input.name === name && input.link != null);
 
 /**
- * Sets a widget as a user would.
- * @type {(widget: any, value: unknown) => void}
+ * A node's widgets as a panel reads them, and sets them as a user would.
+ * @type {(node: any) => import("../panel.js").Inputs}
  */
-export function setWidget(widget, value) {
-  if (widget.value === value) return;
-  widget.value = value;
-  widget.callback?.(value);
-}
+export const inputsOf = (node) => ({
+  read(...names) {
+    if (names.some((name) => isLinked(node, name))) return undefined;
+    return Object.fromEntries(names.map((name) => [name, widgetOf(node, name).value]));
+  },
+  write(values) {
+    for (const [name, value] of Object.entries(values)) {
+      const widget = widgetOf(node, name);
+      if (widget.value === value) continue;
+      widget.value = value;
+      widget.callback?.(value);
+    }
+    node.setDirtyCanvas(true);
+  },
+});
 
 /**
  * The node that feeds an input, if any, and the number of its output.

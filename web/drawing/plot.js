@@ -54,12 +54,16 @@ export class Plot {
   }
 
   /**
-   * Calls `point` as the pointer moves, and with nothing when it leaves; then draws the marks.
+   * Calls `point` as the pointer moves or a finger taps, and with nothing when a mouse leaves; then
+   * draws the marks.
    * @param {(spot?: Spot) => void} point
    */
   onHover(point) {
-    this.element.onpointermove = this.element.onpointerleave = (event) => {
-      if (this.frame) point(event.type === "pointermove" ? this.locate(event) : undefined);
+    const { element } = this;
+    element.onpointerdown = element.onpointermove = element.onpointerleave = (event) => {
+      const left = event.type === "pointerleave";
+      if (left && event.pointerType === "touch") return; // what was tapped stays named
+      if (this.frame) point(left ? undefined : this.locate(event));
       this.drawMarks();
     };
   }

@@ -3,6 +3,7 @@
 /**
  * @typedef {object} PackedLayer
  * @property {string} name
+ * @property {string} key how its file spells it, less the ending; may be empty
  * @property {string} block
  * @property {string} kind
  * @property {[number, number]} shape
@@ -62,13 +63,13 @@ export function logDomain(lines) {
 }
 
 /**
- * The layers whose name, block or kind holds every word of the query.
+ * The layers whose name, key, block or kind holds every word of the query. A word may be a whole key.
  * @type {(layers: Layer[], query: string) => Layer[]}
  */
 export function matching(layers, query) {
   const words = query.toLowerCase().split(/\s+/);
-  return layers.filter(({ name, block, kind }) => {
-    const text = `${name} ${block} ${kind}`.toLowerCase();
-    return words.every((word) => text.includes(word));
+  return layers.filter(({ name, key, block, kind }) => {
+    const text = `${name} ${key} ${block} ${kind}`.toLowerCase();
+    return words.every((word) => text.includes(word) || (key && [".", "_lora"].some((end) => word.startsWith(key.toLowerCase() + end))));
   });
 }

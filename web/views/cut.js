@@ -22,7 +22,7 @@ export function cut(view, { say, inputs }) {
   const room = 1.25 * Math.max(view.bytes, chosen.bytes, ...size_curve.map((point) => point.bytes));
   const uniform = rank_curve.filter((point) => point.bytes <= room);
   /** @type {Limit | undefined} */ let explored; // the cut, where there is no node to hold it
-  const held = () => ran && inputs?.read();
+  const held = () => ran && inputs?.read(...Object.keys(ran));
   /** @type {(now: Limit) => boolean} */
   const hasRun = (now) => Object.entries(ran ?? {}).every(([name, x]) => Object(now)[name] === x);
   /** @type {(frame: Frame, point: Point) => [number, number]} */
@@ -44,7 +44,7 @@ export function cut(view, { say, inputs }) {
       const highest = Math.max(0.01, ...points.map((point) => point.error));
       const frame = axes(
         pen,
-        { title: "file size, MB", domain: [0, widest / 1e6] },
+        { title: "file size, MB at most", domain: [0, widest / 1e6] },
         { title: "error", domain: [0, highest * 1.04], format: roundPercent },
       );
       const ranks = uniform.map((point) => spot(frame, point));

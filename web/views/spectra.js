@@ -46,7 +46,7 @@ export function spectra(_, { layers, say }) {
     },
     (pen, frame) => {
       const layer = hovered ?? pinned;
-      say(layer ? describe(layer) : `${shown.length} layers. Point at a line to name it.`);
+      say(layer ? describe(layer) : `${shown.length} layer${shown.length === 1 ? "" : "s"}. Point at a line to name it.`);
       if (!layer) return;
       const path = spots(frame, heights(layer));
       line(pen, path, pen.colour("paper"), 5);
@@ -77,10 +77,10 @@ export function spectra(_, { layers, say }) {
   });
   plot.element.onclick = () => (pinned = hovered === pinned ? undefined : hovered);
 
-  const filter = element("input", { type: "search", placeholder: "Filter by name or block" });
+  const filter = element("input", { type: "search", placeholder: "Filter by name, key or block" });
   filter.ariaLabel = filter.placeholder;
   filter.oninput = () => {
-    [shown, pinned] = [matching(layers, filter.value), undefined];
+    [shown, pinned, hovered] = [matching(layers, filter.value), undefined, undefined];
     plot.draw();
   };
   const measure = switches(["Values", "Energy"], (index) => {
@@ -96,7 +96,7 @@ export function spectra(_, { layers, say }) {
     plot,
     controls: [filter, measure, ...legend([...keys, ["median", "ink"]])],
     showLayer(layer) {
-      [filter.value, shown, pinned] = ["", layers, layer];
+      [filter.value, shown, pinned, hovered] = ["", layers, layer, undefined];
       plot.draw();
     },
   };

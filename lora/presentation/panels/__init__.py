@@ -1,10 +1,11 @@
 """Reports as `web/panel.js` shows them, in a node or on a page: plain words, and what to draw."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core import reports
 from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, MergeReport
+from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
 from ..words import count, fine_percent, listed, megabytes, percent, ranks
@@ -23,7 +24,7 @@ def panel_of(title: str, report: reports.Report, *shown: View) -> Panel:
     return message(title, warnings=report["warnings"], notes=report["notes"]) | {"views": [*shown]}
 
 
-def inspected(report: InspectReport) -> Panel:
+def inspected(report: InspectReport, spelling: Spelling | None = None) -> Panel:
     title = (
         f"{report['inputs'][0]}: {count(len(report['layers']), 'layer')}, "
         f"rank {ranks(report['layers'])}, {megabytes(report['bytes'])} in {report['dtype']}"
@@ -34,7 +35,7 @@ def inspected(report: InspectReport) -> Panel:
         return panel_of(f"{title}. No layer changes anything.", report)
     shown = views.spectra(report), views.block_map(report), views.sizes(report)
     panel = panel_of(title, report, *shown, views.channels(report))
-    return panel | {"layers": [pack(layer) for layer in report["layers"]]}
+    return panel | {"layers": [pack(layer, spelling) for layer in report["layers"]]}
 
 
 def aligned(report: AlignReport, inputs: Sequence[InspectReport]) -> Panel:
@@ -67,6 +68,7 @@ def compared(report: CompareReport, inputs: Sequence[InspectReport]) -> Panel:
     return panel_of(
         " and ".join(names) if len(names) == 2 else count(len(names), "LoRA"),
         report,
+        views.matrix(report),
         views.likeness_by_block(report),
         views.likeness(report),
         views.shared_components(report),
@@ -81,7 +83,9 @@ def extracted(report: CutReport, result: InspectReport) -> Panel:
     )
     if not result["norm"]:
         return panel_of(title, report)
-    shown = views.spectra(result), views.block_map(result), views.errors(report)
+    # What was cut off is not drawn, so a steep line does not mean that there is rank to spare.
+    answer = "The components that were kept. A higher limit keeps more, and lowers the error."
+    shown = views.view("spectra", "Spectrum", answer), views.block_map(result), views.errors(report)
     return panel_of(title, report, *shown) | {"layers": [pack(layer) for layer in result["layers"]]}
 
 
@@ -104,3 +108,22 @@ def applied(lora: Lora, fitting: Lora, *, has_clip: bool) -> Panel:
         warnings.append(f"Connect a CLIP to apply {count(unused, 'text-encoder layer')}.")
     title = f"Applied {len(found):,} of {count(len(names), 'layer')}"
     return message(title, warnings=warnings, notes=fitting.notes)
+
+
+def weighted(before: InspectReport, weights: Mapping[str, float]) -> Panel:
+    """`weights` are those of Block Weights' text, by the name of each layer."""
+    title = f"{before['inputs'][0]}: {count(len(before['blocks']), 'block')}"
+    return message(title) | {"views": [views.sliders(before, weights)] if before["blocks"] else []}
+
+
+def swept(lora: Lora, labels: Sequence[str]) -> Panel:
+    rows = [[f"{number}. {label}"] for number, label in enumerate(labels, 1)]
+    answer = "The nodes after this one run once for each, in this order."
+    listing = views.view("table", "Variants", answer, columns=["variant"], rows=rows)
+    return message(f"{lora.name}: {count(len(labels), 'variant')}") | {"views": [listing]}
+
+
+def gathered(lora: Lora) -> Panel:
+    """Of the LoRA that a model's patches make."""
+    layers = count(len(lora.layers) + len(lora.vectors), "layer")
+    return message(f"Took the patches of {layers}, exactly", notes=lora.notes)

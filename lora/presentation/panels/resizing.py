@@ -42,7 +42,9 @@ def resized(
     whole = count(sum(layer["rank"] for layer in before["layers"]), "component")
     spectrum = views.view("spectra", "Spectrum", f"{sum(kept.values()):,} of {whole} were kept.")
     cut = _cut(report, before, size, _rounding(report, before, kept)) | {"ran": widgets}
-    layers = [pack(layer) | {"kept": kept[layer["name"]]} for layer in before["layers"]]
+    layers = [
+        pack(layer, lora.spelling) | {"kept": kept[layer["name"]]} for layer in before["layers"]
+    ]
     return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
 
 

@@ -7,19 +7,25 @@ import numpy as np
 
 from ...core.limits import Floats
 from ...core.reports import InspectedLayer, InspectReport
+from ...core.spelling import Spelling
 
 # 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
 _STEPS_PER_DECADE = 8000
 _SHOWN = {"name", "block", "kind", "shape", "rank", "norm", "effective_rank", "rank_95"}
 
 
-def pack(layer: InspectedLayer) -> dict[str, Any]:
-    """A layer's figures, with its non-zero singular values as steps down from the largest."""
+def pack(layer: InspectedLayer, spelling: Spelling | None = None) -> dict[str, Any]:
+    """A layer's figures, with its non-zero singular values as steps down from the largest.
+
+    With its file's `spelling`, the filter finds it by its key too.
+    """
+    key = spelling.keys.get(layer["name"]) if spelling else None
     values = np.array(layer["singular_values"])
     values = values[values > 0]
     drops = np.rint(np.log10(values[:1] / values) * _STEPS_PER_DECADE).clip(max=2**16 - 1)
     return {
         **{field: value for field, value in layer.items() if field in _SHOWN},
+        "key": key.stem if key else "",
         "top": float(values.max(initial=0)),
         "drops": b64encode(drops.astype("<u2").tobytes()).decode(),
     }

@@ -1,17 +1,19 @@
 """The tabs of a panel. Each answers one question in words, and holds what `web/views` draws."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from statistics import median_low
 from typing import Any
 
 from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, Likeness, Pair
+from ...families import is_text_encoder
+from ...spectral.relations import advice
 from ..words import count, dominant_channels, megabytes, percent
 from .spectra import band
 
 View = dict[str, Any]
 
-_MOST_ROWS = 100
+_MOST_ROWS = 1000
 _WELL_USED = 0.75
 _EVEN = 2  # times an equal share
 # Once aligned, unrelated LoRAs agree by about 0.1, and runs of one concept by 0.3 or more.
@@ -34,6 +36,12 @@ def _bars(
     return view("bars", tab, answer, blocks=names, series=series, choices=rows, **axis)
 
 
+def _order(rows: int, total: int) -> str:
+    """What a table of this many rows shows of `total` findings."""
+    shown = min(rows, _MOST_ROWS)
+    return "The strongest come first." if shown == total else f"The table has the top {shown:,}."
+
+
 def spectra(report: InspectReport) -> View:
     active = [layer for layer in report["layers"] if layer["norm"]]
     needed, rank = (median_low(layer[key] for layer in active) for key in ("rank_95", "rank"))
@@ -54,6 +62,18 @@ def block_map(report: InspectReport) -> View:
         answer = f"It is spread over {blocks} blocks: none holds more than {first['share']:.0%} "
         answer += "of its energy."
     return view("map", "Map", answer, blocks=[block["name"] for block in report["blocks"]])
+
+
+def sliders(report: InspectReport, weights: Mapping[str, float]) -> View:
+    """A block's weight is None where its layers have different `weights`."""
+    blocks = []
+    for block in report["blocks"]:
+        names = [layer["name"] for layer in report["layers"] if layer["block"] == block["name"]]
+        first, *others = {weights[name] for name in names}
+        own = {"weight": None if others else first, "encoder": is_text_encoder(names[0])}
+        blocks.append({"name": block["name"], "share": block["share"], **own})
+    answer = "Each bar is that block's share of the energy, before its weight."
+    return view("sliders", "Blocks", answer, blocks=blocks)
 
 
 def curves(report: InspectReport) -> dict[str, Any]:
@@ -82,7 +102,7 @@ def channels(report: InspectReport) -> View:
     if found:
         layers = count(len({name for _, name in found}), "layer")
         answer = f"Far stronger than their layer's median: {count(len(found), 'channel')} "
-        answer += f"in {layers}. The strongest come first."
+        answer += f"in {layers}. {_order(len(found), len(found))}"
     rows = [[name, c["side"], str(c["index"]), f"{c['gain']:.0f}×"] for c, name in found]
     columns = ["layer", "side", "channel", "gain"]
     return view("table", "Channels", answer, columns=columns, rows=rows[:_MOST_ROWS])
@@ -126,13 +146,23 @@ def _pair_name(report: CompareReport, pair: Pair) -> str:
     return " and ".join(report["inputs"][index] for index in pair["inputs"])
 
 
+def matrix(report: CompareReport) -> View:
+    names, cosine = report["inputs"], report["cosine"]
+    pairs = []
+    for i, j in (pair["inputs"] for pair in report["pairs"]):
+        [words] = advice([names[i], names[j]], [[1, cosine[i][j]], [cosine[i][j], 1]])
+        pairs.append({"inputs": [i, j], "advice": words})
+    answer = "How alike their changes are. Click a pair for advice on merging it."
+    return view("matrix", "Matrix", answer, names=names, cosine=cosine, pairs=pairs)
+
+
 def likeness_by_block(report: CompareReport) -> View:
     blocks = report["blocks"]
     choices = [
         (_pair_name(report, pair), [*zip(*(_likeness(b, pair) for b in blocks), strict=True)])
         for pair in report["pairs"]
     ]
-    return _bars("Likeness", " ".join(report["advice"]), blocks, _LIKENESS, *choices)
+    return _bars("Likeness", "Where in the model a pair is alike.", blocks, _LIKENESS, *choices)
 
 
 def likeness(report: CompareReport) -> View:
@@ -149,7 +179,6 @@ def likeness(report: CompareReport) -> View:
 
 def shared_components(report: CompareReport) -> View:
     total = sum(pair["shared_count"] for pair in report["pairs"])
-    answer = f"They share {count(total, 'component')}. The strongest come first."
     found = [(pair, shared) for pair in report["pairs"] for shared in pair["shared"]]
     found.sort(key=lambda entry: -abs(entry[1]["similarity"]) * prod(entry[1]["singular_values"]))
     rows = [
@@ -162,5 +191,6 @@ def shared_components(report: CompareReport) -> View:
         for pair, shared in found
     ]
     columns = ["layer", "LoRAs", "components", "similarity"]
+    answer = f"They share {count(total, 'component')}. {_order(len(found), total)}"
     answer = answer if total else "They share no component."
     return view("table", "Shared", answer, columns=columns, rows=rows[:_MOST_ROWS])

@@ -1,0 +1,57 @@
+"""The node that makes a list of variants, which ComfyUI then samples one after another."""
+
+import numpy as np
+
+from ..lora.core.value import Lora
+from ..lora.operations.resize import resize
+from ..lora.operations.reweight import reweight
+from ..lora.operations.sweep import block_variants
+from ..lora.presentation import panels
+from ..lora.presentation.words import percent
+from .host.work import work
+from .schema import LORA, Node, Result, field, limits, result
+
+_BY_BLOCK = ["each block off", "each block alone"]
+
+
+class Sweep(Node):
+    """Makes a labelled list of variants of a LoRA. Apply LoRA and a sampler after it run once for
+    each, so their pictures can be compared."""
+
+    title = "Sweep LoRA"
+    OUTPUT_IS_LIST = (True, True)
+    required = {
+        "lora": field(LORA, "The LoRA to vary."),
+        "vary": field(
+            [*_BY_BLOCK, "strength", "size_mb", "rank"],
+            "What differs. The first two give one variant for each block, and need no range.",
+        ),
+        "first": field(
+            "FLOAT", "The range's first value.", default=0.25, min=-100.0, max=1e6, step=0.01
+        ),
+        "last": field(
+            "FLOAT", "The range's last value.", default=1.0, min=-100.0, max=1e6, step=0.01
+        ),
+        "steps": field("INT", "How many values, evenly spaced.", default=4, min=1, max=100),
+    }
+    outputs = {
+        "loras": (LORA, "The variants, as a list."),
+        "labels": ("STRING", "A caption for each, as a list in the same order."),
+    }
+
+    def run(self, lora: Lora, vary: str, first: float, last: float, steps: int) -> Result:
+        if vary in _BY_BLOCK:
+            variants = list(block_variants(lora, alone=vary == _BY_BLOCK[1]))
+        else:
+            values = np.linspace(first, last, steps).round(0 if vary == "rank" else 6).tolist()
+            variants = [_at(lora, vary, value) for value in dict.fromkeys(values)]
+        labels = [label for _, label in variants]
+        return result(panels.swept(lora, labels), [variant for variant, _ in variants], labels)
+
+
+def _at(lora: Lora, vary: str, value: float) -> tuple[Lora, str]:
+    if vary == "strength":
+        return reweight(lora, strength_model=value, strength_clip=value), f"strength {value:g}"
+    smaller, report = work(resize, lora, **limits(vary, value, 0), dtype=lora.dtype)
+    limit = f"rank {value:g}" if vary == "rank" else f"{value:g} MB"
+    return smaller, f"{limit}, {percent(report['error'])} error"

@@ -1,0 +1,22 @@
+"""The node that reads a LoRA's trigger words, for a prompt."""
+
+from ..lora.core.value import Lora
+from ..lora.files.metadata import trigger_words
+from ..lora.presentation import panels
+from .schema import LORA, Node, Result, field, result
+
+
+class TriggerWords(Node):
+    """Gives the words that call up a LoRA, as text for a prompt."""
+
+    title = "LoRA Trigger Words"
+    OUTPUT_NODE = True
+    required = {"lora": field(LORA, "A LoRA. A merge has the words of all its inputs.")}
+    outputs = {"words": ("STRING", "The words between commas; empty if the file names none.")}
+
+    def run(self, lora: Lora) -> Result:
+        words = ", ".join(trigger_words(lora.metadata))
+        stated = lora.metadata.get("modelspec.trigger_phrase", "").strip(", ")
+        guess = "The file states none. These are the tags that its training saw most."
+        panel = panels.message(words, warnings=[] if stated else [guess])
+        return result(panel if words else panels.message("The file names no trigger words"), words)

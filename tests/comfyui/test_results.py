@@ -132,6 +132,28 @@ def test_an_old_result_is_marked_after_a_change_an_undo_and_a_failure(ui, server
     expect(mark).to_have_text("Out of date: the last run did not get here")
 
 
+def test_a_result_reaches_a_cleared_graph_and_the_inside_of_a_subgraph(ui):
+    ui.page.evaluate(
+        """() => {
+            app.graph.clear();
+            const make = (kind) => LiteGraph.createNode(`LoraSpectra${kind}`);
+            const [load, look] = [make("Load"), make("Analyse")];
+            [load, look].forEach((node) => app.graph.add(node));
+            load.widgets[0].value = "b.safetensors";
+            load.connect(0, look, 0);
+        }"""
+    )
+    ui.run()
+    expect(ui.focus("Analyse")).to_contain_text("b.safetensors: 4 layers")
+    ui.on("Analyse", "(node) => void app.graph.convertToSubgraph(new Set([node]))")
+    ui.set("Load", lora_name="c.safetensors")
+    ui.run()
+    inner = "app.graph.nodes.find((node) => node.subgraph).subgraph.nodes[0].widgets.at(-1).element"
+    ui.page.wait_for_function(f"{inner}.textContent.startsWith('c.safetensors: 4 layers')")
+    ui.set("Load", lora_name="a.safetensors")
+    ui.page.wait_for_function(f"{inner}.textContent.startsWith('Out of date')")
+
+
 def test_a_panel_comes_back_after_a_reload(ui):
     ui.build(loaded("c", look=node("Analyse", lora=["load", 0])))
     ui.run()

@@ -22,9 +22,9 @@ import { settingsOf } from "./settings.js";
 const STORED = "LoraSpectra.results.";
 
 export class Results {
-  /** @type {WeakMap<object, Tab>} */ #tabs = new WeakMap();
+  /** @type {WeakMap<object, Map<string, Tab>>} by workflow and graph id */ #tabs = new WeakMap();
   /** @type {Map<string, Run>} */ #runs = new Map();
-  /** @type {Set<string>} the graphs seen since the page was loaded */ #seen = new Set();
+  /** @type {Record<string, string>} what was stored before the page was loaded */ #earlier = { ...sessionStorage };
   /** @type {Promise<unknown>} a run's first news may come before its id does */
   #queued = Promise.resolve();
   #app;
@@ -91,15 +91,14 @@ export class Results {
   /** @returns {Tab} */
   #tab() {
     const [workflow, graph] = [this.#app.extensionManager.workflow.activeWorkflow, this.#app.rootGraph.id];
-    const empty = { graph, results: new Map() };
-    // While tabs are being switched, the graph is the new one and the workflow still the old.
-    if (workflow?.activeState?.id !== graph) return empty;
-    if (this.#tabs.get(workflow)?.graph !== graph) {
-      this.#tabs.set(workflow, empty);
-      if (!this.#seen.has(graph)) this.#restore(empty);
-      this.#seen.add(graph);
+    // Two tabs may have one graph id. And while tabs are switched, a workflow has another's graph.
+    const graphs = this.#tabs.get(workflow ?? this) ?? new Map();
+    this.#tabs.set(workflow ?? this, graphs);
+    if (!graphs.has(graph)) {
+      graphs.set(graph, { graph, results: new Map() });
+      if (STORED + graph in this.#earlier) this.#restore(graphs.get(graph));
     }
-    return this.#tabs.get(workflow) ?? empty;
+    return graphs.get(graph);
   }
 
   /** @param {Promise<any>} answer the server's, to the open tab's prompt */
@@ -140,7 +139,7 @@ export class Results {
    */
   async #restore({ graph, results }) {
     /** @type {[string, Result][]} */
-    const stored = JSON.parse(sessionStorage.getItem(STORED + graph) ?? "[]");
+    const stored = JSON.parse(this.#earlier[STORED + graph]);
     for (const run of new Set(stored.map(([, result]) => result.run))) {
       const history = await (await this.#app.api.fetchApi(`/history/${run}`)).json();
       for (const [place, result] of stored) {

@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.folder_jobs import for_each
-    from ..lora.collection.members import is_collection
+    from ..lora.collection.members import hidden_beside, is_collection
     from ..lora.files import load
     from ..lora.files.outputs import Plan
     from ..lora.files.transaction import write_text
@@ -52,4 +52,5 @@ def run(args: Namespace) -> Outcome:
     if args.html:
         Plan(args.force, [args.file]).add_document(args.html, "page.html")
     report = one(args.file, args.html)
+    report["warnings"].extend(hidden_beside(args.file))
     return report, [*text.inspected(report), *wrote]

@@ -24,7 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Outcome:
     limits = flags.read_limits(args, required=not args.total_mb)
-    from ..lora.collection.members import is_collection
+    from ..lora.collection.members import hidden_beside, is_collection
     from ..lora.collection.resize_folder import FolderResize
     from ..lora.operations.file_jobs import resize_file
 
@@ -39,4 +39,5 @@ def run(args: Namespace) -> Outcome:
     if args.total_mb or args.dry_run:
         args.parser.error("--total-mb and --dry-run are for a folder of LoRAs")
     report = resize_file(*settings)
+    report["warnings"].extend(hidden_beside(args.file))
     return report, text.written(report)

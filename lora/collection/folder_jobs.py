@@ -52,8 +52,8 @@ def check_folder(out: Path, suffix: str) -> None:
 
 def place(path: Path, folder: Path, out: Path, suffix: str | None = None) -> Path:
     """Where a file of `folder` goes in `out`: under its own name, or under one with `suffix`."""
-    target = out / path.relative_to(folder)
-    return target.with_name(stem_of(path) + suffix) if suffix else target
+    name = stem_of(path) + suffix if suffix else path.name
+    return out.joinpath(*path.parts[len(folder.parts) : -1], name)
 
 
 def for_each(

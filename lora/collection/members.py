@@ -20,6 +20,16 @@ def is_collection(path: Path) -> bool:
     return os.path.isdir(path) and not is_peft
 
 
+def hidden_beside(lora: Path) -> list[str]:
+    """A warning if this is a PEFT folder with other LoRAs in it, which a job on it leaves out."""
+    files = sorted(lora.iterdir()) if os.path.isdir(lora) else []
+    others = [x.name for x in files if x.suffix.lower() in _BESIDE_AN_ADAPTER and not is_adapter(x)]
+    cause = f"With its {peft.CONFIG}, the folder is one LoRA"
+    return (
+        [f"{cause}: {len(others)} more in it, such as {others[0]}, are left out."] if others else []
+    )
+
+
 def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
     """The LoRAs in a folder and below it, but for those in the folder `leave_out`.
 

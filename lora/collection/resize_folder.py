@@ -108,7 +108,7 @@ class FolderResize:
         return {path: _Task(KEPT, mark=x) for path, x in marks.items() if self._is_own(x)}
 
     def _has_result_among(self, path: Path, done: Mapping[Path, _Task]) -> bool:
-        task = done.get(place(path, self.folder, self.folder, EXTENSION))
+        task = done.get(place(path, self.folder, self.folder, EXTENSION)) if done else None
         with suppress(LoraError, OSError):
             return bool(task and task.mark and task.mark.is_from(hashes_of(files_of(path))[1]))
         return False

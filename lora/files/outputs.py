@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,11 +38,13 @@ class Plan:
 
     def __init__(self, force: bool, inputs: Iterable[Path] = ()) -> None:
         self._force = force
+        self._real_folder = cache(os.path.realpath)  # a library's files share few folders
         self._inputs: dict[Hashable, set[Path]] = {}
         for path in inputs:
             for file in _files_of(path):
-                for place in (file, Path(os.path.realpath(file))):  # a link, and what it leads to
-                    self._inputs.setdefault(_identity(place), set()).add(path)
+                linked = [Path(os.path.realpath(file))] if os.path.islink(file) else []
+                for place in (file, *linked):
+                    self._inputs.setdefault(self._identity(place), set()).add(path)
         self._outputs: dict[Hashable, Path | None] = {}
 
     def add_lora(self, destination: Destination, source: Path | None = None) -> Target:
@@ -62,13 +65,18 @@ class Plan:
     def add_file(self, path: Path, source: Path | None = None) -> None:
         if "\0" in str(path):
             raise LoraError("a file's name cannot hold a null character", file=str(path))
-        identity = _identity(path)
+        identity = self._identity(path)
         if others := self._inputs.get(identity, set()) - {source}:
             raise LoraError(f"writing {path} would replace the input {min(others)}")
         if identity in self._outputs:
             raise LoraError(f"{self._outputs[identity] or 'another output'} also goes to {path}")
         check_free(path, self._force)
         self._outputs[identity] = source
+
+    def _identity(self, path: Path) -> Hashable:
+        """Equal for two spellings of one name: through linked folders, or where case is ignored."""
+        name = os.path.normcase(os.path.join(self._real_folder(os.path.dirname(path)), path.name))
+        return (os.lstat(name).st_ino, name.casefold()) if os.path.lexists(name) else name
 
 
 def check_free(path: Path, force: bool) -> None:
@@ -114,7 +122,7 @@ def _check_neighbours(target: Target) -> None:
             raise LoraError(f"the {peft.CONFIG} in {folder} would be taken for its own")
         return
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() not in SUFFIXES or _identity(path) == _identity(target.weights):
+        if path.suffix.lower() not in SUFFIXES or _is_same_name(path, target.weights):
             continue
         if is_adapter(path):
             raise LoraError(
@@ -136,7 +144,7 @@ def _files_of(lora: Path) -> list[Path]:
     return [lora, folder / peft.CONFIG] if is_adapter(lora) else [lora]
 
 
-def _identity(path: Path) -> Hashable:
-    """Equal for two spellings of one name: through linked folders, or where case is ignored."""
-    name = os.path.normcase(os.path.join(os.path.realpath(path.parent), path.name))
-    return (os.lstat(name).st_ino, name.casefold()) if os.path.lexists(name) else name
+def _is_same_name(found: Path, asked: Path) -> bool:
+    """For two names in one folder, of which the first exists."""
+    alike = found.name.casefold() == asked.name.casefold() and os.path.lexists(asked)
+    return alike and os.path.samestat(found.lstat(), asked.lstat())

@@ -158,6 +158,8 @@ def test_loras_inside_a_peft_folder_are_found(run):
     Path("f/p/optimizer.pt").touch()
     names = [x["inputs"][0] for x in run("inspect f", 0)["files"]]
     assert names == ["p", "step-5", "x.safetensors"]
+    for command in ("inspect f/p", "resize f/p -o out.safetensors --rank 1"):
+        assert "x.safetensors, are left out" in run(command, 0)["warnings"][-1]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs modes")

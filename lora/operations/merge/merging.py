@@ -123,7 +123,9 @@ def merge(
     distance = distances.from_mean(report) if chosen.averages else None
     report["warnings"] += distances.warnings(used) if chosen.averages else []
     if method == "sum":
-        report["warnings"] += copy_warnings(used, strengths, device=device, backend=backend)
+        report["warnings"] += copy_warnings(
+            table, strengths, report, device=device, backend=backend
+        )
     if chosen.normalises and not limits.given():
         report["warnings"] += kind_warnings(report["error"])
     return result, {**report, "method": method, "weights": weights, "distance": distance}

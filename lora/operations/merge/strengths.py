@@ -1,9 +1,8 @@
 """How strong a merge's inputs are: evening that out, and noticing where a sum multiplies it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -12,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ...core.layers import Layer, LowRank
+from ...core.reports import CutReport
 from ...core.value import Lora
+from ...runtime.table import Table
 from ...spectral.relations import cosines, relation
 from ..compare import compare
 from ..inspect import inspect
 from ..reweight import reweight
 
 # Near copies are first looked for in a few entries, which costs a merge next to nothing.
-_SAMPLED_LAYERS, _SAMPLED_SIDE = 3, 48
+_SAMPLED_SIDE = 48
 _ALIKE_IN_SAMPLE = 0.8
 _MULTIPLIED = 1.1
 
@@ -37,12 +38,14 @@ def matched(loras: Sequence[Lora], weights: Sequence[float], **running: Any) -> 
     ]
 
 
-def copy_warnings(loras: Sequence[Lora], weights: Sequence[float], **running: Any) -> list[str]:
-    """For a sum of LoRAs in a common form: a warning if it makes one LoRA stronger than it is."""
-    shares = np.array(weights)
-    if len(loras) < 2 or shares[shares > 0].sum() < _MULTIPLIED:
+def copy_warnings(
+    table: Table, weights: Sequence[float], report: CutReport, **running: Any
+) -> list[str]:
+    """For the sum that has this report: a warning if it makes one LoRA stronger than it is."""
+    loras, shares = table.loras, np.array(weights)
+    if len(loras) < 2 or not table.names or shares[shares > 0].sum() < _MULTIPLIED:
         return []
-    alike = _sample_cosines(loras) * np.outer(shares > 0, shares > 0)
+    alike = _sample_cosines(table, report) * np.outer(shares > 0, shares > 0)
     groups = alike >= _ALIKE_IN_SAMPLE
     strengths = groups @ shares * (groups.sum(1) > 1)
     i = int(strengths.argmax())
@@ -59,24 +62,18 @@ def copy_warnings(loras: Sequence[Lora], weights: Sequence[float], **running: An
 
 
 @torch.no_grad()
-def _sample_cosines(loras: Sequence[Lora]) -> np.ndarray:
-    """Over some entries of a few layers that most have. One without those has cosines of 0."""
-    counts = Counter(chain.from_iterable(lora.layers for lora in loras))
-    most = max(counts.values(), default=0)
-    names = [name for name, count in counts.items() if count == most]
-    inner, step = np.zeros((len(loras), len(loras))), max(-(-len(names) // _SAMPLED_LAYERS), 1)
-    for name in names[step // 2 :: step]:
-        owners = [i for i, lora in enumerate(loras) if name in lora.layers]
-        layers = [loras[i].layers[name] for i in owners]
-        samples = _together([*map(_entries, layers)])
-        samples *= np.array([[layer.scale] for layer in layers])
-        inner[np.ix_(owners, owners)] += samples @ samples.T
-    return np.nan_to_num(cosines(inner))
-
-
-def _together(grids: Sequence[Tensor]) -> np.ndarray:
-    """A row for each, with one wait for a GPU."""
-    return torch.stack([x.to(grids[0].device) for x in grids]).flatten(1).cpu().double().numpy()
+def _sample_cosines(table: Table, report: CutReport) -> np.ndarray:
+    """Over some entries of the strongest layer that most inputs have; 0 for one that lacks it."""
+    counts, count = (table.ranks > 0).sum(0), len(table.loras)
+    norms = np.array(list(map(itemgetter("norm"), report["layers"])))
+    row = np.where(counts == counts.max(), norms, -1).argmax()
+    owners = table.ranks[:, row].nonzero()[0]
+    layers = [table.columns[i].layers[row] for i in owners]
+    grids = [_entries(layer) for layer in layers]
+    samples = np.zeros((count, grids[0].numel()))
+    samples[owners] = torch.stack([x.to(grids[0].device) for x in grids]).flatten(1).cpu().double()
+    samples[owners] *= np.array([[layer.scale] for layer in layers])
+    return np.nan_to_num(cosines(samples @ samples.T))
 
 
 def _entries(layer: Layer) -> Tensor:

@@ -25,23 +25,20 @@ _ENDINGS = {
 def lora_of_patches(model: Any, clip: Any) -> Lora:
     """Either may be None. A patch that is no additive change is a LoraError."""
     tensors: dict[str, Tensor] = {}
-    notes = []
+    notes: tuple[str, ...] = ()
     for patcher, prefix in ((model, ""), (clip and clip.patcher, "text_encoders.")):
         if patcher is None:
             continue
         if patcher.injections or patcher.hook_patches:
-            notes.append("Hooks and bypass LoRAs patch no weight, and are not included.")
+            notes = ("Hooks and bypass LoRAs patch no weight, and are not included.",)
         weights = patcher.model.state_dict()
         for key, patches in patcher.patches.items():
-            tensors |= _entries(
-                prefix + key, weights[key].shape, [x for x in patches if x[0] or x[2] != 1]
-            )
+            active = [patch for patch in patches if patch[0] or patch[2] != 1]  # see `_factors`
+            tensors |= _entries(prefix + key, weights[key].shape, active)
     if not tensors:
-        raise LoraError(
-            " ".join(["nothing is patched: connect this after a LoRA loader.", *notes[:1]])
-        )
+        raise LoraError(" ".join(["nothing is patched: connect this after a LoRA loader.", *notes]))
     lora = from_state_dict(tensors, name=NAME)
-    return replace(lora, notes=(*lora.notes, *notes[:1]))
+    return replace(lora, notes=(*lora.notes, *notes))
 
 
 def _entries(key: str, shape: torch.Size, patches: list[Any]) -> Iterator[tuple[str, Tensor]]:
@@ -69,11 +66,8 @@ def _factors(
     is (dimension, start, length) in a fused weight, and `function` rearranges the change.
     """
     endings = _ENDINGS.get(getattr(patch, "name", ""), "").split()
-    held = (
-        {x: w for x, w in zip(endings, patch.weights, strict=True) if w is not None}
-        if endings
-        else {}
-    )
+    weights = zip(endings, patch.weights, strict=True) if endings else ()
+    held = {ending: weight for ending, weight in weights if weight is not None}
     is_difference = isinstance(patch, tuple) and (len(patch) == 1 or patch[0] == "diff")
     if kept != 1 or not (held or is_difference) or held.keys() & {"dora_scale", "reshape_weight"}:
         raise _needs_the_base(key)

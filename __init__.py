@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.core.value import Lora
     from .lora.files import load
     from .lora.operations.align import align
+    from .lora.operations.check import check
     from .lora.operations.compare import compare
     from .lora.operations.convert import convert
     from .lora.operations.dora_to_lora import dora_to_lora
@@ -31,6 +32,7 @@ __all__ = [
     "Lora",
     "LoraError",
     "align",
+    "check",
     "compare",
     "convert",
     "dora_to_lora",
@@ -56,6 +58,7 @@ _HOMES = {
     "load": ".lora.files",
     "save": ".lora.operations.save",
     "convert": ".lora.operations.convert",
+    "check": ".lora.operations.check",
     "inspect": ".lora.operations.inspect",
     "resize": ".lora.operations.resize",
     "align": ".lora.operations.align",

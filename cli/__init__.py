@@ -8,12 +8,13 @@ import sys
 from collections.abc import Sequence
 
 from ..lora.core.errors import explain
+from ..lora.presentation.verdicts import any_fails
 from .arguments import build_parser
 from .terminal import complain, progress_bar, show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 for bad input. A wrong call exits with 2."""
+    """Returns 0, or 1 for bad input or a failed check. A wrong call exits with 2."""
     args = build_parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger(__name__.rpartition(".")[0]).setLevel(logging.INFO)
@@ -34,4 +35,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 1 if report.get("failed") else 0
+    return 1 if report.get("failed") or any_fails(report) else 0

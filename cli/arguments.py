@@ -10,14 +10,40 @@ from typing import NoReturn
 
 from .. import __version__
 from ..lora.presentation.text import plain
-from . import align, compare, convert, demo, extract, history, inspect, merge, resize, scan, similar
+from . import (
+    align,
+    check,
+    compare,
+    convert,
+    demo,
+    extract,
+    history,
+    inspect,
+    merge,
+    resize,
+    scan,
+    similar,
+)
 from .convert import DIALECTS
 from .flags import BACKENDS, DTYPES, add_running
 from .merge import METHODS
 
 __all__ = ["BACKENDS", "DIALECTS", "DTYPES", "METHODS", "build_parser"]
 
-_VERBS = (inspect, resize, align, merge, compare, convert, extract, scan, similar, history, demo)
+_VERBS = (
+    inspect,
+    check,
+    resize,
+    align,
+    merge,
+    compare,
+    convert,
+    extract,
+    scan,
+    similar,
+    history,
+    demo,
+)
 
 
 class _Parser(ArgumentParser):

@@ -9,12 +9,19 @@ from . import flags
 from .terminal import Outcome
 
 DIALECTS = ("kohya", "diffusers", "comfy")  # a test holds them equal to the library's
-GROUPS = (flags.add_writing, flags.add_scaling, flags.add_base)
+GROUPS = (flags.add_writing, flags.add_scaling, flags.add_base, flags.add_model)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--dialect", choices=DIALECTS, help="default: its own, if ComfyUI loads it")
+    keys = parser.add_mutually_exclusive_group()
+    keys.add_argument(
+        "--for",
+        dest="loader",
+        choices=flags.LOADERS,
+        help="write what this loader applies whole and at the right strength, or fail",
+    )
+    keys.add_argument("--dialect", choices=DIALECTS, help="default: its own, if ComfyUI loads it")
     group = parser.add_argument_group("publishing")
     group.add_argument("--title", help="the name that model managers show")
     group.add_argument("--triggers", nargs="+", metavar="WORD", help="the words that call it up")
@@ -36,5 +43,7 @@ def run(args: Namespace) -> Outcome:
         strip_training=args.strip_training,
     )
     running = flags.read_running(args)
-    report = convert_file(args.file, output, scaling, args.base, running, finish=publish)
+    report = convert_file(
+        args.file, output, scaling, args.base, running, args.loader, args.model, finish=publish
+    )
     return report, text.written(report)

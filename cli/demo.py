@@ -48,4 +48,4 @@ def run(args: Namespace) -> Outcome:
     lines.append(f"Checked against dense matrices: the merged file is a + 0.5 b to {gap:.0e}.")
     report = {x: report[x] for x in (*Report.__annotations__, "layers", "error")}
     lines = [line.replace(f"{folder}{os.sep}", "") for line in lines]
-    return {**report, "command": "demo", "steps": steps}, lines
+    return {**report, "command": "demo", "notes": [], "steps": steps}, lines

@@ -10,6 +10,7 @@ from typing import Any
 
 # Spelled out because their tables import torch; a test holds them equal.
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
+LOADERS = ("comfyui", "diffusers", "peft", "nunchaku")
 BACKENDS = ("auto", "triton", "torch")
 
 
@@ -99,6 +100,15 @@ def add_base(parser: Parser) -> None:
 def add_index(parser: Parser) -> None:
     purpose = "where files are remembered; default: in your cache folder"
     parser.add_argument("--index", type=Path, metavar="FILE", help=purpose)
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument(
+        "--model",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="match names and shapes to this model, whose header alone is read",
+    )
 
 
 def output_name(text: str) -> str:

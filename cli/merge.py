@@ -8,7 +8,7 @@ from . import flags
 from .terminal import Outcome
 
 METHODS = ("sum", "procrustes", "tsv", "ties", "mean")  # a test holds them to the library's
-GROUPS = (flags.add_writing, flags.add_limits, flags.add_base)
+GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -49,5 +49,5 @@ def run(args: Namespace) -> Outcome:
     options = {x: getattr(args, x) for x in own if getattr(args, x)}
     options |= flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_running(args)
-    report = merge_files(args.files, output, options, args.base, running)
+    report = merge_files(args.files, output, options, args.base, running, args.model)
     return report, text.written(report)

@@ -4,6 +4,7 @@ from .align import Align
 from .analyse import Analyse
 from .apply import Apply
 from .block_weights import BlockWeights
+from .check import Check
 from .compare import Compare
 from .dora_to_lora import DoraToLora
 from .extract import ExtractFiles, ExtractModels
@@ -22,7 +23,7 @@ from .trigger_words import TriggerWords
 NODE_CLASS_MAPPINGS = {
     f"LoraSpectra{node.__name__}": node
     for node in (
-        *(Load, Analyse, Compare, Resize, Align, Merge, BlockWeights),
+        *(Load, Check, Analyse, Compare, Resize, Align, Merge, BlockWeights),
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
         *(Library, History),
         *(Sweep, FromPatches, ToHooks, ToStack, TriggerWords),

@@ -1,6 +1,7 @@
 """The node for `inspect`."""
 
 from ..lora.core.value import Lora
+from ..lora.operations.check import check
 from ..lora.operations.inspect import inspect
 from ..lora.presentation import panels
 from .host.work import work
@@ -17,4 +18,5 @@ class Analyse(Node):
 
     def run(self, lora: Lora) -> Result:
         report = work(inspect, lora)
-        return result(panels.inspected(report, lora.spelling), report=report)
+        panel = panels.inspected(report, lora.spelling)
+        return result(panels.with_verdicts(panel, check(lora, ["comfyui"])), report=report)

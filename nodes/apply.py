@@ -28,5 +28,5 @@ class Apply(Node):
     def run(self, model: Any, lora: Lora, clip: Any = None, **strengths: float) -> Result:
         if not (lora.layers or lora.vectors or lora.carried):  # as after a block weight of 0
             return result(panels.message("The LoRA is empty, so nothing changed"), model, clip)
-        patched, applied = patch(model, clip, lora, **strengths)
-        return result(panels.applied(lora, applied, has_clip=clip is not None), *patched)
+        patched, whole, applied, misfits = patch(model, clip, lora, **strengths)
+        return result(panels.applied(whole, applied, misfits, has_clip=clip is not None), *patched)

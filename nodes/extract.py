@@ -15,8 +15,8 @@ from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, lim
 _FOLDERS = ("checkpoints", "diffusion_models")
 
 
-def _extract(base: Any, tuned: Any, limit: dict[str, Any]) -> Result:
-    lora, report = round_result(*work(extract, base, tuned, **limits(**limit)))
+def _extract(base: Any, tuned: Any, limit: dict[str, Any], **options: Any) -> Result:
+    lora, report = round_result(*work(extract, base, tuned, **limits(**limit), **options))
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 
@@ -74,4 +74,4 @@ class ExtractModels(Node):
         base.drop_shared(tuned)
         if not tuned:
             raise LoraError("the base and the tuned model are the same: nothing to extract")
-        return _extract(base, tuned, inputs)
+        return _extract(base, tuned, inputs, dtype=None if base_model is None else base.dtype)

@@ -5,8 +5,10 @@ from pathlib import PurePath
 
 from ..lora.core.value import Lora
 from ..lora.files import load
+from ..lora.operations.check import check
+from ..lora.presentation import panels
 from .host.folders import names_in, path_of, stamp
-from .schema import LORA, Inputs, Node, field
+from .schema import LORA, Inputs, Node, Result, field, result
 
 
 class Load(Node):
@@ -25,8 +27,9 @@ class Load(Node):
         # A name that comes through a link is not known yet.
         return str(lora_name and stamp(path_of("loras", lora_name)))
 
-    def run(self, lora_name: str) -> tuple[Lora]:
-        return (load_listed(lora_name),)
+    def run(self, lora_name: str) -> Result:
+        lora = load_listed(lora_name)
+        return result(panels.checked(check(lora, ["comfyui"])), lora)
 
 
 def load_listed(name: str) -> Lora:

@@ -7,7 +7,10 @@ from weakref import WeakKeyDictionary
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
 from ..lora.files import DTYPES
+from ..lora.files.loaders import LOADERS
 from ..lora.files.publishing import published
+from ..lora.operations.check import check
+from ..lora.operations.convert import convert
 from ..lora.operations.save import save
 from ..lora.presentation import panels
 from .host.folders import Stamp, Watch, new_lora_path, stamp
@@ -51,6 +54,10 @@ class Save(Node):
             "BOOLEAN", "Leaves out dataset names, paths, tags and settings.", default=False
         ),
         "preview": field("IMAGE", "A picture for model managers, stored small in the file."),
+        "loader": field(
+            [KEEP, *(name for name in LOADERS if name != "peft")],
+            "In place of a dialect: write what this program applies whole, or fail.",
+        ),
     }
     outputs = {"report": REPORT}
 
@@ -68,10 +75,11 @@ class Save(Node):
         trigger_words: str = "",
         strip_training: bool = False,
         preview: Any = None,
+        loader: str = KEEP,
     ) -> Result:
         prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
         picture = None if preview is None else thumbnail(preview)
-        settings = (prefix, dtype, dialect, title, trigger_words, strip_training, picture)
+        settings = (prefix, dtype, dialect, title, trigger_words, strip_training, picture, loader)
         earlier = _saved.setdefault(lora, {})
         if settings in earlier and stamp(earlier[settings].path) == earlier[settings].stamp:
             return earlier[settings].result
@@ -84,9 +92,10 @@ class Save(Node):
         )
         path, name = new_lora_path(prefix)
         spelling = None if dialect == KEEP else dialect
+        lora = lora if loader == KEEP else convert(lora, spelling, loader=loader)
         report = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)
         _watch.add(path)
-        earlier[settings] = _Saved(
-            path, stamp(path), result(panels.saved(report, name), report=report)
-        )
+        verdicts = check(path, ["comfyui" if loader == KEEP else loader])
+        panel = panels.with_verdicts(panels.saved(report, name), verdicts)
+        earlier[settings] = _Saved(path, stamp(path), result(panel, report=report))
         return earlier[settings].result

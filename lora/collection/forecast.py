@@ -22,7 +22,7 @@ from ..spectral.budgets import AS_IT_IS, Budget, Kinds
 from ..spectral.ledger import Ledger
 from .marks import marked
 
-_TABLES = ("required", "bytes", "lost", "expected_rounding", "measured_rounding")
+_TABLES = ("required", "companions", "bytes", "lost", "expected_rounding", "measured_rounding")
 
 
 class Forecast(NamedTuple):

@@ -16,6 +16,7 @@ from ..core.value import Lora
 from ..files import load
 from ..files.metadata import trigger_words
 from ..files.reader import hashing
+from ..operations.check import check
 from ..operations.compare import compare
 from ..operations.inspect import inspect
 from .folder_jobs import Failures
@@ -136,6 +137,4 @@ def _forecast_topic(path: Path, dtype: torch.dtype) -> str:
 
 def _loads(lora: Lora) -> bool | None:
     """Whether ComfyUI takes all its keys; None where the model is not known."""
-    if not all(key.loads for key in lora.spelling.keys.values()):
-        return False
-    return True if lora.spelling.families else None
+    return check(lora, "comfyui")["loaders"]["comfyui"]["loads"]

@@ -32,7 +32,7 @@ def sketch(lora: Lora) -> Sketch:
     for name, layer in lora.layers.items():
         # A piece of a fused weight meets the rows of L that it would meet as a part of the whole.
         whole, (height, width) = fusion.whole_of(name, family) if family else name, layer.shape
-        spans = [(0, height)] if whole == name else fusion.spans_of(name, width, family)
+        spans = fusion.spans_of(name, width, family) if family and whole != name else [(0, height)]
         if sum(stop - start for start, stop in spans) != height:
             spans = [(0, height)]
         left = torch.cat([_probes(f"out {flat(whole)}", *span) for span in spans])

@@ -143,6 +143,24 @@ class SaveReport(Report):
     layers: list[SavedLayer]
 
 
+class Verdict(TypedDict):
+    """What one loader does with one file."""
+
+    loads: bool | None  # whole and at the right strength; None where we cannot know
+    ignored: list[str]  # the keys that have no effect
+    problems: list[str]
+
+
+class CheckedLoader(Verdict):
+    mend: str | None  # the command that writes a file which does load, if there is one
+
+
+class CheckReport(Report):
+    family: str | None
+    families: list[str]  # all that its names and shapes fit
+    loaders: dict[str, CheckedLoader]
+
+
 class Likeness(TypedDict):
     """Matrices over the inputs."""
 

@@ -32,6 +32,7 @@ class Style(NamedTuple):
     diffusers: bool = False  # whether paths are those of diffusers' model, or the native ones
     pair: Pair = UP_DOWN
     alpha: bool = True  # whether each layer has an `.alpha` tensor
+    original: bool = False  # whether paths are the family's aliases, where it has any
 
     @property
     def flat(self) -> bool:
@@ -60,7 +61,18 @@ class Control(NamedTuple):
     widens: str  # the layer that has more inputs than the model's own
 
 
+class Manifest(NamedTuple):
+    """All that a loader looks at in a file, short of the values of its factors."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # by key
+    alphas: Mapping[str, float]  # by stem
+    metadata: Mapping[str, str]
+    config: Mapping[str, Any] | None = None  # of a PEFT folder
+    padding: int = 0  # the zero bytes after its last tensor
+
+
 COMFY = Style("diffusion_model.")
+KOHYA = Style("lora_unet_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,3 +86,7 @@ class Spelling:
     adapter_config: Mapping[str, Any] = field(default_factory=dict)  # PEFT's, if it had one
     vector_dtype: torch.dtype | None = None  # where biases and norms were not stored as the factors
     control: Control | None = None
+    sources: tuple[Manifest, ...] = ()  # the files that it was read or merged from
+    steps_read: int | None = None  # the length of its recipe then; None once it has other keys
+    matched: bool = False  # whether its names were matched to those of a real model
+    loader: str | None = None  # the loader that its keys are for, if that is not ComfyUI

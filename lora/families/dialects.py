@@ -3,24 +3,27 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..core.layers import Dense
-from ..core.spelling import COMFY, Key, Spelling
+from ..core.layers import Dense, Layer, LowRank
+from ..core.spelling import COMFY, Key, Spelling, Style
 from ..core.value import Lora
 from . import fusion
 from .encoders import is_text_encoder
 from .family import control_of
 from .stems import dialect_style, family_of, write_stem
 
+_COMPANIONS = ("reshape_weight", "scalar")
 _ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
 
 
-def respell(lora: Lora, dialect: str | None = None) -> Lora:
+def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
     """The LoRA with a key for everything, and with q, k and v fused or split as `dialect` has them.
 
     With no dialect, it keeps each key that it was read with, if ComfyUI takes that.
     """
     spelling = target_spelling(lora, dialect)
     style, family, own = spelling.style, family_of(spelling), spelling.keys
+    if family and lora.spelling.loader:
+        lora = replace(lora, vectors=fusion.fuse_vectors(lora.vectors, family))
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
     notes = []
     if family and (free := {name: x for name, x in layers.items() if name not in own}):
@@ -37,21 +40,32 @@ def respell(lora: Lora, dialect: str | None = None) -> Lora:
             )
     keys = {name: own.get(name) or layer_key(lora, name, spelling) for name in layers}
     keys |= single_keys(lora, spelling)
-    if dialect and (kept := _unconverted(lora, keys, spelling)):
+    if _needs_one_alpha(layers, keys, spelling):
+        keys = {name: key._replace(alpha=False) for name, key in keys.items()}
+    for name in lora.carried:
+        # ComfyUI looks for these under their layer's stem and nowhere else.
+        module, _, role = name.rpartition(".")
+        if role in _COMPANIONS and module in layers and keys[name].stem:
+            keys[name] = keys[name]._replace(stem=keys[module].stem)
+    if isinstance(dialect, str) and (kept := _unconverted(lora, keys, spelling)):
         notes.append(
             f"{len(kept)} layers, such as {kept[0]}, keep their names: they are of no known model, "
             f"so their {dialect} names cannot be told."
         )
-    spelling = replace(spelling, keys=keys)
+    spelling = replace(spelling, keys=keys, steps_read=None)
     return replace(lora, layers=layers, spelling=spelling, notes=(*lora.notes, *notes))
 
 
-def target_spelling(lora: Lora, dialect: str | None) -> Spelling:
-    """The style to write in, with those of the LoRA's keys that stay as they are."""
+def target_spelling(lora: Lora, dialect: str | Style | None) -> Spelling:
+    """The style to write in for ComfyUI, with those of the LoRA's keys that stay as they are."""
     spelling = lora.spelling
+    if dialect is None and spelling.loader:
+        dialect = "comfy"
     if dialect is not None:
-        style = dialect_style(dialect, family_of(spelling))
-        return replace(spelling, style=style, keys={}, control=None)
+        style = (
+            dialect if isinstance(dialect, Style) else dialect_style(dialect, family_of(spelling))
+        )
+        return replace(spelling, style=style, keys={}, control=None, loader=None)
     if spelling.control and not _still_control(lora):
         return replace(spelling, style=COMFY, keys={}, control=None)
     return replace(spelling, keys={name: key for name, key in spelling.keys.items() if key.loads})
@@ -78,6 +92,23 @@ def single_keys(lora: Lora, target: Spelling) -> dict[str, Key]:
             key = write_stem(module, _old_key(lora, name), target.style, family, weight=False)
             keys[name] = key._replace(ending=_ENDINGS.get(end, f".{end}"))
     return keys
+
+
+def _needs_one_alpha(
+    layers: Mapping[str, Layer], keys: Mapping[str, Key], target: Spelling
+) -> bool:
+    """Whether diffusers would give all these layers one alpha, although their ranks differ.
+
+    A saved layer's alpha is its rank, which is what every loader assumes where it finds none.
+    """
+    family = family_of(target)
+    if (
+        not family
+        or not family.processors
+        or not all(isinstance(x, LowRank) for x in layers.values())
+    ):
+        return False
+    return len({x.rank for name, x in layers.items() if keys[name].alpha}) > 1
 
 
 def _old_key(lora: Lora, name: str) -> Key | None:

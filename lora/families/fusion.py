@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
+from ..core.errors import LoraError
 from ..core.layers import Kronecker, Layer
 from . import rows
-from .family import Family, Shape, families
+from .family import Family, Shape
 
 
 def whole_of(name: str, family: Family) -> str:
@@ -14,32 +15,38 @@ def whole_of(name: str, family: Family) -> str:
     return name.partition(":")[0] if name in family.paths else name
 
 
-def spans_of(piece: str, width: int, family: Family | None = None) -> rows.Spans:
+def spans_of(piece: str, width: int, family: Family) -> rows.Spans:
     """A piece's rows in a fused weight with this many inputs."""
-    tag = piece.rpartition(":")[2]
-    family = family or next(x for x in families().values() if tag in x.pieces)
-    return [(start * width, stop * width) for start, stop in family.pieces[tag]]
+    runs = family.pieces[piece.rpartition(":")[2]]
+    return [(start * width // family.unit, stop * width // family.unit) for start, stop in runs]
+
+
+def height_of(name: str, width: int, family: Family) -> int:
+    """The rows of a piece or of a fused weight with this many inputs; 0 for any other layer."""
+    return _height(name, family) * width // family.unit
 
 
 def pieces_of(name: str, shape: Shape, family: Family) -> dict[str, rows.Spans]:
-    """The diffusers layers inside this one, with their rows; none if it is one itself."""
+    """The diffusers layers that make up this one, with their rows; none if it is one itself."""
     whole, _, tag = name.partition(":")
     if name not in family.paths or (tag and family.paths[name]):
         return {}
     height = _height(name, family)
-    if shape[0] != height * shape[1]:
-        return {}
-    return {
-        f"{whole}:{other}": spans_of(other, shape[1], family)
+    inside = [
+        f"{whole}:{other}"
         for other, spans in family.pieces.items()
         if family.paths.get(f"{whole}:{other}") and max(spans)[1] <= height
-    }
+    ]
+    covered = sum(_height(piece, family) for piece in inside) == height
+    if not covered or shape[0] != height_of(name, shape[1], family):
+        return {}
+    return {piece: spans_of(piece, shape[1], family) for piece in inside}
 
 
 def fused_height(name: str, shape: Shape, family: Family) -> int | None:
     """The rows of the weight that this layer is all or part of; None if its shape does not fit."""
-    fits = shape[0] == _height(name, family) * shape[1]
-    return _height(name.partition(":")[0], family) * shape[1] if fits else None
+    fits = shape[0] == height_of(name, shape[1], family)
+    return height_of(name.partition(":")[0], shape[1], family) if fits else None
 
 
 def overlapping(names: Collection[str], family: Family) -> list[str]:
@@ -98,16 +105,33 @@ def fuse_vectors(vectors: Mapping[str, Tensor], family: Family) -> dict[str, Ten
     for name, vector in vectors.items():
         piece = name.removesuffix(".bias")
         whole, _, tag = piece.partition(":")
-        if tag and piece in family.paths and len(vector) % _height(piece, family) == 0:
-            width = len(vector) // _height(piece, family)
+        if tag and piece in family.paths:
+            if vector.ndim != 1 or not len(vector) or len(vector) % _height(piece, family):
+                raise LoraError(f"its bias has the shape {tuple(vector.shape)}", layer=piece)
+            width = len(vector) * family.unit // _height(piece, family)
             spans = spans_of(tag, width, family)
-            vector = rows.add_rows([vector], [spans], _height(whole, family) * width)
+            vector = rows.add_rows([vector], [spans], height_of(whole, width, family))
             name = f"{whole}.bias"
         if name in fused:
-            height = len(vector)
-            vector = rows.add_rows([fused[name], vector], [[(0, height)]] * 2, height)
+            if fused[name].shape != vector.shape:
+                raise LoraError("the biases of its parts do not fit together", layer=whole)
+            vector = rows.add_rows([fused[name], vector], [[(0, len(vector))]] * 2, len(vector))
         fused[name] = vector
     return fused
+
+
+def split_vectors(vectors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """With the bias of each fused weight as the biases of its pieces, less those that are zero."""
+    result: dict[str, Tensor] = {}
+    for name, vector in vectors.items():
+        whole = name.removesuffix(".bias")
+        # Where diffusers has the whole weight too, a vector's length does not say which it is.
+        height = 0 if family.paths.get(whole) else _height(whole, family)
+        width = vector.numel() * family.unit // height if height else 0
+        pieces = pieces_of(whole, (vector.numel(), width), family) if width else {}
+        parts = {f"{piece}.bias": rows.take(vector, spans) for piece, spans in pieces.items()}
+        result |= {k: x for k, x in parts.items() if x.any()} if parts else {name: vector}
+    return result
 
 
 def _join(group: Mapping[str, Layer], family: Family, any_kind: bool) -> Layer | None:
@@ -140,7 +164,7 @@ def _cut(name: str, layer: Layer, family: Family, any_kind: bool) -> dict[str, L
 
 
 def _height(name: str, family: Family) -> int:
-    """The rows of a piece or of a fused weight, in multiples of its input width."""
+    """The rows of a piece or of a fused weight, in the family's unit."""
     if tag := name.partition(":")[2]:
         return sum(stop - start for start, stop in family.pieces[tag])
     stops = (max(x)[1] for tag, x in family.pieces.items() if f"{name}:{tag}" in family.paths)

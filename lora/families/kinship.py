@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..core.errors import LoraError
 from ..core.value import Lora
-from .encoders import PREFIX, is_text_encoder
+from .encoders import PREFIX, architectures, is_text_encoder
 from .family import Family, Shape, families, flat, listed_by_any, pattern
 
 _CONTEXT = "#context"  # the place of every layer that reads the text encoder's output
@@ -35,7 +35,7 @@ def check_kin(a: Lora, b: Lora) -> None:
     """Raise unless the two look like parts of one model, even if they share no layer."""
     for one, other in ((a, b), (b, a)):
         possible = [families()[name] for name in one.spelling.families]
-        for encoder in _listed_encoders() if possible else ():
+        for encoder in _numbered_encoders() if possible else ():
             lacking = not any(encoder in family.encoders for family in possible)
             if lacking and _has(other, encoder) and not _has(one, encoder):
                 cause = f"{other.name} changes {encoder}, which {possible[0].name} does not have"
@@ -66,8 +66,9 @@ def check_kin(a: Lora, b: Lora) -> None:
         raise different_models(a, b, cause)
 
 
-def _listed_encoders() -> list[str]:
-    return sorted({encoder for family in families().values() for encoder in family.encoders})
+def _numbered_encoders() -> list[str]:
+    """The encoders that trainers' keys name for certain, so that they are evidence of a model."""
+    return [name for x in architectures() if x.get("numbered") for name in x["names"]]
 
 
 def _rules_out(family: Family, lora: Lora) -> bool:

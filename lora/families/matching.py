@@ -1,21 +1,25 @@
 """Bringing LoRAs from different trainers under the same names, with no base model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import TypeVar
+
+import torch
 
 from ..core.errors import LoraError
-from ..core.layers import Dense
-from ..core.spelling import Spelling
+from ..core.layers import Dense, Layer, factors
+from ..core.spelling import COMFY, KOHYA, Key, Spelling
 from ..core.value import Lora
 from . import fusion
-from .family import Family, families, flat
+from .encoders import UNNAMED, is_text_encoder, split_name
+from .family import NATIVE, Family, families, flat
 from .kinship import check_kin, check_shapes, different_models
-from .recognition import settled
+from .recognition import likeliest, settled
+from .renaming import as_family, renamed
 from .stems import family_of, write_stem
 
-Item = TypeVar("Item")
+_RESHAPE = ".reshape_weight"
 
 
 def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
@@ -24,25 +28,44 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
     Where some have `qkv` and others q, k and v, all follow the first; with `fuse`, all are fused,
     so that the order does not matter. The first result can spell the layers of them all.
     """
-    loras = list(loras)
-    first, shared = loras[0], _shared_families(loras)
+    shared = _shared_families(loras)
+    loras = _one_family(list(loras), shared)
+    loras[0] = _with_sources(loras)
+    first = loras[0]
     if all(
         lora.layers.keys() == first.layers.keys()
         and lora.vectors.keys() == first.vectors.keys()
         and lora.carried.keys() == first.carried.keys()
         for lora in loras
     ):
+        loras = _widened(loras)
         check_shapes(loras)
-        return loras
-    loras = _one_naming(loras, shared)
+        return [_with_native_keys(loras), *loras[1:]]
+    loras = _widened(_one_naming(loras))
     family = family_of(loras[0].spelling)
     if family:
         loras = _one_fusion(loras, family, fuse)
     check_shapes(loras)
     for a, b in combinations(loras, 2):
         check_kin(a, b)
+    loras[0] = _with_native_keys(loras)
     spelling = replace(_spelling_of_all(loras), families=tuple(x.name for x in shared))
     return [replace(loras[0], spelling=spelling), *loras[1:]]
+
+
+def regrouping_notes(loras: Sequence[Lora], forms: Sequence[Lora], merged: Lora) -> list[str]:
+    """Why a merge is larger than its inputs, if `common_form` fused or split them into `forms`."""
+
+    def values(lora: Lora) -> int:
+        return sum(x.numel() for layer in lora.layers.values() for x in factors(layer))
+
+    growth = values(merged) / max(sum(map(values, loras)), 1)
+    if growth <= 1 or [len(x.layers) for x in loras] == [len(x.layers) for x in forms]:
+        return []
+    return [
+        f"It is {growth:.2f} times as large as its inputs together: some have q, k and v fused and "
+        "some apart, and only ComfyUI loads a file that has both. A limit makes it smaller."
+    ]
 
 
 def _shared_families(loras: Sequence[Lora]) -> list[Family]:
@@ -61,63 +84,102 @@ def _shared_families(loras: Sequence[Lora]) -> list[Family]:
     return shared
 
 
-def _one_naming(loras: list[Lora], shared: list[Family]) -> list[Lora]:
-    """Name all layers alike. A file with too few layers to tell its family takes the others'."""
-    shapes = {
-        name: layer.shape
+def _one_family(loras: list[Lora], shared: list[Family]) -> list[Lora]:
+    """A file with too few layers to tell its family takes that of the others."""
+    told = [x for x in shared if any(x.name == lora.spelling.family for lora in loras)]
+    if not told:
+        shapes = {
+            k: x.shape for lora in loras if lora.spelling.families for k, x in lora.layers.items()
+        }
+        told = likeliest(shared, shapes) or shared
+        if not settled(told, shapes):
+            return loras
+    # A family with marks was chosen for a reason, and the others may have been for want of one.
+    family = max(told, key=lambda x: "marks" in x.fields)
+    return [
+        as_family(lora, family)
+        if lora.spelling.families or _fits(lora, family)
+        else replace(lora, spelling=replace(lora.spelling, family=family.name))
         for lora in loras
-        if lora.spelling.families
-        for name, layer in lora.layers.items()
+    ]
+
+
+def _fits(lora: Lora, family: Family) -> bool:
+    return all(is_text_encoder(name) or flat(name) in family.natives for name in lora.layers)
+
+
+def _with_sources(loras: Sequence[Lora]) -> Lora:
+    """The first LoRA, which now stands for the files of them all."""
+    sources = {id(source): source for lora in loras for source in lora.spelling.sources}
+    return replace(loras[0], spelling=replace(loras[0].spelling, sources=(*sources.values(),)))
+
+
+def _with_native_keys(loras: Sequence[Lora]) -> Lora:
+    """The first LoRA of an unknown model, under ComfyUI's prefix if another shows that it fits."""
+    first, spelling = loras[0], loras[0].spelling
+    if spelling.family or spelling.style.prefix in NATIVE:
+        return first
+    for other in loras[1:]:
+        shared = [x for x in first.layers if x in other.layers and not is_text_encoder(x)]
+        if shared and other.spelling.style.prefix in NATIVE:
+            keys = {k: x for k, x in spelling.keys.items() if is_text_encoder(k)}
+            style = other.spelling.style if not spelling.style.flat else KOHYA
+            return replace(first, spelling=replace(spelling, style=style, keys=keys))
+    return first
+
+
+def _widened(loras: list[Lora]) -> list[Lora]:
+    """Where one LoRA widens a layer of the model, the others leave its new inputs unchanged."""
+    family = family_of(loras[0].spelling)
+    names = {
+        x.removesuffix(_RESHAPE) for lora in loras for x in lora.carried if x.endswith(_RESHAPE)
     }
-    if family := settled(shared, shapes):
-        loras = [_as_family(lora, family) for lora in loras]
+    if family and family.fields.get("control"):
+        names.add(family.fields["control"]["widens"])
+    for name in names:
+        found = [lora.layers[name] for lora in loras if name in lora.layers]
+        widest = max(found, key=lambda x: x.shape[1], default=None)
+        if widest and any(x.shape[1] < widest.shape[1] for x in found):
+            loras = [_padded(lora, name, widest) for lora in loras]
+    return loras
+
+
+def _padded(lora: Lora, name: str, widest: Layer) -> Lora:
+    layer = lora.layers.get(name)
+    if layer is None or layer.magnitude is not None:
+        return lora
+    if extra := widest.shape[1] - layer.shape[1]:
+        plain = layer.low_rank()
+        layer = replace(plain, down=torch.nn.functional.pad(plain.down.float(), (0, extra)))
+    shape = [widest.shape[0], widest.shape[1] // math.prod(widest.kernel), *widest.kernel]
+    carried = {name + _RESHAPE: torch.tensor(shape), **lora.carried}
+    keys = {name + _RESHAPE: Key(COMFY.prefix + name, ending=_RESHAPE), **lora.spelling.keys}
+    spelling = replace(lora.spelling, keys=keys)
+    return replace(lora, layers={**lora.layers, name: layer}, carried=carried, spelling=spelling)
+
+
+def _one_naming(loras: list[Lora]) -> list[Lora]:
+    """Give one name to the layers that one file names more fully than another."""
     # Underscores hide where a path's dots were, unless another file has them.
     dotted = {flat(name): name for lora in loras for name in lora.spelling.keys}
     for lora in loras:
         for name in (*lora.layers, *lora.vectors, *lora.carried):
             if name.count(".") > dotted.setdefault(flat(name), name).count("."):
                 dotted[flat(name)] = name
-    return [_renamed(lora, lambda name: dotted.get(flat(name), name)) for lora in loras]
-
-
-def _as_family(lora: Lora, family: Family) -> Lora:
-    """The LoRA under this family's native names."""
-    if lora.spelling.family is None and lora.spelling.families:
-        layers = lora.layers
-
-        def native(name: str) -> str:
-            path, dot, end = (name, "", "") if name in layers else name.rpartition(".")
-            shape = layers[path].shape if path in layers else None
-            return (family.native(path, shape) or path) + dot + end
-
-        lora = _renamed(lora, native)
-        # Now that the model is known, its layers can be spelled so that ComfyUI takes them.
-        style, keys = lora.spelling.style, lora.spelling.keys
-        spelling = replace(
-            lora.spelling,
-            style=style._replace(diffusers=style.prefix in family.prefixes),
-            keys={name: key for name, key in keys.items() if not _is_known(name, lora, family)},
-        )
-        lora = replace(lora, vectors=fusion.fuse_vectors(lora.vectors, family), spelling=spelling)
-    return replace(lora, spelling=replace(lora.spelling, family=family.name))
+    # A text encoder's layer takes the name of its encoder, if the files name only one such.
+    encoders: dict[str, set[str]] = {}
+    for name in filter(is_text_encoder, dotted.values()):
+        encoder, path = split_name(name)
+        if encoder:
+            encoders.setdefault(flat(UNNAMED + path), set()).add(name)
+    dotted |= {unnamed: names.pop() for unnamed, names in encoders.items() if len(names) == 1}
+    return [renamed(lora, lambda name: dotted.get(flat(name), name)) for lora in loras]
 
 
 def _is_known(name: str, lora: Lora, family: Family | None) -> bool:
     """Whether the family's table can spell this layer or vector."""
     module = name if name in lora.layers else name.rpartition(".")[0]
     return family is not None and module in family.paths and name not in lora.carried
-
-
-def _renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
-    def renamed(items: Mapping[str, Item]) -> dict[str, Item]:
-        result = {rename(name): item for name, item in items.items()}
-        if len(result) < len(items):
-            raise LoraError("it has two spellings of one layer", file=lora.name)
-        return result
-
-    spelling = replace(lora.spelling, keys=renamed(lora.spelling.keys))
-    layers, vectors, carried = renamed(lora.layers), renamed(lora.vectors), renamed(lora.carried)
-    return replace(lora, layers=layers, vectors=vectors, carried=carried, spelling=spelling)
 
 
 def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
@@ -130,6 +192,8 @@ def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
     if clashes():
         regroup = fusion.split if apart and not fuse else fusion.fuse
         loras = [replace(x, layers=regroup(x.layers, family, any_kind=True)) for x in loras]
+        if apart and clashes():  # not every fused weight can be split
+            loras = [replace(x, layers=fusion.fuse(x.layers, family, any_kind=True)) for x in loras]
     elif not apart and not fuse and not any(":" in name for name in loras[0].layers):
         # Pieces that only the others have would be fused on writing, past any limit on the rank.
         loras = [replace(x, layers=fusion.fuse(x.layers, family)) for x in loras]

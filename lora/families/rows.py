@@ -24,10 +24,10 @@ def cut(layer: Layer, spans: Spans) -> Layer | None:
     if magnitude is not None:
         if len(magnitude) == 1:
             return None  # the norms of its columns run over all rows
-        magnitude = _take(magnitude, spans)
+        magnitude = take(magnitude, spans)
     parts: dict[str, Any]
     if isinstance(layer, Dense):
-        parts = {"delta": _take(layer.delta, spans)}
+        parts = {"delta": take(layer.delta, spans)}
     elif isinstance(layer, Hadamard):
         parts = {"first": cut(layer.first, spans), "second": cut(layer.second, spans)}
     elif isinstance(layer, Kronecker):
@@ -36,7 +36,7 @@ def cut(layer: Layer, spans: Spans) -> Layer | None:
             return None
         parts = {"outer": cut(layer.outer, [(a // step, b // step) for a, b in spans])}
     else:
-        parts = {"up": _take(layer.up, spans)}
+        parts = {"up": take(layer.up, spans)}
     return replace(layer, magnitude=magnitude, **parts)
 
 
@@ -128,7 +128,8 @@ def _scaled(tensor: Tensor, scale: float) -> Tensor:
     return tensor if scale == 1 else tensor.float() * scale
 
 
-def _take(tensor: Tensor, spans: Spans) -> Tensor:
+def take(tensor: Tensor, spans: Spans) -> Tensor:
+    """These rows of a tensor."""
     return _cat([tensor[start:stop] for start, stop in spans], 0)
 
 

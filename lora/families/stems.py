@@ -7,37 +7,45 @@ A layer's name is its path in the original model, with dots: what ComfyUI has af
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple
 
 from ..core.errors import LoraError
-from ..core.spelling import B_A, COMFY, DOTTED, PROCESSOR, UP_DOWN, Key, Spelling, Style
+from ..core.spelling import B_A, COMFY, DOTTED, KOHYA, PROCESSOR, UP_DOWN, Key, Spelling, Style
 from . import encoders
-from .family import Family, Shapes, families, flat
-from .recognition import candidates, settled
+from .family import KINDS, NATIVE, Family, Shapes, families, flat
+from .recognition import candidates, less_deeper, likeliest, settled
 
 DIALECTS = ("kohya", "diffusers", "comfy")
 PEFT_PREFIX = "base_model.model."
-_KOHYA = Style("lora_unet_")
-_NATIVE = (COMFY.prefix, _KOHYA.prefix)
+_COMPONENTS = ("transformer.", "unet.")  # diffusers' prefixes for the model itself
 _PREFIX = re.compile(
     r"lora_unet_+|lora_(?:transformer|prior_unet)_|lycoris_"
-    r"|(?:base_model\.model\.|transformer\.|unet\.|pipe\.dit\.|_orig_mod\.)*"
+    r"|(?:base_model\.model\.|transformer\.|unet\.|pipe\.dit\.)*"
     r"(?:(?:model\.)?diffusion_model\.)?"
 )
+# What torch.compile adds anywhere in a path, and what PEFT adds inside a pipeline's component.
+_WRAPPER = re.compile(r"(?<![^._])_?orig_mod[._]|(?<=^transformer\.)base_model\.model\.")
 
 
 class Naming(NamedTuple):
     """What the stems of one file say."""
 
     names: dict[str, str]  # by stem
-    unloaded: set[str]  # the stems that ComfyUI is known not to take
+    taken: dict[str, bool | None]  # by stem, whether ComfyUI takes it; None where that is not known
     style: Style  # the commonest, or the nearest to it that ComfyUI takes
-    family: Family | None  # None unless all of `families` read the stems alike
+    family: Family | None  # None unless the likeliest of `families` read the stems alike
     families: tuple[str, ...]
+
+
+def unwrapped(key: str) -> str:
+    """The key without the names of modules that only wrap others, which no loader expects."""
+    return _WRAPPER.sub("", key) if "orig_mod" in key or ".base_model" in key else key
 
 
 def split_prefix(stem: str) -> tuple[str, str]:
     """A stem's prefix and its path. An attention processor's layer gets the path it changes."""
+    stem = unwrapped(stem)
     end = match.end() if (match := _PREFIX.match(stem)) else 0
     path = stem[end:]
     if ".processor.to_" in path:
@@ -46,43 +54,70 @@ def split_prefix(stem: str) -> tuple[str, str]:
     return stem[:end], path
 
 
-def read_stems(shapes: Shapes) -> Naming:
-    """Name every stem. Those with a shape say which model the file is for."""
-    names, unloaded, parts = {}, set(), {}
-    for stem in shapes:
-        if encoder := encoders.read(stem):
-            names[stem], loads = encoder
-            if not loads:
-                unloaded.add(stem)
-        else:
-            parts[stem] = split_prefix(stem)
+def read_stems(shapes: Shapes, family: Family | None = None, *, recognise: bool = True) -> Naming:
+    """Name every stem. With no `family`, those with a shape say which it is, if `recognise`."""
+    parts = {x: split_prefix(x) for x in shapes if not encoders.is_encoder_stem(unwrapped(x))}
+    if family or not recognise:
+        return _read(shapes, parts, family)
     paths = {path: shapes[stem] for stem, (_, path) in parts.items()}
     evidence = {path: shape for path, shape in paths.items() if shape} or paths
     prefixes = {prefix for prefix, _ in parts.values()}
-    native_prefix = min(prefixes, default=None) if prefixes <= {*_NATIVE} else None
-    found = candidates(evidence, native_prefix)
-    family = settled(found, evidence)
+    found = candidates(evidence, min(prefixes, default=None) if prefixes <= {*NATIVE} else None)
+    likely = likeliest(found, evidence)
+    if not settled(likely, evidence):
+        return _read(shapes, parts, None)._replace(families=tuple(x.name for x in found))
+    # Of the families that read it alike, a file is likeliest to be for one in which it loads.
+    best = _read(shapes, parts, likely[0])
+    for other in likely[1:] if not all(best.taken.values()) else ():
+        best = max(best, _read(shapes, parts, other), key=_taken_count)
+    found = less_deeper(found, best.family or likely[0], evidence)
+    found.sort(key=lambda x: x is not best.family)
+    return best._replace(families=tuple(x.name for x in found))
 
+
+def _taken_count(naming: Naming) -> int:
+    return sum(map(bool, naming.taken.values()))
+
+
+def _read(shapes: Shapes, parts: Mapping[str, tuple[str, str]], family: Family | None) -> Naming:
+    """`parts` has the prefix and the path of each stem that is no text encoder's."""
+    names: dict[str, str] = {}
+    taken: dict[str, bool | None] = {}
     styles: Counter[tuple[str, bool]] = Counter()
-    for stem, (prefix, path) in parts.items():
-        native = family.native(path, shapes[stem]) if family else None
-        names[stem] = native or path
-        if family and native:
-            spelled = flat(path)
-            diffusers = prefix not in _NATIVE or flat(native) != spelled
-            diffusers = diffusers and flat(family.paths[native]) == spelled
-            styles[prefix, diffusers] += 1
-            if stem != _stem(native, prefix, diffusers, family):
-                unloaded.add(stem)
-        elif not family:
-            styles[prefix, False] += 1
-    prefix = styles.most_common(1)[0][0][0] if styles else COMFY.prefix
+    for stem, shape in shapes.items():
+        if stem not in parts:
+            names[stem], taken[stem] = encoders.read(unwrapped(stem), family)
+        elif family and (native := family.native(parts[stem][1], shape)):
+            prefix, spelled = parts[stem][0], flat(parts[stem][1])
+            names[stem], taken[stem] = native, family.takes(prefix, stem)
+            diffusers = prefix not in NATIVE or flat(native) != spelled
+            styles[prefix, diffusers and flat(family.paths[native]) == spelled] += 1
+        else:
+            names[stem], taken[stem] = parts[stem][1], None
+            styles[parts[stem][0], False] += not family
+        if unwrapped(stem) != stem:
+            taken[stem] = False
+    prefix = styles.most_common(1)[0][0][0] if styles.total() else COMFY.prefix
     # Many paths are the same in both models, so one that is diffusers' alone decides.
     style = Style(prefix, (prefix, True) in styles)
-    if family and style.prefix not in (family.prefixes if style.diffusers else _NATIVE):
-        dialect = "kohya" if style.flat else "diffusers" if style.diffusers else "comfy"
-        style = dialect_style(dialect, family)
-    return Naming(names, unloaded, style, family, tuple(family.name for family in found))
+    if family:
+        style = _loading_style(style, family)
+    return Naming(names, taken, style, family, (family.name,) if family else ())
+
+
+def _loading_style(style: Style, family: Family) -> Style:
+    """The style, or the nearest one that ComfyUI takes for this family."""
+    if style.diffusers and style.prefix in family.prefixes:
+        return style
+    native = family.stems(style.prefix, "native")
+    if native or (not style.diffusers and _mostly_aliases(style.prefix, family)):
+        return style._replace(diffusers=False)
+    dialect = "kohya" if style.flat else "diffusers" if style.diffusers else "comfy"
+    return dialect_style(dialect, family)
+
+
+def _mostly_aliases(prefix: str, family: Family) -> bool:
+    return prefix not in family.prefixes and bool(family.stems(prefix, "original"))
 
 
 def family_of(spelling: Spelling) -> Family | None:
@@ -98,11 +133,12 @@ def dialect_style(dialect: str, family: Family | None) -> Style:
         return COMFY
     if dialect == "kohya":
         diffusers = family is not None and family.fields.get("kohya_uses_diffusers_paths", False)
-        return _KOHYA._replace(diffusers=diffusers)
-    if family and not family.prefixes:
-        # ComfyUI knows no diffusers path of this model, and diffusers reads the native ones too.
-        return Style(COMFY.prefix, False, B_A, False)
-    return Style(family.prefixes[0] if family else "transformer.", True, B_A, False)
+        return KOHYA._replace(diffusers=diffusers)
+    prefixes = [x for x in family.prefixes if x in _COMPONENTS] if family else _COMPONENTS
+    # Where ComfyUI knows no diffusers path of a model, diffusers often reads the native ones.
+    return (
+        Style(prefixes[0], True, B_A, False) if prefixes else COMFY._replace(pair=B_A, alpha=False)
+    )
 
 
 def write_stem(
@@ -112,42 +148,40 @@ def write_stem(
 
     `weight` is False for what may be a parameter of its own, which has no name with underscores.
     """
-    pair = style.pair
+    pair, loads = style.pair, True
+    if old and unwrapped(old.stem) != old.stem:
+        old = old._replace(stem=unwrapped(old.stem), loads=True)
     if encoders.is_text_encoder(name):
         stem = encoders.write(name, old.stem if old and old.loads else None, style, family)
     elif family and name in family.paths:
-        stem = _stem(name, style.prefix, style.diffusers, family)
+        stem, loads = _known_stem(name, style, family)
         if family.processors and style.diffusers and pair in (B_A, PROCESSOR, DOTTED):
             # For such a model, these are the only endings that both ComfyUI and diffusers take.
             pair = PROCESSOR if ".processor." in stem else DOTTED
-    elif old and not split_prefix(old.stem)[0].endswith((*_NATIVE, "lora_unet__")):
+    elif old and not split_prefix(old.stem)[0].endswith((*NATIVE, "lora_unet__")):
         stem = old.stem  # its native path is not known
-    elif style.prefix == _KOHYA.prefix and weight:
-        stem = _KOHYA.prefix + flat(name)
+    elif style.prefix == KOHYA.prefix and weight:
+        stem = KOHYA.prefix + flat(name)
     else:
         stem = old.stem if old and "." not in old.stem else COMFY.prefix + name
     if pair in (PROCESSOR, DOTTED) and encoders.is_text_encoder(name):
         pair = B_A
-    return Key(stem, pair if "." in stem else UP_DOWN, style.alpha)
+    return Key(stem, pair if "." in stem else UP_DOWN, style.alpha, loads=loads)
 
 
-def _stem(name: str, prefix: str, diffusers: bool, family: Family) -> str:
-    """The stem with this prefix and kind of path, or the nearest one that ComfyUI takes."""
-    flattened = prefix.endswith("_")
-    path = family.paths[name]
-    mapped = bool(path) and not path.startswith(family.unmapped)
-    if ":" in name and not (diffusers and mapped):
-        # Rows that could not be fused have no native name.
-        if not path:
-            return COMFY.prefix + name.replace(":", "_")
-        prefix, diffusers = "lycoris_" if flattened else "transformer.", True
-    if not (diffusers and mapped and prefix in family.prefixes):
-        return _KOHYA.prefix + flat(name) if flattened else COMFY.prefix + name
-    if flattened:
-        return prefix + flat(path)
-    if family.processors and ".to_" in path:
-        path = path.replace(".to_", ".processor.to_").removesuffix(".0")
-    return prefix + path
+def _known_stem(name: str, style: Style, family: Family) -> tuple[str, bool]:
+    """The stem nearest to this style that ComfyUI takes, and whether it takes any at all."""
+    first = "diffusers" if style.diffusers else "original" if style.original else "native"
+    for kind in (first, "native") if style.diffusers else (first, "native", "original"):
+        if stem := family.stems(style.prefix, kind).get(name):
+            return stem, True
+    # Rows that could not be fused have no native name, so they need one of the other prefixes.
+    prefixes = [*NATIVE, *family.prefixes, *(x for alias in family.aliases for x in alias[0])]
+    prefixes.sort(key=lambda prefix: prefix.endswith("_") != style.flat)
+    for prefix, kind in product(prefixes, KINDS):
+        if stem := family.stems(prefix, kind).get(name):
+            return stem, True
+    return _COMPONENTS[0] + (family.paths[name] or name.replace(":", "_")), False
 
 
 def peft_path(name: str, keys: Mapping[str, Key], family: Family | None) -> str | None:

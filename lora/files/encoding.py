@@ -1,46 +1,74 @@
 """From a LoRA to named tensors."""
 
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.dtypes import all_finite, dtype_name, narrow
 from ..core.errors import LoraError
-from ..core.layers import Dense, LowRank, Tucker
+from ..core.layers import Dense, Layer, LowRank, Tucker, factors
+from ..core.spelling import Manifest
 from ..core.value import Lora
 from . import kinds
+from .folders import MAGNITUDE as PEFT_MAGNITUDE
+from .metadata import true_metadata
 
 
 def encode(lora: Lora, *, magnitude: str = ".dora_scale") -> dict[str, Tensor]:
-    """For a LoRA that is rounded, and has a key for everything."""
-    keys = lora.spelling.keys
+    """The file's tensors, for a LoRA that is rounded and has a key for everything."""
     tensors: dict[str, Tensor] = {}
-    alphas: dict[tuple[torch.dtype, torch.device], dict[str, int]] = {}
-
-    def put(key: str, tensor: Tensor) -> None:
+    for key, tensor, is_factor in _named(lora, magnitude):
         if key in tensors:
             raise LoraError(f"two of its tensors would both be written as {key}")
-        tensors[key] = tensor
+        narrowed = is_factor and tensor.dtype != lora.dtype
+        tensors[key] = narrow(tensor, lora.dtype) if narrowed else tensor
+    # Alphas are made together, because on a GPU each would be a copy of its own.
+    groups: dict[tuple[torch.dtype, torch.device], dict[str, int]] = {}
+    for stem, rank, layer in _alphas(lora):
+        place = alpha_dtype(rank, lora.dtype), _device(layer)
+        groups.setdefault(place, {})[f"{stem}.alpha"] = rank
+    for (dtype, device), group in groups.items():
+        values = torch.tensor(list(group.values()), dtype=dtype, device=device)
+        tensors.update(zip(group, values.unbind(), strict=True))
+    return tensors
 
+
+def manifest_of(lora: Lora, config: Mapping[str, Any] | None = None) -> Manifest:
+    """Of the file that a LoRA with a key for everything becomes. `config` makes it a folder."""
+    named = _named(lora, PEFT_MAGNITUDE if config else ".dora_scale")
+    shapes: dict[str, tuple[int, ...]] = {key: tensor.shape for key, tensor, _ in named}
+    alphas = {stem: float(rank) for stem, rank, _ in _alphas(lora)}
+    shapes |= {f"{stem}.alpha": () for stem in alphas}
+    return Manifest(shapes, alphas, true_metadata(lora, folder=bool(config)), config)
+
+
+def _named(lora: Lora, magnitude: str) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each tensor but the alphas with its key, and whether it is a factor."""
+    keys = lora.spelling.keys
     for name, layer in lora.layers.items():
         key = keys[name]
         for ending, factor in kinds.write_layer(layer, key.pair).items():
-            stored = factor if factor.dtype == lora.dtype else narrow(factor, lora.dtype)
-            put(key.stem + ending, stored)
+            yield key.stem + ending, factor, True
         if layer.magnitude is not None:
-            put(key.stem + magnitude, layer.magnitude)
-        if key.alpha if isinstance(layer, LowRank | Tucker) else not isinstance(layer, Dense):
-            rank = kinds.alpha_rank(layer) or 1
-            group = alphas.setdefault((alpha_dtype(rank, lora.dtype), factor.device), {})
-            group[f"{key.stem}.alpha"] = rank
-    for (dtype, device), group in alphas.items():
-        values = torch.tensor(list(group.values()), dtype=dtype, device=device)
-        tensors.update(zip(group, values.unbind(), strict=True))
+            yield key.stem + magnitude, layer.magnitude, False
     for name, tensor in (*lora.vectors.items(), *lora.carried.items()):
         if keys[name].stem:
-            put(keys[name].stem + keys[name].ending, tensor)
-    return tensors
+            yield keys[name].stem + keys[name].ending, tensor, False
+
+
+def _alphas(lora: Lora) -> Iterator[tuple[str, int, Layer]]:
+    """The stem and the alpha of each layer that is written with one."""
+    for name, layer in lora.layers.items():
+        key = lora.spelling.keys[name]
+        if key.alpha if isinstance(layer, LowRank | Tucker) else not isinstance(layer, Dense):
+            yield key.stem, kinds.alpha_rank(layer) or 1, layer
+
+
+def _device(layer: Layer) -> torch.device:
+    return (layer.up if isinstance(layer, LowRank) else next(factors(layer))).device
 
 
 def vector_dtype(lora: Lora, dtype: torch.dtype | None) -> torch.dtype:

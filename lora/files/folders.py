@@ -20,6 +20,8 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
     """A rounded LoRA under PEFT's keys, and the configuration that gives it a scale of 1."""
     family, old = family_of(lora.spelling), lora.spelling.keys
     layers = fusion.split(lora.layers, family) if family else dict(lora.layers)
+    if family:
+        lora = replace(lora, vectors=fusion.split_vectors(lora.vectors, family))
     dora = any(layer.magnitude is not None for layer in layers.values())
     keys, ranks = {}, {}
     for name, layer in layers.items():

@@ -47,6 +47,7 @@ class Header(NamedTuple):
     metadata: dict[str, str]
     size: int  # where the tensors start
     data_size: int
+    padding: int = 0  # zero bytes after the last tensor, which some downloaders leave
 
 
 def is_pickle(start: bytes) -> bool:
@@ -54,7 +55,7 @@ def is_pickle(start: bytes) -> bool:
 
 
 def read_header(file: BinaryIO) -> Header:
-    """The header, once it is known to describe the rest of the file exactly."""
+    """The header, once it is known to describe the rest of the file."""
     file_size = os.fstat(file.fileno()).st_size
     file.seek(0)
     start = file.read(256)
@@ -82,10 +83,11 @@ def read_header(file: BinaryIO) -> Header:
         if entry.start != end:
             raise LoraError(f"its header is damaged: {key} does not follow the tensor before it")
         end = entry.stop
-    if size + end != file_size:
+    padding = file_size - size - end
+    if padding and not _is_padding(file, size + end, padding):
         cause = "the download was cut off" if file_size < size + end else "it is damaged"
         raise LoraError(f"it has {file_size:,} bytes where its header says {size + end:,}: {cause}")
-    return Header(dict(entries), metadata, size, end)
+    return Header(dict(entries), metadata, size, end, padding)
 
 
 def check_count(tensors: int) -> None:
@@ -106,6 +108,12 @@ def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> 
 def encode_json(value: object) -> bytes:
     # A file name that is no valid text holds lone surrogates.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def _is_padding(file: BinaryIO, start: int, count: int) -> bool:
+    """Any other bytes may mean that some were inserted earlier, and every tensor is shifted."""
+    file.seek(start)
+    return 0 < count <= limits.PADDING_BYTES and file.read(count).count(0) == count
 
 
 def _entry(key: str, field: Any) -> Entry:

@@ -1,12 +1,12 @@
 """Sorting a file's keys by layer and by role: what the ending of a key says about its tensor."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..core.errors import LoraError
-from ..core.spelling import Control
-from ..families.family import control_of
+from ..core.spelling import EMBEDDING, Control
+from ..families.family import control_of, replaced_endings
 from . import limits
 
 _LYCORIS = {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
@@ -41,6 +41,8 @@ _REFUSED = {
     r"\.(ia3_l|on_input)\b": "IA³",
     r"\.vera_lambda_": "VeRA",
 }
+_CONTROLNET = "lora_controlnet"  # an empty tensor that marks such a file
+_DOWN_ROLES = {"down", "hada_w1_b", "hada_w2_b", "lokr_w1_b", "lokr_w2_b"}
 _ADAPTER_PART = re.compile(r"\.(lora|hada|lokr|dora)[._]")
 
 
@@ -79,6 +81,8 @@ def sort_keys(keys: Collection[str]) -> Keys:
         if role in roles:
             raise LoraError(f"{roles[role]} and {key} are the same part of it", layer=stem)
         roles[role] = key
+    if _CONTROLNET in keys:
+        raise LoraError("it is a ControlNet in Control-LoRA form: load it as a ControlNet")
     for key in found.others:
         _check_other(key)
     changes = FACTORS | VECTORS.keys() | {"set_weight"}
@@ -86,7 +90,23 @@ def sort_keys(keys: Collection[str]) -> Keys:
         weights = sum(key.endswith((".weight", ".bias")) for key in keys)
         what = "a full checkpoint: extract a LoRA from it" if 2 * weights > len(keys) else "no LoRA"
         raise LoraError(f"it is {what} (no key is a LoRA's; the first is {next(iter(keys))})")
+    # diffusers' form of a control LoRA has whole weights for some norms, as a checkpoint has.
+    for key in [key for key in found.others if key.endswith(replaced_endings())]:
+        found.modules.setdefault(key.removesuffix(".weight"), {})["set_weight"] = key
+        found.others.remove(key)
     return found
+
+
+def check_ranks(keys: Keys, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuse a rank over the limit from a file's header, before its tensors are read."""
+    for stem, roles in keys.modules.items():
+        for role in _DOWN_ROLES & roles.keys():
+            shape, transposed = (
+                shapes[roles[role]],
+                roles[role].startswith(EMBEDDING.down, len(stem)),
+            )
+            if len(shape) > 1 and (rank := shape[transposed]) > limits.RANK:
+                raise LoraError(f"its rank is {rank:,}; the limit is {limits.RANK:,}", layer=stem)
 
 
 def _check_other(key: str) -> None:

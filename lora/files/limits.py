@@ -4,6 +4,9 @@ TENSORS = 100_000
 KEY_LENGTH = 1000
 HEADER_BYTES = 100_000_000  # the safetensors format's own
 CONFIG_BYTES = 10_000_000
+PADDING_BYTES = 2**24  # zeros after the last tensor
+PATTERN_STEPS = 10**7  # that matching one of PEFT's patterns to one name might take
+PATTERN_SECONDS = 3  # for all patterns and names of a file
 RANK = 8192
 # Of one LoHa or LoKr layer as a dense matrix. The largest real weights have a third as many.
 EXPANDED_VALUES = 2**30

@@ -3,18 +3,23 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..core.dtypes import all_finite
 from ..core.errors import LoraError, in_file
+from ..core.spelling import Manifest
 from ..core.value import Lora
 from ..runtime.devices import CPU, Device, memory_budget, named_device
 from . import peft
-from .keys import sort_keys
+from .header import Header
+from .keys import check_ranks, sort_keys
 from .parsing import parse
 from .pickles import read_pickle
 from .reader import open_file, read_tensors
+
+Config = dict[str, Any]
 
 
 def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
@@ -23,33 +28,84 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     The tensors are on the CPU, or on `device` if they fit there with room to work. The file is
     closed on return, and may be replaced or deleted.
     """
-    path = Path(os.path.abspath(path))
-    if path.name == peft.CONFIG:
-        path = path.parent
-    name = path.name
-    with in_file(name):
-        if path.is_dir():
-            path = _weights_in(path)
-        config = None
-        if path.stem.lower() == peft.WEIGHTS and (path.parent / peft.CONFIG).exists():
-            name = path.parent.name
-            config = peft.read_config(path.parent / peft.CONFIG)
+    with in_file(_given_name(path)):
+        path, name, config = _located(path)
         source, header = open_file(path)
-        beside: list[str] = []
+        notes = []
         if header is None:
             tensors, metadata, beside = read_pickle(path)
             keys, runs = sort_keys(tensors.keys()), list(tensors.values())
+            manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata, config)
+            if beside:
+                listed = ", ".join(beside)
+                notes.append(
+                    f"Beside its weights it has tensors under {listed}, which are left out."
+                )
         else:
-            keys, metadata = sort_keys(header.entries.keys()), header.metadata
+            keys, manifest = sort_keys(header.entries.keys()), _of_header(header, config)
+            check_ranks(keys, manifest.shapes)
             tensors, runs = read_tensors(source, header, _roomy(device, header.data_size))
-        lora = parse(tensors, keys, name, metadata, config, all_finite(runs))
+            if header.padding:
+                notes.append(f"It has {header.padding:,} zero bytes after its last tensor.")
+        lora = parse(tensors, keys, name, manifest, all_finite(runs))
         # A difference of two equal models is a LoRA that changes nothing.
         if not tensors and not lora.recipe:
             raise LoraError("it holds no tensors")
-    if beside:
-        note = f"Beside its weights it has tensors under {', '.join(beside)}, which are left out."
-        return replace(lora, notes=(*lora.notes, note))
-    return lora
+    return replace(lora, notes=(*lora.notes, *notes)) if notes else lora
+
+
+def read_manifest(path: str | os.PathLike[str]) -> tuple[str, Manifest]:
+    """A LoRA's name, and its manifest from its header and the few bytes of its alphas."""
+    with in_file(_given_name(path)):
+        path, name, config = _located(path)
+        source, header = open_file(path)
+        if header is None:
+            tensors, metadata, _ = read_pickle(path, mapped=True)
+            manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata, config)
+        else:
+            manifest, tensors = _of_header(header, config), _small_tensors(source.path, header)
+        if not manifest.shapes:
+            raise LoraError("it holds no tensors")
+        alphas = {
+            key.removesuffix(".alpha"): float(x.double())
+            for key, x in tensors.items()
+            if key.endswith(".alpha") and x.numel() == 1 and not x.is_complex()
+        }
+        return name, manifest._replace(alphas=alphas)
+
+
+def _of_header(header: Header, config: Config | None) -> Manifest:
+    shapes = {key: entry.shape for key, entry in header.entries.items()}
+    return Manifest(shapes, {}, header.metadata, config, header.padding)
+
+
+def _small_tensors(path: Path, header: Header) -> dict[str, torch.Tensor]:
+    """Those of one value."""
+    tensors = {}
+    with path.open("rb", buffering=0) as file:
+        for key, (start, stop, dtype, _) in header.entries.items():
+            if stop - start == dtype.itemsize:
+                file.seek(header.size + start)
+                tensors[key] = torch.frombuffer(bytearray(file.read(stop - start)), dtype=dtype)
+    return tensors
+
+
+def _given_name(given: str | os.PathLike[str]) -> str:
+    path = Path(os.path.abspath(given))
+    return path.parent.name if path.name == peft.CONFIG else path.name
+
+
+def _located(given: str | os.PathLike[str]) -> tuple[Path, str, Config | None]:
+    """The file with the weights, the LoRA's name, and its configuration if it is PEFT's."""
+    path = Path(os.path.abspath(given))
+    if path.name == peft.CONFIG:
+        path = path.parent
+    name = path.name
+    if path.is_dir():
+        path = _weights_in(path)
+    if path.stem.lower() == peft.WEIGHTS and (path.parent / peft.CONFIG).exists():
+        return path, path.parent.name, peft.read_config(path.parent / peft.CONFIG)
+    return path, name, None
 
 
 def _weights_in(folder: Path) -> Path:

@@ -8,6 +8,7 @@ from ..core.layers import LowRank
 from ..core.recipe import shortened
 from ..core.spelling import Key
 from ..core.value import Lora
+from ..families.encoders import shortest_path
 from ..families.stems import PEFT_PREFIX, split_prefix
 from . import peft
 from .kinds import alpha_rank
@@ -101,6 +102,9 @@ def adapter_module(key: Key) -> tuple[str, str] | None:
     component, module = peft.split_component(key.stem)
     if ".processor.to_" in module:
         module = split_prefix(module)[1]
+    if component.startswith("text_encoder"):
+        # PEFT matches the ends of paths, and transformers has dropped the first step from some.
+        module = shortest_path(module)
     return (component, module) if component else None
 
 
@@ -115,6 +119,9 @@ def _adapter_field(lora: Lora) -> dict[str, str]:
         for component, modules in ranks.items()
         for field, value in peft.unit_scale_config(modules, compact=True).items()
     }
+    for key in map(lora.spelling.keys.get, lora.vectors):
+        if key and key.ending == ".lora_B.bias" and (place := adapter_module(key)):
+            fields[f"{place[0]}.lora_bias".lstrip(".")] = True
     return {peft.HEADER_FIELD: json.dumps(fields, separators=(",", ":"))} if fields else {}
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,15 @@ from torch import Tensor
 from ..core.dtypes import all_finite
 from ..core.errors import LoraError
 from ..core.layers import Dense, Kronecker, Layer
-from ..core.spelling import B_A, EMBEDDING, UP_DOWN, Key, Pair
+from ..core.spelling import B_A, EMBEDDING, UP_DOWN, Key, Manifest, Pair
 from ..families.stems import PEFT_PREFIX, split_prefix
 from . import kinds, peft
 from .header import CODES
 from .keys import CARRIED, FACTORS, VECTORS, Keys
 from .metadata import RECIPE_FIELD
 
-_LOADED_PAIRS = {
+# The endings that ComfyUI takes, by that of the up factor.
+LOADED_PAIRS = {
     pair.up: pair
     for pair in (
         UP_DOWN,
@@ -46,12 +47,14 @@ class ModuleReader:
         self,
         tensors: Mapping[str, Tensor],
         keys: Keys,
-        metadata: Mapping[str, str],
-        config: Mapping[str, Any] | None,
+        manifest: Manifest,
         finite: bool,
     ) -> None:
+        metadata, config = manifest.metadata, manifest.config
         self._tensors, self._finite, self._metadata = tensors, finite, metadata
-        self._alphas = _alphas(tensors, keys)
+        self._alphas = manifest.alphas
+        # In a file with PEFT's prefix, a configuration is of the layers that have that prefix.
+        self._has_peft_keys = any(stem.startswith(PEFT_PREFIX) for stem in keys.modules)
         self._notes: dict[str, None] = {}
         self._scales: dict[str, peft.Scales] = {}
         self._overruled: peft.Scales | None = None
@@ -62,6 +65,11 @@ class ModuleReader:
             self._overruled = None if config is None else peft.Scales(config, peft.CONFIG)
         elif config is not None:
             self._scales = {"": peft.Scales(config, self._origin)}
+        if any(scales.on_changed_base for scales in self._scales.values()):
+            self._note(
+                "It was initialised by LoftQ, so it belongs to the quantised base that LoftQ saved "
+                "with it. On the original base it gives another model."
+            )
 
     @property
     def notes(self) -> list[str]:
@@ -115,7 +123,7 @@ class ModuleReader:
             layer = kinds.with_magnitude(layer, magnitude)
             if magnitude.ndim == 1:
                 self._note("Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's.")
-        pair = EMBEDDING if embedding else _LOADED_PAIRS.get(ending, B_A if ending else UP_DOWN)
+        pair = EMBEDDING if embedding else LOADED_PAIRS.get(ending, B_A if ending else UP_DOWN)
         return Module(layer, Key(stem, pair, "alpha" in roles or not ending), vectors)
 
     def _scale(self, stem: str, layer: Layer, alpha: float | None) -> float:
@@ -131,7 +139,8 @@ class ModuleReader:
         component, module = peft.split_component(stem)
         if not component or component not in self._scales:
             component, module = "", stem.removeprefix(PEFT_PREFIX)
-        if component not in self._scales:
+        foreign = not component and self._has_peft_keys and not stem.startswith(PEFT_PREFIX)
+        if component not in self._scales or foreign:
             if rank and not self._scales:
                 self._note_lost_scale(stem, rank)
             return 1.0
@@ -162,7 +171,7 @@ class ModuleReader:
         self._notes[text] = None
 
 
-def _alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:
+def read_alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:
     """Each stem's alpha. They are fetched together, because on a GPU every fetch is a wait."""
     groups: dict[object, dict[str, Tensor]] = {}
     for stem, roles in keys.modules.items():

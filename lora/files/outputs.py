@@ -100,6 +100,8 @@ def is_adapter(path: Path) -> bool:
 def _target(name: str | os.PathLike[str]) -> Target:
     path = Path(name)
     with in_file(path.name or str(path)):
+        if path.name.lower() == EXTENSION:
+            raise LoraError(f"the name before {EXTENSION} is empty")
         if os.fspath(name).endswith(("/", os.sep)) or not path.suffix or os.path.isdir(path):
             if os.path.exists(path) and not os.path.isdir(path):
                 raise LoraError(f"it is a file; a name without {EXTENSION} is for a PEFT folder")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +9,16 @@ from torch import Tensor
 from ..core.dtypes import DTYPES, all_finite
 from ..core.errors import LoraError, in_file
 from ..core.layers import Layer, LowRank, factors
-from ..core.spelling import COMFY, Key, Spelling, Style
+from ..core.spelling import COMFY, Key, Manifest, Spelling, Style
 from ..core.value import Lora
+from ..families import rows
 from ..families.fusion import fuse_vectors
 from ..families.stems import Naming, read_stems
 from . import kinds
 from .header import check_count
 from .keys import CARRIED, VECTORS, Keys, sort_keys
 from .metadata import RECIPE_FIELD, read_recipe
-from .modules import Module, ModuleReader
+from .modules import Module, ModuleReader, read_alphas
 
 
 def from_state_dict(
@@ -32,22 +32,23 @@ def from_state_dict(
                 raise LoraError(f"its entry {key} is no named tensor")
         keys = sort_keys(tensors.keys())
         tensors = {key: tensor.detach() for key, tensor in tensors.items()}
-        return parse(tensors, keys, name, metadata or {}, None, all_finite(tensors.values()))
+        manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata or {})
+        return parse(tensors, keys, name, manifest, all_finite(tensors.values()))
 
 
 def parse(
     tensors: Mapping[str, Tensor],
     keys: Keys,
     name: str,
-    metadata: Mapping[str, str],
-    config: Mapping[str, Any] | None,
+    manifest: Manifest,
     finite: bool,
 ) -> Lora:
     """Build the LoRA from tensors whose `keys` are sorted already.
 
-    `config` is a PEFT folder's. If `finite` is False, the tensor that holds a NaN is looked for.
+    If `finite` is False, the tensor that holds a NaN is looked for.
     """
-    reader = ModuleReader(tensors, keys, metadata, config, finite)
+    manifest = manifest._replace(alphas=read_alphas(tensors, keys))
+    reader = ModuleReader(tensors, keys, manifest, finite)
     modules = {}
     for stem in sorted(keys.modules):
         try:
@@ -55,26 +56,39 @@ def parse(
         except LoraError as error:
             raise LoraError(error.cause, layer=stem) from error
     naming = read_stems({stem: x.layer.shape if x.layer else None for stem, x in modules.items()})
+    shadowed = {} if keys.control else _shadowed(modules, naming)
+    modules = {k: _unmixed(k, x, naming, keys) for k, x in modules.items() if k not in shadowed}
     layers, vectors, carried, spelled = _by_name(modules, naming, keys, tensors)
     carried |= {key: reader.checked(key) for key in keys.others}
-    if keys.control and (wide := keys.control.widens) in layers:
+    wide = _widened(keys, naming, carried)
+    if wide and wide in layers and f"{wide}.reshape_weight" not in carried:
         # ComfyUI widens the base's layer for such a file, and must be told to in any other dialect.
         carried[f"{wide}.reshape_weight"] = torch.tensor(layers[wide].shape)
-        spelled[f"{wide}.reshape_weight"] = Key("")
+        spelled[f"{wide}.reshape_weight"] = Key("", loads=bool(keys.control))
 
     dtype = _main_dtype(
         [x for layer in layers.values() for x in factors(layer)] or vectors.values()
     )
+    fields = dict(manifest.metadata)
+    recipe = read_recipe(fields.pop(RECIPE_FIELD)) if RECIPE_FIELD in fields else ()
     spelling = Spelling(
         style=COMFY if keys.control else _style(naming, [spelled[name] for name in layers]),
         keys=spelled,
         family=naming.family.name if naming.family else None,
         families=naming.families,
-        adapter_config=config or {},
+        adapter_config=manifest.config or {},
         vector_dtype=_main_dtype(vectors.values()) if vectors else None,
         control=keys.control,
+        sources=(manifest,),
+        steps_read=len(recipe or ()),
     )
     notes = reader.notes
+    if shadowed:
+        stem = min(shadowed)
+        notes.append(
+            f"{len(shadowed)} layers, such as {stem}, are left out, as in ComfyUI: the file has "
+            f"their weights under names that it takes too, such as {shadowed[stem]}."
+        )
     if respelled := [key.stem for key in spelled.values() if not key.loads]:
         notes.append(
             f"ComfyUI does not take {len(respelled)} of its names as they are, such as "
@@ -84,11 +98,46 @@ def parse(
         notes.append(f"{len(carried)} tensors, such as {min(carried)}, are carried over unchanged.")
     if naming.family:
         vectors = fuse_vectors(vectors, naming.family)
-    fields = dict(metadata)
-    recipe = read_recipe(fields.pop(RECIPE_FIELD)) if RECIPE_FIELD in fields else ()
     if recipe is None:
         notes.append("Its recipe is damaged or of a later format; a saved file starts a new one.")
     return Lora(layers, vectors, carried, fields, name, dtype, tuple(notes), recipe or (), spelling)
+
+
+def _shadowed(modules: Mapping[str, Module], naming: Naming) -> dict[str, str]:
+    """The stems that ComfyUI ignores, each with a stem that it applies to the same rows."""
+    dead = [stem for stem, x in modules.items() if x.layer and naming.taken[stem] is False]
+    live = {naming.names[k]: k for k, x in modules.items() if dead and x.layer and naming.taken[k]}
+    by_whole = {name.partition(":")[0]: stem for name, stem in live.items()}
+    found = {}
+    for stem in dead if live else ():
+        whole, _, tag = (name := naming.names[stem]).partition(":")
+        if other := live.get(name) or (live if tag else by_whole).get(whole):
+            found[stem] = other
+    return found
+
+
+def _unmixed(stem: str, module: Module, naming: Naming, keys: Keys) -> Module:
+    """One trainer orders a fused weight's rows head by head, where ComfyUI has all q, k and v."""
+    rule = naming.family.fields.get("interleaved") if naming.family else None
+    if (
+        not rule
+        or naming.taken[stem]
+        or not keys.modules[stem].get("up", "").endswith(rule["ending"])
+    ):
+        return module
+    step, height = rule["rows"], module.layer.shape[0] if module.layer else 0
+    if not module.layer or height % (3 * step):
+        raise LoraError(f"its {height} rows are no whole number of heads", layer=stem)
+    starts = (start for part in range(3) for start in range(part * step, height, 3 * step))
+    return module._replace(layer=rows.cut(module.layer, [(x, x + step) for x in starts]))
+
+
+def _widened(keys: Keys, naming: Naming, carried: Mapping[str, Tensor]) -> str | None:
+    """The layer that a control LoRA widens, in its maker's form or in diffusers'."""
+    control = naming.family.fields.get("control") if naming.family else None
+    if control and any(name.endswith(".set_weight") for name in carried):
+        return str(control["widens"])
+    return keys.control.widens if keys.control else None
 
 
 def _by_name(
@@ -107,7 +156,7 @@ def _by_name(
 
     for stem, (layer, key, found) in modules.items():
         name, roles = naming.names[stem], keys.modules[stem]
-        if stem in naming.unloaded and not keys.control:
+        if naming.taken[stem] is False and not keys.control:
             key = key._replace(loads=False)
         if layer and not (isinstance(layer, LowRank) and layer.rank == 0):
             family = naming.family
@@ -121,7 +170,8 @@ def _by_name(
             vectors[spell(f"{name}.{VECTORS[role]}", single)] = vector
         for role in CARRIED:
             if role in roles:
-                single = key._replace(ending=roles[role][len(stem) :])
+                ending = roles[role][len(stem) :]
+                single = key._replace(ending=ending, loads=key.loads and ending != ".weight")
                 carried[spell(f"{name}.{role}", single)] = tensors[roles[role]]
     return layers, vectors, carried, spelled
 

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import LoraError
+from ..families.family import flat
 from . import limits
 
 CONFIG = "adapter_config.json"
@@ -26,7 +28,8 @@ _NOT_ADDITIVE = (
     "arrow_config",
     "kasa_config",
 )
-_LITERAL = re.compile(r"\^?(?:[\w-]|\\?\.)+")
+_LITERAL = re.compile(r"\^?(?:[\w.-]|\\\W)+")  # a pattern that is just a name
+_ALTERNATIVE = re.compile(r"(?:[^|\\]|\\.)+", re.DOTALL)
 _COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?)\.(.+)")
 
 
@@ -44,6 +47,7 @@ class Scales:
                 f"{origin} says that it was trained with {start}, on changed base weights: save "
                 "it from PEFT with path_initial_model_for_weight_conversion"
             )
+        self.on_changed_base = start.lower() == "loftq"
         for option in _NOT_ADDITIVE:
             if config.get(option):
                 raise LoraError(f"{origin} sets {option}, so it is no plain change to weights")
@@ -90,33 +94,75 @@ class _ByModule:
         if not isinstance(table, dict):
             raise LoraError(f"in {origin}, {patterns} is no table of names and numbers")
         self._literals: dict[str, tuple[int, float]] = {}
-        self._patterns = []
+        self._patterns: list[tuple[_Pattern, tuple[int, float]]] = []
+        self._origin, self._seconds = origin, 0.0
         for order, (key, value) in enumerate(table.items()):
             found = order, number(value, f"{patterns}[{key!r}]")
-            if all(map(_LITERAL.fullmatch, key.split("|"))):
-                for literal in key.split("|"):
-                    self._literals.setdefault(literal.replace("\\", ""), found)
+            names = _ALTERNATIVE.findall(key)
+            if "|".join(names) == key and names and all(map(_LITERAL.fullmatch, names)):
+                for name in names:
+                    start = "\0" if name.startswith("^") else ""
+                    plain = re.sub(r"\\(.)", r"\1", name.removeprefix("^"), flags=re.DOTALL)
+                    self._literals.setdefault(start + plain, found)
             else:
-                self._patterns.append((_compile(key, origin), found))
+                self._patterns.append((_Pattern.of(key, origin), found))
 
     def get(self, module: str) -> float | None:
         if not self._literals and not self._patterns:
             return self.default
         steps = module.split(".")
-        ends = [f"^{module}", *(".".join(steps[n:]) for n in range(len(steps)))]
+        ends = [f"\0{module}", *(".".join(steps[n:]) for n in range(len(steps)))]
         found = [self._literals[end] for end in ends if end in self._literals]
-        found += [value for pattern, value in self._patterns if pattern.match(module)]
+        for pattern, value in self._patterns:
+            start = time.thread_time()
+            if (
+                pattern.steps(module) > limits.PATTERN_STEPS
+                or self._seconds > limits.PATTERN_SECONDS
+            ):
+                raise LoraError(f"in {self._origin}, the pattern {pattern.text!r} is too intricate")
+            found += [value] if pattern.compiled.match(module) else []
+            self._seconds += time.thread_time() - start
         return min(found)[1] if found else self.default
 
 
-def _compile(key: str, origin: str) -> re.Pattern[str]:
-    # Repeated groups and long runs of repeats can take a matcher hours.
-    if re.search(r"\)[*+{]", key) or len(re.findall(r"[*+{]", key)) > 4 or key.count("?") > 12:
-        raise LoraError(f"in {origin}, the pattern {key!r} is too intricate")
-    try:
-        return re.compile(rf"(.*\.)?({key})$")
-    except (re.error, RecursionError, OverflowError) as error:
-        raise LoraError(f"in {origin}, {key!r} is no valid pattern") from error
+class _Pattern(NamedTuple):
+    """One of PEFT's regular expressions, with what bounds the time that it can take."""
+
+    text: str
+    compiled: re.Pattern[str]
+    choices: int  # the ways through its alternatives and optional parts
+    repeats: int
+
+    @classmethod
+    def of(cls, text: str, origin: str) -> "_Pattern":
+        bare = re.sub(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", "x", text, flags=re.DOTALL)
+        bare = bare.replace("(?:", "(")
+        # A repeated group multiplies its choices without end, and flags change what the rest means.
+        if re.search(r"\)[*+{]|\(\?[^=!<]", bare):
+            raise LoraError(f"in {origin}, the pattern {text!r} is too intricate")
+        try:
+            compiled = re.compile(rf"(.*\.)?({text})$")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise LoraError(f"in {origin}, {text!r} is no valid pattern") from error
+        bars, choices = [0], 2 ** bare.count("?")  # for each open group, its `|` so far
+        for sign in f"{bare})":
+            if sign == "(":
+                bars.append(0)
+            elif sign == "|" and bars:
+                bars[-1] += 1
+            elif sign == ")" and bars:
+                choices *= bars.pop() + 1
+        return cls(
+            text,
+            compiled,
+            choices * math.prod(x + 1 for x in bars),
+            len(re.findall(r"[*+{]", bare)),
+        )
+
+    def steps(self, module: str) -> int:
+        """A bound: each repeat can end anywhere after the last, and a match starts at any dot."""
+        ends = math.comb(len(module) + self.repeats, self.repeats)
+        return self.choices * ends * (module.count(".") + 1)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -147,9 +193,13 @@ def unit_scale_config(ranks: Mapping[str, int], *, compact: bool = False) -> dic
     usual = Counter(ranks.values()).most_common(1)[0][0]
     # PEFT matches a pattern to the end of a path, so one that ends another needs its start fixed.
     ends = {module.split(".", n)[-1] for module in ranks for n in range(1, module.count(".") + 1)}
+    twins = Counter(map(flat, ranks))  # to PEFT, the dot of `a.b` matches the `_` of `a_b` too
     by_rank: dict[int, list[str]] = {}
     for module, rank in ranks.items():
-        by_rank.setdefault(rank, []).append(f"^{module}" if module in ends else module)
+        # Dots stay as they are, for the programs that read a pattern as a plain name.
+        alike = twins[flat(module)] > 1
+        text = re.sub(r"[^\w-]" if alike else r"[^\w.-]", r"\\\g<0>", module)
+        by_rank.setdefault(rank, []).append(f"^{text}" if module in ends else text)
     if compact:
         patterns = {"|".join(modules): rank for rank, modules in by_rank.items()}
     else:

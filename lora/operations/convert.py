@@ -1,19 +1,41 @@
-"""Converting a LoRA to another trainer's spelling."""
+"""Converting a LoRA to another trainer's spelling, or to the one that a loader needs."""
 
 from ..core.arguments import check_lora
+from ..core.errors import LoraError, in_file
 from ..core.value import Lora
-from ..families.dialects import respell
+from ..families.model import Model, match
+from ..files.checkpoints import Checkpoint, read_model
+from ..files.loaders import check_loader
+from ..files.loaders.choice import for_loader, in_dialect
 
 
-def convert(lora: Lora, dialect: str | None = None) -> Lora:
-    """Return the LoRA as it is written in a dialect.
+def convert(
+    lora: Lora,
+    dialect: str | None = None,
+    *,
+    loader: str | None = None,
+    model: Checkpoint | Model | None = None,
+) -> Lora:
+    """Return the LoRA as it is written in a dialect, or for a loader. `save` keeps those keys.
 
     Every change to a weight stays as it was, and every layer keeps its kind. q, k and v are fused
-    or split as the dialect has them.
+    or split as the keys have them.
 
     Args:
         lora: The LoRA to convert.
         dialect: "kohya", "diffusers" or "comfy". With None, each key that ComfyUI takes stays.
+        loader: In place of a dialect: "comfyui", "diffusers", "peft" or "nunchaku". It is an error
+            if that loader cannot apply some layer. The result for "peft" is saved as a folder.
+        model: A checkpoint of the model, of which only the header is read. The LoRA gets its
+            names, so that it loads and merges even if its family is not known.
     """
     check_lora(lora)
-    return respell(lora, dialect)
+    if dialect and loader:
+        raise LoraError("give a dialect or a loader, not both")
+    found = None if model is None else read_model(model)
+    with in_file(lora.name):
+        if found:
+            lora = match(lora, found)
+        if loader:
+            return for_loader(lora, check_loader(loader), found)
+        return in_dialect(lora, dialect)

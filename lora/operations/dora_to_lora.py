@@ -12,8 +12,8 @@ from ..core.layers import map_factors
 from ..core.limits import Limits
 from ..core.reports import CutReport
 from ..core.value import Lora
-from ..families import fusion
-from ..families.family import flat
+from ..families import fusion, rows
+from ..families.family import Family, flat
 from ..families.stems import family_of, read_stems
 from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import Device
@@ -54,21 +54,25 @@ def dora_to_lora(
     weights = Weights(base, "the base")
     files = f"{lora.name} and {weights.name}"
     places = _places(lora, weights, files)
+    other_way: dict[str, Tensor] = {}
 
     def change(name: str, device: torch.device) -> Tensor:
         layer = lora.layers[name]
         delta = map_factors(layer, lambda factor: factor.to(device)).dense()
         if layer.magnitude is None:
             return delta.unflatten(1, (-1, *layer.kernel))
-        key, piece = places[name]
+        key, piece, family = places[name]
         weight = weights.read(key, device).float()
-        if piece and weight.ndim == 2:
-            weight = torch.cat([weight[a:b] for a, b in fusion.spans_of(piece, weight.shape[1])])
+        if piece and family and weight.ndim == 2:
+            weight = rows.take(weight, fusion.spans_of(piece, weight.shape[1], family))
         fits = weight.ndim >= 2 and (len(weight), weight[0].numel()) == layer.shape
         if not fits or layer.magnitude.numel() not in weight.shape[:2]:
             cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
             raise LoraError(cause, file=files, layer=name)
-        return _rescaled(weight, delta.view(weight.shape), layer.magnitude.to(delta))
+        delta, magnitude = delta.view(weight.shape), layer.magnitude.to(delta)
+        if len(magnitude) == len(weight):
+            other_way[name] = _squared_distance(weight, delta, magnitude)
+        return _rescaled(weight, delta, magnitude)
 
     search = dense.Search(change, limits, seed, [lora.name, weights.name])
 
@@ -77,7 +81,21 @@ def dora_to_lora(
         return search.cut(job, {name: name for name in lora.layers}, dtype, lora, "dora_to_lora")
 
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
-    return run(work, dense.workload(values), device, backend, progress)
+    plain, report = run(work, dense.workload(values), device, backend, progress)
+    if other_way and (norm := math.hypot(*(layer["norm"] for layer in report["layers"]))):
+        distance = math.sqrt(sum(map(float, other_way.values()))) / norm
+        report["notes"].append(
+            "This divides by the norms of W + ΔW, as the DoRA paper, PEFT and later releases of "
+            "ComfyUI do. ComfyUI 0.30 divides by those of W, so what it makes of the DoRA is "
+            f"{distance:.1%} away from this one."
+        )
+    return plain, report
+
+
+def _squared_distance(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
+    """Between the weights that dividing by each output's ‖W + ΔW‖ and by its ‖W‖ give."""
+    before, after = (x.flatten(1).norm(dim=1) for x in (weight, weight + delta))
+    return (magnitude.flatten() * (1 - after / (before + torch.finfo().eps))).square().sum()
 
 
 def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
@@ -90,7 +108,7 @@ def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
     return moved.mul_(gain).sub_(weight)
 
 
-def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, str]]:
+def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, str, Family | None]]:
     """For each layer, the key of its weight in the base, and its name if it is a piece of that."""
     stems = [key.removesuffix(".weight") for key in weights.keys if key.endswith(".weight")]
     naming = read_stems(dict.fromkeys(stems))
@@ -100,9 +118,9 @@ def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, st
         native = (family and family.native(name, layer.shape)) or name
         whole = fusion.whole_of(native, family) if family else native
         if flat(native) in keys:
-            places[name] = keys[flat(native)], ""
+            places[name] = keys[flat(native)], "", family
         elif flat(whole) in keys:
-            places[name] = keys[flat(whole)], native
+            places[name] = keys[flat(whole)], native, family
         elif layer.magnitude is not None:
             cause = "the base has no such weight: it is another model, or lacks a text encoder"
             raise LoraError(cause, file=files, layer=name)

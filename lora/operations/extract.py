@@ -22,6 +22,7 @@ from ..files.kinds import is_matrix
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
+from ..spectral.noise import Noise
 
 
 def extract(
@@ -48,12 +49,16 @@ def extract(
     dtype_name(dtype or torch.float32)
     pair = _Pair(Weights(base, "the base"), Weights(tuned, "the tuned model"))
     keys = pair.common_keys()
-    search = dense.Search(pair.change, limits, seed, [pair.base.name, pair.tuned.name])
+    search = dense.Search(
+        pair.change, limits, seed, [pair.base.name, pair.tuned.name], noise=pair.noise
+    )
 
     def work(job: Job) -> tuple[Lora, CutReport]:
         search.first_pass(job, keys)
         if not search.found and not pair.vectors:
             cause = "their weights are the same: there is nothing to extract"
+            if search.noisy:
+                cause = "they differ by no more than the rounding of the one in fp8"
             raise LoraError(cause, file=pair.files)
         names, spelling, vectors = pair.naming()
         all_but_layers = Lora(
@@ -61,10 +66,17 @@ def extract(
             vectors,
             name=pair.tuned.name,
             dtype=pair.dtypes.most_common(1)[0][0],
-            notes=pair.notes(len(search.found)),
+            notes=pair.notes(len(search.found.keys() | search.noisy)),
             spelling=spelling,
         )
         job.warnings += pair.warnings()
+        if search.noisy:
+            empty = len(search.noisy - search.found.keys())
+            job.warnings.append(
+                f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the "
+                f"noise floor, and {empty} of them have nothing above it. The error is of what "
+                "lies above that floor. A checkpoint in 16 bits would show more."
+            )
         return search.cut(job, names, dtype, all_but_layers, "extract")
 
     return run(work, dense.workload(pair.base.values), device, backend, progress)
@@ -79,6 +91,7 @@ class _Pair:
     shapes: dict[str, Shape] = field(default_factory=dict)  # of the matrices
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the changes to all else
     dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # how many values suit each
+    noise: dict[str, Noise] = field(default_factory=dict)  # where just one weight is in fp8
 
     @property
     def files(self) -> str:
@@ -112,18 +125,24 @@ class _Pair:
         # An fp8 model's change deserves more digits than the model has.
         kept = old.dtype in (torch.float32, torch.bfloat16) and not self.base.scaled
         self.dtypes[old.dtype if kept else torch.float16] += old.numel()
+        rounded = [x for x, file in ((old, self.base), (new, self.tuned)) if file.in_fp8(x)]
+        noise = Noise.of(rounded[0]) if len(rounded) == 1 else None
+        del rounded
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         del new
         change.sub_(old.float() if old.dtype.itemsize == 1 else old)
         if is_matrix(change):
             self.shapes[key] = len(change), change[0].numel()
+            if noise:
+                self.noise[key] = noise
             # On a GPU, asking would cost more than finding no components.
             return change if change.is_cuda or change.any() else None
         if (change := change.cpu()).any():
             if not all_finite([change]):
                 files = f"{self.base.name} or {self.tuned.name}"
                 raise LoraError("its weights hold NaN or infinity", file=files, layer=key)
-            self.vectors[key] = change
+            if not (noise and noise.explains(float(change.square().sum()))):
+                self.vectors[key] = change
         return None
 
     def naming(self) -> tuple[dict[str, str], Spelling, dict[str, Tensor]]:

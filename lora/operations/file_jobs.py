@@ -14,12 +14,16 @@ from typing import Any
 
 import torch
 
+from ..core.errors import LoraError
 from ..core.reports import Report
 from ..core.value import Lora
+from ..families.model import match
 from ..files import load
+from ..files.checkpoints import read_model
 from ..files.outputs import Plan
 from ..files.transaction import Transaction
 from .align import align
+from .convert import convert
 from .dora_to_lora import dora_to_lora
 from .extract import extract
 from .merge.merging import merge
@@ -52,12 +56,19 @@ def resize_file(
 
 
 def merge_files(
-    paths: Sequence[Path], output: Output, options: Json, base: Path | None, running: Json
+    paths: Sequence[Path],
+    output: Output,
+    options: Json,
+    base: Path | None,
+    running: Json,
+    model: Path | None = None,
 ) -> Json:
-    """`options` are keywords of `merge`, any limits among them."""
+    """`options` are keywords of `merge`, any limits among them. `model` is as for `convert`."""
+    found = model and read_model(model)
 
     def cut(dtype: torch.dtype | None, **options: Any) -> tuple[Lora, Json]:
         loras = [_plain(load(path, device=running.get("device")), base, running) for path in paths]
+        loras = [match(lora, found) for lora in loras] if found else loras
         return merge(loras, **options, dtype=dtype or loras[0].dtype, **running)
 
     return cut_and_write(cut, options, output, running)
@@ -84,17 +95,28 @@ def convert_file(
     scaling: Json,
     base: Path | None,
     running: Json,
+    loader: str | None = None,
+    model: Path | None = None,
     *,
     finish: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
-    """`finish` may change the LoRA just before it is written, such as its metadata."""
+    """`loader` and `model` are as for `convert`. `finish` may change the metadata before saving."""
     target, lora = Plan(output.force).add_lora(output.path), load(path)
+    if target.config and loader not in (None, "peft"):
+        raise LoraError(
+            f"a folder is for PEFT: for {loader}, give a name that ends in .safetensors"
+        )
+
+    def changed(lora: Lora) -> Lora:
+        lora = finish(reweight(lora, **scaling))
+        return convert(lora, loader=loader, model=model) if loader or model else lora
+
     if base and _is_dora(lora):
         lora, report = dora_to_lora(lora, base, **running)
-        lora = finish(reweight(lora, **scaling))
+        lora = changed(lora)
         saved = write({target: lora}, _as_scaled(report, lora), output, running)
     else:  # saving is all the work
-        lora = finish(reweight(lora, **scaling))
+        lora = changed(lora)
         with Transaction(output.force) as transaction:
             saved = stage(lora, target, transaction, output.dtype, output.dialect, **running)
     return {**saved, "command": "convert"}

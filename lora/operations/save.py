@@ -11,19 +11,19 @@ import torch
 
 from ..core.arguments import check_lora
 from ..core.dtypes import dtype_name
-from ..core.errors import LoraError, in_file
+from ..core.errors import in_file
 from ..core.reports import CutReport, SaveReport
 from ..core.value import Lora
 from ..families.stems import dialect_of
 from ..files import folders
 from ..files.encoding import encode
+from ..files.loaders.choice import for_writing
 from ..files.metadata import true_metadata
-from ..files.outputs import EXTENSION, Plan, Target
+from ..files.outputs import Plan, Target
 from ..files.transaction import Transaction
 from ..files.writer import write_safetensors
 from ..runtime.devices import Device
 from ..spectral.rounding import Loss, Rounded, round_lora
-from .convert import convert
 
 _STEPS = 1000
 
@@ -71,17 +71,12 @@ def stage(
         stored_as = dtype_name(dtype or lora.dtype)
         rounded = round_lora(lora, dtype, device, backend, half(0))
         stored, error, errors = _with_errors(rounded)
-        if target.config:
-            if dialect not in (None, "diffusers"):
-                raise LoraError(f"a PEFT folder has no {dialect} dialect: give a {EXTENSION} name")
-            stored, config = folders.as_peft(stored)
-        else:
-            stored, config = convert(stored, dialect), None
+        stored, config, warnings = for_writing(stored, dialect, folder=bool(target.config))
         size = _write(stored, config, target, transaction, half(_STEPS // 2))
     return {
         **rounded.report,
         "notes": list(stored.notes),
-        "warnings": rounded.report["warnings"] + _over_budget(lora, size),
+        "warnings": rounded.report["warnings"] + _over_budget(lora, size) + warnings,
         "output": str(target.path),
         "bytes": size,
         "dtype": stored_as,

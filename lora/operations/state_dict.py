@@ -6,9 +6,9 @@ from torch import Tensor
 from ..core.dtypes import dtype_name
 from ..core.errors import in_file
 from ..core.value import Lora
+from ..families.dialects import respell
 from ..files.encoding import check_finite, encode
 from ..spectral.rounding import round_lora
-from .convert import convert
 
 
 def to_state_dict(
@@ -17,6 +17,6 @@ def to_state_dict(
     """The tensors of its file, which ComfyUI's loader takes. Some may be the LoRA's own."""
     with in_file(lora.name):
         dtype_name(dtype or lora.dtype)
-        tensors = encode(convert(round_lora(lora, dtype).lora, dialect))
+        tensors = encode(respell(round_lora(lora, dtype).lora, dialect))
         check_finite(tensors)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}

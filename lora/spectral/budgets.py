@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ..core.layers import Layer, LowRank, Outline, factors, is_stored_as
 from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import RankPoint, SizePoint
 from ..core.value import Lora
+from ..families.companions import companions
+from ..families.stems import family_of
 from ..files import size_model
 from . import knapsack
 
@@ -71,6 +74,7 @@ class Budget:
     dtype: torch.dtype
     kinds: Kinds
     required: np.ndarray  # the layers that may not be dropped
+    companions: Ints  # (pairs, 2): a loader that gets the first layer needs the second too
     fixed_bytes: int  # of the file, whatever the ranks
     bytes: Floats
     lost: Floats  # the energy that is cut off
@@ -99,6 +103,9 @@ class Budget:
         carrying = {name.rpartition(".")[0] for name in template.carried}
         required = [x.magnitude is not None or name in carrying for name, x in layers.items()]
 
+        rows = {name: row for row, name in enumerate(layers)}
+        needs = companions(layers, family_of(template.spelling))
+
         overhead = np.array([model.overhead[name] for name in layers], float)
         component = np.array([model.per_component[name] for name in layers], float)
         sizes = overhead[:, None] + component[:, None] * np.arange(lost.shape[1])
@@ -113,6 +120,7 @@ class Budget:
             dtype,
             Kinds.of(layers.values()),
             np.array(required, bool),
+            np.array([[rows[x] for x in pair] for pair in needs], np.int64).reshape(-1, 2),
             model.fixed,
             np.column_stack([sizes, [model.as_it_is.get(name, 0) for name in layers]]),
             np.column_stack([lost, np.zeros(len(layers))]),
@@ -127,7 +135,19 @@ class Budget:
         return replace(self, measured_rounding=np.maximum(self.measured_rounding, measured))
 
     def plan(self, limits: Limits) -> Plan:
-        """The ranks under any limits."""
+        """The ranks under any limits. Given room, a layer is kept only with those it needs."""
+        plan = self._plan(limits)
+        kept, needed = self.companions.T
+        missed = needed[(plan.ranks[kept] != 0) & (plan.ranks[needed] == 0)]
+        missed = missed[~self.required[missed] & (self.lost[missed, 0] > 0)]
+        if len(missed) and limits.shared:
+            required = self.required.copy()
+            required[missed] = True
+            with suppress(LoraError):  # there is no room
+                return replace(self, required=required).plan(limits)
+        return plan
+
+    def _plan(self, limits: Limits) -> Plan:
         if limits.size_mb is not None:
             size = min(limits.size_mb * 1e6, sys.maxsize)
             return self._for_size(math.floor(round(size, 3)), limits.rank)

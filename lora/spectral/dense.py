@@ -26,6 +26,7 @@ from ..runtime.job import Job
 from ..runtime.table import tabulate
 from .budgets import Budget
 from .cut import OutOfReach, cut
+from .noise import Noise
 from .range_finder import Probes, Sketch, probes, sketch, sketch_width
 from .source import Source
 
@@ -77,6 +78,8 @@ class Search:
     seed: int
     inputs: list[str]  # the names of the files
     found: dict[str, Found] = field(default_factory=dict)  # by key; none for an unchanged layer
+    noise: Mapping[str, Noise] = field(default_factory=dict)  # by key, once its change is made
+    noisy: set[str] = field(default_factory=set)  # the layers in which that noise was then seen
 
     def first_pass(self, job: Job, keys: Iterable[str]) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**64:
@@ -199,7 +202,11 @@ class Search:
         ):
             if not (np.isfinite(s).all() and math.isfinite(rest)):
                 raise self._not_finite(job, key)
-            if s[0] > 0:
+            if key in self.noise and (clear := self.noise[key].above(s, rest)):
+                self.noisy.add(key)
+                count, rest = clear
+                up, down, s = up[:, :count].contiguous(), down[:count], s[:count]
+            if len(s) and s[0] > 0:
                 self.found[key] = Found(LowRank(up, down, 1.0, kernel), s, rest)
 
     def _room_for_factors(self, job: Job) -> torch.device:

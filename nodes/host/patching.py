@@ -1,72 +1,68 @@
 """Handing a LoRA to ComfyUI's loader, less the layers that the model lacks."""
 
-import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...lora.core.errors import LoraError
 from ...lora.core.value import Lora
 from ...lora.families import is_text_encoder
-from ...lora.operations.convert import convert
+from ...lora.families.dialects import respell
+from ...lora.families.model import Model, match
 from ...lora.operations.state_dict import to_state_dict
 from ...lora.presentation.words import count
+from .models import described
 
-Shape = tuple[int, int]
+
+class Patched(NamedTuple):
+    clones: tuple[Any, Any]  # of the MODEL and of the CLIP, which may be None
+    whole: Lora  # under the model's names
+    applied: Lora  # the part of that which fitted
+    misfits: dict[str, str]  # the layers of the wrong shape, each with both shapes in words
 
 
 def patch(
     model: Any, clip: Any, lora: Lora, strength_model: float, strength_clip: float
-) -> tuple[tuple[Any, Any], Lora]:
-    """Patched clones of the MODEL and the CLIP (or None), and the part of the LoRA that fitted."""
+) -> Patched:
+    """Apply what fits, as ComfyUI's loader does. It is an error if nothing does."""
     import comfy.sd
 
     names = [*lora.layers, *lora.vectors]
     if names and clip is None and all(map(is_text_encoder, names)):
         raise LoraError("it changes only text encoders: connect a CLIP", file=lora.name)
-    fitting = _fitting(_as_looked_up(lora), _targets(model, clip))
-    tensors = to_state_dict(fitting, dtype=torch.float32)
-    patched = comfy.sd.load_lora_for_models(model, clip, tensors, strength_model, strength_clip)
-    return patched, fitting
-
-
-def _targets(model: Any, clip: Any) -> dict[str, Shape | None]:
-    """The stems that ComfyUI takes for these, each with its weight's shape if not packed."""
-    import comfy.lora
-
-    modules = [(model.model, comfy.lora.model_lora_keys_unet)]
-    if clip is not None:
-        modules.append((clip.cond_stage_model, comfy.lora.model_lora_keys_clip))
-    shapes: dict[str, Shape | None] = {}
-    for module, key_map in modules:
-        weights = module.state_dict()
-        for stem, target in key_map(module, {}).items():
-            key, part, *_ = (target, None) if isinstance(target, str) else target
-            if (weight := weights.get(key)) is None:
-                continue
-            size = [*weight.shape] or [1]
-            if part:
-                size[part[0]] = part[2]  # (dimension, start, length) in a fused weight
-            shapes[stem] = (size[0], math.prod(size[1:])) if weight.is_floating_point() else None
-    return shapes
-
-
-def _fitting(lora: Lora, targets: dict[str, Shape | None]) -> Lora:
-    """The LoRA less what the model lacks. ComfyUI would only log that, and a wrong shape too."""
-    stems = {name: key.stem for name, key in lora.spelling.keys.items()}
-    layers = {name: x for name, x in lora.layers.items() if stems[name] in targets}
-    vectors = {name: x for name, x in lora.vectors.items() if stems[name] in targets}
-    if not layers and not vectors:
+    found = described(model, clip)
+    lora = _as_looked_up(match(lora, found))
+    misfits, keys = _misfits(lora, found), lora.spelling.keys
+    layers = {
+        k: x for k, x in lora.layers.items() if keys[k].stem in found.stems and k not in misfits
+    }
+    vectors = {k: x for k, x in lora.vectors.items() if keys[k].stem in found.stems}
+    if not layers and (misfits or not vectors):
         cause = f"none of its {count(len(lora.layers), 'layer')} is in this model"
-        raise LoraError(f"{cause}: it was made for another one", file=lora.name)
-    widened = {stems[name] for name in lora.carried if name.endswith("reshape_weight")}
-    for name, layer in layers.items():
-        shape = targets[stems[name]]
-        if shape and shape != layer.shape and stems[name] not in widened:
-            cause = "it is {}×{} where the model has {}×{}".format(*layer.shape, *shape)
-            raise LoraError(f"{cause}: it was made for another one", file=lora.name, layer=name)
-    return replace(lora, layers=layers, vectors=vectors)
+        name, cause = next(iter(misfits.items()), (None, cause))
+        raise LoraError(f"{cause}: it was made for another one", file=lora.name, layer=name)
+    applied = replace(lora, layers=layers, vectors=vectors)
+    tensors = to_state_dict(applied, dtype=torch.float32)
+    clones = comfy.sd.load_lora_for_models(model, clip, tensors, strength_model, strength_clip)
+    if lora.metadata:  # set here, since older hosts' loaders have no argument for it
+        for patcher in (clones[0], clones[1].patcher) if clones[1] else clones[:1]:
+            patcher.set_attachments("lora_metadata", dict(lora.metadata))
+    return Patched(clones, lora, applied, misfits)
+
+
+def _misfits(lora: Lora, model: Model) -> dict[str, str]:
+    """ComfyUI would only log these, or reshape them if they have the right number of values."""
+    misfits = {}
+    for name, layer in lora.layers.items():
+        target = model.stems.get(lora.spelling.keys[name].stem)
+        if target and (shape := model.shapes[target.path]):
+            rows = sum(stop - start for start, stop in target.rows) if target.rows else shape[0]
+            if (rows, shape[1]) != layer.shape and f"{name}.reshape_weight" not in lora.carried:
+                misfits[name] = "it is {}×{} where the model has {}×{}".format(
+                    *layer.shape, rows, shape[1]
+                )
+    return misfits
 
 
 def hooks_of(lora: Lora, strength_model: float, strength_clip: float, earlier: Any) -> Any:
@@ -79,5 +75,5 @@ def hooks_of(lora: Lora, strength_model: float, strength_clip: float, earlier: A
 
 
 def _as_looked_up(lora: Lora) -> Lora:
-    # ComfyUI renames the keys of a Flux control LoRA before it looks them up.
-    return convert(lora, "comfy" if lora.spelling.control else None)
+    # ComfyUI renames the keys of a control LoRA before it looks them up.
+    return respell(lora, "comfy" if lora.spelling.control else None)

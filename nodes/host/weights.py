@@ -1,5 +1,7 @@
 """The weights of a MODEL and a CLIP with their patches, made one at a time as they are read."""
 
+import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ class _Source(NamedTuple):
 
 
 class PatchedWeights(Mapping[str, Tensor]):
-    """In float32, under the names that LoRA keys use."""
+    """In float32, or in fp8 where nothing changes that, under the names that LoRA keys use."""
 
     def __init__(self, model: Any, clip: Any) -> None:
         self._sources: dict[str, _Source] = {}
@@ -33,6 +35,8 @@ class PatchedWeights(Mapping[str, Tensor]):
         if key.endswith(".weight") and not (dequantise or weight.is_floating_point()):
             cause = "its weights are packed, as in GGUF or NF4: load the model unquantised"
             raise LoraError(cause, layer=name)
+        if weight.dtype.itemsize == 1 and not (patches or dequantise):
+            return weight.cpu()  # so that extraction knows how coarsely it was rounded
         weight = weight.to("cpu", torch.float32, copy=True)
         if dequantise:
             weight = dequantise(weight, inplace=True)
@@ -43,6 +47,15 @@ class PatchedWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._sources)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype for a LoRA of this model: that of most of its values, or fp16 for fp8."""
+        counts: Counter[torch.dtype] = Counter()
+        for source in self._sources.values():
+            counts[source.weight.dtype] += source.weight.numel()
+        usual = counts.most_common(1)[0][0]
+        return usual if usual in (torch.float32, torch.bfloat16) else torch.float16
 
     def drop_shared(self, other: "PatchedWeights") -> None:
         """Takes out of both the weights that are one unpatched tensor, which cannot differ."""
@@ -57,6 +70,7 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
     import comfy.model_patcher
     import comfy.utils
 
+    bypassed = _bypassed(patcher)
     for key in patcher.model_state_dict(prefix):
         path, _, attribute = key.rpartition(".")
         quantised = path and hasattr(comfy.utils.get_attr(patcher.model, path), "convert_weight")
@@ -68,4 +82,17 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
             weight = patcher.backup[key].weight
         if key in patcher.hook_backup:
             weight = patcher.hook_backup[key][0]
-        yield _Source(key, weight, dequantise, patcher.patches.get(key, []))
+        yield _Source(
+            key, weight, dequantise, [*patcher.patches.get(key, []), *bypassed.get(key, [])]
+        )
+
+
+def _bypassed(patcher: Any) -> dict[str, list[Any]]:
+    """As patches by key, the LoRAs that run beside their layers and so change no weight."""
+    patches: dict[str, list[Any]] = {}
+    for injection in patcher.injections.get("bypass_lora", ()):
+        # ComfyUI keeps them nowhere but in the object whose function injects them.
+        manager = inspect.getclosurevars(injection.inject).nonlocals["self"]
+        for module, (adapter, strength) in manager.adapters.items():
+            patches.setdefault(f"{module}.weight", []).append((strength, adapter, 1.0, None, None))
+    return patches

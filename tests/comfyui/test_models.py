@@ -210,6 +210,65 @@ def test_apply_names_the_layers_that_the_model_lacks(server, write):
     ]
 
 
+def test_apply_applies_the_rest_and_names_a_layer_of_the_wrong_shape(server, write, sample, same):
+    turned = {"diffusion_model.double_blocks.0.txt_mlp.2": (512, 128)}
+    good = tiny_loras.tensors(0)
+    name = write("partly.safetensors", good | tiny_loras.tensors(1, turned))
+    (warning,) = apply(server, name)["warnings"]
+    assert "double_blocks.0.txt_mlp.2 (it is 512×128 where the model has 128×512)" in warning
+    assert same(
+        sample(lora=load(name), model=APPLY), sample(model=loader(write("rest.safetensors", good)))
+    )
+
+
+def test_apply_attaches_the_metadata_as_the_loader_does(server, ask):
+    metadata = {"modelspec.trigger_phrase": "ink"}
+    save_file(tiny_loras.tensors(0), server.base / "models" / "loras" / "ink.safetensors", metadata)
+    graph = MODELS | {
+        "lora": load("ink.safetensors"),
+        "ours": APPLY,
+        "theirs": loader("ink.safetensors"),
+    }
+    assert [ask("attached", graph, model=[x, 0]) for x in ("ours", "theirs")] == [metadata] * 2
+
+
+def test_a_lora_in_bypass_mode_is_extracted_in_the_models_dtype(server):
+    folder = server.base / "models" / "diffusion_models"
+    bypass = {"model": FLUX, "lora_name": "a.safetensors", "strength_model": 0.5}
+    graph = {
+        "flux": node("probe_bf16_model", path=str(folder / "base.safetensors")),
+        "tuned": node("LoraLoaderBypassModelOnly", **bypass),
+        "found": node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=8),
+        "save": node("Save", lora=["found", 0], filename_prefix="bypass"),
+    }
+    server.run(graph)
+    saved = server.base / "output" / "loras" / "bypass_00001_.safetensors"
+    assert {x.dtype for x in load_file(saved).values()} == {torch.bfloat16}
+    wanted = tiny_loras.deltas(server.base / "models" / "loras" / "a.safetensors")
+    assert (
+        tiny_loras.distance(tiny_loras.deltas(saved), {k: x / 2 for k, x in wanted.items()}) < 0.01
+    )
+
+
+def test_check_judges_a_file_by_the_model_and_save_mends_it(server, write, sample, same):
+    good = tiny_loras.tensors(0)
+    name = write(
+        "bare.safetensors", {k.removeprefix("diffusion_model."): x for k, x in good.items()}
+    )
+    graph = {
+        "lora": load(name),
+        "check": node("Check", lora=["lora", 0], loader="comfyui", model=FLUX),
+        "save": node("Save", lora=["check", 0], filename_prefix="mended", loader="comfyui"),
+    }
+    panels = {k: x["spectra"][0] for k, x in server.run(MODELS | graph)["outputs"].items()}
+    for step in ("lora", "check"):
+        assert panels[step]["title"] == "bare.safetensors: for Flux"
+        assert "does not load" in panels[step]["warnings"][0]
+    assert panels["save"]["warnings"] == [] and "loads whole" in panels["save"]["notes"][-1]
+    wanted = sample(model=loader(write("dotted.safetensors", good)))
+    assert same(sample(model=loader("mended_00001_.safetensors")), wanted)
+
+
 def test_apply_refuses_a_lora_for_another_model(server, write, real_files):
     with pytest.raises(RunError, match=r"sd15-a\.safetensors: none of its 128 layers"):
         apply(server, real_files[0])

@@ -60,6 +60,16 @@ def write_flux(path):
     save_file({key: noise(*w.shape, seed=seed) * 0.05 for seed, (key, w) in weights}, path)
 
 
+@node("MODEL", path="STRING")
+def bf16_model(path):
+    return comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.bfloat16})
+
+
+@node(model="MODEL")
+def attached(model):
+    return model.get_attachment("lora_metadata")
+
+
 @node("CLIP")
 def clip():
     """Stable Diffusion 1.5's text encoder, with every weight 0.25."""

@@ -10,11 +10,16 @@ from lora_spectra.cli.arguments import build_parser
 # What decides whether a stored workflow is still taken, and what it means.
 _WIDGET = ("default", "min", "max")
 _KINDS = {bool: "bool", int: "number", float: "number", str: "text", dict: "object"}
+# Keywords that a function gained after the first release. They get lines of their own, so that the
+# line that was promised stays as it is.
+_GAINED = {"convert": ("loader", "model")}
 
 
 def _signature(function):
-    signature = inspect.signature(function)
-    bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+    signature, gained = inspect.signature(function), _GAINED.get(function.__name__, ())
+    bare = [
+        x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name not in gained
+    ]
     return signature.replace(parameters=bare, return_annotation=signature.empty)
 
 
@@ -24,6 +29,10 @@ def python():
             value = getattr(module, name)
             called = callable(value) and value is not lora_spectra.Lora  # only functions make one
             yield f"{module.__name__}.{name}{_signature(value) if called else ''}"
+            for keyword in _GAINED.get(name, ()):
+                found = inspect.signature(value).parameters[keyword]
+                kind, default = found.kind.description, found.default
+                yield f"{module.__name__}.{name} takes {kind} {keyword}={default!r}"
 
 
 def command_line():

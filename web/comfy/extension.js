@@ -28,6 +28,8 @@ const PANELS = {
   Sweep: [LIST, "Connect a LoRA, then Apply LoRA and a sampler. Press Run for one picture of each variant."],
   FromPatches: [TEXT, "Connect a MODEL or a CLIP that LoRA loaders have patched."],
   TriggerWords: [TEXT, "Connect a LoRA and press Run to see its trigger words."],
+  Load: [TEXT, "After a run, this says which model the file is for, and whether it loads."],
+  Check: [TEXT, "Connect a LoRA and press Run to see whether each loader applies it whole."],
   Apply: [TEXT, "After a run, this says which layers were applied."],
   Save: [TEXT, "Press Run to save into output/loras."],
 };

@@ -9,6 +9,7 @@ from ...core.spelling import COMFY
 from ...families import encoders
 from ...families.family import listed_by_any
 from ...families.rules import expand, pairs
+from ...families.stems import unwrapped
 from .shards import Fetch
 
 _UNPATCHED = ("first_stage_model.", "vae.", "model_ema.", "cond_stage_model.", "conditioner.")
@@ -23,8 +24,8 @@ class Layout(NamedTuple):
 
 def by_lora_names(stored: Mapping[str, Fetch]) -> Layout:
     """Sort a checkpoint's tensors, and name them as ComfyUI does once it has loaded them."""
-    left = dict(stored)
-    named = {key: left.pop(key) for key in stored if encoders.is_text_encoder(key)}
+    left = {unwrapped(key): fetch for key, fetch in stored.items()}
+    named = {key: left.pop(key) for key in list(left) if encoders.is_text_encoder(key)}
     for architecture in encoders.architectures():
         for place in architecture.get("checkpoints", ()):
             named |= _take_encoder(left, place, architecture["parts"])
@@ -59,7 +60,7 @@ def _take_encoder(
         for key in left
         if key.startswith(prefixes)
     }
-    if not keys:
+    if not keys or place.get("mark", min(keys)) not in keys:
         return {}
     if "tensors" in place:
         sources = {ours: keys[x] for ours, x in pairs(place["tensors"], parts) if x in keys}

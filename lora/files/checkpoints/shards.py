@@ -23,7 +23,7 @@ def stored_tensors(path: Path) -> tuple[dict[str, Fetch], int]:
     """How to read each tensor of a file, a folder or an index of shards; and their bytes."""
     tensors: dict[str, Fetch] = {}
     size = 0
-    for shard in _shards(path):
+    for shard in shard_paths(path):
         with in_file(shard.name):
             found = _one_file(shard)
             if twice := tensors.keys() & found.keys():
@@ -33,9 +33,10 @@ def stored_tensors(path: Path) -> tuple[dict[str, Fetch], int]:
     return tensors, size
 
 
-def _shards(path: Path) -> list[Path]:
+def shard_paths(path: Path) -> list[Path]:
+    """The files of the checkpoint that this file, folder or index is, or is a part of."""
     if path.is_dir():
-        sets = {tuple(_shards(file)) for file in _weight_files(path)}
+        sets = {tuple(shard_paths(file)) for file in _weight_files(path)}
         if len(sets) != 1:
             what = "several checkpoints: name one" if sets else "no checkpoint of its own"
             raise LoraError(f"it is a folder with {what}")

@@ -16,7 +16,7 @@ from .shards import Fetch, stored_tensors
 # A file, a folder or an index of shards; or a mapping, which may make each tensor when asked.
 Checkpoint = str | os.PathLike[str] | Mapping[str, Tensor]
 
-_LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
+LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
 _USUAL_BYTES = 2**21  # of a tensor, where only making it would tell
 
 
@@ -33,12 +33,18 @@ class Weights:
             else:
                 stored, size = _held(checkpoint), _USUAL_BYTES * len(checkpoint)
             self.values = size // 2  # roughly
-            if key := next(filter(_LORA_KEY.search, stored), None):
+            if key := next(filter(LORA_KEY.search, stored), None):
                 raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
             weights = dequantised(stored)
             self.scaled = len(weights) < len(stored)  # fp8 weights then come as float32
             self._tensors, self.others, self.native = by_lora_names(weights)
         self.keys = self._tensors.keys()
+
+    def in_fp8(self, tensor: Tensor) -> bool:
+        """Whether a tensor that `read` gave was stored in fp8."""
+        return tensor.dtype.itemsize == 1 or (
+            self.scaled and tensor.dtype == torch.float32 and tensor.ndim > 1
+        )
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """Never to be changed in place: it may be the caller's."""

@@ -14,6 +14,7 @@ from ...core.recipe import shortened
 from ...core.reports import CutReport, MergeReport
 from ...core.value import Lora
 from ...families import common_form
+from ...families.matching import regrouping_notes
 from ...runtime.batching import Batch
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, run
@@ -120,6 +121,8 @@ def merge(
         report["notes"].append(
             f"{len(result.carried)} tensors are no additive change, and were kept without a weight."
         )
+    if not ready and not limits.given():
+        report["notes"] += regrouping_notes(loras, forms, result)
     distance = distances.from_mean(report) if chosen.averages else None
     report["warnings"] += distances.warnings(used) if chosen.averages else []
     if method == "sum":
@@ -157,6 +160,7 @@ def _named_alike(loras: Sequence[Lora]) -> bool:
     return all(
         (x is loras[0] or x.layers.keys() == loras[0].layers.keys())
         and x.spelling.families == loras[0].spelling.families
+        and x.spelling.style.prefix == loras[0].spelling.style.prefix
         and not (x.vectors or x.carried)
         for x in loras
     )

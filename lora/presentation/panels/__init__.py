@@ -8,6 +8,7 @@ from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport
 from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
+from .. import verdicts
 from ..words import count, fine_percent, listed, megabytes, percent, ranks
 from . import views
 from .spectra import pack
@@ -96,12 +97,25 @@ def saved(report: reports.SaveReport, name: str) -> Panel:
     return message(f"Saved {name}", warnings=report["warnings"], notes=[details, *report["notes"]])
 
 
-def applied(lora: Lora, fitting: Lora, *, has_clip: bool) -> Panel:
-    """`fitting` is the part of `lora` that the model took."""
+def checked(report: reports.CheckReport) -> Panel:
+    return with_verdicts(message(verdicts.heading(report), warnings=report["warnings"]), report)
+
+
+def with_verdicts(panel: Panel, report: reports.CheckReport) -> Panel:
+    """The panel, with what each loader of a check does with the LoRA."""
+    warnings, notes = verdicts.remarks(report)
+    return panel | {"warnings": panel["warnings"] + warnings, "notes": panel["notes"] + notes}
+
+
+def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: bool) -> Panel:
+    """`fitting` is the part of `lora` that the model took. `misfits` had the wrong shape."""
     names, found = [*lora.layers, *lora.vectors], {*fitting.layers, *fitting.vectors}
-    left = [name for name in names if name not in found]
+    left = [name for name in names if name not in found and name not in misfits]
     lacking = [name for name in left if has_clip or not is_text_encoder(name)]
     warnings = []
+    if misfits:
+        each = listed([f"{name} ({cause})" for name, cause in misfits.items()], 20)
+        warnings.append(f"{count(len(misfits), 'layer')} did not fit: {each}.")
     if lacking:
         warnings.append(f"The model lacks {count(len(lacking), 'layer')}: {listed(lacking, 20)}.")
     if unused := len(left) - len(lacking):

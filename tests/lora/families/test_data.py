@@ -7,7 +7,7 @@ import pytest
 from needs import ROOT
 
 from lora_spectra.lora.families.encoders import architectures
-from lora_spectra.lora.families.family import families, pattern
+from lora_spectra.lora.families.family import families, first_word, pattern
 from lora_spectra.lora.families.rules import DATA, expand, pairs
 
 PARTS = {"mlp": ["{0,2} = linear_{1,2}", "gate ="]}
@@ -30,6 +30,7 @@ def test_rules(rule, expected):
 @pytest.mark.parametrize("family", families().values(), ids=families())
 def test_one_block_of_each_stack_shows_all_of_a_familys_patterns(family):
     assert family.patterns == set(map(pattern, family.natives))
+    assert all(family.may_have([first_word(path)]) for path in family.patterns)
 
 
 def test_the_docs_explain_every_field():
@@ -39,10 +40,17 @@ def test_the_docs_explain_every_field():
 
 
 def test_the_library_names_no_family_and_none_of_their_layers():
-    words = {re.match(r"\w+", name)[0] for name in families()} - {"Z", "Stable", "Depth"}
+    words = {re.match(r"\w+", name)[0] for name in families()} - {
+        "Z",
+        "Stable",
+        "Depth",
+        "RT",
+        "SVD",
+    }
     words |= {name for x in architectures() for name in x["names"]}
     words |= {x for family in families().values() for x in family.encoders}
     words |= {*expand(["{double,single,input,joint,transformer}_blocks", "middle_block", "img_in"])}
+    words.discard("")
     named = re.compile(rf"\b({'|'.join(words)})\b")
     found = {
         f"{path.relative_to(ROOT)}: {word}"

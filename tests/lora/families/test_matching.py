@@ -79,8 +79,10 @@ def test_hunyuan_video_is_not_flux_though_they_share_names_and_shapes():
         f"lora_unet_double_blocks_{n}_img_{x}" for n in (0, 19) for x in ("attn_qkv", "mlp_fc1")
     ]
     hunyuan = lora(*(pair(stem, (24, 8)) for stem in stems))
+    # Only its depth tells a Flux file from one for the deeper model.
+    flux = lora(*(pair(f"lora_unet_double_blocks_{n}_img_attn_qkv", (24, 8)) for n in range(19)))
     with pytest.raises(LoraError, match="different models"):
-        common_form([lora(pair(QKV, (24, 8))), hunyuan])
+        common_form([flux, hunyuan])
 
 
 def test_an_unknown_models_underscores_meet_its_dots():
@@ -232,3 +234,11 @@ def test_places(stem, expected):
     (name,) = lora(pair(stem)).layers
     assert place(name) == place(f"{name}.bias") == expected
     assert is_text_encoder(name) == stem.startswith("lora_te")
+
+
+def test_a_merge_that_regrouping_makes_larger_than_its_inputs_says_why():
+    whole = lora(pair(QKV, (192, 64)))
+    apart = lora(*(pair(PIECE.format(x), (64, 64), seed=ord(x)) for x in "qkv"))
+    for inputs in ([whole, apart], [apart, whole]):
+        assert "as large as its inputs together" in merge(inputs)[1]["notes"][-1]
+    assert merge([whole, whole])[1]["notes"] == []

@@ -44,7 +44,7 @@ def refusal(path, content=None):
         (GOOD[:5], "cut off"),
         (GOOD[:50], "cut off"),
         (GOOD[:-1], "cut off"),
-        (GOOD + b"\0", "damaged"),
+        (GOOD + b"\0\n", "damaged"),
         (b"\n<!DOCTYPE html><html>Please log in</html>", "web page"),
         (b'{"error":"Unauthorized"}', "JSON"),
         (LFS, "Git LFS pointer"),

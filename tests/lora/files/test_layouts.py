@@ -15,10 +15,10 @@ from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import save
 from lora_spectra.lora.operations.state_dict import to_state_dict
 
-NOT_LOADED = ("flux-xlabs", "wan-simpletuner-lokr", "qwen-image-loha-dora")
+NOT_LOADED = ("flux-xlabs", "wan-simpletuner-lokr", "qwen-image-loha-dora", "h3-peft-default")
 FAMILIES = {
     **{"sd15": "SD 1 or 2", "sdxl": "SDXL", "flux": "Flux", "flux2": "Flux.2", "wan": "Wan"},
-    **{"qwen": "Qwen-Image", "z": "Z-Image", "krea2": "Krea 2", "h3": None},
+    **{"qwen": "Qwen-Image", "z": "Z-Image", "krea2": "Krea 2", "h3": "MiniMax H3"},
 }
 each_layout = pytest.mark.parametrize("name", layouts.NAMES)
 
@@ -101,7 +101,11 @@ def test_the_size_model_is_never_under_and_hardly_over(data, name, tmp_path):
     predicted = model.fixed + sum(
         model.overhead[key] + x.rank * model.per_component[key] for key, x in layers.items()
     )
-    assert size <= predicted <= 1.01 * size
+    alphas = 0
+    if name == "sd15-kohya":  # they are counted, but are written only if all ranks are equal
+        entry = '"{}.alpha":{{"dtype":"F16","shape":[],"data_offsets":[100000,100002]}},'
+        alphas = sum(len(entry.format(key.stem)) + 2 for key in lora.spelling.keys.values())
+    assert size <= predicted <= 1.01 * (size + alphas)
 
 
 def test_a_resized_loha_has_its_convolutions_windows(data):

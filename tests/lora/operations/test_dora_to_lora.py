@@ -69,3 +69,15 @@ def test_a_limit_reports_its_error():
 def test_the_wrong_base(base, cause):
     with pytest.raises(LoraError, match=f"layer a: .*{cause}"):
         dora_to_lora(from_state_dict(dora("diffusion_model.a", randn(0, 12, 8), 0)[0]), base)
+
+
+def test_it_says_how_far_comfyuis_reading_of_an_output_dora_is():
+    weight, tensors = randn(0, 12, 8).double(), pair("diffusion_model.fc")
+    magnitude = weight.norm(dim=1, keepdim=True)
+    dora = from_state_dict(tensors | {"diffusion_model.fc.dora_scale": magnitude.float()})
+    moved = weight + only_delta(tensors)
+    paper, host = (
+        moved * magnitude / x.norm(dim=1, keepdim=True) - weight for x in (moved, weight)
+    )
+    _, report = dora_to_lora(dora, {"fc.weight": weight.float()})
+    assert f"{error(host, paper):.1%} away" in report["notes"][-1]

@@ -1,0 +1,32 @@
+"""Tell whether LoRA files load, and how to mend those that do not."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..lora.presentation import verdicts
+from . import flags
+from .terminal import Outcome, listener
+
+GROUPS = (flags.add_model,)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="or PEFT folders")
+    parser.add_argument(
+        "--for",
+        dest="loaders",
+        nargs="+",
+        choices=flags.LOADERS,
+        metavar="LOADER",
+        help=f"any of {', '.join(flags.LOADERS)}; default: all",
+    )
+
+
+def run(args: Namespace) -> Outcome:
+    from ..lora.operations.check import check, check_files
+
+    if len(args.files) == 1:
+        report = check(args.files[0], args.loaders, model=args.model)
+        return report, verdicts.checked(report)
+    reports = check_files(args.files, args.loaders, args.model, listener(args, verdicts.checked))
+    return reports, [verdicts.summary(reports)]

@@ -1,0 +1,142 @@
+"""One real model's weights by name and shape, and matching a LoRA to them.
+
+This works for a model of no known family too, since it needs nothing but the model's own names.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ..core.errors import LoraError
+from ..core.layers import Layer
+from ..core.spelling import COMFY, KOHYA
+from ..core.value import Lora
+from . import fusion, rows
+from .encoders import UNNAMED, is_text_encoder, split_name
+from .family import Family, Shape, flat
+from .renaming import as_family, by_stems, stems_of
+from .rows import Spans
+from .stems import read_stems, split_prefix
+
+
+class Target(NamedTuple):
+    """What ComfyUI patches for one stem."""
+
+    path: str  # of a module, or of a parameter of its own
+    rows: Spans | None = None  # where it patches only some rows, or in another order
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A checkpoint's header, or a MODEL in a graph."""
+
+    name: str
+    # By the path of each weight, bias and other parameter; None where it is packed by quantising.
+    # A weight's path has no `.weight`, and a text encoder's is the name that its layer would have.
+    shapes: Mapping[str, Shape | None]
+    stems: Mapping[str, Target] = field(default_factory=dict)  # ComfyUI's key map, in a graph
+    path: str | None = None  # of a checkpoint, as it was given
+
+    @cached_property
+    def family(self) -> Family | None:
+        """Its family, if it is of a known one."""
+        matrices = {k: x for k, x in self.shapes.items() if x is None or min(x) > 1}
+        return read_stems({k: x for k, x in matrices.items() if not k.endswith(".bias")}).family
+
+    @cached_property
+    def _by_name(self) -> dict[str, str]:
+        """Each weight's path, by the flat name of a layer that changes it."""
+        names = read_stems(self.shapes, self.family).names if self.family else {}
+        found = {}
+        for path in self.shapes:
+            module = path.removesuffix(".bias")
+            found[flat(names.get(module, module) + path[len(module) :])] = path
+            if encoder_path := split_name(path)[1]:
+                found.setdefault(flat(UNNAMED + encoder_path), path)
+        return found | {flat(path): path for path in self.shapes if flat(path) not in found}
+
+    @cached_property
+    def has_encoders(self) -> bool:
+        """Whether its text encoders are among its weights."""
+        return any(map(is_text_encoder, self.shapes))
+
+    def find(self, name: str) -> str | None:
+        """The path of the weight that a layer of this name changes, all or in part."""
+        if found := self._by_name.get(flat(name)):
+            return found
+        if self.family and name in self.family.paths:
+            whole = fusion.whole_of(name, self.family)
+            others = (whole, *(f"{whole}:{tag}" for tag in self.family.pieces))
+            return next(filter(None, (self._by_name.get(flat(x)) for x in others)), None)
+        return self._unwrapped(name)
+
+    def fits(self, name: str, shape: Shape) -> bool:
+        """Whether a layer of this name and shape fits its weight, which must be in the model."""
+        found = self.shapes[self.find(name) or ""]
+        if found is None or found == shape:
+            return True
+        family, exact = self.family, flat(name) in self._by_name
+        if exact or not family or name not in family.paths:
+            return False
+        return shape == (fusion.height_of(name, found[1], family), found[1])
+
+    def _unwrapped(self, name: str) -> str | None:
+        """Trainers wrap a model in modules of their own, whose names then lead every path."""
+        steps = name.split(".")
+        for start in range(1, len(steps) - 1):
+            if any(step.isdigit() for step in steps[:start]) or is_text_encoder(name):
+                break
+            if found := self._by_name.get(flat(".".join(steps[start:]))):
+                return found
+        return None
+
+
+def match(lora: Lora, model: Model) -> Lora:
+    """The LoRA under the model's own names, with keys that ComfyUI takes for that model."""
+    if model.family:
+        lora = as_family(lora, model.family)
+        families = (model.family.name,)
+        return replace(lora, spelling=replace(lora.spelling, families=families))
+    stems = stems_of(lora)
+    targets = {stem: _target(stem, name, lora, model) for name, stem in stems.items()}
+    # Keys that this ComfyUI maps to a part of a weight are added into a layer for all of it.
+    parts = {k: x for k in lora.layers if (x := targets.get(stems.get(k, ""))) and x.rows}
+    kept = replace(lora, layers={k: x for k, x in lora.layers.items() if k not in parts})
+    kept = by_stems(kept, {stem: x.path for stem, x in targets.items() if x and not x.rows})
+    layers = dict(kept.layers)
+    for name, target in parts.items():
+        layers[target.path] = _placed(lora.layers[name], target, layers.get(target.path), model)
+
+    old = lora.spelling.style
+    style = (KOHYA if old.flat else COMFY)._replace(pair=old.pair, alpha=old.alpha)
+    keys = {
+        name: key
+        for name, key in kept.spelling.keys.items()
+        if is_text_encoder(name) or not targets.get(key.stem)
+    }
+    spelling = replace(
+        kept.spelling, style=style, keys=keys, family=None, families=(), matched=True
+    )
+    return replace(kept, layers=layers, spelling=spelling)
+
+
+def _target(stem: str, name: str, lora: Lora, model: Model) -> Target | None:
+    if is_text_encoder(name):
+        return None
+    if stem in model.stems:
+        return model.stems[stem]
+    # The LoRA may have been taken for a family that this model is not of, so its own path is first.
+    module = name if name in lora.layers else name.rpartition(".")[0]
+    path = model.find(split_prefix(stem)[1]) or model.find(module)
+    return Target(path) if path else None
+
+
+def _placed(layer: Layer, target: Target, earlier: Layer | None, model: Model) -> Layer:
+    height = (model.shapes[target.path] or (0,))[0]
+    pieces = [rows.Placed(layer.low_rank(), target.rows or ())]
+    pieces += [rows.Placed(earlier.low_rank(), [(0, height)])] if earlier else []
+    fits = height and sum(stop - start for start, stop in pieces[0].spans) == layer.shape[0]
+    if not fits or (whole := rows.stack(pieces, height)) is None:
+        raise LoraError(f"a part of it cannot be placed in {model.name}", layer=target.path)
+    return whole

@@ -1,0 +1,116 @@
+"""A file's manifest, sorted into modules with their names and strengths, for loaders to judge."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.errors import LoraError
+from ...core.layers import Layer
+from ...core.spelling import Manifest
+from ...core.value import Lora
+from ...families.encoders import is_text_encoder
+from ...families.family import Family, families
+from ...families.model import Model
+from ...families.stems import Naming, read_stems, split_prefix
+from ..keys import Keys, sort_keys
+from ..modules import ModuleReader
+from ..parsing import parse
+
+
+class Module(NamedTuple):
+    """All the tensors whose keys have one stem."""
+
+    stem: str
+    prefix: str
+    path: str
+    name: str  # of the layer that it is for
+    taken: bool | None  # whether ComfyUI takes the stem for the family; None if that is not known
+    roles: Mapping[str, str]  # its keys, by their roles
+    layer: Layer | None  # of the right kind, shape and scale, but with no values
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.roles.values())
+
+    @property
+    def in_encoder(self) -> bool:
+        return is_text_encoder(self.name)
+
+    def ending(self, role: str) -> str:
+        """Of the key with this role; "" if it has none."""
+        return self.roles.get(role, "")[len(self.stem) :]
+
+
+class Listing(NamedTuple):
+    """A file as read for one family, or for none."""
+
+    manifest: Manifest
+    keys: Keys
+    modules: list[Module]
+    faults: dict[str, str]  # by stem, why a module makes no layer
+    family: Family | None
+    families: tuple[str, ...]  # all that the file's own names and shapes fit
+    model: Model | None
+
+    @property
+    def denoiser(self) -> list[Module]:
+        """The modules that are no text encoder's."""
+        return [module for module in self.modules if not module.in_encoder]
+
+
+def listings(
+    manifest: Manifest, model: Model | None = None, family: Family | None = None
+) -> list[Listing]:
+    """The file read for the model, for `family`, or else for each family that it may have."""
+    keys = sort_keys(manifest.shapes.keys())
+    reader = ModuleReader(_Blanks(manifest.shapes), keys, manifest, finite=True)
+    layers: dict[str, Layer | None] = {}
+    faults = {}
+    for stem, roles in keys.modules.items():
+        try:
+            if "alpha" in roles and stem not in manifest.alphas:
+                raise LoraError("its alpha is not one number")
+            layers[stem] = reader.module(stem, roles).layer
+        except LoraError as error:
+            faults[stem] = error.cause
+    shapes = {stem: layer.shape if layer else None for stem, layer in layers.items()}
+    own = read_stems(shapes, family)
+
+    def listing(naming: Naming) -> Listing:
+        modules = [
+            Module(k, *split_prefix(k), naming.names[k], naming.taken[k], keys.modules[k], layer)
+            for k, layer in layers.items()
+        ]
+        return Listing(manifest, keys, modules, faults, naming.family, own.families, model)
+
+    if model:
+        return [listing(read_stems(shapes, model.family, recognise=False))]
+    if own.family or not own.families:
+        return [listing(own)]
+    return [listing(read_stems(shapes, families()[name])) for name in own.families]
+
+
+def blank_lora(listing: Listing) -> Lora:
+    """A LoRA with the file's layers and keys, in which every factor is all ones."""
+    tensors = dict(_Blanks(listing.manifest.shapes))
+    tensors |= {f"{stem}.alpha": torch.tensor(x) for stem, x in listing.manifest.alphas.items()}
+    return parse(tensors, listing.keys, "", listing.manifest, finite=True)
+
+
+class _Blanks(Mapping[str, Tensor]):
+    """Tensors of these shapes that take no memory."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._shapes, self._blank = shapes, cache(torch.ones(()).expand)
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._blank(tuple(self._shapes[key]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -85,6 +86,9 @@ def check_free(path: Path, force: bool) -> None:
         try:
             path.lstat()  # also refuses a name that is too long, or a loop of links on the way
         except FileNotFoundError:
+            # Its folder may be yet to be made. The nearest that is there can judge its length.
+            with suppress(FileNotFoundError):
+                Path(next(filter(os.path.isdir, path.parents), ""), path.name).lstat()
             return
         if not force:
             raise LoraError("it exists already; --force replaces it")

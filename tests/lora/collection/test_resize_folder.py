@@ -199,3 +199,23 @@ def test_a_second_cut_keeps_the_originals_hash_and_bounds_the_error_against_it(r
 def test_a_wrong_call(run, wrong):
     with pytest.raises(SystemExit, match="2"):
         run(f"resize {wrong} -o out.safetensors")
+
+
+@pytest.mark.parametrize("limit", ["--total-mb 0.2", "--max-error 0.1", "--rank 2"])
+def test_odd_files_end_no_run(run, limit):
+    plain, stem = tiny_loras.tensors(0), min(tiny_loras.LAYERS)
+    odd = {
+        "biases": {"diffusion_model.img_in.diff_b": torch.ones(8)},
+        "zeros": {key: x * ("_up" not in key) for key, x in plain.items()},
+        "dora": plain | {f"{stem}.dora_scale": torch.ones(1, 128)},
+        os.fsdecode(b"no text \xff"): plain,
+    }
+    for name, tensors in odd.items():
+        save_file(tensors, "lib/new")
+        os.rename("lib/new", f"lib/{name}.safetensors")
+    torch.save(plain, f"lib/{'x' * 250}.pt")  # its result's name would be too long
+    assert len(run("scan lib --json --html page.html --csv table.csv")["files"]) == 9
+    dry, real = (run(f"resize lib -o out {limit} --json {x}", 1) for x in ("--dry-run", ""))
+    assert [x["file"][-4:] for x in real["failed"]] == ["x.pt"] and dry["failed"] == real["failed"]
+    assert real["bytes"] == size("out") <= dry["bytes"]
+    assert [x["action"] for x in dry["files"]] == [x["action"] for x in real["files"]]

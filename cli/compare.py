@@ -18,14 +18,14 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     if len(args.files) < 2 and not isdir(args.files[0]):
         args.parser.error("give at least two files, or a folder")
-    from ..lora.collection.duplicates import find_duplicates
+    from ..lora.collection.compare_folder import compare_folder
     from ..lora.collection.members import is_collection
     from ..lora.files import load
     from ..lora.operations.compare import compare
 
     running = flags.read_running(args)
     if any(map(is_collection, args.files)):
-        report = find_duplicates(args.files, listener(args, text.compared), **running)
+        report = compare_folder(args.files, listener(args, text.compared), **running)
         return report, text.near_duplicates(report)
     report = compare([load(path, device=running["device"]) for path in args.files], **running)
     return report, text.compared(report)

@@ -25,7 +25,8 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     limits = flags.read_limits(args, required=not args.total_mb)
     from ..lora.collection.members import hidden_beside, is_collection
-    from ..lora.collection.resize_folder import FolderResize
+    from ..lora.collection.resize_folder import resize_folder
+    from ..lora.collection.resize_tasks import Settings
     from ..lora.operations.file_jobs import resize_file
 
     output, scaling = flags.read_writing(args), flags.read_scaling(args)
@@ -34,7 +35,7 @@ def run(args: Namespace) -> Outcome:
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):
         tell = listener(args, lambda report: text.resized_file(report, args.dry_run))
-        report = FolderResize(*settings, args.total_mb, args.dry_run, args.index).run(tell)
+        report = resize_folder(Settings(*settings, args.total_mb, args.dry_run, args.index), tell)
         return report, text.resized_folder(report, args.dry_run)
     if args.total_mb or args.dry_run:
         args.parser.error("--total-mb and --dry-run are for a folder of LoRAs")

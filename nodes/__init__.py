@@ -9,7 +9,8 @@ from .compare import Compare
 from .dora_to_lora import DoraToLora
 from .extract import ExtractFiles, ExtractModels
 from .from_patches import FromPatches
-from .library import History, Library
+from .history import History
+from .library import Library
 from .load import Load
 from .lora_model import FromLoraModel, ToLoraModel
 from .merge import Merge

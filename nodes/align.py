@@ -13,6 +13,7 @@ class Align(Node):
     LoRA's effect changes."""
 
     title = "Align LoRA"
+    menu = "edit"
     OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to rotate."),

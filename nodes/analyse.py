@@ -12,6 +12,7 @@ class Analyse(Node):
     """Shows how much of a LoRA is used, where it acts, and how small it can get."""
 
     title = "Analyse LoRA"
+    menu = "inspect"
     OUTPUT_NODE = True
     required = {"lora": field(LORA, "The LoRA to look at.")}
     outputs = {"report": REPORT}

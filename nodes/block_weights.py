@@ -18,6 +18,7 @@ class BlockWeights(Node):
     After a run, each block has a slider."""
 
     title = "LoRA Block Weights"
+    menu = "edit"
     required = {
         "lora": field(LORA, "The LoRA to scale."),
         "strength_model": strength("Scales every layer of the diffusion model."),

@@ -18,6 +18,7 @@ class Check(Node):
     checks names and shapes too, and passes the LoRA on under that model's names."""
 
     title = "Check LoRA"
+    menu = "inspect"
     OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to check."),

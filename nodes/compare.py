@@ -13,6 +13,7 @@ class Compare(SeveralLoras):
     """Shows how alike LoRAs are and which components they share, and advises how to merge them."""
 
     title = "Compare LoRAs"
+    menu = "inspect"
     outputs = {"report": REPORT}
 
     def run(self, lora_stack: Any = None, **sockets: Any) -> Result:

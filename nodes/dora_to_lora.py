@@ -14,6 +14,7 @@ class DoraToLora(Node):
     """Turns a DoRA into a plain LoRA for one base model, so that it can be scaled and merged."""
 
     title = "DoRA to LoRA"
+    menu = "edit"
     required = {
         "lora": field(LORA, "A DoRA."),
         "model": field("MODEL", "The model that the result is for. LoRAs applied to it count."),

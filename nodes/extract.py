@@ -29,6 +29,7 @@ class ExtractFiles(Node):
     so neither has to fit in memory."""
 
     title = "Extract LoRA from Files"
+    menu = "extract"
     outputs = {"lora": (LORA, "What turns the base into the tuned model."), "report": REPORT}
 
     @classmethod
@@ -53,6 +54,7 @@ class ExtractModels(Node):
     applied to them count."""
 
     title = "Extract LoRA from Models"
+    menu = "extract"
     required = limit_inputs()
     optional = {
         "base_model": field("MODEL", "The model that the LoRA will be applied to."),

@@ -12,6 +12,7 @@ class FromPatches(Node):
     at their strengths. It is exact, and works from their factors."""
 
     title = "LoRA from Patches"
+    menu = "extract"
     optional = {
         "model": field("MODEL", "A model after one or more LoRA loaders."),
         "clip": field("CLIP", "The text encoders after those loaders."),

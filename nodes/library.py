@@ -1,18 +1,11 @@
-"""The nodes for many files in ComfyUI's LoRA folders: `scan` with `similar`, and `history`."""
+"""The node for `scan` and `similar`, on ComfyUI's LoRA folders."""
 
-from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any
-
-from ..lora.collection.history import history
 from ..lora.collection.similar import browse
-from ..lora.core.errors import LoraError
-from ..lora.files import load
 from ..lora.presentation.panels import collections
-from .host.folders import lora_paths, path_of, stamp
+from .host.folders import lora_paths, stamp
 from .host.work import work
-from .load import Load
-from .schema import LORA, REPORT, Node, Result, field, result
+from .load import Load, load_listed
+from .schema import LORA, REPORT, Result, result
 
 
 class Library(Load):
@@ -20,6 +13,7 @@ class Library(Load):
     it. Only the first run reads every file."""
 
     title = "LoRA Library"
+    menu = "inspect"
     OUTPUT_NODE = True
     outputs = {"lora": (LORA, "The chosen LoRA."), "report": REPORT}
 
@@ -27,40 +21,7 @@ class Library(Load):
     def IS_CHANGED(cls, lora_name: str | None) -> str:
         return str({name: stamp(path) for name, path in lora_paths().items()})
 
-    def run(self, lora_name: str) -> Any:
+    def run(self, lora_name: str) -> Result:
         report = work(browse, lora_paths(), lora_name)
-        lora = load(path_of("loras", lora_name))
+        lora = load_listed(lora_name)
         return result(collections.scanned(report, lora_name), lora, report=report)
-
-
-class History(Node):
-    """Plots how a LoRA changed over the checkpoints of its training, and marks where it settled."""
-
-    title = "Training History"
-    OUTPUT_NODE = True
-    required = {
-        "files": field(
-            "STRING", "Part of the checkpoints' names or folder; * stands for anything.", default=""
-        )
-    }
-    outputs = {"report": REPORT}
-
-    @classmethod
-    def IS_CHANGED(cls, files: str | None) -> str:
-        # A text that comes through a link is not known yet, and then all files are watched.
-        return str({path: stamp(path) for path in _matching(files or "")})
-
-    def run(self, files: str) -> Result:
-        paths = _matching(files)
-        if not files.strip() or len(paths) < 2:
-            raise LoraError(f"files must be part of two or more LoRAs' names, not {files!r}")
-        report = work(history, paths)
-        return result(collections.trained(report), report=report)
-
-
-def _matching(text: str) -> list[Path]:
-    def plain(name: str) -> str:
-        return name.casefold().replace("\\", "/")
-
-    pattern = f"*{plain(text.strip()).replace('[', '[[]')}*"
-    return [path for name, path in lora_paths().items() if fnmatchcase(plain(name), pattern)]

@@ -13,6 +13,7 @@ class FromLoraModel(Node):
     """Takes ComfyUI's own in-memory LoRA, such as the result of Train LoRA."""
 
     title = "From LORA_MODEL"
+    menu = "connect"
     required = {"lora_model": field("LORA_MODEL", "A LoRA from ComfyUI's own nodes.")}
     outputs = {"lora": (LORA, "The same LoRA, for the Spectra nodes.")}
 
@@ -25,6 +26,7 @@ class ToLoraModel(Node):
     """Hands a LoRA to ComfyUI's own in-memory nodes, such as Load LoRA Model."""
 
     title = "To LORA_MODEL"
+    menu = "connect"
     required = {"lora": field(LORA, "A LoRA from a Spectra node.")}
     outputs = {"lora_model": ("LORA_MODEL", "The same LoRA, for ComfyUI's own nodes.")}
 

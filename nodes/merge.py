@@ -20,6 +20,7 @@ class Merge(SeveralLoras):
     what stacking them in loaders gives."""
 
     title = "Merge LoRAs"
+    menu = "edit"
     required = {
         "weights": field(
             "STRING",

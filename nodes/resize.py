@@ -16,6 +16,7 @@ class Resize(Node):
     a run, drag the cut on the curve to choose another size."""
 
     title = "Resize LoRA"
+    menu = "edit"
     OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to shrink."),

@@ -22,20 +22,22 @@ REPORT = ("STRING", "The full report, as JSON.")
 class Node:
     """A subclass states its inputs and outputs, and its docstring describes it to users."""
 
-    CATEGORY = "LoRA Spectra"
     FUNCTION = "run"
     HAS_INTERMEDIATE_OUTPUT = True  # so that a cached node sends its panel again
+    CATEGORY: ClassVar[str]
     DESCRIPTION: ClassVar[str]
     RETURN_NAMES: ClassVar[tuple[str, ...]]
     RETURN_TYPES: ClassVar[tuple[str, ...]]
     OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
 
     title: ClassVar[str]
+    menu: ClassVar[str] = ""  # the sub-category, if it has one
     required: ClassVar[Inputs] = {}
     optional: ClassVar[Inputs] = {}
     outputs: ClassVar[Mapping[str, tuple[str, str]]] = {}  # name: (type, tooltip)
 
     def __init_subclass__(cls) -> None:
+        cls.CATEGORY = f"LoRA Spectra/{cls.menu}".rstrip("/")
         cls.DESCRIPTION = " ".join((cls.__doc__ or "").split())
         cls.RETURN_NAMES = tuple(cls.outputs)
         cls.RETURN_TYPES = tuple(kind for kind, _ in cls.outputs.values())

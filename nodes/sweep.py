@@ -19,6 +19,7 @@ class Sweep(Node):
     each, so their pictures can be compared."""
 
     title = "Sweep LoRA"
+    menu = "edit"
     OUTPUT_IS_LIST = (True, True)
     required = {
         "lora": field(LORA, "The LoRA to vary."),

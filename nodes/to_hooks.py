@@ -12,6 +12,7 @@ class ToHooks(Node):
     scheduled."""
 
     title = "LoRA to Hooks"
+    menu = "connect"
     required = {
         "lora": field(LORA, "A LoRA from a Spectra node."),
         "strength_model": strength("How strongly it changes the diffusion model."),

@@ -13,6 +13,7 @@ class ToStack(Node):
     """Adds the file that Save LoRA has just written to a LORA_STACK, for other packs' loaders."""
 
     title = "Saved LoRA to Stack"
+    menu = "connect"
     required = {
         "report": field(
             "STRING", "The report of Save LoRA, which names the file.", forceInput=True

@@ -10,6 +10,7 @@ class TriggerWords(Node):
     """Gives the words that call up a LoRA, as text for a prompt."""
 
     title = "LoRA Trigger Words"
+    menu = "inspect"
     OUTPUT_NODE = True
     required = {"lora": field(LORA, "A LoRA. A merge has the words of all its inputs.")}
     outputs = {"words": ("STRING", "The words between commas; empty if the file names none.")}

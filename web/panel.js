@@ -19,7 +19,7 @@ import { table } from "./views/table.js";
  * @typedef {{read: (...names: string[]) => any, write: (values: object) => void}} Inputs
  */
 /**
- * @typedef {object} Payload as lora/panels makes it
+ * @typedef {object} Payload as lora/presentation/panels makes it
  * @property {string} title
  * @property {string[]} warnings
  * @property {string[]} notes

@@ -15,6 +15,7 @@ from ..core.value import Lora
 from ..families.blocks import Blocks
 from ..families.stems import dialect_of
 from ..operations.convert import convert
+from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
 from ..operations.save import combined_error
 from ..runtime.table import Table
@@ -33,11 +34,8 @@ class Forecast(NamedTuple):
     @classmethod
     def of(cls, lora: Lora, seen: InspectReport, dtype: torch.dtype) -> "Forecast":
         """For the LoRA that `seen` inspects, once it is marked and saved as `dtype`."""
-        values = [layer["singular_values"] for layer in seen["layers"]]
-        spectra = np.zeros((len(values), max(map(len, values), default=1)))
-        for row, own in zip(spectra, values, strict=True):
-            row[: len(own)] = own
-        budget = resize_budget(marked(lora, *["0" * 64] * 3), spectra, dtype)
+        blank = "0" * 64  # the marks take the same room, whatever they say
+        budget = resize_budget(marked(lora, blank, blank, blank), spectra_of(seen), dtype)
         rounding = float(relative(budget.expected_rounding[:, 0].sum(), budget.lost[:, 0].sum()))
         curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in budget.size_curve()]
         facts = {
@@ -82,9 +80,9 @@ class Forecast(NamedTuple):
         names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
         as_it_is, energy = plan.ranks == AS_IT_IS, budget.lost[:, 0]
         lost = budget.lost[np.arange(len(names)), plan.ranks]
-        rounding = np.where(as_it_is, *budget.expected_rounding.T[::-1]) * (
-            1 - relative(lost, energy) ** 2
-        )
+        as_factors, in_own_kind = budget.expected_rounding.T
+        kept_share = 1 - relative(lost, energy) ** 2
+        rounding = np.where(as_it_is, in_own_kind, as_factors) * kept_share
         ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
         table = Table((), {}, names, [], ranks[None], shapes)
         report = Ledger(table, Blocks(names), {}, ranks, energy, lost, rounding).report(common)

@@ -100,6 +100,15 @@ def inspect(
     }
 
 
+def spectra_of(report: InspectReport) -> Floats:
+    """A row of singular values for each layer, padded with zeros."""
+    values = [layer["singular_values"] for layer in report["layers"]]
+    rows = np.zeros((len(values), max(map(len, values), default=1)))
+    for row, own in zip(rows, values, strict=True):
+        row[: len(own)] = own
+    return rows
+
+
 def _measure(job: Job, table: Table, channels: bool) -> tuple[Report, Floats, list[list[Channel]]]:
     """The report's common fields, and each layer's singular values and dominant channels."""
     planned = batches(job, table)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from needs import ROOT
@@ -24,6 +25,12 @@ def test_every_node_explains_itself(name):
         assert options["tooltip"]
         assert f"`{input_name}`" in page
     assert f"{name}.md" in (ROOT / "docs" / "nodes.md").read_text("utf-8")
+
+
+def test_no_menu_is_long():
+    menus = Counter(node_class.CATEGORY for node_class in NODE_CLASS_MAPPINGS.values())
+    assert {menu.partition("/")[0] for menu in menus} == {"LoRA Spectra"}
+    assert max(menus.values()) <= 8
 
 
 def test_loading_the_pack_imports_neither_triton_nor_comfy(tmp_path):

@@ -17,7 +17,7 @@
  */
 /** @typedef {PackedLayer & {values: number[]}} Layer */
 
-const STEPS_PER_DECADE = 8000; // as in lora/panels/spectra.py
+const STEPS_PER_DECADE = 8000; // as in lora/presentation/panels/spectra.py
 
 /** @type {(layer: PackedLayer) => Layer} */
 export function unpack(layer) {

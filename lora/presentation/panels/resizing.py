@@ -8,11 +8,12 @@ from ...core.dtypes import DTYPES
 from ...core.limits import Limits
 from ...core.reports import CutReport, InspectReport
 from ...core.value import Lora
+from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...operations.save import combined_error
 from ..words import count, megabytes, percent, ranks
 from . import Panel, panel_of, views
-from .spectra import pack, table
+from .spectra import pack
 
 _GROWN = 1.05  # less is only a longer header
 
@@ -26,7 +27,7 @@ def resized(
 ) -> Panel:
     """`before` inspects `lora` as if it had the result's dtype. `limits` are the keywords that
     `resize` was given, and `widgets` the node's values that they came from."""
-    spectra, typed = table(before), replace(lora, dtype=DTYPES[before["dtype"]])
+    spectra, typed = spectra_of(before), replace(lora, dtype=DTYPES[before["dtype"]])
     # Only a budget reports a size. Other limits are priced as the curves are.
     size = report["bytes"] or resize_budget(typed, spectra).plan(Limits(**limits)).bytes
     if typed.dtype != lora.dtype:  # the saving is counted from the file as it came

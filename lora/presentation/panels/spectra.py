@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.limits import Floats
 from ...core.reports import InspectedLayer, InspectReport
 from ...core.spelling import Spelling
+from ...operations.inspect import spectra_of
 
 # 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
 _STEPS_PER_DECADE = 8000
@@ -31,17 +31,8 @@ def pack(layer: InspectedLayer, spelling: Spelling | None = None) -> dict[str, A
     }
 
 
-def table(report: InspectReport) -> Floats:
-    """A row of singular values for each layer, padded with zeros."""
-    values = [layer["singular_values"] for layer in report["layers"]]
-    rows = np.zeros((len(values), max(map(len, values), default=1)))
-    for row, own in zip(rows, values, strict=True):
-        row[: len(own)] = own
-    return rows
-
-
 def band(name: str, report: InspectReport) -> dict[str, Any]:
     """For each component, the quartiles over the layers that have it."""
-    columns = [np.quantile(c[c > 0], [0.25, 0.5, 0.75]) for c in table(report).T if c.any()]
+    columns = [np.quantile(c[c > 0], [0.25, 0.5, 0.75]) for c in spectra_of(report).T if c.any()]
     low, median, high = np.reshape(columns, (-1, 3)).T.tolist()
     return {"name": name, "low": low, "median": median, "high": high}

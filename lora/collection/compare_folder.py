@@ -16,7 +16,7 @@ from .folder_jobs import Failures, Json, Listener
 from .members import is_collection, members
 
 
-def find_duplicates(paths: Sequence[Path], tell: Listener, **running: Any) -> Json:
+def compare_folder(paths: Sequence[Path], tell: Listener, **running: Any) -> Json:
     """The report for these files and folders. `running` holds keywords of `compare`."""
     failed = Failures(tell)
     loras = _load_all(paths, failed)

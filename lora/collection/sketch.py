@@ -43,11 +43,11 @@ def sketch(lora: Lora) -> Sketch:
 def _between(left: Tensor, layer: Layer, right: Tensor) -> Tensor:
     """leftᵀ · ΔW · right."""
     if isinstance(layer, Kronecker):
-        outer, inner = layer.outer.dense(), layer.inner.dense()
+        outer, inner = layer.outer.dense().float(), layer.inner.dense().float()
         product = outer @ (inner @ right.view(outer.shape[1], -1, _SIDE)).flatten(1)
         return layer.scale * (left.T @ product.view(-1, _SIDE)).double()
     if isinstance(layer, Dense | Hadamard):
-        return (left.T @ layer.dense() @ right).double()
+        return (left.T @ layer.dense().float() @ right).double()
     pair = layer.low_rank()
     return pair.scale * (left.T @ pair.up.float()).double() @ (pair.down.float() @ right).double()
 

@@ -85,5 +85,5 @@ def test_a_scale_from_a_peft_folder_is_noted_once_and_never_again(run, here, com
         "peft/adapter_model.safetensors",
     )
     (here / "peft" / "adapter_config.json").write_text('{"lora_alpha": 32}')
-    assert run(f"{command} -o out.safetensors").count("Note: The scale") == 1
+    assert run(f"{command} -o out.safetensors").count("The scale in adapter_config") == 1
     assert "Note:" not in run("inspect out.safetensors")

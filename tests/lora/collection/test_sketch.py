@@ -18,6 +18,11 @@ def test_every_kind_of_layer_has_the_sketch_of_its_dense_change():
         assert sketch(own) == pytest.approx(sketch(dense), abs=1e-5)
 
 
+def test_a_lokr_in_float64_has_the_same_sketch():
+    wide = from_state_dict({key: x.double() for key, x in tiny_loras.lokr().items()})
+    assert sketch(wide) == pytest.approx(sketch(from_state_dict(tiny_loras.lokr())), abs=1e-5)
+
+
 def test_a_fused_weight_and_its_pieces_have_one_sketch():
     fused = from_state_dict(tiny_loras.tensors(0))
     ls.save(fused, "split.safetensors", dialect="diffusers")

@@ -74,7 +74,7 @@ def read(stem: str, family: Family | None) -> Reading:
         return Reading(f"{PREFIX}te{number}.{written}", None)
     encoder, taken = _owner(prefix, path.fields, family)
     exact = stem == prefix + (flat(path.trained) if prefix.endswith("_") else path.trained)
-    return Reading(layer_name(encoder, path.native), taken and exact)
+    return Reading(layer_name(encoder, path.native), exact and taken)
 
 
 def write(name: str, stem: str | None, style: Style, family: Family | None) -> str:

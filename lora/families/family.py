@@ -143,6 +143,8 @@ class Family:
     def native(self, path: str, shape: Shape | None) -> str | None:
         """The native path of a layer spelled in any way, or None if the model has no such layer."""
         native = self.natives.get(flat(path))
+        if native is None and path.endswith(listed_by_any("stored_weights")):
+            native = self.natives.get(flat(path.rpartition(".")[0]))  # a checkpoint's name for it
         whole, _, tag = (native or "").partition(":")
         # Where both forms have one diffusers path, only a layer of two halves is the swapped one.
         if tag == SWAPPED and self.paths[whole] and not (shape and shape[0] == 2 * shape[1]):

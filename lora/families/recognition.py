@@ -120,8 +120,10 @@ def _is_marked(family: Family, shapes: Shapes) -> bool:
 
 def _has_ratios(family: Family, shapes: Shapes) -> bool:
     return all(
-        abs(out - inputs * ratio[0] / ratio[1]) <= 0.5
-        for (out, inputs), ratio in _stated(family, "ratios", shapes)
+        any(
+            abs(out - inputs * a / b) <= 0.5 for a, b in zip(ratios[::2], ratios[1::2], strict=True)
+        )
+        for (out, inputs), ratios in _stated(family, "ratios", shapes)
     )
 
 

@@ -58,7 +58,7 @@ def _files(targets):
         last[places[stem][0]] = max(last[places[stem][0]], places[stem][1])
     files = defaultdict(dict)
     for stem in stems:
-        if places[stem][1] in (0, last[places[stem][0]]) or "put_blocks" in places[stem][0]:
+        if places[stem][1] in (0, last[places[stem][0]]) or _in_a_unet(places[stem][0], stem):
             key, rows, _ = targets[stem][0]
             prefix = (
                 split_prefix(stem)[0] if key.startswith("diffusion_model.") else "diffusion_model."
@@ -68,6 +68,11 @@ def _files(targets):
                 count += 1
             files[prefix, count].setdefault(key, []).append((stem, rows))
     return [[stem for found in file.values() for stem, _ in found] for file in files.values()]
+
+
+def _in_a_unet(stack, stem):
+    """A UNet's blocks all differ, so each has a few layers in the file."""
+    return "put_blocks" in stack and re.search(r"attn1.*to_q|attn2.*to_k|proj_in|conv|op$", stem)
 
 
 def _overlaps(taken, rows):

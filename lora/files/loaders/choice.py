@@ -10,12 +10,13 @@ from ...core.spelling import Manifest
 from ...core.value import Lora
 from ...families.companions import missing_companions
 from ...families.dialects import respell
+from ...families.family import Family
 from ...families.model import Model
 from ...families.stems import family_of
 from .. import folders
 from ..encoding import manifest_of
 from . import LOADERS, diffusers, findings
-from .findings import WHOLE, Findings
+from .findings import FAILS, WHOLE, Findings
 from .listing import Listing, listings
 
 NOT_CHECKED = "Loading was not checked: the model is of no known family, so the names are kept."
@@ -53,17 +54,28 @@ def in_dialect(lora: Lora, dialect: str | None) -> Lora:
     """The LoRA in a dialect; with none, under the keys that it has for its loader."""
     if dialect is None and lora.spelling.loader:
         return next(x for x in LOADERS[lora.spelling.loader].spellings(lora) if x.spelling.loader)
-    usual, family = respell(lora, dialect), family_of(lora.spelling)
-    rules = diffusers.rules_of(family)
-    if dialect != "diffusers" or not family or not rules:
-        return usual
-    # Only a layer that no shared form can hold is a reason to give up on ComfyUI.
-    shared = "reads" in rules or rules["prefix"] in family.prefixes
+    family = family_of(lora.spelling)
+    return _for_both(lora, family) if dialect == "diffusers" and family else respell(lora, dialect)
+
+
+def _for_both(lora: Lora, family: Family) -> Lora:
+    """The form that ComfyUI takes and diffusers takes best, unless diffusers takes none at all."""
+    tried: list[tuple[Lora, int | None]] = []
     for candidate in diffusers.spellings(lora):
-        whole = findings(read(candidate), "diffusers").grade == WHOLE
-        if whole and (shared or not candidate.spelling.loader):
+        grade = findings(read(candidate), "diffusers").grade
+        if candidate.spelling.loader:  # diffusers' own form, which comes last
+            refused = all(other == FAILS for _, other in tried) and "reads" in diffusers.rules_of(
+                family
+            )
+            if grade == WHOLE and (refused or lora.vectors):
+                return candidate
+        elif grade == WHOLE:
             return candidate
-    return usual
+        else:
+            tried.append((candidate, grade))
+    best, grade = max(tried, key=lambda x: WHOLE if x[1] is None else x[1])
+    note = "No form of it loads whole in both ComfyUI and diffusers: for diffusers, use --for."
+    return best if grade is None else replace(best, notes=(*best.notes, note))
 
 
 def for_writing(lora: Lora, dialect: str | None, *, folder: bool) -> Written:

@@ -1,7 +1,27 @@
 """diffusers' `load_lora_weights`, as of 0.43.
 
 Every pipeline takes diffusers' own form: one prefix, diffusers' paths, `lora_A` and `lora_B`. Some
-convert other forms first, each with limits of its own, which a family's `diffusers` field lists.
+convert other forms first, each with limits of its own, which a family's `diffusers` field lists:
+
+    prefix      of its own form
+    encoders    whether it loads a text encoder's layers too
+    alpha       what it does with an alpha: "applied", "unknown", or by default "refused"
+    replaces    the norms whose whole weight a file may hold
+    untested    the starts of keys that it converts by rules that we have not followed
+    mixes       whether it takes some mixtures of ComfyUI's two prefixes
+    reads       the forms that it converts
+
+A form has a `prefix` and `encoders` of its own, and:
+
+    pairs       the endings that it takes, "lora_B" or "lora_up"
+    paths       the kinds of path that it takes; by default "native"
+    alpha       also "required", or "commonest" if attention gets the file's commonest one
+    trigger     text that some key must have, or the file is not converted
+    only        the starts of the names that it converts; `others` are "ignored", "unknown" or fatal
+    alpha_only  the starts of the names that may have an alpha
+    complete    the layers that every block must have
+    biases      whether it takes `diff_b` beside a layer; `norms` if it passes over changed norms
+    wrong       the starts of the names that it converts wrongly
 """
 
 import re
@@ -94,7 +114,7 @@ def judge(listing: Listing, found: Findings, *, reads_header: bool = True) -> No
         return
     form = _form(listing, rules)
     if form is None:
-        found.doubt("diffusers converts such keys by rules that we have not followed")
+        found.doubt("it converts such keys by rules that we have not followed")
         return
     found.ignore(listing.keys.others, "they are no part of a layer", fatal=True)
     has_header = reads_header and peft.HEADER_FIELD in manifest.metadata

@@ -1,6 +1,7 @@
 """Nunchaku's LoRA converter, as of its commit 3a3cc3d. It was read, and never run.
 
 It reads a file through diffusers' converters, and then fuses layers, for which it needs them all.
+A family's `nunchaku` field says, by the ends of their names, which other layer a layer `needs`.
 """
 
 from collections.abc import Iterator

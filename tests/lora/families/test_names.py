@@ -130,6 +130,30 @@ def test_converted_names(stem, shape, dialect, expected):
     assert stems(pair(stem, shape), dialect=dialect) == {expected}
 
 
+def test_the_width_of_its_text_input_tells_ltx_from_anima():
+    stem = "transformer.transformer_blocks.0.attn2.to_k"
+    assert stems(peft_pair(stem, (2048, 2048))) == {f"{DM}transformer_blocks.0.attn2.to_k"}
+    assert stems(peft_pair(stem, (2048, 1024))) == {f"{DM}blocks.0.cross_attn.k_proj"}
+
+
+def test_a_norm_under_its_checkpoints_name_gets_comfyuis():
+    norms = ["distilled_guidance_layer.norms.0", "double_blocks.0.img_attn.norm.key_norm"]
+    changes = {f"{DM}{norm}.scale.diff": randn(0, 8) for norm in norms}
+    tensors = to_state_dict(lora(pair(f"{DM}distilled_guidance_layer.in_proj"), changes))
+    assert {key for key in tensors if key.endswith("diff")} == {f"{DM}{x}.diff" for x in norms}
+
+
+def test_a_clip_without_its_root_module_gets_it_back():
+    found = stems(peft_pair("text_encoder.encoder.layers.0.mlp.fc1"))
+    assert found == {"lora_te_text_model_encoder_layers_0_mlp_fc1"}
+
+
+def test_the_diffusers_dialect_keeps_to_comfyui_where_no_form_suits_both():
+    found = ls.convert(lora(pair(f"{DM}blocks.0.attn_out", (3072, 3072))), "diffusers")
+    assert found.spelling.family == "CogVideoX" and "use --for" in found.notes[-1]
+    assert ls.check(found, "comfyui")["loaders"]["comfyui"]["loads"]
+
+
 def test_luminas_narrow_k_and_v_have_their_own_rows():
     k, v = (
         peft_pair(f"transformer.layers.0.attn.to_{x}", (768, 2304), seed=n)

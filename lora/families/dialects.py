@@ -9,7 +9,8 @@ from ..core.value import Lora
 from . import fusion
 from .encoders import is_text_encoder
 from .family import control_of
-from .stems import dialect_style, family_of, write_stem
+from .stems import dialect_style, family_of
+from .writing import write_stem
 
 _COMPANIONS = ("reshape_weight", "scalar")
 _ENDINGS = {"weight": ".diff", "bias": ".diff_b"}

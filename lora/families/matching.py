@@ -1,15 +1,12 @@
 """Bringing LoRAs from different trainers under the same names, with no base model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
-import torch
-
 from ..core.errors import LoraError
-from ..core.layers import Dense, Layer, factors
-from ..core.spelling import COMFY, KOHYA, Key, Spelling
+from ..core.layers import Dense, factors
+from ..core.spelling import KOHYA, Spelling
 from ..core.value import Lora
 from . import fusion
 from .encoders import UNNAMED, is_text_encoder, split_name
@@ -17,9 +14,9 @@ from .family import NATIVE, Family, families, flat
 from .kinship import check_kin, check_shapes, different_models
 from .recognition import likeliest, settled
 from .renaming import as_family, renamed
-from .stems import family_of, write_stem
-
-_RESHAPE = ".reshape_weight"
+from .stems import family_of
+from .widening import widened
+from .writing import write_stem
 
 
 def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
@@ -38,10 +35,10 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
         and lora.carried.keys() == first.carried.keys()
         for lora in loras
     ):
-        loras = _widened(loras)
+        loras = widened(loras)
         check_shapes(loras)
         return [_with_native_keys(loras), *loras[1:]]
-    loras = _widened(_one_naming(loras))
+    loras = widened(_one_naming(loras))
     family = family_of(loras[0].spelling)
     if family:
         loras = _one_fusion(loras, family, fuse)
@@ -126,36 +123,6 @@ def _with_native_keys(loras: Sequence[Lora]) -> Lora:
             style = other.spelling.style if not spelling.style.flat else KOHYA
             return replace(first, spelling=replace(spelling, style=style, keys=keys))
     return first
-
-
-def _widened(loras: list[Lora]) -> list[Lora]:
-    """Where one LoRA widens a layer of the model, the others leave its new inputs unchanged."""
-    family = family_of(loras[0].spelling)
-    names = {
-        x.removesuffix(_RESHAPE) for lora in loras for x in lora.carried if x.endswith(_RESHAPE)
-    }
-    if family and family.fields.get("control"):
-        names.add(family.fields["control"]["widens"])
-    for name in names:
-        found = [lora.layers[name] for lora in loras if name in lora.layers]
-        widest = max(found, key=lambda x: x.shape[1], default=None)
-        if widest and any(x.shape[1] < widest.shape[1] for x in found):
-            loras = [_padded(lora, name, widest) for lora in loras]
-    return loras
-
-
-def _padded(lora: Lora, name: str, widest: Layer) -> Lora:
-    layer = lora.layers.get(name)
-    if layer is None or layer.magnitude is not None:
-        return lora
-    if extra := widest.shape[1] - layer.shape[1]:
-        plain = layer.low_rank()
-        layer = replace(plain, down=torch.nn.functional.pad(plain.down.float(), (0, extra)))
-    shape = [widest.shape[0], widest.shape[1] // math.prod(widest.kernel), *widest.kernel]
-    carried = {name + _RESHAPE: torch.tensor(shape), **lora.carried}
-    keys = {name + _RESHAPE: Key(COMFY.prefix + name, ending=_RESHAPE), **lora.spelling.keys}
-    spelling = replace(lora.spelling, keys=keys)
-    return replace(lora, layers={**lora.layers, name: layer}, carried=carried, spelling=spelling)
 
 
 def _one_naming(loras: list[Lora]) -> list[Lora]:

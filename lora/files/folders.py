@@ -8,7 +8,8 @@ from ..core.layers import Layer, LowRank
 from ..core.spelling import B_A, EMBEDDING, Key
 from ..core.value import Lora
 from ..families import fusion
-from ..families.stems import PEFT_PREFIX, family_of, peft_path
+from ..families.stems import PEFT_PREFIX, family_of
+from ..families.writing import peft_path
 from . import peft
 
 MAGNITUDE = ".lora_magnitude_vector"

@@ -17,7 +17,7 @@ from ..core.value import Lora
 from ..families.stems import dialect_of
 from ..files import folders
 from ..files.encoding import encode
-from ..files.loaders.choice import for_writing
+from ..files.loaders.saving import for_writing
 from ..files.metadata import true_metadata
 from ..files.outputs import Plan, Target
 from ..files.transaction import Transaction

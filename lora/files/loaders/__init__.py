@@ -1,7 +1,7 @@
 """What each program that loads LoRAs does with a file, and how to write one for it.
 
-A loader is a file here, with a `TITLE` and two functions: `judge` enters what the program does with
-each key of a listing, and `spellings` gives the ways to write a LoRA for it, the best first.
+A loader is a module here, with a `TITLE` and two functions: `judge` enters what the program does
+with each key of a listing, and `spellings` gives the ways to write a LoRA for it, the best first.
 """
 
 from collections.abc import Sequence

@@ -13,6 +13,8 @@ from ...families import fusion
 from ...families.companions import missing_companions
 from ...families.stems import family_of
 from . import diffusers
+from .diffusers.forms import pipeline_of
+from .diffusers.writing import own_form
 from .findings import Findings
 from .listing import Listing
 
@@ -22,7 +24,7 @@ TITLE = "Nunchaku"
 def spellings(lora: Lora) -> Iterator[Lora]:
     """diffusers' own form, with a layer of zeros in place of each that Nunchaku would miss."""
     family = family_of(lora.spelling)
-    if not family or not family.fields.get("nunchaku"):
+    if not family or not family.fields.get("nunchaku") or not (pipeline := pipeline_of(family)):
         yield from diffusers.spellings(lora)
         return
     layers: dict[str, Layer] = fusion.split(lora.layers, family)
@@ -34,7 +36,7 @@ def spellings(lora: Lora) -> Iterator[Lora]:
         out, inputs = (height, width) if height else known.shape[::-1]
         layers[name] = LowRank(known.up.new_zeros(out, 1), known.down.new_zeros(1, inputs))
     filled = replace(lora, layers=dict(sorted(layers.items())))
-    yield diffusers.own_form(filled, family, diffusers.rules_of(family), "nunchaku")
+    yield own_form(filled, pipeline, "nunchaku")
 
 
 def judge(listing: Listing, found: Findings) -> None:

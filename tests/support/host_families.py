@@ -20,6 +20,8 @@ from lora_spectra.lora.operations.check import check
 
 ONE = torch.ones(())
 NUMBER = re.compile(r"\d+")
+# A UNet's blocks all differ, so each has a few layers in the file.
+IN_A_UNET = re.compile(r"put_blocks.*(attn1.to_q|attn2.to_k|proj_in|in_layers|conv|op)\.")
 
 
 def _targets(key_map, shapes):
@@ -58,8 +60,8 @@ def _files(targets):
         last[places[stem][0]] = max(last[places[stem][0]], places[stem][1])
     files = defaultdict(dict)
     for stem in stems:
-        if places[stem][1] in (0, last[places[stem][0]]) or _in_a_unet(places[stem][0], stem):
-            key, rows, _ = targets[stem][0]
+        key, rows, _ = targets[stem][0]
+        if places[stem][1] in (0, last[places[stem][0]]) or IN_A_UNET.search(key):
             prefix = (
                 split_prefix(stem)[0] if key.startswith("diffusion_model.") else "diffusion_model."
             )
@@ -68,11 +70,6 @@ def _files(targets):
                 count += 1
             files[prefix, count].setdefault(key, []).append((stem, rows))
     return [[stem for found in file.values() for stem, _ in found] for file in files.values()]
-
-
-def _in_a_unet(stack, stem):
-    """A UNet's blocks all differ, so each has a few layers in the file."""
-    return "put_blocks" in stack and re.search(r"attn1.*to_q|attn2.*to_k|proj_in|conv|op$", stem)
 
 
 def _overlaps(taken, rows):

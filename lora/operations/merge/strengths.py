@@ -1,14 +1,12 @@
 """How strong a merge's inputs are: evening that out, and noticing where a sum multiplies it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...core.layers import Layer, LowRank
 from ...core.reports import CutReport
@@ -20,7 +18,7 @@ from ..inspect import inspect
 from ..reweight import reweight
 
 # Near copies are first looked for in a few entries, which costs a merge next to nothing.
-_SAMPLED_SIDE = 48
+_SAMPLED_SIDE = 32
 _ALIKE_IN_SAMPLE = 0.8
 _MULTIPLIED = 1.1
 
@@ -69,16 +67,20 @@ def _sample_cosines(table: Table, report: CutReport) -> np.ndarray:
     row = np.where(counts == counts.max(), norms, -1).argmax()
     owners = table.ranks[:, row].nonzero()[0]
     layers = [table.columns[i].layers[row] for i in owners]
-    grids = [_entries(layer) for layer in layers]
-    samples = np.zeros((count, grids[0].numel()))
-    samples[owners] = torch.stack([x.to(grids[0].device) for x in grids]).flatten(1).cpu().double()
-    samples[owners] *= np.array([[layer.scale] for layer in layers])
-    return np.nan_to_num(cosines(samples @ samples.T))
+    grids = np.array([_entries(layer).ravel() for layer in layers])
+    inner = np.zeros((count, count))
+    inner[np.ix_(owners, owners)] = np.einsum("ik,jk->ij", grids, grids)
+    return np.nan_to_num(cosines(inner))
 
 
-def _entries(layer: Layer) -> Tensor:
-    """An even grid of the entries of its change, less its scale."""
+@np.errstate(all="ignore")
+def _entries(layer: Layer) -> np.ndarray:
+    """An even grid of the entries of its change.
+
+    By `einsum`: waking a library's threads, or a GPU, for so small a product takes far longer.
+    """
     rows, columns = (slice(None, None, -(-size // _SAMPLED_SIDE)) for size in layer.shape)
-    if isinstance(layer, LowRank):
-        return layer.up[rows].float() @ layer.down[:, columns].float()
-    return replace(layer, scale=1.0).dense()[rows, columns]
+    if not isinstance(layer, LowRank):
+        return layer.dense()[rows, columns].cpu().double().numpy()
+    up, down = (x.cpu().double().numpy() for x in (layer.up[rows], layer.down[:, columns]))
+    return layer.scale * np.einsum("ir,rj->ij", up, down)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.arguments import wants_gradient
-from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.dispatch import or_torch, triton_code, uses_triton
 from ..runtime.precision import precise_matmul
 
 _MOST_DEPTH = 4096  # one program sums a tile, so a longer sum is the library's job
@@ -24,6 +24,7 @@ class _Product(torch.autograd.Function):
         return matmul(grad, b.mT), matmul(a.mT, grad)
 
 
+@or_torch
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """(batch, m, k) @ (batch, k, n), in float32 or float64."""
     if not (uses_triton(a.device) and a.numel() and b.numel() and a.shape[2] <= _MOST_DEPTH):

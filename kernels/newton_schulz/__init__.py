@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..runtime.arguments import check_count, check_floats, restored, wants_gradient, working
-from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.dispatch import or_torch, triton_code, uses_triton
 from . import reference
 
 
@@ -21,6 +21,7 @@ def roots(g: Tensor, iters: int, ridge: float = 0.0) -> tuple[Tensor, Tensor]:
     return reference.roots(g, iters, ridge)
 
 
+@or_torch
 def newton_schulz_invsqrt(G: Tensor, iters: int = 10) -> Tensor:
     """G^-½ of symmetric positive definite matrices G, (..., n, n), in `iters` steps.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.cards import card_of
-from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.dispatch import or_torch, triton_code, uses_triton
 from . import reference
 from .reference import Operands
 
@@ -43,6 +43,7 @@ def _fusable(x: Tensor, tensors: list[Tensor]) -> bool:
     return all(t.stride(1) == 1 for t in tensors if t.ndim == 2)
 
 
+@or_torch
 def _run(operands: Operands, eps: float) -> None:
     tensors = _check(operands)
     if not eps >= 0:

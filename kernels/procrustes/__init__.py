@@ -8,7 +8,7 @@ from torch import Tensor
 from ..matmul import matmul
 from ..newton_schulz import roots
 from ..runtime.arguments import check_count, check_floats, restored, wants_gradient, working
-from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.dispatch import or_torch, triton_code, uses_triton
 from ..svd import right_vectors
 from . import reference
 from .polar import polar
@@ -42,6 +42,7 @@ def _between(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return matmul(matmul(a, b), c)
 
 
+@or_torch
 def batched_procrustes(
     source: Tensor, target: Tensor, rank: int = 24, whiten: bool = True, schulz_iters: int = 10
 ) -> tuple[Tensor, dict[str, Any]]:
@@ -90,6 +91,7 @@ def batched_procrustes(
     return restored(aligned, source), {**info, "cos_after": cosines.mean().item()}
 
 
+@or_torch
 def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The rotation R (..., N, N) and shift t (..., N) that minimise ‖source·Rᵀ + t − target‖.
 

@@ -1,8 +1,9 @@
 """A batch of tall matrices that differ in height and width. `interface` has its operations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -113,9 +114,26 @@ class Ragged:
     def stored_shape(self) -> tuple[Sizes, Sizes]:
         return (self.widths, self.heights) if self.transposed else (self.heights, self.widths)
 
+    def stacked(self, run: slice) -> Tensor:
+        """One of the `runs` of matrices made by `empty`, as they are stored, in one view."""
+        rows, columns = (int(sizes[run.start]) for sizes in self.stored_shape)
+        starts = self.starts[run] + int(self.buffer.storage_offset())
+        step = int(starts[1] - starts[0]) if len(starts) > 1 else 0
+        shape = len(starts), rows, columns
+        return self.buffer.as_strided(shape, (step, columns, 1), int(starts[0]))
+
     def tall(self) -> list[Tensor]:
         """The matrices as (height, width) views."""
         return [t.T for t in self.tensors] if self.transposed else self.tensors
 
     def __len__(self) -> int:
         return len(self.heights)
+
+
+def runs(x: Ragged, *others: Ragged, most: int = 2**62) -> Iterator[slice]:
+    """Neighbours that have one shape in each of these batches, and at most `most` values in `x`."""
+    sizes = np.array([x.heights, x.widths, *(other.widths for other in others)])
+    edges = (sizes[:, 1:] != sizes[:, :-1]).any(0).nonzero()[0] + 1
+    for first, stop in pairwise([0, *edges.tolist(), len(x)]):
+        step = max(1, most // max(1, int(x.heights[first] * x.widths[first])))
+        yield from (slice(start, min(start + step, stop)) for start in range(first, stop, step))

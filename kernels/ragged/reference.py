@@ -59,8 +59,7 @@ class TorchBackend(Backend):
 
     def _first_components(self, core: Tensor, count: int) -> Factors:
         matrices, poison = _tamed(core)
-        ascending = zip(*(_ascending(x, count) for x in matrices), strict=True)
-        u, squares, v = (torch.stack(part).flip(-1) for part in ascending)
+        u, squares, v = (x.flip(-1) for x in self._ascending(matrices, count))
         s = squares.clamp_min(0).sqrt()
         weak = s[:, count - 1] <= 1e-4 * s[:, 0]
         u /= s[:, None, :count].masked_fill(weak[:, None, None], 1)
@@ -70,9 +69,17 @@ class TorchBackend(Backend):
         u, s, vh = (x.float().add_(poison).to(core.device) for x in (u, s[:, None], v.mT))
         return u, s[:, 0], vh
 
+    def _ascending(self, batch: Tensor, count: int) -> Sequence[Tensor]:
+        """A V, S² and V in float64, with the `count` strongest vectors, which come last."""
+        found = []
+        for a in _widened(batch):
+            squares, v = torch.linalg.eigh(torch.mm(a.T, a))
+            found.append((torch.mm(a, v[:, -count:]), squares, v[:, -count:]))
+        return [torch.stack(part) for part in zip(*found, strict=True)]
+
     def _tall_svdvals(self, a: Tensor) -> Tensor:
         matrices, poison = _tamed(a)
-        squares = torch.stack([torch.linalg.eigvalsh(torch.mm(x.T, x)) for x in matrices])
+        squares = torch.stack([torch.linalg.eigvalsh(torch.mm(x.T, x)) for x in _widened(matrices)])
         return squares.flip(1).clamp_min(0).sqrt().float().add_(poison[:, 0]).to(a.device)
 
     def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
@@ -110,19 +117,16 @@ def _product_on(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     return _plain_product if has_plain_float32(device) else _guarded_product
 
 
-def _tamed(batch: Tensor) -> tuple[Iterator[Tensor], Tensor]:
-    """Each matrix in float64 on the CPU, and a term that turns the result of one that is not
-    finite into NaN. In float64, a Gram matrix keeps float32's accuracy."""
+def _tamed(batch: Tensor) -> tuple[Tensor, Tensor]:
+    """The batch on the CPU and finite, and a term that turns the result of a matrix that was not
+    finite into NaN."""
     batch = batch.cpu()
-    poison = (0 * batch).sum((1, 2), keepdim=True)
-    return (a.to(torch.float64, copy=True) for a in batch.nan_to_num(0, 0, 0)), poison
+    return batch.nan_to_num(0, 0, 0), (0 * batch).sum((1, 2), keepdim=True)
 
 
-def _ascending(a: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A V, S² and V, with the `count` strongest vectors, which come last."""
-    squares, v = torch.linalg.eigh(torch.mm(a.T, a))
-    v = v[:, -count:]
-    return torch.mm(a, v), squares, v
+def _widened(batch: Tensor) -> Iterator[Tensor]:
+    """Each matrix in float64, in which its Gram matrix keeps float32's accuracy."""
+    return (a.to(torch.float64, copy=True) for a in batch)
 
 
 def _lengths(rows: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def root(x: Ragged) -> Tensor:
     if others := [i for i in range(len(x)) if i not in roots]:
         matrices = x.tall()
         grams = torch.stack([_precise_gram(matrices[i], x.width) for i in others]).cpu()
-        roots.update(zip(others, _precise_roots(grams), strict=True))
+        roots.update(zip(others, precise_roots(grams), strict=True))
     return torch.stack([roots[i] for i in range(len(x))]).to(x.device)
 
 
@@ -93,7 +93,7 @@ def _precise_gram(a: Tensor, size: int) -> Tensor:
     return gram
 
 
-def _precise_roots(grams: Tensor) -> Tensor:
+def precise_roots(grams: Tensor) -> Tensor:
     finite = np.isfinite(grams.numpy().diagonal(0, 1, 2)).all(1).tolist()
     factors = [
         _lifted_cholesky(gram).T if ok else torch.full_like(gram, torch.nan)

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, reduce
 from operator import or_
@@ -14,6 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .building import KernelFailure, build, built
 from .compiler import settle_key, sound_compiler
 
 Result = TypeVar("Result")
@@ -22,8 +23,7 @@ Result = TypeVar("Result")
 _POINTER_ALIGNMENT = 16
 _NOTICED_SECONDS = 0.2
 
-_kernels: dict[Hashable, Any] = {}
-# Within `compiled_together`: the launches that were put off, by their place in `_kernels`.
+# Within `compiled_together`: the launches that were put off, by their place in `built`.
 _put_off: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("put_off", default=None)
 
 
@@ -56,19 +56,21 @@ class Launch:
         aligned, put_off = not reduce(or_, addresses) % _POINTER_ALIGNMENT, _put_off.get()
         dtypes = tuple([tensor.dtype for tensor in tensors])
         runner = self._runners.get(dtypes) if aligned else None
-        if runner is None:
-            key = self._variant(tensors)
-            if key not in _kernels:
-                if put_off is not None:
-                    put_off[key] = self._compiler(tensors)
-                    return
-                _kernels[key] = self._compiler(tensors)()
-            runner = _kernels[key][self.grid]
-            if aligned:
-                self._runners[dtypes] = runner
-        if not put_off:
-            stream = triton.runtime.driver.active.get_current_stream(device)
-            runner(*addresses, *self._rest, stream=stream)
+        if runner is None and (key := self._variant(tensors)) not in built:
+            if put_off is not None:
+                put_off[key] = self._builder(tensors)
+                return
+            build({key: self._builder(tensors)})
+        try:
+            if runner is None:
+                runner = built[key][self.grid]
+                if aligned:
+                    self._runners[dtypes] = runner
+            if not put_off:
+                stream = triton.runtime.driver.active.get_current_stream(device)
+                runner(*addresses, *self._rest, stream=stream)
+        except (RuntimeError, triton.TritonError) as error:
+            raise KernelFailure.of(error) from error
 
     def dispatch(self, tensors: tuple[Any, ...], *, only_compile: bool = False) -> Any:
         """The launch as Triton makes it, compiling if need be. Returns the compiled kernel."""
@@ -86,21 +88,25 @@ class Launch:
             *[(name, x >= 1 << 31 if name in free else x) for name, x in self.arguments.items()],
         )
 
-    def _compiler(self, tensors: tuple[Tensor, ...]) -> Callable[[], Any]:
+    def _builder(self, tensors: tuple[Tensor, ...]) -> Callable[[], Any]:
         """A job for any thread. It holds stand-ins, so that the tensors can be freed."""
         device, stand_ins = tensors[0].device, tuple(map(_Pointer, tensors))
 
-        def compile_it() -> Any:
+        def build_it() -> Any:
             started = time.time()
             with torch.cuda.device(device):
                 compiled = self.dispatch(stand_ins, only_compile=True)
+                # This compiles its launcher, in C, and loads it. The card may only be full just
+                # now, so a failure is left for the launch to meet.
+                with suppress(RuntimeError, triton.TritonError):
+                    compiled[self.grid]
             files = compiled.metadata_group.values()  # older than this call if they were cached
             slow = time.time() - started > _NOTICED_SECONDS
             if slow and max(map(os.path.getmtime, files)) > started:
                 _announce_compiling()
             return compiled
 
-        return compile_it
+        return build_it
 
 
 class _Pointer:
@@ -130,9 +136,7 @@ def compiled_together(job: Callable[[], Result]) -> Result:
     if not put_off:
         return result
     del result
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        futures = {key: pool.submit(compiler) for key, compiler in put_off.items()}
-    _kernels.update({key: future.result() for key, future in futures.items()})
+    build(put_off)
     return compiled_together(job)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..runtime.arguments import check_count, check_floats, wants_gradient
-from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.dispatch import or_torch, triton_code, uses_triton
 from . import reference
 
 
@@ -39,6 +39,7 @@ def _check_eps(eps: float) -> None:
         raise ValueError(f"eps must be a finite number of at least 0, not {eps!r}")
 
 
+@or_torch
 def mhc_sinkhorn(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
     """Turn logits x, (..., m, n), into matrices whose columns, and nearly rows, sum to 1.
 
@@ -54,6 +55,7 @@ def mhc_sinkhorn(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
     return run(x.reshape(-1, *x.shape[-2:]), repeat, float(eps)).view(x.shape)
 
 
+@or_torch
 def l2_sinkhorn(
     matrix: Tensor, iters: int = 8, eps: float = 1e-20, alpha: float | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..matmul import matmul
 from ..runtime.arguments import check_count, check_floats, restored, wants_gradient, working
-from ..runtime.dispatch import MOST_WIDTH, triton_code, uses_triton
+from ..runtime.dispatch import MOST_WIDTH, or_torch, triton_code, uses_triton
 from . import reference
 from .reference import Factors
 
@@ -88,6 +88,7 @@ def right_vectors(a: Tensor) -> Tensor:
     return decompose(a)[2].mT
 
 
+@or_torch
 def _svd(a: Tensor, method: str, block_m: int | None, sweeps: int = 6) -> Factors:
     if block_m is not None:
         check_count("block_m", block_m, 16)
@@ -109,6 +110,7 @@ def batched_svd(A: Tensor, method: str = "auto", block_m: int | None = None) -> 
     return _svd(A, method, block_m)
 
 
+@or_torch
 def batched_svdvals(A: Tensor) -> Tensor:
     """The singular values of A, (..., m, n), descending: (..., min(m, n))."""
     check_floats("A", A, "(..., m, n)", 2)

@@ -18,7 +18,6 @@ from ..core.errors import LoraError
 from ..runtime.transfer import empty_bytes, fill
 from .header import Entry, Header, is_pickle, read_header
 
-_THREADS = 8
 _HASHES: ContextVar[list[str] | None] = ContextVar("hashes", default=None)
 
 
@@ -30,8 +29,8 @@ class Source:
 
     def read(self, offset: int, size: int, device: torch.device) -> Tensor:
         """These bytes, as a flat tensor. Several threads read them, a block each."""
-        buffer, threads = empty_bytes(size, device), min(_THREADS, os.cpu_count() or 1)
-        fill(buffer, lambda block, start: self._fill(block.numpy(), offset + start), threads)
+        buffer = empty_bytes(size, device)
+        fill(buffer, lambda block, start: self._fill(block.numpy(), offset + start))
         return buffer.to(device)
 
     def _fill(self, target: Any, offset: int) -> None:

@@ -43,11 +43,11 @@ def align(
     if pair[0].layers.keys().isdisjoint(pair[1].layers):
         raise LoraError(f"it has no layer in common with {to.name}", file=lora.name)
     table = tabulate(pair)
-    made: list[dict[str, Layer]] = [dict(x.layers) for x in pair]
-    # For each row: tr(XᵀY) of the stacked factors before and after, and Σs of each input.
-    figures = np.zeros((len(table.names), 4))
 
-    def work(job: Job) -> Report:
+    def work(job: Job) -> tuple[Report, list[dict[str, Layer]], Floats]:
+        made = [dict(x.layers) for x in pair]
+        # For each row: tr(XᵀY) of the stacked factors before and after, and Σs of each input.
+        figures = np.zeros((len(table.names), 4))
         for batch in batches(job, table):
             if len(batch.inputs) == 1:
                 form = Source(table, weights=(1, 1)).decompose(job, batch)
@@ -58,9 +58,9 @@ def align(
             for i, like, result in zip(batch.inputs, batch.layers, sides, strict=True):
                 made[i].update(zip(batch.names, unpack(result, like, job.origin), strict=True))
             job.advance(len(batch.rows), len(table.names))
-        return table.report(job, "align")
+        return table.report(job, "align"), made, figures
 
-    common = run(work, table.workload, device, backend, progress)
+    common, made, figures = run(work, table.workload, device, backend, progress)
     step = {"command": "align", "inputs": [lora.name, to.name]}
     aligned, reference = (
         replace(x, layers=layers, recipe=(*x.recipe, step))

@@ -1,24 +1,38 @@
-"""Running some work: on one device, within a memory budget, and again if memory runs out."""
+"""Running some work: on one device, within a memory budget, and another way if that one fails."""
 
 import logging
 import math
 import sys
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from threading import Semaphore
 from typing import TypeVar
 
 import torch
 
 from ... import __version__
-from ...kernels.backend import Backend, select_backend
+from ...kernels.backend import (
+    Backend,
+    KernelFailure,
+    StillBuilding,
+    select_backend,
+    waiting_at_most,
+)
 from ..core.errors import LoraError
 from ..core.reports import Report
 from . import devices
+from .devices import CPU, Workload
 
 Progress = Callable[[int, int], object] | None
 Result = TypeVar("Result")
 
 _GPU_ATTEMPTS = 4
+_CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_BUILDING = "It ran on the CPU, while the GPU's kernels are made ready for the next time."
+
+_rehearsals = ThreadPoolExecutor(1, "lora-spectra-rehearsal")
+_waiting_places = Semaphore(3)  # each rehearsal keeps its LoRAs in memory until its turn is over
 
 
 @dataclass
@@ -31,6 +45,7 @@ class Job:
     budget: int = 0  # the bytes that one batch of layers may take
     progress: Progress = None
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     backends: dict[int, Backend] = field(default_factory=dict)  # those that ran, by width
     largest_batch: int = 0  # in bytes
     done: int = 0
@@ -56,7 +71,7 @@ class Job:
             "inputs": list(inputs),
             "backend": "+".join(sorted(used, reverse=True)),
             "device": str(self.device),
-            "notes": list(notes),
+            "notes": [*notes, *self.notes],
             "warnings": list(self.warnings),
         }
 
@@ -64,34 +79,71 @@ class Job:
 @torch.no_grad()
 def run(
     work: Callable[[Job], Result],
-    workload: devices.Workload,
+    workload: Workload,
     device: devices.Device,
     backend: str,
     progress: Progress,
 ) -> Result:
-    """`work(job)`, begun again with smaller batches and at last on the CPU if memory runs out.
+    """`work(job)`, which may be called several times: see `_attempts` and `_rehearse`.
 
     `device`, `backend` and `progress` are the arguments that every verb takes.
     """
     if backend == "triton":  # asking for it is asking for the GPU
         workload = workload._replace(cpu_seconds=math.inf)
-    chosen, most = devices.choose_device(device, workload), sys.maxsize
+    is_free = device is None or device == "auto"
+    try:
+        with waiting_at_most(devices.patience(workload) if is_free else None):
+            chosen = devices.choose_device(device, workload, backend)
+            return _attempts(work, workload, chosen, backend, progress)
+    except StillBuilding:
+        pass
+    result = work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, notes=[_BUILDING]))
+    if _waiting_places.acquire(blocking=False):
+        rehearsal = _rehearsals.submit(_rehearse, work, devices.named_device("cuda"))
+        rehearsal.add_done_callback(lambda _: _waiting_places.release())
+    return result
+
+
+def _attempts(
+    work: Callable[[Job], Result],
+    workload: Workload,
+    device: torch.device,
+    backend: str,
+    progress: Progress,
+) -> Result:
+    """Begins again with torch if a kernel fails; with smaller batches, and at last on the CPU,
+    if memory runs out."""
     if backend != "auto":
-        _select(chosen, backend, 1)  # one that cannot run is refused even where there is no work
+        _select(device, backend, 1)  # one that cannot run is refused even where there is no work
+    most, notes = sys.maxsize, list[str]()
     for _ in range(_GPU_ATTEMPTS):
-        budget = min(most, devices.memory_budget(chosen))
-        job = Job(chosen, workload.origin, backend, budget, progress)
+        job = Job(device, workload.origin, backend, 0, progress, notes=notes)
         try:
+            devices.make_room(device, workload)
+            job.budget = min(most, devices.memory_budget(device))
             return work(job)
+        except KernelFailure as error:
+            if backend != "auto":
+                raise LoraError(str(error)) from error
+            backend, notes = "torch", [f"Plain torch did the work, more slowly: {error}."]
+            continue
         except RuntimeError as error:
-            if chosen == devices.CPU or not _is_out_of_memory(error):
+            if device == CPU or not _is_out_of_memory(error):
                 raise
-        most = min(budget, job.largest_batch) // 4
+        most = min(job.budget, job.largest_batch) // 4
         torch.cuda.empty_cache()
-    warning = f"{chosen} ran out of memory, so the work was done on the CPU."
+    warning = f"{device} ran out of memory, so the work was done on the CPU."
     logging.getLogger(__name__).warning(warning)
-    cpu = devices.CPU
-    return work(Job(cpu, cpu, "torch", devices.memory_budget(cpu), progress, [warning]))
+    return work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, [warning]))
+
+
+@torch.no_grad()
+def _rehearse(work: Callable[[Job], object], gpu: torch.device) -> None:
+    """Builds a job's kernels by doing it again, in small batches and for no one.
+
+    If that fails, the next such job meets the same fault, and reports it.
+    """
+    work(Job(gpu, CPU, budget=min(map(devices.memory_budget, (gpu, CPU)))))
 
 
 def _select(device: torch.device, request: str, width: int) -> Backend:
@@ -104,5 +156,6 @@ def _select(device: torch.device, request: str, width: int) -> Backend:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # By its text, since Triton and CUDA's libraries do not raise torch's OutOfMemoryError.
-    return "out of memory" in str(error)
+    """In torch's allocator, or in a call to CUDA itself, whose error carries CUDA's code."""
+    code = getattr(error, "error_code", None)
+    return isinstance(error, torch.cuda.OutOfMemoryError) or code == _CUDA_OUT_OF_MEMORY

@@ -30,7 +30,8 @@ class Table(NamedTuple):
         first = next(iter(self.layers.values()), None)
         widths = self.ranks.sum(0).astype(float)
         seconds = 2e-4 + 1e-10 * widths**2 * (self.shapes.sum(1) + 20 * widths)
-        return Workload(next(factors(first)).device if first else CPU, float(seconds.sum()))
+        origin = next(factors(first)).device if first else CPU
+        return Workload(origin, float(seconds.sum()), self_contained=True)
 
     def replacing(self, layers: Mapping[str, Layer]) -> "Table":
         """The table in which these rows have one layer each, in a new last column."""

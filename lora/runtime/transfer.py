@@ -5,6 +5,8 @@ through small pinned blocks of one size, which torch hands out again once a copy
 The CPU fills or empties one block while another is on the bus.
 """
 
+import ctypes
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +17,7 @@ from torch import Tensor
 from ...kernels.ragged import Ragged
 
 _BLOCK_BYTES = 2**24
+_THREADS = min(8, os.cpu_count() or 1)  # one alone moves a fraction of what the bus can
 
 
 def empty_bytes(size: int, device: torch.device) -> Tensor:
@@ -25,10 +28,11 @@ def empty_bytes(size: int, device: torch.device) -> Tensor:
     return torch.from_numpy(np.empty(size, np.uint8))
 
 
-def fill(target: Tensor, write: Callable[[Tensor, int], None], threads: int = 1) -> None:
+def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
     """Fills a flat tensor, on the CPU or a CUDA GPU, from what only the CPU can reach.
 
-    `write(block, start)` must fill a CPU tensor with the values from `target[start]` on.
+    `write(block, start)` must fill a CPU tensor with the values from `target[start]` on. Several
+    threads call it, for a block each.
     """
     step = _BLOCK_BYTES // target.itemsize
     stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
@@ -45,8 +49,8 @@ def fill(target: Tensor, write: Callable[[Tensor, int], None], threads: int = 1)
             span.copy_(block, non_blocking=True)
 
     starts = range(0, len(target), step)
-    if min(threads, len(starts)) > 1:
-        with ThreadPoolExecutor(threads) as pool:
+    if min(_THREADS, len(starts)) > 1:
+        with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(fill_block, starts))
     else:
         list(map(fill_block, starts))
@@ -80,14 +84,17 @@ def packed(x: Ragged, device: torch.device) -> Ragged:
     out = Ragged.empty(
         x.heights, x.widths, width=x.width, transposed=x.transposed, dtype=x.dtype, device=device
     )
-    starts, stops = out.starts, out.starts + out.heights * out.widths
+    size = x.dtype.itemsize
+    starts, stops = out.starts * size, (out.starts + out.heights * out.widths) * size
 
-    def write(block: Tensor, begin: int) -> None:
-        end = begin + len(block)
-        for i in range(np.searchsorted(stops, begin, "right"), np.searchsorted(starts, end)):
-            start = int(starts[i])
-            low, high = max(start, begin), min(int(stops[i]), end)
-            block[low - begin : high - begin] = x.tensors[i].view(-1)[low - start : high - start]
+    def write(block: Tensor, first: int) -> None:
+        """By addresses: slicing a tensor takes longer than copying a small one."""
+        begin, end = first * size, first * size + block.nbytes
+        inside = (stops > begin) & (starts < end)
+        lows, highs = np.maximum(starts[inside], begin), np.minimum(stops[inside], end)
+        targets = block.data_ptr() + lows - begin
+        sources = x.addresses[inside] + lows - starts[inside]
+        list(map(ctypes.memmove, targets.tolist(), sources.tolist(), (highs - lows).tolist()))
 
     fill(out.buffer, write)
     return out

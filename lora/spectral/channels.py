@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import Backend, ProductValues
-from ...kernels.ragged import Ragged, to_device
+from ...kernels.ragged import Ragged, runs, to_device
 from ...kernels.runtime.precision import has_plain_float32
 from ..core.layers import Layer
 from ..core.limits import Floats
@@ -112,7 +112,10 @@ def _row_squares(backend: Backend, x: Ragged, maps: Tensor) -> list[Floats]:
         pairs = zip(maps.mT, wide, x.widths.tolist(), strict=True)
         products = (torch.mm(a[:, :width], b.float()).numpy() for a, b, width in pairs)
         return [np.einsum("ij,ij->j", product, product) for product in products]
-    squares = torch.cat([t.square().sum(1) for t in backend.multiply(x, maps).tall()])
+    product, across = backend.multiply(x, maps), 1 if x.transposed else 2
+    squares = torch.cat(
+        [product.stacked(run).square().sum(across).ravel() for run in runs(product)]
+    )
     return np.split(squares.cpu().numpy(), x.heights.cumsum()[:-1])
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from ...lora.core.reports import InspectReport
 from ...lora.core.value import Lora
 from ...lora.operations.inspect import inspect
+from ...lora.runtime.devices import free_memory
 
 T = TypeVar("T")
 
@@ -21,11 +22,13 @@ def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         comfy.model_management.throw_exception_if_processing_interrupted()
         bar.update_absolute(done, total)
 
-    # Otherwise the library chooses: the current GPU, in the memory that loaded models leave free.
+    # Otherwise the library chooses: the current GPU, in what loaded models leave or give up.
     device = "cpu" if comfy.model_management.get_torch_device().type == "cpu" else None
+    token = free_memory.set(comfy.model_management.free_memory)
     try:
         return function(*arguments, **keywords, device=device, progress=progress)
     finally:
+        free_memory.reset(token)
         comfy.model_management.soft_empty_cache()
 
 

@@ -137,6 +137,17 @@ def launch_while_another_card_is_current():
     assert set(seen) <= {-1} and current == [1]
 
 
+def launch_what_the_card_refuses():
+    """The kernel compiles, but loading it fails, as it does where shared memory is short."""
+
+    def refuse(kernel, grid):
+        raise triton.OutOfResources(2, 1, "shared memory")
+
+    step, x = launch.Launch(trial.trial_kernel, 1), torch.empty(1, dtype=torch.int32)
+    with patch.object(triton.compiler.CompiledKernel, "__getitem__", refuse):
+        step(x)
+
+
 if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as launched:
         launch.compiled_together(

@@ -65,6 +65,7 @@ def _model_management():
         interrupt_current_processing=lambda: pending.append(InterruptProcessingException()),
         throw_exception_if_processing_interrupted=throw_exception_if_processing_interrupted,
         get_torch_device=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        free_memory=lambda needed, device: None,
         soft_empty_cache=lambda: None,
     )
 

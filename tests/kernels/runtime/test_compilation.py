@@ -48,6 +48,13 @@ def test_a_launch_goes_to_the_card_of_its_tensors():
     assert len(compile_for(90, "launch_while_another_card_is_current")) == 1
 
 
+def test_a_kernel_that_the_card_refuses_is_a_kernel_failure():
+    if not kernels.HAS_TRITON:
+        missing("Triton")
+    with pytest.raises(AssertionError, match=r"KernelFailure: .*OutOfResources.*shared memory"):
+        compile_for(90, "launch_what_the_card_refuses")
+
+
 @pytest.mark.parametrize(
     ("job", "leaks"), [("launch_a_prone_product", False), ("launch_it_unguarded", True)]
 )

@@ -14,7 +14,7 @@ from lora_spectra.kernels.backend import Backend
 from lora_spectra.kernels.ragged.reference import TorchBackend
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import LowRank
-from lora_spectra.lora.runtime import devices, table
+from lora_spectra.lora.runtime import devices
 from lora_spectra.lora.runtime import job as jobs
 from lora_spectra.lora.spectral import source, truncation
 
@@ -184,20 +184,6 @@ def test_a_gpu_that_is_nearly_full(layers, size, allowed_mb, place):
         planted.changed(x, lambda y: LowRank(y.up[:99], y.down[:, :99])) for x in (got, want)
     )
     assert gap(*corners) < 1e-4
-
-
-def test_auto_takes_the_gpu_only_for_work_that_repays_starting_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(devices, "named_device", torch.device)
-    monkeypatch.setattr(jobs, "select_backend", lambda *_: None)
-    with_budget(monkeypatch, 1)
-
-    def chosen(count, rank, backend="auto"):
-        layer = LowRank(torch.empty(1280, rank), torch.empty(rank, 1280))
-        workload = table.tabulate([of(*[layer] * count)]).workload
-        return jobs.run(lambda job: job.device.type, workload, None, backend, None)
-
-    assert (chosen(128, 4), chosen(722, 128), chosen(1, 4, "triton")) == ("cpu", "cuda", "cuda")
 
 
 @every_job

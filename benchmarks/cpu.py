@@ -1,24 +1,28 @@
 """Resizing and analysing LoRAs on the CPU, against plain QR on the same threads.
 
-    [OMP_NUM_THREADS=1] python benchmarks/cpu.py [--repeats N]
+    [OMP_NUM_THREADS=1] python benchmarks/cpu.py [--repeats N] [FILE...]
 
-Times are for a sample of each model's layers. Every result is checked against float64 algebra.
+Times are for a sample of each model's layers. Any files that are given are
+resized too. Every result is checked against float64 algebra.
 """
 
 import argparse
 import gc
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from lora_peers import plain_qr
 from result_tables import print_head, print_row, verdict
+from safetensors.torch import load_file, save_file
 from shaped_loras import Pair, excess, pairs, random_lora
 from torch import Tensor
 
-from lora_spectra import inspect, resize
+from lora_spectra import inspect, load, resize, save
 from lora_spectra.lora.core.value import Lora
 
 # (model, rank, the rank to cut to, every n-th layer)
@@ -72,6 +76,28 @@ def resizing(lora: Lora, cut: int, repeats: int) -> list[float]:
     return best_ms([ours, partial(plain_qr, inputs, cut)], check, repeats)
 
 
+def file_to_file(folder: Path, cut: int, repeats: int) -> list[float]:
+    source, out = folder / "in.safetensors", folder / "out.safetensors"
+    save(random_lora("SDXL", 4 * cut, "cpu"), source, dialect="diffusers")
+
+    def ours() -> None:
+        small, _ = resize(load(source), rank=cut, dtype=torch.float16, device="cpu")
+        save(small, out, force=True)
+
+    def script() -> None:
+        """It measures no error, and does not wait for the disk."""
+        tensors = load_file(source)
+        keys = [(key, key.replace("lora_B", "lora_A")) for key in tensors if "lora_B" in key]
+        made = plain_qr([[(tensors[up], tensors[down]) for up, down in keys]], cut)
+        results = zip(sum(keys, ()), sum(made, ()), strict=True)
+        save_file({key: x.half().contiguous() for key, x in results}, out)
+
+    def check(_: None) -> None:
+        assert abs(excess([pairs(load(source))], pairs(load(out)), cut) - 1) < 1e-4
+
+    return best_ms([ours, script], check, repeats)
+
+
 def analysing(lora: Lora, repeats: int) -> list[float]:
     exact = qr_values(pairs(lora), "r", torch.float64)
 
@@ -87,7 +113,9 @@ def analysing(lora: Lora, repeats: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=2)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("files", nargs="*", type=Path)
+    args = parser.parse_args()
+    repeats = args.repeats
     torch.manual_seed(0)
     gc.freeze()  # one full collection of torch's own objects takes as long as a small job
     print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}")
@@ -101,6 +129,13 @@ def main() -> None:
         whole, spectra, plain, values = analysing(lora, repeats)
         ratios = verdict(plain / whole, TARGET), verdict(values / spectra, None)
         analysed.append([name, whole, plain, ratios[0], spectra, values, ratios[1]])
+    for lora in map(load, args.files):
+        rank = max(layer.rank for layer in lora.layers.values())
+        own, plain = resizing(lora, rank // 2, 10 * repeats)
+        print_row([f"{lora.name}, rank {rank} → {rank // 2}", own, plain, verdict(plain / own, 1)])
+    with tempfile.TemporaryDirectory() as folder:
+        own, plain = file_to_file(Path(folder), 16, repeats)
+    print_row(["SDXL, 64 → 16, from file to file", own, plain, verdict(plain / own, 2)])
     bare = "without channels", "QR that forms no vectors", "ratio"
     print_head("inspect, ms", "ours", "plain QR", "ratio", *bare)
     for row in analysed:

@@ -54,7 +54,7 @@ class Source:
         layers: dict[str, Layer] = {}
         for row in rows:
             job.advance(0, max(job.done, len(self.table.names)))  # a chance to cancel
-            inputs = self.table.ranks[:, row].nonzero()[0]
+            inputs = self.table.ranks[:, row].nonzero()[0].tolist()
             terms = [self.table.columns[i].layers[row] for i in inputs]
             layer = condense(terms, [self.weights[i] for i in inputs])
             layers[self.table.names[row]] = map_factors(layer, lambda x: x.to(job.origin))

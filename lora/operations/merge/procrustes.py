@@ -72,7 +72,8 @@ def merge_crowd(crowd: Crowd) -> MergedCrowd:
     )
     shares = up.new_tensor([w / max(crowd.weights) for w in crowd.weights]) * (ranks > 0).to(up)
     shares /= shares.sum()
-    mean = crowd.result(*(x.transpose(0, 1).flatten(1) for x in (up * shares[:, None, None], down)))
+    ups, downs = (x.transpose(0, 1).flatten(1) for x in (up * shares[:, None, None], down))
+    mean = crowd.result(ups, downs)
 
     def products(other_up: torch.Tensor, other_down: torch.Tensor) -> torch.Tensor:
         """⟨ΔWᵢ, other⟩ for each input."""

@@ -23,6 +23,7 @@ from lora_spectra.cli import main as command_line
 LAYERS, WIDTH, RANK = 8, 128, 8
 # Every tenth file has a partner at one of these cosines; the last two are no duplicates.
 COSINES = (0.999, 0.97, 0.952, 0.948, 0.9)
+DEEP = {"layers": 722, "width": 128, "rank": 32}  # as many spectra as an SDXL LoRA has
 LARGE = {"layers": 64, "width": 3072, "rank": 128}  # 101 MB in fp16
 
 _MEASURED = """
@@ -59,12 +60,12 @@ def write(path: Path, sides: list[torch.Tensor]) -> None:
     save_file(tensors, path)
 
 
-def plant(folder: Path, files: int) -> set[tuple[str, ...]]:
+def plant(folder: Path, files: int, **shape: int) -> set[tuple[str, ...]]:
     """Writes the library, and returns the pairs that are duplicates."""
-    pairs, sides = set(), factors()
+    pairs, sides = set(), factors(**shape)
     for n in range(files):
         cosine = COSINES[n // 10 % len(COSINES)]
-        sides = partner(*sides, cosine) if n % 10 == 1 else factors()
+        sides = partner(*sides, cosine) if n % 10 == 1 else factors(**shape)
         write(folder / f"{n:05}.safetensors", sides)
         if n % 10 == 1 and cosine >= 0.95:
             pairs.add((f"{n - 1:05}.safetensors", f"{n:05}.safetensors"))
@@ -86,10 +87,10 @@ def timed(*words: object) -> tuple[float, Any]:
     return time.process_time() - start, json.loads(printed.getvalue())
 
 
-def measure(root: Path, files: int) -> list[object]:
+def measure(root: Path, files: int, **shape: int) -> list[object]:
     folder, index = root / "library", root / "index.sqlite"
     folder.mkdir()
-    planted, first = plant(folder, files), first_scan(folder, index)
+    planted, first = plant(folder, files, **shape), first_scan(folder, index)
     scan, report = timed("scan", folder, "--index", index)
     found = {tuple(group) for group in report["duplicates"]}
     similar, _ = timed("similar", folder / "00010.safetensors", "--in", folder, "--index", index)
@@ -98,7 +99,7 @@ def measure(root: Path, files: int) -> list[object]:
     limits = ("--rank", 4), ("--max-error", 0.1), ("--total-mb", half)
     dry_runs = [timed(*dry_run, *limit)[0] for limit in limits]
     duplicates = f"{len(found & planted)} of {len(planted)}", len(found - planted)
-    return [files, *first, scan, similar, *dry_runs, *duplicates]
+    return [files, shape.get("layers", LAYERS), *first, scan, similar, *dry_runs, *duplicates]
 
 
 def main() -> None:
@@ -107,10 +108,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         measure(Path(root), 20)  # imports all that the timed commands need
     dry_runs = "dry run: rank, s", "max error, s", "total, s"
-    print_head("small files", *first, "again, s", "similar, s", *dry_runs, "duplicates", "false")
+    later = "again, s", "similar, s", *dry_runs, "duplicates", "false"
+    print_head("files", "layers", *first, *later)
     for files in map(int, sys.argv[1:] or (100, 1000)):
         with tempfile.TemporaryDirectory() as root:
             print_row(measure(Path(root), files))
+    with tempfile.TemporaryDirectory() as root:
+        print_row(measure(Path(root), 60, **DEEP))
 
     print_head("files of 101 MB", *first)
     with tempfile.TemporaryDirectory() as root:

@@ -66,12 +66,11 @@ def ui(shared_ui):
 
 
 @pytest.fixture
-def report(server):
-    """The JSON report of a node in the last run."""
+def report(server, ui):
+    """The JSON report of a node in the page's last run."""
 
     def report(kind):
-        *_, last = server.get("/history?max_items=1").values()
-        graph = last["prompt"][2]
+        graph = server.finished(ui.last_run)["prompt"][2]
         key = next(k for k, saved in graph.items() if saved["class_type"] == f"LoraSpectra{kind}")
         slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Align": 2}.get(kind, 1)
         entry = server.run(graph | {"text": node("PreviewAny", source=[key, slot])})

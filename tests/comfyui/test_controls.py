@@ -48,6 +48,21 @@ def test_a_slider_and_a_preset_set_a_blocks_weight(ui, report):
     expect(panel.locator(".spectra-weight")).to_have_text(["0.25", "1.00"])
 
 
+def test_a_slider_moves_no_block_whose_name_ends_in_its_own(ui, server, report):
+    layers = {f"diffusion_model.{x}.proj": (8, 8) for x in ("blocks.0", "refiner.blocks.0")}
+    name = tiny_loras.write(server.base / "models" / "loras" / "nested.safetensors", 0, layers)
+    graph = {"load": node("Load", lora_name=name), "weights": node("BlockWeights", lora=LORA)}
+    ui.build(graph | {"look": node("Analyse", lora=["weights", 0])})
+    ui.run()
+    panel = ui.focus("BlockWeights")
+    panel.get_by_label("blocks.0", exact=True).fill("0")
+    expect(panel.locator(".spectra-weight")).to_have_text(["0.00", "1.00"])
+    ui.run()
+    assert [block["name"] for block in report("Analyse")["blocks"]] == ["refiner.blocks.0"]
+    ui.set("BlockWeights", blocks="blocks.0=0.5")  # typed, it is a pattern for both
+    expect(panel.locator(".spectra-weight")).to_have_text(["0.50", "0.50"])
+
+
 def test_a_sweep_lists_its_variants(ui):
     sweep = node("Sweep", lora=LORA, vary="each block alone")
     ui.build(LOAD | {"sweep": sweep, "text": node("PreviewAny", source=["sweep", 1])})
@@ -114,8 +129,12 @@ def test_a_loaders_patches_come_in_and_hooks_go_out(ui, report):
 
 def test_a_workflow_of_the_first_release_opens_and_gives_what_it_gave(ui, server, report):
     workflow = json.loads((ROOT / "tests/promises/workflow-0.1.0.json").read_text("utf-8"))
-    ui.page.evaluate("(workflow) => app.loadGraphData(workflow, true, true, 'old')", workflow)
+    ui.load(workflow, "first release")
     ui.run()
+    merged = report("Merge")
+    assert merged["inputs"] == [f"{name}.safetensors" for name in "abc"]
+    assert (merged["weights"], merged["method"]) == ([1, 1, -1], "sum")
+    assert (ui.widgets("Merge")["ema"], ui.widgets("Merge")["match_strengths"]) == (1, False)
     files = [server.base / "models" / "loras" / f"{name}.safetensors" for name in "abc"]
     wanted = tiny_loras.weighted_sum(*zip(files, [1, 0.5, -1], strict=True))
     assert 0.05 < tiny_loras.distance(tiny_loras.deltas(report("Save")["output"]), wanted) <= 0.1

@@ -24,7 +24,8 @@ def test_an_example_opens_on_a_file_of_the_users_and_says_what_to_do(ui, server)
         ui.open(example, files=())
         assert ui.widgets("Load") == {"lora_name": server.get("/models/loras")[0]}
     assert "press Run" in ui.focus("Analyse").text_content()
-    assert ui.page.locator(".lg-node").count() == 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
+    in_vue = 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
+    expect(ui.page.locator(".lg-node")).to_have_count(in_vue)
 
 
 def test_inspect_draws_and_names_what_the_report_holds(ui, report):
@@ -94,21 +95,21 @@ def test_extract_shows_its_error_by_block(ui, report):
 
 
 def test_merge_grows_a_socket_and_keeps_it(ui, report):
-    def sockets():
-        ui.page.wait_for_timeout(200)
-        names = ui.on("Merge", "(node) => node.inputs.map((input) => input.name)")
-        return [name for name in names if re.fullmatch(r"lora_\d", name)]
+    def has_sockets(number):
+        names = "node.inputs.map((input) => input.name).filter((x) => /^lora_\\d$/.test(x))"
+        wanted = ",".join(f"lora_{i + 1}" for i in range(number))
+        ui.wait_for("Merge", f"(node) => {names}.join() === '{wanted}'")
 
     ui.open("Align and merge LoRAs")
-    assert sockets() == ["lora_1", "lora_2", "lora_3"]
+    has_sockets(3)
     ui.on("Merge", "(node) => app.graph.nodes[0].connect(0, node, node.findInputSlot('lora_3'))")
     ui.set("Merge", weights="1 2 3")
-    assert sockets()[3:] == ["lora_4"]
-    ui.page.evaluate("app.loadGraphData(app.graph.serialize())")
+    has_sockets(4)
+    ui.reopen()
     ui.run()
     assert report("Merge")["weights"] == [1, 2, 3]
     ui.on("Merge", "(node) => node.disconnectInput(node.findInputSlot('lora_3'))")
-    assert sockets() == ["lora_1", "lora_2", "lora_3"]
+    has_sockets(3)
 
 
 def test_a_result_survives_the_editor_and_stays_out_of_the_workflow(ui):
@@ -126,14 +127,14 @@ def test_a_result_survives_the_editor_and_stays_out_of_the_workflow(ui):
 
     width = canvas().evaluate("(canvas) => canvas.width")
     ui.on("Analyse", "(node) => node.setSize([node.size[0] + 100, node.size[1]])")
-    assert canvas().evaluate("(canvas) => canvas.width") == width + 100
+    expect(canvas()).to_have_js_property("width", width + 100)
 
     ui.page.evaluate("window.left = app.extensionManager.workflow.activeWorkflow; 0")
     ui.open(SHRINK)
     assert "press Run" in ui.focus("Resize").text_content()
     ui.page.locator(".workflow-tab", has_text=ui.page.evaluate("left.filename")).last.click()
     ui.page.wait_for_function("app.graph.nodes.some((n) => n.type === 'LoraSpectraAnalyse')")
-    assert canvas().is_visible()
+    expect(canvas()).to_be_visible()
 
     ui.on("Analyse", "(node) => app.canvas.copyToClipboard([node])")
     ui.page.evaluate("app.canvas.pasteFromClipboard({connectInputs: true}); 0")
@@ -156,7 +157,7 @@ def test_a_drag_can_be_undone(ui):
 def test_the_picture_follows_the_theme_and_the_zoom(ui):
     spectrum = Section(after_run(ui, INSPECT, "Analyse", zoom=1.3), "Spectrum")
     sharp = "(plot) => plot.firstChild.width >= plot.getBoundingClientRect().width"
-    assert spectrum.plot.evaluate(sharp)
+    ui.page.wait_for_function(sharp, arg=spectrum.plot.element_handle())
     dark = spectrum.plot.evaluate("(plot) => plot.firstChild.toDataURL()")
     ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
     ui.page.wait_for_function("!document.querySelector('.spectra-dark')")
@@ -168,7 +169,6 @@ def test_no_example_names_a_file(ui):
     for path in (ROOT / "example_workflows").glob("*.json"):
         assert not re.search(r"\.(safetensors|bin)", path.read_text("utf-8"))
         ui.open(path.stem, files=())
-        ui.page.wait_for_timeout(300)
         assert not ui.page.evaluate("app.graph.nodes.some((node) => node.has_errors)"), path.stem
 
 

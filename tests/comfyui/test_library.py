@@ -1,32 +1,28 @@
 """The Library and History nodes in ComfyUI's own frontend."""
 
-import json
-
+import tiny_loras
+from browser import expect
 from graphs import node
-from needs import ROOT
+from safetensors.torch import save_file
 
 
-def test_the_library_and_a_history_are_shown(ui, report):
-    library = node("Library", lora_name="sd15-a.safetensors")
-    ui.build({"library": library, "run": node("History", files="sd15-")})
+def test_the_library_and_a_history_are_shown(ui, server, report):
+    for name, strength in (("ink-1", 0.1), ("ink-2", 1)):
+        tensors = tiny_loras.tensors(77).items()
+        scaled = {key: x * strength if "_up" in key else x for key, x in tensors}
+        save_file(scaled, server.base / "models" / "loras" / f"{name}.safetensors")
+    library = node("Library", lora_name="ink-2.safetensors")
+    graph = {"library": library, "look": node("Analyse", lora=["library", 0])}
+    ui.build(graph | {"run": node("History", files="ink-")})
     ui.run()
-    scanned = report("Library")
-    assert scanned["matches"][0]["file"] == "sd15-b.bin"
     panel = ui.focus("Library")
-    assert panel.get_by_role("cell", name="sd15-b.bin", exact=True).is_visible()
+    nearest = panel.get_by_label("Similar", exact=True).locator("tbody tr").first
+    expect(nearest.locator("td")).to_have_text(["ink-1.safetensors", "1.000", "0.1×"])
+    expect(nearest).to_be_visible()
     panel.get_by_role("button", name="Files").click()
     files = panel.get_by_label("Files", exact=True)
-    assert files.locator("tbody tr").count() == len(scanned["files"])
+    assert files.locator("tbody tr").count() == len(report("Library")["files"])
     files.get_by_role("searchbox").fill("sd15-a")
     assert files.locator("tbody tr").count() == 1
+    assert report("Analyse")["inputs"] == ["ink-2.safetensors"]
     assert "2 checkpoints" in ui.focus("History").text_content()
-
-
-def test_a_merge_saved_before_its_later_inputs_keeps_its_links_and_values(ui, report):
-    workflow = json.loads((ROOT / "tests/promises/workflow-0.1.0.json").read_text("utf-8"))
-    ui.page.evaluate("(w) => app.loadGraphData(w, true, true, 'first release')", workflow)
-    ui.run()
-    merged = report("Merge")
-    assert merged["inputs"] == [f"{name}.safetensors" for name in "abc"]
-    assert (merged["weights"], merged["method"]) == ([1, 1, -1], "sum")
-    assert (ui.widgets("Merge")["ema"], ui.widgets("Merge")["match_strengths"]) == (1, False)

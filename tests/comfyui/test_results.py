@@ -19,8 +19,7 @@ def four_to_merge(ui, weights):
     }
     sockets = {f"lora_{i}": [key, 0] for i, key in enumerate(loads, 1)}
     ui.build(loads | {"merge": node("Merge", **sockets, weights=weights)})
-    ui.page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'reopened')")
-    ui.page.wait_for_timeout(300)
+    ui.reopen()
 
 
 def merged(ui, report):
@@ -61,7 +60,7 @@ def test_each_strength_is_named_for_its_file_and_is_saved(ui, report):
     ui.set("load c", lora_name="b.safetensors")
     saved = ui.on("Merge", "(node) => node.serialize().widgets_values")
     assert saved == ["lora_2=-0.5", "sum", 0.2, "none", 16, 0, 1, False]
-    ui.page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'again')")
+    ui.reopen()
     ui.focus("Merge")
     shown = ui.on("Merge", "(node) => node.widgets.slice(0, 4).map((w) => [w.label, w.value])")
     assert shown == [["lora_1: a", 1], ["lora_2: b", -0.5], ["lora_3: b", 1], ["lora_4: a", 1]]
@@ -157,7 +156,8 @@ def test_a_result_reaches_a_cleared_graph_and_the_inside_of_a_subgraph(ui):
 def test_a_panel_comes_back_after_a_reload(ui):
     ui.build(loaded("c", look=node("Analyse", lora=["load", 0])))
     ui.run()
-    ui.page.wait_for_timeout(1000)  # until ComfyUI has stored the tab
+    is_draft = "(x) => x.includes(app.rootGraph.id) && x.includes('c.safetensors')"
+    ui.page.wait_for_function(f"Object.values(localStorage).some({is_draft})")
     ui.page.reload()
     ui.wait_until_ready()
     panel = ui.focus("Analyse")

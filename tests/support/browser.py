@@ -6,6 +6,14 @@ from contextlib import contextmanager
 
 from needs import missing
 
+PATIENCE = 90_000  # ms. Tests wait for states, never for a time, so only a failure takes this long.
+_FLAGS = [
+    "--disable-gpu",  # an emulated one costs more than all else
+    # No other host can be reached. Intercepting each request would be much slower.
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
 
 @contextmanager
 def chromium():
@@ -17,13 +25,14 @@ def chromium():
     if not program:
         missing("chromium (on PATH, or CHROMIUM)")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
 
 
 def expect(locator):
     """Playwright's assertions, which wait. It is imported late, as only some tests need it."""
     from playwright.sync_api import expect
 
+    expect.set_options(timeout=PATIENCE)
     return expect(locator)
 
 

@@ -4,12 +4,26 @@ import json
 from contextlib import contextmanager
 from itertools import count
 
+from browser import PATIENCE
 from needs import ROOT
+
+# Whether a panel lies where `focus` has put its node, and lay there in the frame before.
+_IN_PLACE = """([name, zoom]) => {
+    app.canvas.draw(true, true);
+    const slot = document.getElementById(name);
+    if (!slot?.offsetWidth) return false;
+    const { left, top, width, height } = slot.getBoundingClientRect();
+    const before = slot.seenAt;
+    slot.seenAt = String([name, left, top, width, height]);
+    const zoomed = Math.abs(width / slot.offsetWidth - zoom) < 0.01;
+    return before === slot.seenAt && zoomed && left >= 420 && left < 460 && top > 150;
+}"""
 
 
 class Frontend:
     def __init__(self, page):
         self.page, self._numbers = page, count(100)
+        self.last_run = None  # the prompt's id
 
     def open(self, example, files=("sd15-a.safetensors", "sd15-b.bin")):
         """`files` are chosen in its Load nodes, in their order."""
@@ -17,9 +31,17 @@ class Frontend:
         loads = (node for node in workflow["nodes"] if node["type"] == "LoraSpectraLoad")
         for node, name in zip(loads, files, strict=False):
             node["widgets_values"] = [name]
+        self.load(workflow, example)
+
+    def load(self, workflow, name):
         self.page.evaluate(
-            "([w, name]) => app.loadGraphData(w, true, true, name)", [workflow, example]
+            "([w, name]) => app.loadGraphData(w, true, true, name)", [workflow, name]
         )
+
+    def reopen(self):
+        """The graph as it would be saved, in a new tab."""
+        name = f"reopened {next(self._numbers)}"
+        self.page.evaluate("(x) => app.loadGraphData(app.graph.serialize(), true, true, x)", name)
 
     def build(self, graph):
         """Opens a new tab with these nodes, given in API form. Gives the tab's name."""
@@ -63,22 +85,21 @@ class Frontend:
         )
 
     def wait_until_ready(self):
-        self.page.wait_for_function(
-            "window.app?.extensionManager?.workflow?.activeWorkflow"
-            " && 'LoraSpectraLoad' in LiteGraph.registered_node_types",
-            timeout=180_000,
-        )
-        self.page.wait_for_timeout(2000)
+        """Until ComfyUI has loaded its extensions and restored its tabs."""
+        self.page.wait_for_function("window.app?.extensionManager?.spinner === false")
 
     def on(self, kind, script, argument=None):
         """Evaluates a function of the first node of this kind or title."""
-        find = (
-            f"app.graph.nodes.find((n) => n.type === 'LoraSpectra{kind}' || n.title === '{kind}')"
-        )
-        return self.page.evaluate(f"(argument) => ({script})({find}, argument)", argument)
+        return self.page.evaluate(f"(argument) => ({script})({_find(kind)}, argument)", argument)
+
+    def wait_for(self, kind, script):
+        """Until a function of that node gives a true value."""
+        self.page.wait_for_function(f"({script})({_find(kind)})")
 
     def widgets(self, kind):
-        return self.on(kind, "(n) => Object.fromEntries(n.widgets.map((w) => [w.name, w.value]))")
+        """The values of those that are saved with it."""
+        saved = "n.widgets.filter((w) => w.serialize !== false)"
+        return self.on(kind, f"(n) => Object.fromEntries({saved}.map((w) => [w.name, w.value]))")
 
     def set(self, kind, **values):
         self.on(
@@ -93,45 +114,52 @@ class Frontend:
 
     def focus(self, kind, zoom=1):
         """Brings a node into view, and gives its panel."""
-        self.on(
+        name = self.on(
             kind,
             """(node, zoom) => {
                 app.canvas.ds.scale = zoom;
                 app.canvas.ds.offset = [420 / zoom - node.pos[0], 150 / zoom - node.pos[1]];
-                app.canvas.setDirty(true, true);
-                window.looks = (window.looks ?? 0) + 1;
-                node.widgets.at(-1).element.id = `panel-${looks}`;
+                return (node.widgets.at(-1).element.id = `panel-${(window.looks ??= 0, looks++)}`);
             }""",
             zoom,
         )
-        self.page.wait_for_timeout(500)
-        return self.page.locator(f"#panel-{self.page.evaluate('looks')}")
+        self.page.wait_for_function(_IN_PLACE, arg=[name, zoom])
+        return self.page.locator(f"#{name}")
 
     def run(self, *, fails=False):
         """Runs the graph, and waits until it has succeeded. With `fails`, gives the error."""
-        outcome = self.page.evaluate(
-            """() => new Promise((resolve) => {
-                for (const name of ["execution_success", "execution_error"]) {
-                    const end = (event) => resolve([name, event.detail]);
-                    app.api.addEventListener(name, end, { once: true });
-                }
-                setTimeout(() => resolve(["no answer", app.lastNodeErrors]), 120000);
-                app.queuePrompt(0, 1);
-            })"""
+        outcome, detail = self.page.evaluate(
+            """async (patience) => {
+                const ended = new Promise((resolve) => {
+                    for (const name of ["execution_success", "execution_error"]) {
+                        const end = (event) => resolve([name, event.detail]);
+                        app.api.addEventListener(name, end, { once: true });
+                    }
+                    setTimeout(() => resolve(["no answer", app.lastNodeErrors]), patience);
+                });
+                await app.queuePrompt(0, 1);  // the run may end before the server says its id
+                return ended;
+            }""",
+            PATIENCE,
         )
-        assert outcome[0] == ("execution_error" if fails else "execution_success"), outcome
-        return outcome[1].get("exception_message")
+        assert outcome == ("execution_error" if fails else "execution_success"), (outcome, detail)
+        self.last_run = detail["prompt_id"]
+        return detail.get("exception_message")
+
+
+def _find(kind):
+    return f"app.graph.nodes.find((n) => n.type === 'LoraSpectra{kind}' || n.title === '{kind}')"
 
 
 @contextmanager
-def frontend(browser, server, *, vue, **screen):
+def frontend(browser, server, *, vue):
     """A new browser tab. On leaving, the pack's scripts must have logged no error."""
     settings = {"Comfy.TutorialCompleted": True, "Comfy.ColorPalette": "dark"}
     settings |= {"Comfy.VueNodes.Enabled": vue, "Comfy.Minimap.Visible": False}
     settings |= {"LiteGraph.Canvas.MaximumFps": 10}  # without a GPU, drawing takes most of the time
     server.request("/settings", settings)
-    page = browser.new_page(**{"viewport": {"width": 1400, "height": 950}} | screen)
-    page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+    page = browser.new_page(viewport={"width": 1400, "height": 950}, reduced_motion="reduce")
+    page.set_default_timeout(PATIENCE)
     problems = []
     page.on("pageerror", lambda error: problems.append(f"{error.message} {error.stack}"))
     page.on("console", lambda m: m.type == "error" and problems.append(f"{m.text} {m.location}"))

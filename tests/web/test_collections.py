@@ -4,18 +4,12 @@ from dataclasses import replace
 
 import planted
 import pytest
-from browser import Section, chromium
+from browser import Section
 
 import lora_spectra as ls
 from lora_spectra.lora.presentation.page import render
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -11,9 +11,10 @@ export function sliders({ blocks }, { inputs }) {
   const text = () => inputs?.read("blocks")?.blocks;
   const largest = Math.max(...blocks.map((block) => block.share));
 
-  const rows = blocks.map(({ name, share }) => {
+  const rows = blocks.map((block) => {
+    const { name, share } = block;
     const slider = element("input", { type: "range", min: "-1", max: "2", step: "0.05", ariaLabel: name });
-    slider.oninput = () => inputs?.write({ blocks: withWeight(text(), name, slider.valueAsNumber) });
+    slider.oninput = () => inputs?.write({ blocks: withWeight(blocks, text(), [block], slider.valueAsNumber) });
     const [track, figure] = [box("track", slider), box("weight")];
     track.style.setProperty("--share", `${(100 * share) / largest || 0}%`);
     return { name, slider, figure, cells: [box("block", name), box("share", percent(share)), track, figure] };
@@ -22,7 +23,7 @@ export function sliders({ blocks }, { inputs }) {
   const presets = element("select", { ariaLabel: "Preset" }, ...["Preset…", ...Object.keys(PRESETS)].map((name) => element("option", {}, name)));
   presets.onchange = () => {
     const off = PRESETS[presets.value](blocks.filter((block) => !block.encoder));
-    inputs?.write({ blocks: off.map(({ name }) => `${name}=0`).join("\n") });
+    inputs?.write({ blocks: withWeight(blocks, "", off, 0) });
     presets.selectedIndex = 0;
   };
 

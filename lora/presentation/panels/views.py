@@ -7,6 +7,8 @@ from typing import Any
 
 from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, Likeness, Pair
 from ...families import is_text_encoder
+from ...families.blocks import block_of
+from ...families.patterns import matching
 from ...spectral.relations import advice
 from ..words import count, dominant_channels, megabytes, percent
 from .spectra import band
@@ -66,12 +68,20 @@ def block_map(report: InspectReport) -> View:
 
 def sliders(report: InspectReport, weights: Mapping[str, float]) -> View:
     """A block's weight is None where its layers have different `weights`."""
-    blocks = []
+    blocks, everything = [], [layer["name"] for layer in report["layers"]]
     for block in report["blocks"]:
-        names = [layer["name"] for layer in report["layers"] if layer["block"] == block["name"]]
-        first, *others = {weights[name] for name in names}
-        own = {"weight": None if others else first, "encoder": is_text_encoder(names[0])}
-        blocks.append({"name": block["name"], "share": block["share"], **own})
+        name = block["name"]
+        layers = [layer["name"] for layer in report["layers"] if layer["block"] == name]
+        first, *others = {weights[layer] for layer in layers}
+        blocks.append(
+            {
+                "name": name,
+                "share": block["share"],
+                "weight": None if others else first,
+                "encoder": is_text_encoder(layers[0]),
+                "also": sorted({block_of(x) for x in matching(name, everything)} - {name}),
+            }
+        )
     answer = "Each bar is that block's share of the energy, before its weight."
     return view("sliders", "Blocks", answer, blocks=blocks)
 

@@ -29,6 +29,21 @@ def check_loras(values: object) -> None:
         check_lora(value, f"loras[{index}]")
 
 
+def check_path(value: object) -> None:
+    """Refuses anything but a path, where `load` is called."""
+    if not isinstance(value, str | os.PathLike):
+        kind = type(value).__name__
+        raise LoraError(f'give a path, such as "a.safetensors", not a {kind}')
+
+
+def check_checkpoint(value: object) -> None:
+    """Refuses anything but a path or a mapping of names to tensors."""
+    if not isinstance(value, str | os.PathLike | Mapping):
+        advice = ": pass its state_dict()" if hasattr(value, "state_dict") else ""
+        kind = type(value).__name__
+        raise LoraError(f"a checkpoint is a path or a dict of tensors, not a {kind}{advice}")
+
+
 def weight_list(weights: Any) -> list[float]:
     """A sequence or an array of numbers, as plain floats."""
     try:

@@ -42,7 +42,7 @@ def cut(layer: Layer, spans: Spans) -> Layer | None:
 
 def pruned(layer: Layer) -> Layer | None:
     """Without the components that fusing filled with zeros; None if no other is left."""
-    if not isinstance(layer, LowRank):
+    if not isinstance(layer, LowRank) or layer.up[0].float().all():
         return layer
     used = layer.up.float().any(0)
     if used.all():
@@ -130,6 +130,8 @@ def _scaled(tensor: Tensor, scale: float) -> Tensor:
 
 def take(tensor: Tensor, spans: Spans) -> Tensor:
     """These rows of a tensor."""
+    if tensor.stride(0) == 0:  # its rows are all one, as in the blanks of `check`: copy nothing
+        return tensor[:1].expand(sum(stop - start for start, stop in spans), *tensor.shape[1:])
     return _cat([tensor[start:stop] for start, stop in spans], 0)
 
 

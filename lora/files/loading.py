@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.arguments import check_path
 from ..core.dtypes import all_finite
 from ..core.errors import LoraError, in_file
 from ..core.spelling import Manifest
@@ -28,6 +29,7 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     The tensors are on the CPU, or on `device` if they fit there with room to work. The file is
     closed on return, and may be replaced or deleted.
     """
+    check_path(path)
     with in_file(_given_name(path)):
         path, name, config = _located(path)
         source, header = open_file(path)

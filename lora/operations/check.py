@@ -4,13 +4,15 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ... import __version__
+from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.reports import CheckedLoader, CheckReport, Report
 from ..core.spelling import Manifest
 from ..core.value import Lora
+from ..families.family import Family
 from ..families.model import Model
 from ..files.checkpoints import Checkpoint, read_model
 from ..files.loaders import LOADERS, check_loader, choice, findings
@@ -39,15 +41,17 @@ def check(
         A report with the `family` and, for each loader, whether the file `loads` whole and at the
         right strength, the `ignored` keys, the `problems`, and the command that would `mend` them.
     """
+    if not isinstance(lora, str | os.PathLike):
+        check_lora(lora)
     asked = [loaders] if isinstance(loaders, str) else loaders
     names = [check_loader(name) for name in asked or LOADERS]
     found = None if model is None else read_model(model)
     name, manifest = (lora.name, _source(lora)) if isinstance(lora, Lora) else read_manifest(lora)
     with in_file(name):
-        if manifest is None and isinstance(lora, Lora):
-            readings = choice.read(convert(lora), found)
-        elif manifest:
+        if manifest:
             readings = listings(manifest, found)
+        else:
+            readings = choice.read(convert(cast(Lora, lora)), found)
     flags = ["--model", found.path] if found and found.path else []
     path = name if isinstance(lora, Lora) else os.fspath(lora)
 
@@ -65,7 +69,7 @@ def check(
         family = own[0].family if len(own) == 1 else None
     return {
         **_common([name]),
-        "notes": [] if family or found or first.families else [choice.NOT_CHECKED],
+        "notes": [] if found else _doubts(first, family),
         "warnings": warnings,
         "family": family.name if family else None,
         "families": list(first.families),
@@ -116,6 +120,18 @@ def _source(lora: Lora) -> Manifest | None:
     )
 
 
+def _doubts(listing: Listing, family: Family | None) -> list[str]:
+    """What only a model could settle."""
+    if not listing.families:
+        return [choice.NOT_CHECKED]
+    if not family or not (others := [name for name in listing.families if name != family.name]):
+        return []
+    return [
+        f"It was checked for {family.name}, and fits {' and '.join(others)} too. "
+        "For another model, give its checkpoint with --model."
+    ]
+
+
 def _other_model(listing: Listing) -> list[str]:
     """A warning if most layers have no weight of their shape in the model."""
     model, layers = listing.model, [x for x in listing.denoiser if x.layer]
@@ -137,10 +153,10 @@ def _other_model(listing: Listing) -> list[str]:
 def _can_mend(listing: Listing, loader: str) -> bool:
     """Tries the conversion on a LoRA of the same shapes, whose values take no memory."""
     try:
-        lora = convert(blank_lora(listing), loader=loader, model=listing.model)
+        convert(blank_lora(listing), loader=loader, model=listing.model)
     except LoraError:
         return False
-    return findings(choice.read(lora, listing.model), loader).verdict()["loads"] is not False
+    return True
 
 
 def _command(path: str, loader: str, flags: list[str]) -> str:

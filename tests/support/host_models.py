@@ -4,10 +4,12 @@ The settings are those that ComfyUI would detect in a released checkpoint of the
 """
 
 # ruff: noqa: C408  (keywords read better than quoted names here)
+import re
 from functools import cache
 from unittest.mock import patch
 
 import comfy.lora
+import comfy.lora_convert
 import comfy.supported_models
 import comfy.text_encoders.gpt_oss
 import torch
@@ -238,3 +240,10 @@ def _text_encoders(kind):
     with torch.device("meta"), on_meta:
         encoders = kind(device="meta", dtype=torch.float32)
     return _described(encoders, comfy.lora.model_lora_keys_clip)
+
+
+def load_lora(tensors, key_map):
+    """ComfyUI's patches for a file. It is spared the thousands of stems that start no key."""
+    tensors = comfy.lora_convert.convert_lora(tensors)
+    starts = {key[: dot.start()] for key in tensors for dot in re.finditer(r"\.|_lora", key)}
+    return comfy.lora.load_lora(tensors, {k: x for k, x in key_map.items() if k in starts})

@@ -4,14 +4,14 @@ The models are full-size on the meta device, for their names and shapes. The wei
 patched have those shapes shrunk, as the LoRAs have.
 """
 
+import gc
 import math
 from functools import cache
 from pathlib import Path
 
 import comfy.lora
-import comfy.lora_convert
 import comfy.supported_models
-import torch
+import host_models
 from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, thinned
 
 from lora_spectra.lora.families import DIALECTS
@@ -21,84 +21,39 @@ from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.state_dict import to_state_dict
 
-
-def _unet(down, middle, **more):
-    return {
-        **{"use_checkpoint": False, "image_size": 32, "in_channels": 4, "out_channels": 4},
-        **{"use_spatial_transformer": True, "legacy": False, "transformer_depth_middle": middle},
-        "num_res_blocks": [2] * len(down),
-        "channel_mult": [1, 2, 4, 4][: len(down)],
-        "transformer_depth": [depth for depth in down for _ in range(2)],
-        "transformer_depth_output": [depth for depth in down for _ in range(3)],
-        **more,
-    }
-
-
-_FLUX = {"hidden_size": 3072, "num_heads": 24, "theta": 10000, "txt_ids_dims": []}
-_CONTEXT = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 1536}}
-_MODELS = {
-    "SD15": _unet([1, 1, 1, 0], 1),
-    "SD20": _unet([1, 1, 1, 0], 1),
-    "SDXL": _unet([0, 2, 10], 10, num_classes="sequential"),
-    "SDXLRefiner": _unet([0, 4, 4, 0], 4, num_classes="sequential"),
-    "Flux": _FLUX
-    | {"in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768, "depth": 19}
-    | {"context_in_dim": 4096, "mlp_ratio": 4.0, "depth_single_blocks": 38, "qkv_bias": True}
-    | {"axes_dim": [16, 56, 56]},
-    "Flux2": _FLUX
-    | {"in_channels": 128, "out_channels": 128, "patch_size": 1, "vec_in_dim": None, "depth": 5}
-    | {"context_in_dim": 7680, "mlp_ratio": 3.0, "depth_single_blocks": 20, "qkv_bias": False}
-    | {"axes_dim": [32] * 4, "global_modulation": True, "mlp_silu_act": True, "ops_bias": False}
-    | {"guidance_embed": True},
-    "SD3": {"patch_size": 2, "depth": 24, "input_size": None, "adm_in_channels": 2048}
-    | {"context_embedder_config": _CONTEXT, "num_patches": 36864, "pos_embed_max_size": 192}
-    | {"qk_norm": "rms", "x_block_self_attn_layers": list(range(13))},
-    "QwenImage": {},
-    "WAN21_I2V": {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40},
-    "WAN22_T2V": {"dim": 3072, "ffn_dim": 14336, "num_heads": 24, "num_layers": 30},
-    "ZImage": {"patch_size": 2, "in_channels": 16, "cap_feat_dim": 2560, "n_layers": 30}
-    | {"qk_norm": True, "n_heads": 30, "n_kv_heads": 30, "axes_dims": [32, 48, 48]}
-    | {"axes_lens": [1536, 512, 512], "ffn_dim_multiplier": 8 / 3, "z_image_modulation": True},
-    "Krea2": {"layers": 28},
-}
 _WITH_ENCODERS = ("SD15", "SD20", "SDXL", "SDXLRefiner", "Flux", "SD3")
 
 
 @cache
 def _model(name):
     """The key map, with offsets shrunk, and every weight's shrunk shape."""
-    kind = getattr(comfy.supported_models, name)
-    config = kind({**kind.unet_config, **_MODELS[name]})
-    config.set_inference_dtype(torch.float32, None)
-    model = config.get_model({}, device=torch.device("meta"))
-    key_map, weights = comfy.lora.model_lora_keys_unet(model, {}), model.state_dict()
+    key_map, shapes = host_models.denoiser(name)
+    encoder_map, encoder_shapes = ({}, {})
     if name in _WITH_ENCODERS:
-        marks = ("clip_l.transformer.text_model", "clip_g.transformer.text_model")
-        found = {f"text_encoders.{mark}.final_layer_norm.weight": randn(0, 1) for mark in marks}
-        found["text_encoders.t5xxl.transformer.encoder.final_layer_norm.weight"] = randn(0, 1)
-        with torch.device("meta"):
-            encoders = config.clip_target(found).clip(device="meta", dtype=torch.float32)
-        key_map |= comfy.lora.model_lora_keys_clip(encoders, {})
-        weights |= encoders.state_dict()
-    for stem, target in list(key_map.items()):
+        encoder_map, encoder_shapes = host_models.text_encoders(name)
+    key_map = key_map | encoder_map
+    for stem, target in key_map.items():
         if isinstance(target, tuple) and target[1]:
             key_map[stem] = (target[0], tuple(n // SHRINK for n in target[1]), *target[2:])
-        if (target[0] if isinstance(target, tuple) else target) not in weights:
-            del key_map[stem]
-    return key_map, {key: shrunk(weight.shape) for key, weight in weights.items()}
+    return key_map, {key: shrunk(shape) for key, shape in (shapes | encoder_shapes).items()}
+
+
+@cache
+def _base(*shape):
+    return randn(0, *shape)
 
 
 def _changes(tensors, key_map, shapes):
     """What patching does to each weight. ComfyUI logs any key that it does not take."""
     patches = {}
-    loaded = comfy.lora.load_lora(comfy.lora_convert.convert_lora(tensors), key_map)
+    loaded = host_models.load_lora(tensors, key_map)
     for target, patch in loaded.items():
         key, offset, function = (*target, None)[:3] if isinstance(target, tuple) else (target,) * 3
         offset, function = (offset, function) if isinstance(target, tuple) else (None, None)
         patches.setdefault(key, []).append((1.0, patch, 1.0, offset, function))
     changes = {}
     for key, found in patches.items():
-        base = randn(len(key), *shapes[key])
+        base = _base(*shapes[key])
         patched = comfy.lora.calculate_weight(found, base.clone(), key)
         changes[key] = patched - base if patched.shape == base.shape else patched
     return changes
@@ -230,6 +185,7 @@ def _extracted():
 
 def run(data, layouts, spellings, layout_merges):
     """The distance of each output's changes from the input's, or what else differs."""
+    gc.disable()  # it would walk through all models again and again
     results = {"kinds": _kinds(), "extracted": _extracted()}
     for name, (model, *renames) in layouts.items():
         results[name] = _layout(data, name, model, renames)

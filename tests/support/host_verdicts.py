@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import comfy.lora
-import comfy.lora_convert
 import host_families
 import host_models
 import torch
@@ -63,7 +62,7 @@ def _ignored(shapes, model):
     key_map, weights = (one | other for one, other in zip(*parts, strict=True))
     tensors = {key: torch.ones(()).expand(shape) for key, shape in shapes.items()}
     with patch.object(comfy.lora.logging, "warning") as warning:
-        patches = comfy.lora.load_lora(comfy.lora_convert.convert_lora(tensors), key_map)
+        patches = host_models.load_lora(tensors, key_map)
     ignored = {call.args[0].rpartition(" ")[2] for call in warning.call_args_list}
     lost = any((x if isinstance(x, str) else x[0]) not in weights for x in patches)
     return ignored | {key for key in tensors if lost and key.endswith("diff_b")}

@@ -18,6 +18,8 @@ _XL |= dict(up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock
 _XL |= dict(use_linear_projection=True)
 _HEADS = dict(num_layers=2, attention_head_dim=8, num_attention_heads=2)
 _FLUX = _HEADS | dict(num_single_layers=1, joint_attention_dim=12, in_channels=4)
+_COSMOS = _HEADS | dict(attention_head_dim=12, text_embed_dim=12, adaln_lora_dim=4)
+_COSMOS |= dict(extra_pos_embed_type=None)
 _LUMINA = dict(hidden_size=24, num_layers=2, num_refiner_layers=1, num_attention_heads=3)
 
 # By family: the loader, the model and its configuration.
@@ -49,19 +51,66 @@ MODELS = {
         _HEADS | dict(num_single_layers=1, num_refiner_layers=1, text_embed_dim=12),
     ),
     "Lumina 2": ("Lumina2", "Lumina2Transformer2DModel", _LUMINA | dict(num_kv_heads=1)),
-    "Anima": (
-        "Anima",
-        "CosmosTransformer3DModel",
-        _HEADS
-        | dict(
-            attention_head_dim=12, text_embed_dim=12, adaln_lora_dim=4, extra_pos_embed_type=None
-        ),
-    ),
+    "Anima": ("Anima", "CosmosTransformer3DModel", _COSMOS),
     "Z-Image": (
         "ZImage",
         "ZImageTransformer2DModel",
         dict(dim=24, n_layers=2, n_refiner_layers=1, n_heads=3, n_kv_heads=3, cap_feat_dim=12)
         | dict(axes_dims=[2, 2, 4]),
+    ),
+    "Cosmos Predict2": ("Cosmos", "CosmosTransformer3DModel", _COSMOS),
+    "AuraFlow": (
+        "AuraFlow",
+        "AuraFlowTransformer2DModel",
+        dict(num_mmdit_layers=1, num_single_dit_layers=1, attention_head_dim=8)
+        | dict(num_attention_heads=2, joint_attention_dim=12, caption_projection_dim=16),
+    ),
+    "CogVideoX": (
+        "CogVideoX",
+        "CogVideoXTransformer3DModel",
+        _HEADS | dict(time_embed_dim=4, text_embed_dim=12, sample_width=4, sample_height=4),
+    ),
+    "Ernie Image": (
+        "ErnieImage",
+        "ErnieImageTransformer2DModel",
+        dict(hidden_size=16, num_attention_heads=2, num_layers=1, ffn_hidden_size=24)
+        | dict(text_in_dim=12),
+    ),
+    "HiDream": (
+        "HiDreamImage",
+        "HiDreamImageTransformer2DModel",
+        _HEADS
+        | dict(num_layers=1, num_single_layers=1, patch_size=2, caption_channels=[12, 12])
+        | dict(text_emb_dim=12, num_routed_experts=2),
+    ),
+    "Kandinsky 5": (
+        "Kandinsky",
+        "Kandinsky5Transformer3DModel",
+        dict(in_text_dim=12, in_text_dim2=12, time_dim=4, model_dim=16, ff_dim=24)
+        | dict(num_text_blocks=1, num_visual_blocks=1, axes_dims=(2, 2, 4)),
+    ),
+    "Krea 2": (
+        "Krea2",
+        "Krea2Transformer2DModel",
+        _HEADS
+        | dict(num_layers=1, num_key_value_heads=1, intermediate_size=24, text_hidden_dim=16)
+        | dict(text_num_attention_heads=2, text_num_key_value_heads=2, text_intermediate_size=24)
+        | dict(num_layerwise_text_blocks=1, num_refiner_text_blocks=1, axes_dims_rope=(2, 2, 4)),
+    ),
+    "LTX-2": (
+        "LTX2",
+        "LTX2VideoTransformer3DModel",
+        _HEADS
+        | dict(num_layers=1, cross_attention_dim=16, caption_channels=12)
+        | dict(audio_num_attention_heads=2, audio_attention_head_dim=4)
+        | dict(audio_cross_attention_dim=8),
+    ),
+    "MiniMax H3": (
+        "MiniMaxH3",
+        "MiniMaxH3Transformer3DModel",
+        dict(num_attention_heads=7, attention_head_dim=8, hidden_size=42, ffn_dim=112)
+        | dict(num_layers=1, num_refiner_layers=1, text_dim=12)
+        | dict(time_embed_hidden_dim=42, time_embed_dim=21),
     ),
 }
 _CLIP = dict(hidden_size=12, intermediate_size=20, num_hidden_layers=2, num_attention_heads=2)

@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...core.arguments import check_checkpoint
 from ...core.errors import LoraError, in_file
 from ...families.model import Model
 from ..pickles import read_pickle
 from ..reader import open_file
 from .layout import by_lora_names
 from .shards import Fetch, shard_paths
-from .weights import LORA_KEY, Checkpoint
+from .weights import Checkpoint, refuse_lora
 
 Stored = tuple[tuple[int, ...], torch.dtype]  # a tensor's shape and dtype
 
@@ -24,6 +25,7 @@ def read_model(checkpoint: Checkpoint | Model) -> Model:
     """The model in a file, a folder or an index of shards, or in a mapping of names to tensors."""
     if isinstance(checkpoint, Model):
         return checkpoint
+    check_checkpoint(checkpoint)
     if isinstance(checkpoint, Mapping):
         return _model("the model", {key: (x.shape, x.dtype) for key, x in checkpoint.items()})
     path = Path(os.path.abspath(checkpoint))
@@ -33,8 +35,7 @@ def read_model(checkpoint: Checkpoint | Model) -> Model:
 
 
 def _model(name: str, stored: Mapping[str, Stored]) -> Model:
-    if key := next(filter(LORA_KEY.search, stored), None):
-        raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
+    refuse_lora(stored)
 
     def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Fetch:
         return lambda _: torch.empty((), dtype=dtype).expand(shape)

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ...core.arguments import check_checkpoint
 from ...core.errors import LoraError, in_file
 from .layout import by_lora_names
 from .quantised import check_readable, dequantised
@@ -16,7 +17,7 @@ from .shards import Fetch, stored_tensors
 # A file, a folder or an index of shards; or a mapping, which may make each tensor when asked.
 Checkpoint = str | os.PathLike[str] | Mapping[str, Tensor]
 
-LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
+_LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
 _USUAL_BYTES = 2**21  # of a tensor, where only making it would tell
 
 
@@ -24,6 +25,7 @@ class Weights:
     """Keys are a model's paths with no prefix, and ComfyUI's names for text encoders."""
 
     def __init__(self, checkpoint: Checkpoint, role: str) -> None:
+        check_checkpoint(checkpoint)
         if not isinstance(checkpoint, Mapping):
             checkpoint = Path(os.path.abspath(checkpoint))
         self.name = checkpoint.name if isinstance(checkpoint, Path) else role
@@ -33,8 +35,7 @@ class Weights:
             else:
                 stored, size = _held(checkpoint), _USUAL_BYTES * len(checkpoint)
             self.values = size // 2  # roughly
-            if key := next(filter(LORA_KEY.search, stored), None):
-                raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
+            refuse_lora(stored)
             weights = dequantised(stored)
             self.scaled = len(weights) < len(stored)  # fp8 weights then come as float32
             self._tensors, self.others, self.native = by_lora_names(weights)
@@ -53,6 +54,12 @@ class Weights:
             if key.endswith(".weight"):
                 check_readable(key, tensor)
         return tensor
+
+
+def refuse_lora(keys: Iterable[str]) -> None:
+    """Raises if these are the keys of a LoRA, and so of no checkpoint."""
+    if key := next(filter(_LORA_KEY.search, keys), None):
+        raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
 
 
 def _held(tensors: Mapping[str, Tensor]) -> dict[str, Fetch]:

@@ -14,11 +14,13 @@ from ...families.renaming import renamed
 from ...families.stems import family_of, unwrapped
 from ..keys import VECTORS
 from ..modules import LOADED_PAIRS
-from .findings import Findings, fits_model
+from .findings import Findings
+from .fit import fits_model
 from .listing import Listing, Module
 
 TITLE = "ComfyUI"
 _ENDING = "ComfyUI reads no key with that ending"
+_UNKNOWN = "the model is of no known family; give its checkpoint with --model"
 
 
 def spellings(lora: Lora) -> Iterator[Lora]:
@@ -73,38 +75,44 @@ def _is_renamed(module: Module, listing: Listing) -> bool:
 
 
 def _is_taken(module: Module, listing: Listing, found: Findings) -> bool:
-    taken, model, family = module.taken, listing.model, listing.family
-    if listing.keys.control or _is_renamed(module, listing):
-        taken = not listing.keys.control or not (module.prefix or module.in_encoder)
-    elif model and model.stems and (model.has_encoders or not module.in_encoder):
-        taken = module.stem in model.stems
-    elif taken is None and model and (path := model.find(module.name)):
-        taken = module.stem in (path, COMFY.prefix + path, KOHYA.prefix + flat(path))
-        taken = taken and module.stem.startswith(("text_encoders.", *NATIVE))
-    elif taken is None and family and not module.in_encoder:
-        # A layer that the family does not list can load only under a prefix for native paths.
-        generic = (*NATIVE, *family.fields.get("native_prefixes", ()), *family.prefixes)
-        taken = None if module.prefix in generic else False
+    """Whether ComfyUI may find a weight of the right shape for this stem."""
+    model, family = listing.model, listing.family
+    # With no family to name it, the model's own map says which weight a stem is for.
     target = model.stems.get(module.stem) if model and not family else None
-    if target:
-        if not target.rows and not fits_model(module._replace(name=target.path), listing, found):
-            return False
-    elif not fits_model(module, listing, found):
+    named = module._replace(name=target.path) if target else module
+    if not (target and target.rows) and not fits_model(named, listing, found):
         return False
-    if taken is False:
-        wrapped = unwrapped(module.stem) != module.stem
-        owner = family.name if family else "this model"
-        cause = f"ComfyUI takes no such name for {owner}"
-        found.ignore(
-            module.keys, "a wrapper's name, such as _orig_mod, is in it" if wrapped else cause
-        )
-    elif taken is None:
+    taken = _in_key_map(module, listing)
+    if taken is None:
         unknown = f"{family.name} has no such layer that we know of" if family else _UNKNOWN
         found.doubt(unknown, module.stem)
+    elif not taken and unwrapped(module.stem) != module.stem:
+        found.ignore(module.keys, "a wrapper's name, such as _orig_mod, is in it")
+    elif not taken:
+        owner = family.name if family else "this model"
+        found.ignore(module.keys, f"ComfyUI takes no such name for {owner}")
     return taken is not False
 
 
-_UNKNOWN = "the model is of no known family; give its checkpoint with --model"
+def _in_key_map(module: Module, listing: Listing) -> bool | None:
+    """Whether the stem is one that ComfyUI looks up; None if that is not known."""
+    model, family = listing.model, listing.family
+    if listing.keys.control:
+        return not (module.prefix or module.in_encoder)  # it puts its own prefix before every key
+    if _is_renamed(module, listing):
+        return True
+    if model and model.stems and (model.has_encoders or not module.in_encoder):
+        return module.stem in model.stems
+    if module.taken is not None:
+        return module.taken
+    if model and (path := model.find(module.name)):
+        own = (path,) if module.in_encoder else (COMFY.prefix + path, KOHYA.prefix + flat(path))
+        return module.stem in own
+    if family and not module.in_encoder:
+        # A layer that the family does not list can load only under a prefix for native paths.
+        generic = (*NATIVE, *family.fields.get("native_prefixes", ()), *family.prefixes)
+        return None if module.prefix in generic else False
+    return None
 
 
 def _judge_parts(module: Module, listing: Listing, found: Findings) -> None:

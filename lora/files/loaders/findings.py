@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...core.reports import Verdict
-from .listing import Listing, Module
 
 # How well a file loads, from worst to best.
 FAILS, PARTLY, WHOLE = range(3)
@@ -69,26 +68,3 @@ def _sentence(fate: str, found: list[str], noun: str, cause: str) -> str:
         return f"{cause[0].upper()}{cause[1:]}."
     which = found[0] if len(found) == 1 else f"{len(found):,} {noun}s, such as {min(found)}"
     return f"{fate}: {which}: {cause}."
-
-
-def fits_model(module: Module, listing: Listing, found: Findings, *, fatal: bool = False) -> bool:
-    """Whether the listing's model, if it has one, has this module's weight in the right shape."""
-    model = listing.model
-    if model is None or (module.in_encoder and not model.has_encoders):
-        return True
-    if model.find(module.name) is None:
-        found.ignore(module.keys, f"{model.name} has no such weight")
-        return False
-    widens = "reshape_weight" in module.roles or any(
-        "set_weight" in x for x in _roles(listing, module)
-    )
-    if module.layer and not model.fits(module.name, module.layer.shape) and not widens:
-        found.ignore(module.keys, f"the weight has another shape in {model.name}", fatal=fatal)
-        return False
-    return True
-
-
-def _roles(listing: Listing, module: Module) -> Iterable[Iterable[str]]:
-    """Every module's roles, if this is the layer that the family's control LoRAs widen."""
-    control = listing.family.fields.get("control") if listing.family else None
-    return listing.keys.modules.values() if control and control["widens"] == module.name else ()

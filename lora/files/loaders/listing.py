@@ -1,6 +1,7 @@
 """A file's manifest, sorted into modules with their names and strengths, for loaders to judge."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
-from ...core.layers import Layer
+from ...core.layers import Layer, LowRank
 from ...core.spelling import Manifest
 from ...core.value import Lora
 from ...families.encoders import is_text_encoder
@@ -97,7 +98,14 @@ def blank_lora(listing: Listing) -> Lora:
     """A LoRA with the file's layers and keys, in which every factor is all ones."""
     tensors = dict(_Blanks(listing.manifest.shapes))
     tensors |= {f"{stem}.alpha": torch.tensor(x) for stem, x in listing.manifest.alphas.items()}
-    return parse(tensors, listing.keys, "", listing.manifest, finite=True)
+    lora = parse(tensors, listing.keys, "", listing.manifest, finite=True)
+    # Fusing layers makes real tensors, which at a rank of 1 are small.
+    thin = {
+        name: replace(x, up=x.up[:, :1], down=x.down[:1])
+        for name, x in lora.layers.items()
+        if isinstance(x, LowRank)
+    }
+    return replace(lora, layers={**lora.layers, **thin})
 
 
 class _Blanks(Mapping[str, Tensor]):

@@ -8,7 +8,8 @@ from ...core.spelling import B_A, EMBEDDING
 from ...core.value import Lora
 from ...families.stems import PEFT_PREFIX
 from .. import folders
-from .findings import Findings, fits_model
+from .findings import Findings
+from .fit import fits_model
 from .listing import Listing
 
 TITLE = "PEFT"

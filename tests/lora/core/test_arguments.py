@@ -28,6 +28,19 @@ def test_what_is_no_lora_is_told_how_to_become_one(call, tmp_path):
             call(value)
 
 
+def test_what_is_no_file_or_checkpoint_is_told_what_to_pass():
+    module = torch.nn.Linear(2, 2)
+    for call, advice in [
+        (lambda: ls.check((A, {})), "lora, report ="),
+        (lambda: ls.load(A), "give a path"),
+        (lambda: ls.check(A, model=module), r"state_dict\(\)"),
+        (lambda: ls.extract(module, module, rank=1), r"state_dict\(\)"),
+        (lambda: ls.convert(A, model=B), "a path or a dict of tensors, not a Lora"),
+    ]:
+        with pytest.raises(ls.LoraError, match=advice):
+            call()
+
+
 @pytest.mark.parametrize("function", [ls.merge, ls.compare])
 def test_one_lora_is_no_list(function):
     with pytest.raises(ls.LoraError, match=r"\[a, b\]"):

@@ -22,7 +22,9 @@ from lora_spectra.lora.files.loading import read_manifest
 from lora_spectra.lora.operations.state_dict import to_state_dict
 
 FAMILIES = ["SD 1 or 2", "SDXL", "Flux", "Flux.2", "Chroma", "SD3", "Wan", "Qwen-Image"]
-FAMILIES += ["LTX-Video", "HunyuanVideo", "Lumina 2", "Anima", "Z-Image"]
+FAMILIES += ["LTX-Video", "HunyuanVideo", "Lumina 2", "Anima", "Z-Image", "Cosmos Predict2"]
+FAMILIES += ["AuraFlow", "CogVideoX", "Ernie Image", "HiDream", "Kandinsky 5", "Krea 2", "LTX-2"]
+FAMILIES += ["MiniMax H3"]
 # A few blocks of a UNet are enough, and keep the tests quick.
 SKIPPED = re.compile(r"(down_blocks.[023]|up_blocks.[023]|resnets.[12]|attentions.[12])\.")
 # For these, diffusers' converters have the real models' widths written in.

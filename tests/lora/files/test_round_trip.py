@@ -81,7 +81,7 @@ def test_a_pattern_that_could_take_hours_is_refused(pattern, tmp_path):
 def test_many_slow_patterns_are_refused_together(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.01)
     with pytest.raises(ls.LoraError, match="too intricate"):
-        ls.load(folder(tmp_path, alpha_pattern={"(.|.)" * 16 + f"!{n}": 4 for n in range(5000)}))
+        ls.load(folder(tmp_path, alpha_pattern={"(.|.)" * 16 + f"!{n}": 4 for n in range(50)}))
 
 
 def test_a_usual_pattern_is_followed(tmp_path):

@@ -11,8 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
 from lora_spectra.cli import flags, main
+from lora_spectra.lora.core.spelling import Manifest
+from lora_spectra.lora.families import fusion
+from lora_spectra.lora.families.family import families
+from lora_spectra.lora.families.renaming import as_family
 from lora_spectra.lora.files import from_state_dict, reader
 from lora_spectra.lora.files.loaders import LOADERS
+from lora_spectra.lora.files.loaders.listing import blank_lora, listings
 from lora_spectra.lora.operations.state_dict import to_state_dict
 
 WAN = "transformer.blocks.0.attn1.to_q"
@@ -158,6 +163,32 @@ def test_a_model_shows_wrong_shapes_and_files_for_another_model():
     assert (
         report["loaders"]["comfyui"]["loads"] is False and not report["loaders"]["comfyui"]["mend"]
     )
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (1, 8)])
+def test_a_bias_or_a_norm_of_the_wrong_shape_does_not_load(shape):
+    bias = f"{FLUX}.proj_out.diff_b"
+    found = verdict(written(peft_pair(f"{FLUX}.proj_out", (8, 40)) | {bias: torch.ones(shape)}))
+    assert found["ignored"] == [bias] and found["mend"] is None
+    with pytest.raises(ls.LoraError, match=r"linear2: .*its shape"):
+        ls.convert(ls.load("a.safetensors"), loader="diffusers")
+    model = NEW_MODEL | {f"stack.{n}.norm.weight": torch.zeros(8) for n in range(2)}
+    norms = {"lora_unet_stack_0_norm.diff": (8,), "lora_unet_stack_1_norm.diff": shape}
+    name = written({key: torch.ones(x) for key, x in norms.items()}, "b.safetensors")
+    assert verdict(name, model=model)["ignored"] == ["lora_unet_stack_1_norm.diff"]
+
+
+def test_it_says_which_family_it_took_for_a_file_that_fits_several():
+    report = ls.check(written(pair("lora_unet_double_blocks_0_img_mlp_0", (12288, 3072))))
+    assert report["family"] == "Flux" and "HunyuanVideo" in report["notes"][0]
+
+
+def test_finding_a_mend_takes_no_memory_for_the_layers():
+    whole = torch.ones(()).expand(3 * 2**10, 2**10)
+    manifest = Manifest({"lora_unet_double_blocks_0_img_attn_qkv.diff": whole.shape}, {}, {})
+    (listing,) = listings(manifest, family=families()["Flux"])
+    pieces = fusion.split(as_family(blank_lora(listing), listing.family).layers, listing.family)
+    assert [x.delta.untyped_storage().nbytes() for x in pieces.values()] == [4] * 3
 
 
 def test_a_model_settles_a_name_that_several_families_have():

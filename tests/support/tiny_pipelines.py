@@ -3,6 +3,7 @@
 # ruff: noqa: C408  (keywords read better than quoted names here)
 import copy
 import logging
+import re
 from functools import cache
 
 import diffusers
@@ -114,6 +115,8 @@ MODELS = {
     ),
 }
 _CLIP = dict(hidden_size=12, intermediate_size=20, num_hidden_layers=2, num_attention_heads=2)
+# No model is run, so a UNet needs only a few of its blocks. That keeps the tests quick.
+_UNUSED = re.compile(r"(down|up)_blocks.([023]|1.(resnets|attentions).[12])|mid_block.resnets.1")
 _WITH_CLIP = {"SD 1 or 2": 1, "SDXL": 2, "Flux": 1, "SD3": 2}
 
 
@@ -129,7 +132,10 @@ def components(family):
     }
     settings = transformers.CLIPTextConfig(**_CLIP, vocab_size=8, bos_token_id=0, eos_token_id=1)
     encoders = {x: clip(settings) for x, clip in [*clips.items()][: _WITH_CLIP.get(family, 0)]}
-    return {name: getattr(diffusers, kind)(**config), **encoders}
+    model = getattr(diffusers, kind)(**config)
+    for path in [path for path, _ in model.named_modules() if _UNUSED.fullmatch(path)]:
+        model.set_submodule(path, torch.nn.Identity())
+    return {name: model, **encoders}
 
 
 def loaded(family, path):

@@ -25,8 +25,6 @@ FAMILIES = ["SD 1 or 2", "SDXL", "Flux", "Flux.2", "Chroma", "SD3", "Wan", "Qwen
 FAMILIES += ["LTX-Video", "HunyuanVideo", "Lumina 2", "Anima", "Z-Image", "Cosmos Predict2"]
 FAMILIES += ["AuraFlow", "CogVideoX", "Ernie Image", "HiDream", "Kandinsky 5", "Krea 2", "LTX-2"]
 FAMILIES += ["MiniMax H3"]
-# A few blocks of a UNet are enough, and keep the tests quick.
-SKIPPED = re.compile(r"(down_blocks.[023]|up_blocks.[023]|resnets.[12]|attentions.[12])\.")
 # For these, diffusers' converters have the real models' widths written in.
 FULL_WIDTH_ONLY = {"Flux": "single_", "Chroma": "single_", "HunyuanVideo": "single_"}
 
@@ -53,7 +51,7 @@ def sample(family, *, blocks_only=False, encoders=False, biases=False, ranks=(2,
             )
             if not isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
                 continue
-            if SKIPPED.search(path) or (not in_block and (blocks_only or in_encoder)):
+            if not in_block and (blocks_only or in_encoder):
                 continue
             if blocks_only and path.startswith(FULL_WIDTH_ONLY.get(family, "-")):
                 continue
@@ -133,6 +131,7 @@ def variants(family):
     yield "all flat", to_state_dict(lora, dialect="kohya"), expected
 
 
+@pytest.mark.filterwarnings("ignore:The following alpha_pattern keys")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_verdict_is_what_diffusers_does(family, tmp_path):
     wrong, answers = {}, set()
@@ -141,9 +140,8 @@ def test_a_verdict_is_what_diffusers_does(family, tmp_path):
             family == "Lumina 2" and name in ("native A", "dialect")
         ):
             continue
-        save_file(
-            {key: x.clone() for key, x in tensors.items()}, path := tmp_path / "in.safetensors"
-        )
+        path = tmp_path / "in.safetensors"
+        save_file({key: x.clone() for key, x in tensors.items()}, path)
         said = verdict(family, path)
         answers.add(said["loads"])
         if said["loads"] is not None and said["loads"] != is_applied(family, path, expected):
@@ -195,9 +193,8 @@ def test_kohya_wan_merged_with_a_distillation_file_has_one_prefix(tmp_path):
 def test_the_diffusers_dialect_loads_in_diffusers(family, in_comfyui, tmp_path):
     """With modulation, with `patch_embedding`, and with biases."""
     lora, expected = sample(family, biases=family == "Flux")
-    if (
-        family == "Flux.2"
-    ):  # diffusers converts this one wrongly, so that only its own form is right
+    if family == "Flux.2":
+        # diffusers converts this one wrongly, so that only its own form is right.
         lora = replace(lora, layers={k: x for k, x in lora.layers.items() if "adaLN" not in k})
         del expected["transformer.norm_out.linear"]
     native = from_state_dict(to_state_dict(lora, dialect="comfy"))

@@ -41,17 +41,18 @@ class Model:
     @cached_property
     def family(self) -> Family | None:
         """Its family, if it is of a known one."""
-        matrices = {k: x for k, x in self.shapes.items() if x is None or min(x) > 1}
+        matrices = {_stem(k): x for k, x in self.shapes.items() if x is None or min(x) > 1}
         return read_stems({k: x for k, x in matrices.items() if not k.endswith(".bias")}).family
 
     @cached_property
     def _by_name(self) -> dict[str, str]:
         """Each weight's path, by the flat name of a layer that changes it."""
-        names = read_stems(self.shapes, self.family).names if self.family else {}
+        shapes = {_stem(path): shape for path, shape in self.shapes.items()}
+        names = read_stems(shapes, self.family).names if self.family else {}
         found = {}
         for path in self.shapes:
             module = path.removesuffix(".bias")
-            found[flat(names.get(module, module) + path[len(module) :])] = path
+            found[flat(names.get(_stem(module), module) + path[len(module) :])] = path
             if encoder_path := split_name(path)[1]:
                 found.setdefault(flat(UNNAMED + encoder_path), path)
         return found | {flat(path): path for path in self.shapes if flat(path) not in found}
@@ -119,6 +120,11 @@ def match(lora: Lora, model: Model) -> Lora:
         kept.spelling, style=style, keys=keys, family=None, families=(), matched=True
     )
     return replace(kept, layers=layers, spelling=spelling)
+
+
+def _stem(path: str) -> str:
+    """A stem for a model's own path, whose first step may be one that trainers use as a prefix."""
+    return COMFY.prefix + path if split_prefix(path)[0] else path
 
 
 def _target(stem: str, name: str, lora: Lora, model: Model) -> Target | None:

@@ -16,6 +16,12 @@ def test_analyse_reports_the_singular_values_of_the_dense_change(run, load, lora
     assert [view["tab"] for view in out.panel["views"]] == ["Spectrum", "Map", "Size", "Channels"]
 
 
+def test_analyse_says_that_a_lora_would_not_load(run):
+    tensors = {k.removeprefix("diffusion_model."): x for k, x in tiny_loras.tensors(0).items()}
+    panel = run("Analyse", lora=run("FromLoraModel", lora_model=tensors).lora).panel
+    assert any("does not load" in warning for warning in panel["warnings"])
+
+
 def test_analyse_names_a_planted_channel(run):
     tensors = tiny_loras.tensors(0)
     tensors["diffusion_model.single_blocks.0.linear2.lora_down.weight"][:, 77] *= 50

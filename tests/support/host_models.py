@@ -13,6 +13,7 @@ import comfy.lora_convert
 import comfy.supported_models
 import comfy.text_encoders.gpt_oss
 import torch
+from comfy.text_encoders import flux, hidream, lt, newbie, ovis
 
 
 def _unet(down, middle, blocks=2, **more):
@@ -112,6 +113,9 @@ SETTINGS = {
     | dict(depth=6, depth_single_blocks=27, vec_in_dim=None, context_in_dim=2048)
     | dict(yak_mlp=True, txt_norm=True),
     "Flux2": _FLUX2 | dict(guidance_embed=True),
+    "Flux2/Dev": _FLUX2
+    | dict(hidden_size=6144, num_heads=48, context_in_dim=15360, depth=8, depth_single_blocks=48)
+    | dict(guidance_embed=True),
     "Chroma": _CHROMA,
     "ChromaRadiance": _RADIANCE,
     "GenmoMochi": dict(depth=48, patch_size=2, num_heads=24, hidden_size_x=3072, in_channels=12)
@@ -180,6 +184,15 @@ _ENCODER_MARKS = [
     "text_encoders.t5xxl.transformer.encoder.final_layer_norm.weight",
     "text_encoders.qwen3_2b.transformer.model.norm.weight",
 ]
+# For these the class names no encoders, or another model's, and the CLIP loader's are taken.
+_LOADED_APART = {
+    "Flux2": flux.klein_te(),
+    "Flux2/Dev": flux.flux2_te(),
+    "HiDream": hidream.hidream_clip(),
+    "FluxSchnell/Ovis": ovis.te(),
+    "LTXAV": lt.ltxav_te(),
+    "Lumina2/NewBie": newbie.te(),
+}
 _ENCODERS = {}
 
 
@@ -221,13 +234,16 @@ def denoiser(name):
 
 
 def text_encoders(name):
-    target = _config(name).clip_target(dict.fromkeys(_ENCODER_MARKS, torch.zeros(1)))
-    # For Ovis, the class would name the encoders of the model that it is taken for.
-    if target is None or name.endswith("/Ovis"):
+    if name in _LOADED_APART:
+        clip = _LOADED_APART[name]
+    elif target := _config(name).clip_target(dict.fromkeys(_ENCODER_MARKS, torch.zeros(1))):
+        clip = target.clip
+    else:
         return {}, {}
-    kind = f"{target.clip.__module__}.{target.clip.__qualname__}"  # many classes share one
+    # Many classes share one.
+    kind = name if name in _LOADED_APART else f"{clip.__module__}.{clip.__qualname__}"
     if kind not in _ENCODERS:
-        _ENCODERS[kind] = _text_encoders(target.clip)
+        _ENCODERS[kind] = _text_encoders(clip)
     return _ENCODERS[kind]
 
 

@@ -8,6 +8,8 @@ import gc
 import math
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.lora
 import comfy.supported_models
@@ -15,11 +17,15 @@ import host_models
 from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, thinned
 
 from lora_spectra.lora.families import DIALECTS
+from lora_spectra.lora.families.family import families
 from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.operations.check import check
+from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.extract import extract
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.nodes.host.models import described
 
 _WITH_ENCODERS = ("SD15", "SD20", "SDXL", "SDXLRefiner", "Flux", "SD3")
 
@@ -47,10 +53,10 @@ def _changes(tensors, key_map, shapes):
     """What patching does to each weight. ComfyUI logs any key that it does not take."""
     patches = {}
     loaded = host_models.load_lora(tensors, key_map)
-    for target, patch in loaded.items():
+    for target, found in loaded.items():
         key, offset, function = (*target, None)[:3] if isinstance(target, tuple) else (target,) * 3
         offset, function = (offset, function) if isinstance(target, tuple) else (None, None)
-        patches.setdefault(key, []).append((1.0, patch, 1.0, offset, function))
+        patches.setdefault(key, []).append((1.0, found, 1.0, offset, function))
     changes = {}
     for key, found in patches.items():
         base = _base(*shapes[key])
@@ -183,10 +189,36 @@ def _extracted():
     return {"extracted": _distance(_changes(to_state_dict(lora), key_map, shapes), weights)}
 
 
+def _unknown_model():
+    """With every family forgotten, a MODEL's own key map must do their work."""
+    small = {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 1}
+    with patch.dict(host_models.SETTINGS, {"Flux/small": host_models.SETTINGS["Flux"] | small}):
+        model = described(SimpleNamespace(model=host_models.build("Flux/small")), None)
+        key_map, shapes = host_models.denoiser("Flux/small")
+    block = "transformer.transformer_blocks.0"
+    apart = peft_pair(f"{block}.attn.to_k", (128, 128)) | peft_pair(
+        f"{block}.attn.to_v", (128, 128), seed=1
+    )
+    apart |= peft_pair(f"{block}.ff.net.2", (128, 512))
+    apart |= peft_pair("transformer.norm_out.linear", (256, 128))  # with its halves swapped
+    fused = pair("lora_unet_double_blocks_0_img_attn_qkv", (384, 128), seed=2)
+    fused |= pair("lora_unet_double_blocks_0_img_mlp_2", (128, 512), seed=3)
+    dead = {key.replace("lora_unet_", "lycoris_"): x for key, x in fused.items()}
+    expected = _changes(apart, key_map, shapes)
+    for key, change in _changes(fused, key_map, shapes).items():
+        expected[key] = expected[key] + change
+    with patch.dict(families(), clear=True):
+        loras = [from_state_dict(x) for x in (apart, dead)]
+        verdicts = [check(x, "comfyui", model=model)["loaders"]["comfyui"]["loads"] for x in loras]
+        assert verdicts == [True, False] and not model.family
+        merged = to_state_dict(merge([convert(x, model=model) for x in loras])[0])
+    return {"merged": _distance(_changes(merged, key_map, shapes), expected)}
+
+
 def run(data, layouts, spellings, layout_merges):
     """The distance of each output's changes from the input's, or what else differs."""
     gc.disable()  # it would walk through all models again and again
-    results = {"kinds": _kinds(), "extracted": _extracted()}
+    results = {"kinds": _kinds(), "extracted": _extracted(), "unknown": _unknown_model()}
     for name, (model, *renames) in layouts.items():
         results[name] = _layout(data, name, model, renames)
     for model, variants in spellings.items():

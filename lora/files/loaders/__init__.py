@@ -37,4 +37,6 @@ def _judged(listing: Listing, loader: str) -> Findings:
     for stem, cause in listing.faults.items():
         found.ignore(listing.keys.modules[stem].values(), cause)
     LOADERS[loader].judge(listing, found)
+    ignored = {key for keys in found.ignored.values() for key in keys}
+    found.void = all(ignored.issuperset(module.keys) for module in listing.modules)
     return found

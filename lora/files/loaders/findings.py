@@ -17,6 +17,7 @@ class Findings:
     misapplied: dict[str, list[str]] = field(default_factory=dict)  # loaded, but not as meant
     doubts: dict[str, list[str]] = field(default_factory=dict)
     fatal: bool = False  # the loader raises, and applies nothing
+    void: bool = False  # it does not raise, but ignores every layer
 
     def ignore(self, keys: Iterable[str], cause: str, *, fatal: bool = False) -> None:
         """These keys have no effect; with `fatal`, they make the loader refuse the file."""
@@ -40,7 +41,7 @@ class Findings:
     def grade(self) -> int | None:
         """`FAILS`, `PARTLY` or `WHOLE`; None if nothing is known to be wrong, but some may be."""
         if self.ignored or self.misapplied:
-            return FAILS if self.fatal else PARTLY
+            return FAILS if self.fatal or self.void else PARTLY
         return None if self.doubts else WHOLE
 
     def first_fault(self) -> tuple[str, str | None]:

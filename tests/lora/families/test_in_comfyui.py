@@ -57,6 +57,7 @@ MERGES = [
 CASES = [
     "kinds",
     "extracted",
+    "unknown",
     *LAYOUTS,
     *(f"{model} {x[0]}" for model, variants in SPELLINGS.items() for x in variants),
     *(f"{model} merged" for model in SPELLINGS),

@@ -191,6 +191,14 @@ def test_finding_a_mend_takes_no_memory_for_the_layers():
     assert [x.delta.untyped_storage().nbytes() for x in pieces.values()] == [4] * 3
 
 
+def test_a_model_whose_own_paths_start_as_diffusers_prefix_has_its_family():
+    paths = [f"transformer.layers.0.self_attn.to_{x}" for x in ("qkv", "out")]
+    shapes = dict(zip(paths, [(4608, 1536), (1536, 1536)], strict=True))
+    model = {f"model.diffusion_model.{k}.weight": torch.empty(x) for k, x in shapes.items()}
+    report = ls.check(written(pair(f"diffusion_model.{paths[1]}", (1536, 1536))), model=model)
+    assert report["family"] == "Stable Audio" and report["loaders"]["comfyui"]["loads"]
+
+
 def test_a_model_settles_a_name_that_several_families_have():
     tensors = peft_pair("transformer.transformer_blocks.0.attn.to_q", (16, 16))
     assert verdict(written(tensors), "nunchaku")["loads"] is None
@@ -235,6 +243,15 @@ def test_a_loader_and_the_kind_of_output_must_agree(capsys):
     assert "name before .safetensors is empty" in capsys.readouterr().err
     assert main(["convert", name, "-o", "out/", "--for", "peft"]) == 0
     assert verdict("out", "peft")["loads"] and verdict(name, "peft")["loads"] is False
+
+
+def test_losing_every_layer_is_worse_than_losing_one_key():
+    block = "diffusion_model.blocks.0"
+    tensors = pair(f"{block}.self_attn.q") | pair("diffusion_model.patch_embedding", (12, 8, 1, 2))
+    name = written(tensors | {f"{block}.self_attn.q.lora_up.bias": randn(0, 12)})
+    assert verdict(name)["ignored"] == [f"{block}.self_attn.q.lora_up.bias"]
+    report = ls.save(ls.load(name), "out.safetensors", dialect="diffusers")
+    assert "loads worse in ComfyUI" in report["warnings"][0]
 
 
 def test_a_lora_is_judged_as_its_file_until_it_is_changed():

@@ -44,7 +44,8 @@ class Sweep(Node):
         if vary in _BY_BLOCK:
             variants = list(block_variants(lora, alone=vary == _BY_BLOCK[1]))
         else:
-            values = np.linspace(first, last, steps).round(0 if vary == "rank" else 6).tolist()
+            # A label is short, and yet gives the very value that was used.
+            values = np.linspace(first, last, steps).round(0 if vary == "rank" else 3).tolist()
             variants = [_at(lora, vary, value) for value in dict.fromkeys(values)]
         labels = [label for _, label in variants]
         return result(panels.swept(lora, labels), [variant for variant, _ in variants], labels)

@@ -65,10 +65,11 @@ def test_a_slider_moves_no_block_whose_name_ends_in_its_own(ui, server, report):
 
 def test_a_sweep_lists_its_variants(ui):
     sweep = node("Sweep", lora=LORA, vary="each block alone")
-    ui.build(LOAD | {"sweep": sweep, "text": node("PreviewAny", source=["sweep", 1])})
+    ui.build(LOAD | {"sweep": sweep, "look": node("Analyse", lora=["sweep", 0])})
     ui.run()
-    rows = ["1. only double_blocks.0", "2. only single_blocks.0"]
+    rows = ["only double_blocks.0", "1", "only single_blocks.0", "2"]
     expect(ui.focus("Sweep").locator("td")).to_have_text(rows)
+    expect(ui.focus("Analyse")).to_contain_text("Last of 2: a.safetensors: 1 layer,")
 
 
 def test_compare_opens_on_a_matrix_and_advises_on_the_pair_that_is_clicked(ui, server):

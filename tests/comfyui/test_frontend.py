@@ -1,6 +1,7 @@
 """The example workflows in ComfyUI's own frontend, in both renderers."""
 
 import re
+from itertools import combinations
 from statistics import median
 
 import pytest
@@ -165,11 +166,15 @@ def test_the_picture_follows_the_theme_and_the_zoom(ui):
     ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'dark')")
 
 
-def test_no_example_names_a_file(ui):
+def test_every_example_opens_clean(ui):
+    boxes = "app.graph.nodes.map((n) => [n.title, ...n.pos, n.size[0], n.size[1] + 30])"
     for path in (ROOT / "example_workflows").glob("*.json"):
         assert not re.search(r"\.(safetensors|bin)", path.read_text("utf-8"))
         ui.open(path.stem, files=())
+        ui.focus("ExtractFiles" if "Extract" in path.stem else "Load")
         assert not ui.page.evaluate("app.graph.nodes.some((node) => node.has_errors)"), path.stem
+        for (a, x, y, w, h), (b, x2, y2, w2, h2) in combinations(ui.page.evaluate(boxes), 2):
+            assert x + w <= x2 or x2 + w2 <= x or y + h <= y2 or y2 + h2 <= y, f"{a} covers {b}"
 
 
 def test_the_merge_example_takes_loras_that_share_no_layer(ui, server, report):

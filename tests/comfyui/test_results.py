@@ -73,6 +73,19 @@ def test_a_decimal_comma_gets_a_message(ui):
     inputs = {"lora_1": ["load", 0], "lora_2": ["load", 0], "weights": "0,7"}
     ui.build(loaded("a", merge=node("Merge", **inputs)))
     assert "'0,7' can be read in two ways" in ui.run(fails=True)
+    ui.page.keyboard.press("Escape")
+
+    ui.set("Merge", weights="0.5, 1")
+    ui.focus("Merge")
+    if ui.page.evaluate("LiteGraph.vueNodesMode"):  # the classic one takes no number with a comma
+        field = ui.page.locator(".lg-node").last.get_by_role("spinbutton").first
+        field.fill("0,7")
+        field.press("Enter")
+        expect(ui.page.get_by_text('"0,7" can be read in two ways')).to_be_visible()
+        field.blur()
+        expect(field).to_have_value("0.50")
+        assert ui.widgets("Merge")["weights"] == "0.5, 1"
+        ui.page.evaluate("app.extensionManager.toast.removeAll()")
 
 
 def test_a_range_of_blocks_means_its_numbers(ui, server, report):

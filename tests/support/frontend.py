@@ -16,8 +16,18 @@ _IN_PLACE = """([name, zoom]) => {
     const before = slot.seenAt;
     slot.seenAt = String([name, left, top, width, height]);
     const zoomed = Math.abs(width / slot.offsetWidth - zoom) < 0.01;
-    return before === slot.seenAt && zoomed && left >= 420 && left < 460 && top > 150;
+    const title = slot.closest(".lg-node")?.getBoundingClientRect().top ?? 150 - 30 * zoom;
+    const placed = left >= 420 && left < 460 && Math.abs(title - (150 - 30 * zoom)) < 3;
+    return before === slot.seenAt && zoomed && placed;
 }"""
+# Without a GPU, drawing takes most of the time, even on a page that is idle.
+_FEWER_FRAMES = """
+window.requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 50);
+window.cancelAnimationFrame = (id) => clearTimeout(id);
+const still = new CSSStyleSheet();
+still.replaceSync("* { transition: none !important; filter: none !important; }");
+document.adoptedStyleSheets = [still];
+"""
 
 
 class Frontend:
@@ -156,9 +166,10 @@ def frontend(browser, server, *, vue):
     """A new browser tab. On leaving, the pack's scripts must have logged no error."""
     settings = {"Comfy.TutorialCompleted": True, "Comfy.ColorPalette": "dark"}
     settings |= {"Comfy.VueNodes.Enabled": vue, "Comfy.Minimap.Visible": False}
-    settings |= {"LiteGraph.Canvas.MaximumFps": 10}  # without a GPU, drawing takes most of the time
+    settings |= {"LiteGraph.Canvas.MaximumFps": 10}
     server.request("/settings", settings)
     page = browser.new_page(viewport={"width": 1400, "height": 950}, reduced_motion="reduce")
+    page.add_init_script(_FEWER_FRAMES)
     page.set_default_timeout(PATIENCE)
     problems = []
     page.on("pageerror", lambda error: problems.append(f"{error.message} {error.stack}"))

@@ -44,6 +44,8 @@ def test_a_scan_can_be_sorted_and_filtered(show, tmp_path):
     assert column(9) == [MARKUP + "a"] and not panel.locator("img").count()
     totals = panel.get_by_label("Families").locator("tbody tr").last.locator("td")
     assert totals.all_text_contents()[:2] == ["all", "3"]
+    panel.page.set_viewport_size({"width": 375, "height": 700})  # a phone's
+    assert files.locator("td").first.bounding_box()["width"] > 100
 
 
 def test_a_history_is_drawn_for_the_file_and_by_block(show):

@@ -76,6 +76,11 @@ function addPanel(node, { width, height }, prompt) {
   }
 }
 
+/** @param {string} detail */
+function warn(detail) {
+  app.extensionManager.toast.add({ severity: "warn", summary: "LoRA Spectra", detail, life: 8000 });
+}
+
 /** Brings every panel and strength in line with the graph. */
 function update() {
   for (const { node, payload, stale } of results?.current() ?? []) {
@@ -112,7 +117,7 @@ app.registerExtension({
   nodeCreated(node) {
     const name = /^LoraSpectra(\w+)$/.exec(node.comfyClass)?.[1] ?? "";
     if (name in PANELS) addPanel(node, ...PANELS[name]);
-    if (name === "Merge") strengths.set(node, new Strengths(node));
+    if (name === "Merge") strengths.set(node, new Strengths(node, warn));
     if (name === "Merge" || name === "Compare") {
       // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
       chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));

@@ -44,8 +44,7 @@ export class Results {
     this.#on("executed", (run, { prompt_id, node, display_node, output }) => {
       const path = String(display_node ?? node);
       const waiting = run.waiting.get(path);
-      // A node that ran over a list has a result for each item; the last is shown.
-      const payload = output?.spectra?.at(-1);
+      const payload = payloadOf(output);
       if (!waiting || !payload) return;
       run.tab.results.set(waiting.place, { run: prompt_id, path, settings: waiting.settings, payload });
     });
@@ -143,12 +142,22 @@ export class Results {
     for (const run of new Set(stored.map(([, result]) => result.run))) {
       const history = await (await this.#app.api.fetchApi(`/history/${run}`)).json();
       for (const [place, result] of stored) {
-        const payload = history[result.run]?.outputs[result.path]?.spectra?.at(-1);
+        const payload = payloadOf(history[result.run]?.outputs[result.path]);
         if (payload && !results.has(place)) results.set(place, { ...result, payload });
       }
     }
     this.#changed();
   }
+}
+
+/**
+ * A node that ran over a list has a result for each item. The last is shown, and says so.
+ * @type {(output?: {spectra?: import("../panel.js").Payload[]}) => import("../panel.js").Payload | undefined}
+ */
+function payloadOf(output) {
+  const all = output?.spectra ?? [];
+  const last = all.at(-1);
+  return last && all.length > 1 ? { ...last, title: `Last of ${all.length}: ${last.title}` } : last;
 }
 
 /**

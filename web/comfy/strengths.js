@@ -1,6 +1,7 @@
 // A strength for each LoRA of Merge, which stays with that LoRA. The widgets are a view of the text
 // in `weights`: only that is saved, and it goes to the server with each number's socket named.
 
+import { clamp } from "../maths/scales.js";
 import { readWeights, writeWeights } from "../maths/weights.js";
 import { chain, isLinked, sourceOf, widgetOf } from "./nodes.js";
 import { numberedSockets } from "./sockets.js";
@@ -10,6 +11,7 @@ const [MUTED, BYPASSED] = [2, 4];
 
 export class Strengths {
   #node;
+  #warn;
   #text;
   /** @type {string | undefined} the text when it was last read */ #read;
   /** @type {Map<string, number> | undefined} by socket; undefined if the text is unclear */ #weights;
@@ -17,9 +19,12 @@ export class Strengths {
   /** @type {Map<string, number>} by source, also those that are connected no more */ #past = new Map();
   /** @type {Map<string, any>} by socket */ #widgets = new Map();
 
-  /** @param {any} node */
-  constructor(node) {
-    [this.#node, this.#text] = [node, widgetOf(node, "weights")];
+  /**
+   * @param {any} node
+   * @param {(message: string) => void} warn
+   */
+  constructor(node, warn) {
+    [this.#node, this.#warn, this.#text] = [node, warn, widgetOf(node, "weights")];
     this.#text.serializeValue = () => {
       this.update();
       return this.#weights ? writeWeights(this.#weights) : this.#text.value;
@@ -88,12 +93,24 @@ export class Strengths {
   /** @param {string} socket */
   #add(socket) {
     const changed = (/** @type {number} */ value) => {
-      this.#write(new Map(this.#weights).set(socket, value));
+      const field = window.event?.target;
+      if (field instanceof HTMLInputElement && lostItsComma(field.value, value)) {
+        this.#warn(`"${field.value}" can be read in two ways. Write a fraction with a point, as in 0.7.`);
+      } else this.#write(new Map(this.#weights).set(socket, value));
       this.update();
     };
     const widget = this.#node.addWidget("number", socket.replace("lora", "strength"), 1, changed, { ...OPTIONS });
     return Object.assign(widget, { serialize: false, tooltip: `The weight of the LoRA at ${socket}.` });
   }
+}
+
+/**
+ * Where its language writes 0.7, the Vue renderer takes a comma for a mark of thousands: 0,7 is 7.
+ * @type {(typed: string, value: number) => boolean}
+ */
+function lostItsComma(typed, value) {
+  const [without, asPoint] = ["", "."].map((mark) => clamp(Number(typed.replace(",", mark)), OPTIONS.min, OPTIONS.max));
+  return value === without && value !== asPoint;
 }
 
 /**

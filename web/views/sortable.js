@@ -27,7 +27,6 @@ export function sortable({ columns, rows }) {
 
   const heads = columns.map((name, column) => {
     const head = element("th", {}, name);
-    head.style.cursor = "pointer";
     head.onclick = () => {
       const sign = head.ariaSort === "ascending" ? -1 : 1;
       heads.forEach((other) => (other.ariaSort = null));

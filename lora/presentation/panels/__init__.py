@@ -131,9 +131,9 @@ def weighted(before: InspectReport, weights: Mapping[str, float]) -> Panel:
 
 
 def swept(lora: Lora, labels: Sequence[str]) -> Panel:
-    rows = [[f"{number}. {label}"] for number, label in enumerate(labels, 1)]
+    rows = [[label, str(number)] for number, label in enumerate(labels, 1)]
     answer = "The nodes after this one run once for each, in this order."
-    listing = views.view("table", "Variants", answer, columns=["variant"], rows=rows)
+    listing = views.view("table", "Variants", answer, columns=["variant", "picture"], rows=rows)
     return message(f"{lora.name}: {count(len(labels), 'variant')}") | {"views": [listing]}
 
 

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from lora_spectra import kernels
 from lora_spectra.kernels.backend import select_backend
+from lora_spectra.kernels.bake import Dither, add_product
 from lora_spectra.kernels.matmul.fused import matmul
 from lora_spectra.kernels.ragged import Ragged
 from lora_spectra.kernels.ragged.fused import lengths, roots
@@ -71,6 +72,9 @@ def launch_everything():
     kernels.l2_sinkhorn(torch.empty(8, 4096))
     x = torch.empty(2, 4096, dtype=torch.bfloat16)
     kernels.rms_norm_add_residual(x, x, x[0], 1e-6, x, x[0, :1], x[0, :1])
+    dither = Dither(*torch.empty(2, 64, dtype=torch.int32))
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        add_product(points[0].to(dtype), points[0], points[0], dtype, dither, fused=True)
     backend, factor = select_backend(points.device), torch.empty(64, 64, dtype=torch.float16)
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.core.value import Lora
     from .lora.files import load
     from .lora.operations.align import align
+    from .lora.operations.bake.baking import bake
     from .lora.operations.check import check
     from .lora.operations.compare import compare
     from .lora.operations.convert import convert
@@ -32,6 +33,7 @@ __all__ = [
     "Lora",
     "LoraError",
     "align",
+    "bake",
     "check",
     "compare",
     "convert",
@@ -67,6 +69,7 @@ _HOMES = {
     "reweight": ".lora.operations.reweight",
     "extract": ".lora.operations.extract",
     "dora_to_lora": ".lora.operations.dora_to_lora",
+    "bake": ".lora.operations.bake.baking",
     "scan": ".lora.collection.scan",
     "similar": ".lora.collection.similar",
     "history": ".lora.collection.history",

@@ -53,7 +53,7 @@ def contests(tensors: Tensors, path: Path, device: torch.device, whole: bool) ->
         return read_tensors(source, header, device)[0]
 
     def each() -> Tensors:
-        weights = Weights(path, "")
+        weights = Weights.open(path, "")
         return {key: weights.read(key, device) for key in weights.keys}
 
     def their_read() -> Tensors:

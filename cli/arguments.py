@@ -12,6 +12,7 @@ from .. import __version__
 from ..lora.presentation.text import plain
 from . import (
     align,
+    bake,
     check,
     compare,
     convert,
@@ -39,6 +40,7 @@ _VERBS = (
     compare,
     convert,
     extract,
+    bake,
     scan,
     similar,
     history,

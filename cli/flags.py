@@ -91,6 +91,22 @@ def read_scaling(args: Namespace) -> dict[str, Any]:
     return scaling | ({"blocks": args.blocks} if args.blocks else {})
 
 
+def add_weights(parser: Parser) -> None:
+    parser.add_argument(
+        "--weights",
+        type=number(float, lambda _: True, "numbers after the files, as in 0.7 0.3"),
+        nargs="+",
+        metavar="W",
+        help="one for each LoRA; default: 1 each",
+    )
+
+
+def read_weights(args: Namespace) -> list[float] | None:
+    if args.weights and len(args.weights) != len(args.files):
+        args.parser.error(f"there are {len(args.files)} files but {len(args.weights)} weights")
+    return args.weights
+
+
 def add_base(parser: Parser) -> None:
     parser.add_argument(
         "--base", type=Path, metavar="CHECKPOINT", help="make a DoRA plain, with these base weights"

@@ -8,18 +8,11 @@ from . import flags
 from .terminal import Outcome
 
 METHODS = ("sum", "procrustes", "tsv", "ties", "mean")  # a test holds them to the library's
-GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model)
+GROUPS = (flags.add_writing, flags.add_weights, flags.add_limits, flags.add_base, flags.add_model)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
-    parser.add_argument(
-        "--weights",
-        type=flags.number(float, lambda _: True, "numbers after the files, as in 0.7 0.3"),
-        nargs="+",
-        metavar="W",
-        help="one for each file; default: 1 each",
-    )
     parser.add_argument(
         "--method",
         choices=METHODS,
@@ -37,16 +30,15 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     if len(args.files) < 2:
         args.parser.error("give at least two files")
-    if args.weights and len(args.weights) != len(args.files):
-        args.parser.error(f"there are {len(args.files)} files but {len(args.weights)} weights")
+    weights = flags.read_weights(args)
     if args.density and args.method != "ties":
         args.parser.error("--density is for --method ties")
     if args.ema and args.method != "mean":
         args.parser.error("--ema is for --method mean")
     from ..lora.operations.file_jobs import merge_files
 
-    own = ("weights", "method", "density", "ema", "match_strengths")
-    options = {x: getattr(args, x) for x in own if getattr(args, x)}
+    own = ("method", "density", "ema", "match_strengths")
+    options = {"weights": weights} | {x: getattr(args, x) for x in own if getattr(args, x)}
     options |= flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_running(args)
     report = merge_files(args.files, output, options, args.base, running, args.model)

@@ -193,3 +193,24 @@ class CompareReport(Report, Likeness):
     blocks: list[ComparedBlock]
     pairs: list[Pair]
     advice: list[str]
+
+
+class Survival(TypedDict):
+    """What a bake's rounding made of a change. All but `norm` are shares of that norm."""
+
+    norm: float
+    error: float  # the distance from the exact sum of base and change
+    survived: float  # the strength at which the change is in the result: 1 is all of it
+    noise: float  # the rest of the error, which is at right angles to the change
+
+
+class BakedTensor(Survival):
+    name: str  # its key in the checkpoint
+    dtype: str
+
+
+class BakeReport(Report, Survival):
+    output: str
+    bytes: int
+    weights: list[float]
+    layers: list[BakedTensor]

@@ -62,9 +62,13 @@ class Model:
         """Whether its text encoders are among its weights."""
         return any(map(is_text_encoder, self.shapes))
 
+    def exact(self, name: str) -> str | None:
+        """The path of the weight that has just this name."""
+        return self._by_name.get(flat(name))
+
     def find(self, name: str) -> str | None:
         """The path of the weight that a layer of this name changes, all or in part."""
-        if found := self._by_name.get(flat(name)):
+        if found := self.exact(name):
             return found
         if self.family and name in self.family.paths:
             whole = fusion.whole_of(name, self.family)

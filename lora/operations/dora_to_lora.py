@@ -19,6 +19,7 @@ from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
+from ..spectral.dora import division_notes, rescaled
 
 _LEAST_DEFAULT_RANK = 128
 
@@ -51,7 +52,7 @@ def dora_to_lora(
     if not limits.given():
         highest = max(layer.rank for layer in lora.layers.values())
         limits = Limits(max(_LEAST_DEFAULT_RANK, 2 * highest))
-    weights = Weights(base, "the base")
+    weights = Weights.open(base, "the base")
     files = f"{lora.name} and {weights.name}"
     places = _places(lora, weights, files)
     other_way: dict[str, Tensor] = {}
@@ -69,10 +70,8 @@ def dora_to_lora(
         if not fits or layer.magnitude.numel() not in weight.shape[:2]:
             cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
             raise LoraError(cause, file=files, layer=name)
-        delta, magnitude = delta.view(weight.shape), layer.magnitude.to(delta)
-        if len(magnitude) == len(weight):
-            other_way[name] = _squared_distance(weight, delta, magnitude)
-        return _rescaled(weight, delta, magnitude)
+        delta, other_way[name] = rescaled(weight, delta, layer.magnitude)
+        return delta
 
     search = dense.Search(change, limits, seed, [lora.name, weights.name])
 
@@ -82,30 +81,9 @@ def dora_to_lora(
 
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
     plain, report = run(work, dense.workload(values), device, backend, progress)
-    if other_way and (norm := math.hypot(*(layer["norm"] for layer in report["layers"]))):
-        distance = math.sqrt(sum(map(float, other_way.values()))) / norm
-        report["notes"].append(
-            "This divides by the norms of W + ΔW, as the DoRA paper, PEFT and later releases of "
-            "ComfyUI do. ComfyUI 0.30 divides by those of W, so what it makes of the DoRA is "
-            f"{distance:.1%} away from this one."
-        )
+    norm = math.hypot(*(layer["norm"] for layer in report["layers"]))
+    report["notes"] += division_notes(other_way.values(), norm)
     return plain, report
-
-
-def _squared_distance(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
-    """Between the weights that dividing by each output's ‖W + ΔW‖ and by its ‖W‖ give."""
-    before, after = (x.flatten(1).norm(dim=1) for x in (weight, weight + delta))
-    return (magnitude.flatten() * (1 - after / (before + torch.finfo().eps))).square().sum()
-
-
-def _rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> Tensor:
-    """(W + ΔW) · m / ‖W + ΔW‖ − W, with a norm for each output or for each input channel."""
-    axis = 0 if len(magnitude) == len(weight) else 1
-    others = [dim for dim in range(weight.ndim) if dim != axis]
-    moved = weight + delta
-    norms = torch.linalg.vector_norm(moved, dim=others, keepdim=True)
-    gain = magnitude.reshape(norms.shape) / (norms + torch.finfo(torch.float32).eps)
-    return moved.mul_(gain).sub_(weight)
 
 
 def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, str, Family | None]]:

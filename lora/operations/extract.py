@@ -47,7 +47,7 @@ def extract(
     """
     limits = Limits(rank, energy, max_error, size_mb).required()
     dtype_name(dtype or torch.float32)
-    pair = _Pair(Weights(base, "the base"), Weights(tuned, "the tuned model"))
+    pair = _Pair(Weights.open(base, "the base"), Weights.open(tuned, "the tuned model"))
     keys = pair.common_keys()
     search = dense.Search(
         pair.change, limits, seed, [pair.base.name, pair.tuned.name], noise=pair.noise
@@ -122,10 +122,11 @@ class _Pair:
             raise LoraError(cause, file=self.files, layer=key)
         if not new.is_floating_point():
             return None  # positions and counters
-        # An fp8 model's change deserves more digits than the model has.
-        kept = old.dtype in (torch.float32, torch.bfloat16) and not self.base.scaled
+        # A quantised model's change deserves more digits than the model has.
+        quantised = self.base.scaled or self.base.in_integers(key)
+        kept = old.dtype in (torch.float32, torch.bfloat16) and not quantised
         self.dtypes[old.dtype if kept else torch.float16] += old.numel()
-        rounded = [x for x, file in ((old, self.base), (new, self.tuned)) if file.in_fp8(x)]
+        rounded = [x for x, file in ((old, self.base), (new, self.tuned)) if file.in_fp8(key, x)]
         noise = Noise.of(rounded[0]) if len(rounded) == 1 else None
         del rounded
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -174,11 +175,19 @@ class _Pair:
         return names, spelling, fuse_vectors(vectors, family) if family else vectors
 
     def warnings(self) -> list[str]:
-        return [
+        warnings = [
             f"{_some(lone)} only in {one.name}, and left out."
             for one, other in ((self.base, self.tuned), (self.tuned, self.base))
             if (lone := one.keys - other.keys)
         ]
+        if rounded := [
+            k for k in self.shapes if self.base.in_integers(k) or self.tuned.in_integers(k)
+        ]:
+            warnings.append(
+                f"{_some(rounded)} stored as integers. The noise of that rounding counts as a part "
+                "of the difference, and so of the error."
+            )
+        return warnings
 
     def notes(self, changed: int) -> tuple[str, ...]:
         notes = []

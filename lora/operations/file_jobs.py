@@ -23,6 +23,7 @@ from ..files.checkpoints import read_model
 from ..files.outputs import Plan
 from ..files.transaction import Transaction
 from .align import align
+from .bake.baking import bake
 from .convert import convert
 from .dora_to_lora import dora_to_lora
 from .extract import extract
@@ -120,6 +121,21 @@ def convert_file(
         with Transaction(output.force) as transaction:
             saved = stage(lora, target, transaction, output.dtype, output.dialect, **running)
     return {**saved, "command": "convert"}
+
+
+def bake_files(
+    checkpoint: Path,
+    paths: Sequence[Path],
+    weights: Sequence[float] | None,
+    output: Output,
+    seed: int,
+    running: Json,
+) -> Json:
+    out = str(output.path)
+    if Path(out).is_file():
+        Plan(output.force, paths).add_file(Path(out))  # it must not be one of the LoRAs
+    options = {"dtype": output.dtype, "seed": seed, "force": output.force, **running}
+    return bake(checkpoint, [*map(load, paths)], out, weights, **options)
 
 
 def _is_dora(lora: Lora) -> bool:

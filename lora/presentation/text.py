@@ -87,6 +87,22 @@ def written(report: Json) -> list[str]:
     return lines
 
 
+def baked(report: Json) -> list[str]:
+    return [
+        f"Wrote {report['output']}: {count(len(report['layers']), 'tensor')} changed, "
+        f"{megabytes(report['bytes'])} ({report['backend']} on {report['device']}).",
+        survival(report),
+    ]
+
+
+def survival(report: Json) -> str:
+    """What a bake's rounding cost."""
+    return (
+        f"{report['survived']:.1%} of the change survived the rounding, with noise of "
+        f"{fine_percent(report['noise'])} of its size: an error of {fine_percent(report['error'])}."
+    )
+
+
 def resized_file(report: Json, dry_run: bool) -> list[str]:
     """For one file of a folder's resize."""
     if report["action"] == "resized" and not dry_run:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from ...core.arguments import check_checkpoint
-from ...core.errors import LoraError, in_file
+from ...core.errors import in_file
 from ...families.model import Model
 from ..pickles import read_pickle
-from ..reader import open_file
 from .layout import by_lora_names
-from .shards import Fetch, shard_paths
+from .shards import open_container, shard_paths
 from .weights import Checkpoint, refuse_lora
 
 Stored = tuple[tuple[int, ...], torch.dtype]  # a tensor's shape and dtype
@@ -37,12 +36,11 @@ def read_model(checkpoint: Checkpoint | Model) -> Model:
 def _model(name: str, stored: Mapping[str, Stored]) -> Model:
     refuse_lora(stored)
 
-    def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Fetch:
-        return lambda _: torch.empty((), dtype=dtype).expand(shape)
-
-    tensors = by_lora_names({key: blank(*found) for key, found in stored.items()}).tensors
-    cpu = torch.device("cpu")
-    return Model(name, {k.removesuffix(".weight"): shape_of(x(cpu)) for k, x in tensors.items()})
+    blanks = {key: torch.empty((), dtype=x).expand(shape) for key, (shape, x) in stored.items()}
+    places = by_lora_names(stored).places.items()
+    return Model(
+        name, {k.removesuffix(".weight"): shape_of(x.view(blanks[x.key])) for k, x in places}
+    )
 
 
 def shape_of(weight: Tensor) -> tuple[int, int] | None:
@@ -53,28 +51,11 @@ def shape_of(weight: Tensor) -> tuple[int, int] | None:
 
 def _stored(path: Path) -> dict[str, Stored]:
     with in_file(path.name):
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(4) == b"GGUF":
-                    return _gguf(path)
-        _, header = open_file(path)
-        found = header.entries if header else read_pickle(path, mapped=True).tensors
-        return {key: (x.shape, x.dtype) for key, x in found.items()}
-
-
-def _gguf(path: Path) -> dict[str, Stored]:
-    try:
-        from gguf import GGUFReader
-    except ImportError as error:
-        raise LoraError("reading a GGUF file needs the gguf package: pip install gguf") from error
-    try:
-        reader = GGUFReader(path)
-    except Exception as error:  # damage shows as almost any exception of the reader
-        raise LoraError(f"it is a damaged or cut-off GGUF file ({error})") from error
-    stored: dict[str, Stored] = {}
-    for tensor in reader.tensors:
-        # GGUF lists sizes last to first. One converter reshapes some, and notes the true shape.
-        noted = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
-        shape = noted.contents() if noted else reversed(tensor.shape)
-        stored[tensor.name] = tuple(map(int, shape)), torch.float16
-    return stored
+        if container := open_container(path):
+            return {
+                key: (x.shape, x.kind if isinstance(x.kind, torch.dtype) else torch.float32)
+                for key, x in container.slots.items()
+            }
+        return {
+            key: (x.shape, x.dtype) for key, x in read_pickle(path, mapped=True).tensors.items()
+        }

@@ -1,30 +1,44 @@
 """Which of a checkpoint's tensors are the model's and the text encoders', and their names there."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ...core.spelling import COMFY
 from ...families import encoders
 from ...families.family import listed_by_any
 from ...families.rules import expand, pairs
 from ...families.stems import unwrapped
-from .shards import Fetch
 
 _UNPATCHED = ("first_stage_model.", "vae.", "model_ema.", "cond_stage_model.", "conditioner.")
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
 
 
+class Place(NamedTuple):
+    """Where a weight is stored."""
+
+    key: str
+    part: str = ""  # "transposed", or "1/3" for the second third of the stored tensor
+
+    def view(self, stored: Tensor) -> Tensor:
+        if "/" in self.part:
+            index, count = map(int, self.part.split("/"))
+            return stored.tensor_split(count)[index]
+        return stored.t() if self.part else stored
+
+
 class Layout(NamedTuple):
-    tensors: dict[str, Fetch]  # those that a LoRA can change; the model's have no prefix
+    places: dict[str, Place]  # of those that a LoRA can change; the model's have no prefix
     others: list[str]  # the keys of the rest
     native: bool  # whether the model's paths are known to be native ones
 
 
-def by_lora_names(stored: Mapping[str, Fetch]) -> Layout:
+def by_lora_names(keys: Iterable[str]) -> Layout:
     """Sort a checkpoint's tensors, and name them as ComfyUI does once it has loaded them."""
-    left = {unwrapped(key): fetch for key, fetch in stored.items()}
+    left = {unwrapped(key): Place(key) for key in keys}
     named = {key: left.pop(key) for key in list(left) if encoders.is_text_encoder(key)}
     for architecture in encoders.architectures():
         for place in architecture.get("checkpoints", ()):
@@ -51,8 +65,8 @@ def _wrapper(keys: list[str]) -> str:
 
 
 def _take_encoder(
-    left: dict[str, Fetch], place: Mapping[str, Any], parts: Mapping[str, list[str]]
-) -> dict[str, Fetch]:
+    left: dict[str, Place], place: Mapping[str, Any], parts: Mapping[str, list[str]]
+) -> dict[str, Place]:
     """Move out of `left` the text encoder that checkpoints keep at this place, if there is one."""
     prefixes = expand(place["prefixes"])
     keys = {  # by the path that follows the first prefix that fits
@@ -72,15 +86,8 @@ def _take_encoder(
     encoder = next((name for name in depths if last < depths[name]), [*depths][-1])
     stored = {key: left.pop(key) for key in set(sources.values())}
     return {
-        encoders.layer_name(encoder, path.partition(":")[0]): _part(stored[key], path)
+        encoders.layer_name(encoder, path.partition(":")[0]): Place(
+            stored[key].key, path.partition(":")[2]
+        )
         for path, key in sources.items()
     }
-
-
-def _part(fetch: Fetch, path: str) -> Fetch:
-    """`path:transposed` is the stored tensor transposed, and `path:1/3` its second third."""
-    tag = path.partition(":")[2]
-    if "/" in tag:
-        index, count = map(int, tag.split("/"))
-        return lambda device: fetch(device).tensor_split(count)[index]
-    return (lambda device: fetch(device).t()) if tag else fetch

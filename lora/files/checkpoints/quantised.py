@@ -1,7 +1,11 @@
-"""fp8 weights with their scales. Other quantisation is refused by name."""
+"""Weights in fp8 or ComfyUI's int8, with their scales. Other quantisation is refused by name."""
 
+import json
+import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -10,7 +14,9 @@ from ...core.errors import LoraError
 from .shards import Fetch
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv", ".fp8_scale")
-_NO_WEIGHTS = (".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
+_CONFIGURATION = ".comfy_quant"
+_BESIDE_A_WEIGHT = (".scale_input", ".input_scale", _CONFIGURATION)
+_FIELD = "_quantization_metadata"  # where ComfyUI's files may have all layers' configurations
 _BLOCK = 128  # the usual side of a block with its own scale; the last ones may be smaller
 _REFUSED = {
     r"\.(absmax|quant_map|SCB)$|\.quant_state\.": "bitsandbytes (NF4, FP4 or int8)",
@@ -24,49 +30,131 @@ _REFUSED = {
 }
 
 
-def dequantised(tensors: Mapping[str, Fetch]) -> dict[str, Fetch]:
-    """The weights alone, each with its scale applied."""
-    for pattern, kind in _REFUSED.items():
-        if key := next(filter(re.compile(pattern).search, tensors), None):
-            raise LoraError(f"it is quantised with {kind} ({key}), which cannot be read")
-    weights = {key: fetch for key, fetch in tensors.items() if not key.endswith(_NO_WEIGHTS)}
-    for key in [key for key in weights if key.endswith(_SCALES)]:
-        weight = f"{key.rpartition('.')[0]}.weight"
-        if weight in weights:
-            weights[weight] = _scaled(weight, weights[weight], weights.pop(key))
-    return weights
+@dataclass(frozen=True)
+class Quantisation:
+    """How a checkpoint's stored tensors make its weights."""
 
+    tensors: Mapping[str, Fetch]
+    metadata: Mapping[str, str]
 
-def check_readable(key: str, weight: Tensor) -> None:
-    if not weight.is_floating_point():
-        kind = str(weight.dtype).removeprefix("torch.")
-        raise LoraError(f"it is quantised to {kind}, which cannot be read", layer=key)
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """The key of each scale, by that of its weight."""
+        found = {f"{_module(key)}.weight": key for key in self.tensors if key.endswith(_SCALES)}
+        return {weight: key for weight, key in found.items() if weight in self.tensors}
 
+    def weight_keys(self) -> list[str]:
+        for pattern, kind in _REFUSED.items():
+            if key := next(filter(re.compile(pattern).search, self.tensors), None):
+                raise LoraError(f"it is quantised with {kind} ({key}), which cannot be read")
+        scales, others = set(self.scales.values()), (*_BESIDE_A_WEIGHT, "scaled_fp8")
+        return [key for key in self.tensors if key not in scales and not key.endswith(others)]
 
-def _scaled(key: str, fetch_weight: Fetch, fetch_scale: Fetch) -> Fetch:
-    def fetch(device: torch.device) -> Tensor:
-        weight, scale = fetch_weight(device), fetch_scale(device)
-        check_readable(key, weight)
-        if weight.dtype.itemsize > 1:
-            return weight  # never quantised, or dequantised already, as ComfyUI hands it over
-        if not scale.is_floating_point():
-            raise LoraError("it is quantised with MXFP8, which cannot be read", layer=key)
+    def read(self, key: str, device: torch.device) -> Tensor:
+        """A weight, in float32 if it has a scale. Never to be changed in place without one."""
+        weight = self.tensors[key](device)
+        if not weight.is_floating_point() and key.endswith(".weight"):
+            group = self.rotation(key, weight.dtype)
+            return rotate(self._scaled(key, weight), group, key)
+        # A wider one was never quantised, or is dequantised already, as ComfyUI hands it over.
+        return self._scaled(key, weight) if key in self.scales and weight.itemsize == 1 else weight
+
+    def rotation(self, key: str, dtype: torch.dtype) -> int:
+        """The `group` with which a weight was rotated, or 1. Refuses all integers but ComfyUI's."""
+        if dtype.is_floating_point:
+            return 1
+        try:
+            stated = self._configuration(_module(key))
+            stated = {**stated.get("params", {}), **stated}
+            kind, group = stated.get("format"), int(stated.get("convrot_groupsize", 256))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise LoraError("what it says of its quantisation is damaged", layer=key) from error
+        if (kind, dtype) != ("int8_tensorwise", torch.int8) or key not in self.scales:
+            kind = kind or str(dtype).removeprefix("torch.")
+            raise LoraError(f"it is quantised to {kind}, which cannot be read", layer=key)
+        return group if stated.get("convrot") else 1
+
+    def companions(self, key: str) -> set[str]:
+        """The tensors that a weight no longer needs once it is stored without a scale."""
+        return {_module(key) + end for end in (*_SCALES, *_BESIDE_A_WEIGHT)} & self.tensors.keys()
+
+    def _configuration(self, module: str) -> dict:
+        if _FIELD in self.metadata:
+            layers = json.loads(self.metadata[_FIELD])["layers"]
+            return next((x for name, x in layers.items() if _is_named(module, name)), {})
+        fetch = self.tensors.get(module + _CONFIGURATION)
+        return json.loads(fetch(torch.device("cpu")).numpy().tobytes()) if fetch else {}
+
+    def _scaled(self, key: str, weight: Tensor) -> Tensor:
+        scale = self.tensors[self.scales[key]](weight.device)
         result = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        if scale.numel() == 1:
-            return result.mul_(scale.float().reshape(()))
-        # One scale for each row, or for each block of rows and columns.
-        matrix, grid = result.view(len(result), -1), scale.float().reshape(len(scale), -1)
-        blocked = grid.shape == tuple(-(-size // _BLOCK) for size in matrix.shape)
-        for axis, (size, count) in enumerate(zip(matrix.shape, grid.shape, strict=True)):
-            block = _BLOCK if blocked else max(1, size // count)
-            if not blocked and size % count:
-                shapes = f"{tuple(scale.shape)}, for a weight of {tuple(weight.shape)}"
-                raise LoraError(
-                    f"its quantisation cannot be read: the scale is {shapes}", layer=key
-                )
-            if count > 1:
-                grid = grid.repeat_interleave(block, axis).narrow(axis, 0, size)
-        matrix.mul_(grid)
+        matrix = result.view(len(result), -1)
+        matrix.mul_(Scales.of(scale, matrix, key).at(slice(None)))
         return result
 
-    return fetch
+
+@dataclass(frozen=True)
+class Scales:
+    """One for a whole matrix, for each row, or for each block of rows and columns."""
+
+    grid: Tensor  # float32, (blocks down, blocks across)
+    block: tuple[int, int]
+    shape: tuple[int, int]  # of the matrix
+
+    @classmethod
+    def of(cls, scale: Tensor, matrix: Tensor, key: str) -> "Scales":
+        if not scale.is_floating_point():
+            raise LoraError("it is quantised with MXFP8, which cannot be read", layer=key)
+        grid = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
+        (m, n), (down, across) = matrix.shape, grid.shape
+        if (down, across) == (-(-m // _BLOCK), -(-n // _BLOCK)):
+            return cls(grid, (_BLOCK, _BLOCK), (m, n))
+        if m % down or n % across:
+            shapes = f"{tuple(scale.shape)}, for a weight of {(m, n)}"
+            raise LoraError(f"its quantisation cannot be read: the scale is {shapes}", layer=key)
+        return cls(grid, (m // down, n // across), (m, n))
+
+    def at(self, rows: slice) -> Tensor:
+        """The scales of these rows' entries, in a shape that broadcasts to them."""
+        down, across = (torch.arange(n, device=self.grid.device) for n in self.shape)
+        grid = self.grid[down[rows] // self.block[0]]
+        return grid[:, across // self.block[1]] if grid.shape[1] > 1 else grid
+
+
+def rotate(matrix: Tensor, group: int, key: str) -> Tensor:
+    """In place, each `group` of columns times a regular Hadamard matrix, which is its own inverse.
+
+    ComfyUI's int8 may be stored so (ConvRot, arXiv 2512.03673), which spreads outliers out.
+    """
+    if group == 1:
+        return matrix
+    levels = round(math.log(max(group, 1), 4))
+    if group != 4**levels or group > 4096 or matrix.ndim != 2 or matrix.shape[1] % group:
+        raise LoraError(f"it cannot have been rotated in groups of {group}", layer=key)
+    four = 0.5 - torch.eye(4, dtype=torch.float64, device=matrix.device).flip(0).contiguous()
+    hadamard = reduce(torch.kron, [four] * levels)
+    for groups in matrix.view(-1, group).split(2**20 // group):
+        groups.copy_(groups.double() @ hadamard)
+    return matrix
+
+
+def without_configurations(metadata: Mapping[str, str], keys: list[str]) -> Mapping[str, str]:
+    """The metadata of a file in which these weights are no longer quantised."""
+    if _FIELD not in metadata or not keys:
+        return metadata
+    stated, modules = json.loads(metadata[_FIELD]), [*map(_module, keys)]
+    stated["layers"] = {
+        name: x
+        for name, x in stated["layers"].items()
+        if not any(_is_named(m, name) for m in modules)
+    }
+    return {**metadata, _FIELD: json.dumps(stated)}
+
+
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _is_named(module: str, name: str) -> bool:
+    """The metadata may name a layer without the model's prefix."""
+    return module == name or module.partition("diffusion_model.")[2] == name

@@ -1,36 +1,60 @@
 """The tensors of a checkpoint on disk, in one file or in several."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.errors import LoraError, in_file
-from ..header import Entry
 from ..pickles import read_pickle
-from ..reader import Source, open_file, typed
+from ..reader import Source, open_file
+from .container import Container, safetensors_container
+from .gguf_container import MAGIC, gguf_container
 
 Fetch = Callable[[torch.device], Tensor]
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\..+)")
 
 
-def stored_tensors(path: Path) -> tuple[dict[str, Fetch], int]:
-    """How to read each tensor of a file, a folder or an index of shards; and their bytes."""
+class Stored(NamedTuple):
+    tensors: dict[str, Fetch]  # how to read each
+    containers: list[Container]  # its files, but for those that torch wrote
+    size: int  # in bytes
+
+
+def stored_tensors(path: Path) -> Stored:
+    """Of a file, a folder or an index of shards."""
     tensors: dict[str, Fetch] = {}
-    size = 0
+    containers, size = [], 0
     for shard in shard_paths(path):
         with in_file(shard.name):
-            found = _one_file(shard)
+            found: dict[str, Fetch]
+            if container := open_container(shard):
+                found = {key: partial(container.read, key) for key in container.slots}
+                containers.append(container)
+            else:
+                found = {key: x.to for key, x in read_pickle(shard, mapped=True).tensors.items()}
             if twice := tensors.keys() & found.keys():
                 raise LoraError(f"{min(twice)} is in another shard too")
             tensors |= found
             size += shard.stat().st_size
-    return tensors, size
+    return Stored(tensors, containers, size)
+
+
+def open_container(path: Path) -> Container | None:
+    """None for a file that torch wrote."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) == MAGIC:
+                return gguf_container(Source(path, os.fstat(file.fileno())))
+    source, header = open_file(path)
+    return header and safetensors_container(source, header)
 
 
 def shard_paths(path: Path) -> list[Path]:
@@ -59,17 +83,3 @@ def _weight_files(folder: Path) -> list[Path]:
         if found := [file for file in files if file.name.lower().endswith(ending)]:
             return found
     return []
-
-
-def _one_file(path: Path) -> dict[str, Fetch]:
-    source, header = open_file(path)
-    if header is None:
-        return {key: tensor.to for key, tensor in read_pickle(path, mapped=True)[0].items()}
-    return {key: partial(_read, source, header.size, x) for key, x in header.entries.items()}
-
-
-def _read(source: Source, offset: int, entry: Entry, device: torch.device) -> Tensor:
-    size = entry.stop - entry.start
-    with in_file(source.path.name):
-        data = source.read(offset + entry.start, size, device)
-    return typed(data, entry._replace(start=0, stop=size))

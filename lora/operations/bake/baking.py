@@ -1,0 +1,127 @@
+"""Writing a checkpoint with LoRAs added to its weights."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ...core.arguments import check_loras, check_path, weight_list
+from ...core.dtypes import dtype_name
+from ...core.errors import LoraError, in_file
+from ...core.reports import BakeReport, Survival
+from ...core.value import Lora
+from ...files.checkpoints import Weights, copies, read_model
+from ...files.checkpoints.rewriting import rewrite
+from ...files.outputs import Plan
+from ...files.transaction import Transaction
+from ...files.writer import HASH_FIELDS
+from ...runtime.devices import Device
+from ...runtime.job import Job, Progress, run
+from ...spectral import dense
+from ...spectral.dora import division_notes
+from . import planning
+from .tensors import NewTensors
+
+_ENOUGH = 0.9  # of the LoRAs' strength
+
+
+def bake(
+    checkpoint: str | os.PathLike[str],
+    loras: Sequence[Lora],
+    path: str | os.PathLike[str],
+    weights: Sequence[float] | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    seed: int = 0,
+    force: bool = False,
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
+) -> BakeReport:
+    """Write base + Σ weight · ΔW, one tensor at a time. All else is copied byte for byte.
+
+    Args:
+        checkpoint: A safetensors or GGUF file, a folder, or an index of shards.
+        loras: The LoRAs to add. Each of their layers must have a weight in the checkpoint.
+        path: The new file, or a folder for shards. It appears whole or not at all.
+        weights: One for each LoRA, 1 by default.
+        dtype: What the changed matrices are stored as. By default each keeps its own format.
+        seed: Fixes the stochastic rounding.
+        force: Replace existing files, though never the checkpoint.
+
+    The other arguments are as for `resize`. Returns a report of how much of the LoRAs survived
+    the rounding, and how much noise came with it.
+    """
+    check_path(checkpoint)
+    check_loras(loras)
+    weights = [1.0] * len(loras) if weights is None else weight_list(weights)
+    if len(weights) != len(loras) or not all(map(math.isfinite, weights)):
+        raise LoraError(f"each of the {len(loras)} LoRAs needs one finite weight, not {weights}")
+    dtype_name(dtype or torch.float32)
+    base = Weights.open(checkpoint, "the checkpoint")
+    if base.slots.keys() != base.quantisation.tensors.keys():
+        raise LoraError("it is a torch file: convert it to safetensors first", file=base.name)
+    used = [(lora, weight) for lora, weight in zip(loras, weights, strict=True) if weight]
+    changes = planning.changes(base, read_model(checkpoint), used, dtype)
+
+    outlines = {x.source.path: planning.outline(x, base, changes) for x in base.containers}
+    paths = copies.new_paths(base.containers, path)
+    beside = copies.companions(outlines) if paths != [Path(path)] else {}
+    plan, size = Plan(force, outlines), sum(x.size for x in outlines.values())
+    for target in (*paths, *(Path(path, name) for name in beside)):
+        plan.add_file(target)
+    copies.check_room(paths[0], size)
+    replaced = {*changes, *filter(None, (x.scale for x in changes.values()))}
+
+    def work(job: Job) -> BakeReport:
+        tensors = NewTensors(job, base, changes, seed)
+        with in_file(Path(path).name), Transaction(force) as transaction:
+            for old, new, target in zip(base.containers, outlines.values(), paths, strict=True):
+                with transaction.create(target) as file:
+                    rewrite(
+                        file, old, new, replaced, tensors.make, partial(job.advance, total=size)
+                    )
+            for name, text in beside.items():
+                with transaction.create(Path(path, name)) as file:
+                    file.write(text)
+            job.advance(size, size)
+        whole, names = tensors.survival(), [base.name, *(lora.name for lora in loras)]
+        job.warnings += _warnings(whole, [lora for lora, _ in used])
+        notes = [*_notes(base, changes), *division_notes(tensors.dora_distances, whole["norm"])]
+        return {
+            **job.report("bake", names, notes),
+            **whole,
+            "output": str(path),
+            "bytes": size,
+            "weights": weights,
+            "layers": tensors.entries(),
+        }
+
+    values = sum(math.prod(base.slots[key].shape) for key in changes)
+    return run(work, dense.workload(values), device, backend, progress)
+
+
+def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[str]:
+    kinds = [(base.slots[key].kind, change.kind) for key, change in changes.items()]
+    if widened := [old for old, new in kinds if isinstance(new, str) and new != old]:
+        yield (
+            f"{len(widened)} tensors in {', '.join(sorted(set(map(str, widened))))} are written as "
+            f"{planning.FOR_K_QUANTS}, which is larger: the gguf package can only read K-quants."
+        )
+    if HASH_FIELDS.keys() & base.quantisation.metadata.keys():
+        yield "The metadata is the base's, and so is the hash in it."
+
+
+def _warnings(whole: Survival, loras: Sequence[Lora]) -> Iterator[str]:
+    for lora in loras:
+        if lora.carried:
+            some = f"{len(lora.carried)} tensors, such as {min(lora.carried)},"
+            yield f"{lora.name}: {some} are no change to a weight, and are left out."
+    if whole["survived"] < _ENOUGH or whole["noise"] > 1:
+        yield (
+            f"The format is coarse for this change: {whole['survived']:.0%} of it survived, with "
+            f"noise of {whole['noise']:.2g} times its size. A wider dtype would keep it better."
+        )

@@ -1,0 +1,84 @@
+"""Making a bake's new tensors, and keeping count of what their rounding costs."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ...core.dtypes import DTYPES
+from ...core.errors import LoraError
+from ...core.reports import BakedTensor, Survival
+from ...files.checkpoints import Weights
+from ...files.checkpoints.container import Kind
+from ...files.checkpoints.quantised import rotate
+from ...runtime.job import Job
+from ...spectral import quantising
+from ...spectral.changes import as_dense, as_factors, as_matrix
+from .planning import Change
+
+_NAMES: dict[Kind, str] = {torch.int8: "int8", **{dtype: name for name, dtype in DTYPES.items()}}
+
+
+@dataclass
+class NewTensors:
+    job: Job
+    base: Weights
+    changes: dict[str, Change]
+    seed: int
+    sums: dict[str, Tensor] = field(default_factory=dict)  # as `quantising` gives them, by key
+    dora_distances: list[Tensor] = field(default_factory=list)
+
+    def make(self, key: str) -> dict[str, Tensor]:
+        """The new weight, with its scale if it has one. A scale's own key gives nothing."""
+        if key not in self.changes:
+            return {}
+        made, self.sums[key] = self._summed(key, self.changes[key])
+        if not self.sums[key].isfinite().all():
+            cause = "it or its change holds NaN, infinity, or values too large for its format"
+            raise LoraError(cause, file=self.base.name, layer=key)
+        return made
+
+    def survival(self) -> Survival:
+        return _survival(torch.stack([*self.sums.values()]).sum(0))
+
+    def entries(self) -> list[BakedTensor]:
+        return [
+            {"name": key, "dtype": _NAMES.get(kind, str(kind)), **_survival(self.sums[key])}
+            for key, (_, kind, _) in self.changes.items()
+        ]
+
+    def _summed(self, key: str, change: Change) -> tuple[dict[str, Tensor], Tensor]:
+        terms, kind, scale_key = change
+        quantisation, device = self.base.quantisation, self.job.device
+        stored, seed = quantisation.read(key, device), quantising.Seed(self.seed, key)
+        weight, as_stored = as_matrix(stored), stored.dtype == self.base.slots[key].kind
+        floats = isinstance(kind, torch.dtype) and not scale_key
+        delta = floats and as_factors(terms, weight)
+        if not delta:
+            delta, distances = as_dense(terms, stored)
+            self.dora_distances += distances
+
+        if isinstance(kind, str):
+            data, sums = quantising.in_blocks(weight, delta, kind, seed)
+            return {key: data}, sums
+        if not scale_key:
+            data, sums = quantising.as_floats(self.job, weight, delta, kind, seed, as_stored)
+            return {key: data}, sums
+        group, scale = quantisation.rotation(key, kind), quantisation.tensors[scale_key](device)
+        weight, delta = (rotate(x, group, key) for x in (weight, delta))
+        data, scale, sums = quantising.with_scales(weight, delta, scale, kind, seed)
+        return {key: data, scale_key: scale}, sums
+
+
+def _survival(sums: Tensor) -> Survival:
+    """The miss has a part along the change, which weakens or strengthens it. The rest is noise."""
+    energy, along, missed = sums.tolist()
+    if not energy:
+        return {"norm": 0.0, "error": 0.0, "survived": 1.0, "noise": 0.0}
+    return {
+        "norm": math.sqrt(energy),
+        "error": math.sqrt(missed / energy),
+        "survived": 1 + along / energy,
+        "noise": math.sqrt(max(missed - along**2 / energy, 0) / energy),
+    }

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..runtime.precision import has_plain_float32, precise_matmul
 
-# From a change of this many steps up, nearest loses nothing in the mean, and has half the noise.
-MANY_STEPS = 4
+# From a change of this many steps up, nearest is used, which has half the noise. At this bound its
+# gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
+MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
 
 

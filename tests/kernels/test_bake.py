@@ -41,7 +41,7 @@ def test_each_value_is_a_neighbour_of_the_exact_sum_and_the_sums_are_true(add, r
     step = (exact.abs().log2().floor().exp2() * grid.epsilon).clamp(min=grid.least_step)
     miss, slack = out - exact, 2e-6 * size + 2e-7 * exact.abs()
     assert (miss.abs() < step + slack).all()
-    assert (miss.abs() <= step / 2 + slack)[change.abs() > 4.1 * step].all()
+    assert (miss.abs() <= step / 2 + slack)[change.abs() > 1.8 * step].all()
     assert torch.equal(out[5], weight[5])
     energy = change.square().sum()
     wanted = torch.stack([energy, (miss * change).sum(), miss.square().sum()])

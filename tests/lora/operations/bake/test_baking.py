@@ -1,0 +1,308 @@
+"""Baking into safetensors checkpoints. The safetensors package reads the results."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from layouts import deltas, error, every_kind, only_delta, pair, peft_pair, randn
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from lora_spectra import LoraError, bake, extract
+from lora_spectra.kernels.bake import reference
+from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.checkpoints import rewriting
+from lora_spectra.lora.operations.state_dict import to_state_dict
+
+E4M3 = torch.float8_e4m3fn
+KEY, STEM = "model.diffusion_model.stack.0.a.weight", "diffusion_model.stack.0.a"
+OTHERS = {
+    "model.diffusion_model.stack.0.b.weight": randn(7, 5, 3).half(),
+    "model.diffusion_model.stack.0.b.bias": randn(8, 5),
+    "first_stage_model.steps": torch.arange(3),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def baked(device):
+    def baked(base, *loras, metadata=None, **options):
+        save_file(base, "base.safetensors", metadata)
+        loras = [from_state_dict(x, name=f"{i}.safetensors") for i, x in enumerate(loras)]
+        options = {"force": True, "device": device} | options
+        report = bake("base.safetensors", loras, "out.safetensors", **options)
+        return load_file("out.safetensors"), report
+
+    return baked
+
+
+def small(size, shape=(256, 512), seed=0):
+    """A LoRA of rank 2 whose entries are about this large."""
+    return pair(STEM, shape, seed=seed, alpha=size * 2**0.5)
+
+
+def assert_true(report, before, after, change):
+    gained = after.double() - before.double()
+    survived = float((gained * change).sum() / change.square().sum())
+    assert report["error"] == pytest.approx(error(gained, change), rel=2e-3, abs=1e-5)
+    assert report["survived"] == pytest.approx(survived, abs=2e-3)
+    noise = (gained - survived * change).norm() / change.norm()
+    assert report["noise"] == pytest.approx(float(noise), rel=2e-3, abs=1e-5)
+
+
+def test_every_kind_of_layer_and_a_bias_from_two_loras(baked):
+    first = every_kind()
+    second = pair("lora_unet_conv", (12, 4, 3, 3), seed=5) | {"lora_unet_conv.diff_b": randn(3, 12)}
+    wanted = {f"model.{k}.weight": 0.5 * x for k, x in deltas(first).items()}
+    wanted["model.diffusion_model.conv.weight"] -= 2 * only_delta(second)
+    wanted["model.diffusion_model.conv.bias"] = -2 * randn(3, 12).double()
+    base = {key: randn(1, *x.shape) for key, x in wanted.items()}
+    base["model.diffusion_model.conv.weight"] = randn(2, 12, 4, 3, 3)
+    out, report = baked(base, first, second, weights=[0.5, -2])
+    for key, change in wanted.items():
+        assert error((out[key] - base[key]).reshape(change.shape), change) < 1e-5, key
+    assert report["error"] < 1e-6 and not report["warnings"]
+    assert {x["name"] for x in report["layers"]} == wanted.keys()
+
+
+def test_the_header_and_all_other_tensors_keep_their_bytes(baked, tmp_path):
+    base = OTHERS | {KEY: randn(0, 256, 512).half()}
+    _, report = baked(base, small(0.1), metadata={"z": "é", "modelspec.hash_sha256": "0x1"})
+    old, new = ((tmp_path / f"{x}.safetensors").read_bytes() for x in ("base", "out"))
+    start = old.index(base[KEY].numpy().tobytes())
+    stop = start + base[KEY].nbytes
+    assert old != new and (old[:start], old[stop:]) == (new[:start], new[stop:])
+    assert report["bytes"] == len(new) and "hash" in report["notes"][0]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dora_moves_the_weight_by_its_weight(baked, axis):
+    weight, tensors = randn(0, 6, 4, 3, 3), pair(STEM, (6, 4, 3, 3))
+    shape = [n if i == axis else 1 for i, n in enumerate(weight.shape)]
+    magnitude = 2 + randn(3, *shape).abs()
+    moved = weight.double() + only_delta(tensors).view(weight.shape)
+    wanted = moved * magnitude / moved.transpose(0, axis).flatten(1).norm(dim=1).view(shape)
+    out, report = baked(
+        OTHERS | {KEY: weight}, tensors | {f"{STEM}.dora_scale": magnitude}, weights=[0.7]
+    )
+    assert error(out[KEY] - weight, 0.7 * (wanted - weight)) < 1e-5
+    assert ["ComfyUI 0.30" in note for note in report["notes"]] == [True] * (axis == 0)
+
+
+FUSED = "double_blocks.0.img_attn.qkv"
+SPLIT = [f"transformer_blocks.0.attn.to_{x}" for x in "qkv"]
+
+
+def flux(*stems):
+    """With a weight that marks the family, in the same format."""
+    fused = stems[0] == FUSED
+    mark = "single_blocks.0.linear2" if fused else "single_transformer_blocks.0.proj_out"
+    base = {f"{mark}.weight": torch.zeros(96, 480)}
+    for stem in stems:
+        height = 288 if fused else 96
+        base |= {f"{stem}.weight": torch.zeros(height, 96), f"{stem}.bias": torch.zeros(height)}
+    return base
+
+
+def test_split_attention_goes_into_a_fused_weight(baked):
+    tensors = peft_pair(f"transformer.{SPLIT[1]}", (96, 96))
+    out, _ = baked(flux(FUSED), tensors)
+    q, k, v = out[f"{FUSED}.weight"].split(96)
+    assert error(k, only_delta(tensors)) < 1e-6 and not q.any() and not v.any()
+
+
+def test_fused_attention_goes_into_split_weights(baked):
+    tensors = pair(f"diffusion_model.{FUSED}", (288, 96))
+    out, _ = baked(flux(*SPLIT), tensors | {f"diffusion_model.{FUSED}.diff_b": randn(1, 288)})
+    assert error(torch.cat([out[f"{x}.weight"] for x in SPLIT]), only_delta(tensors)) < 1e-6
+    assert torch.equal(torch.cat([out[f"{x}.bias"] for x in SPLIT]), randn(1, 288))
+
+
+def test_a_text_encoder_that_is_stored_fused_or_transposed(baked):
+    stored = "conditioner.embedders.1.model"
+    fused = f"{stored}.transformer.resblocks.31.attn.in_proj_weight"
+    base = OTHERS | {fused: torch.zeros(24, 8), f"{stored}.text_projection": torch.zeros(8, 6)}
+    value = pair("lora_te2_text_model_encoder_layers_31_self_attn_v_proj", (8, 8))
+    projection = pair("lora_te2_text_projection", (6, 8), seed=1)
+    out, _ = baked(base, value | projection)
+    assert error(out[fused][16:], only_delta(value)) < 1e-6 and not out[fused][:16].any()
+    assert error(out[f"{stored}.text_projection"].T, only_delta(projection)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 5e-5), (torch.bfloat16, 4e-4), (E4M3, 6e-3), (torch.float8_e5m2, 1e-2)],
+)
+def test_a_change_that_nearest_would_lose_survives(baked, dtype, size):
+    weight, tensors = (1 + randn(0, 256, 512).abs()).to(dtype), small(size)
+    change = only_delta(tensors)
+    out, report = baked(OTHERS | {KEY: weight}, tensors)
+    nearest = (weight.double() + change).to(dtype).double() - weight.double()
+    assert (nearest * change).sum() / change.square().sum() < 0.1
+    assert out[KEY].dtype == dtype and report["survived"] == pytest.approx(1, abs=0.05)
+    assert_true(report, weight, out[KEY], change)
+    assert "coarse" in report["warnings"][0]
+
+
+def configuration(**fields):
+    return torch.tensor([*json.dumps(fields).encode()], dtype=torch.uint8)
+
+
+def scaled(dtype, block, ending=".weight_scale"):
+    """A quantised weight's tensors, and how to read it from such tensors."""
+    weight, highest = randn(0, 256, 512), 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    scale = torch.nn.functional.max_pool2d(weight.abs()[None], block)[0] / highest
+    scale_key = KEY.removesuffix(".weight") + ending
+
+    def spread(scale):
+        return torch.kron(scale.reshape(256 // block[0], -1).double(), torch.ones(block))
+
+    values = weight / spread(scale)
+    tensors = {KEY: (values.round() if dtype == torch.int8 else values).to(dtype)}
+    tensors[scale_key] = scale.reshape(()) if scale.numel() == 1 else scale
+    kind = "int8_tensorwise" if dtype == torch.int8 else "float8_e4m3fn"
+    tensors[KEY.replace(".weight", ".comfy_quant")] = configuration(format=kind)
+    return OTHERS | tensors, lambda x: x[KEY].double() * spread(x[scale_key])
+
+
+@pytest.mark.parametrize("size", [3e-3, 2.0])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        (E4M3, (256, 512)),
+        (E4M3, (256, 512), ".scale_weight"),
+        (E4M3, (128, 128), ".weight_scale_inv"),
+        (torch.int8, (256, 512)),
+        (torch.int8, (1, 512)),
+    ],
+)
+def test_scales_are_renewed_so_that_nothing_is_clipped(baked, stored, size):
+    (base, read), tensors = scaled(*stored), small(size)
+    out, report = baked(base, tensors)
+    assert {k: (x.dtype, x.shape) for k, x in out.items()} == {
+        k: (x.dtype, x.shape) for k, x in base.items()
+    }
+    assert_true(report, read(base), read(out), only_delta(tensors))
+    assert report["survived"] == pytest.approx(1, abs=0.05 if size < 1 else 1e-3)
+    assert report["noise"] < (5 if size < 1 else 0.05)
+
+
+def test_a_wider_dtype_takes_the_place_of_a_scale(baked):
+    (base, read), tensors = scaled(E4M3, (256, 512)), small(3e-3)
+    layers = {"stack.0.a": {"format": "float8_e4m3fn"}, "stack.1.a": {"format": "float8_e4m3fn"}}
+    metadata = {"_quantization_metadata": json.dumps({"layers": layers})}
+    out, report = baked(base, tensors, dtype=torch.float16, metadata=metadata)
+    assert out.keys() == {KEY, *OTHERS} and out[KEY].dtype == torch.float16
+    assert all(torch.equal(out[key], x) for key, x in OTHERS.items())
+    assert_true(report, read(base), out[KEY], only_delta(tensors))
+    assert report["error"] < 0.1 and report["layers"][0]["dtype"] == "fp16"
+    with safe_open("out.safetensors", "pt") as file:
+        assert [*json.loads(file.metadata()["_quantization_metadata"])["layers"]] == ["stack.1.a"]
+
+
+def test_the_bytes_follow_from_the_seed_and_not_from_the_chunks(baked, monkeypatch, tmp_path):
+    def made(**options):
+        baked(OTHERS | {KEY: randn(0, 256, 512).to(E4M3)}, small(0.01), **options)
+        return (tmp_path / "out.safetensors").read_bytes()
+
+    whole = made()
+    assert made(seed=1) != whole
+    monkeypatch.setattr(rewriting, "_COPIED_BYTES", 7)
+    monkeypatch.setattr(rewriting, "_QUEUED_BYTES", 1)
+    blocks = [slice(top, top + 48) for top in range(0, 256, 48)]
+    monkeypatch.setattr(reference, "row_blocks", lambda matrix: blocks)
+    assert made() == whole
+
+
+def test_triton_does_plain_products_when_it_is_asked_for(baked):
+    pytest.importorskip("triton")
+    weight, tensors = randn(0, 70, 90).half(), small(0.01, (70, 90))
+    out, report = baked(OTHERS | {KEY: weight}, tensors, backend="triton")
+    assert report["backend"] == "triton" and report["error"] < 0.05
+    assert_true(report, weight, out[KEY], only_delta(tensors))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_shards_keep_their_names_their_index_and_their_configuration(tmp_path, dtype):
+    names = [f"m-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    shards, tensors = [OTHERS, {KEY: randn(0, 256, 512).half()}], small(1)
+    (old := tmp_path / "old").mkdir()
+    for name, shard in zip(names, shards, strict=True):
+        save_file(shard, old / name)
+    index = {
+        "metadata": {"total_size": sum(x.nbytes for shard in shards for x in shard.values())},
+        "weight_map": {key: name for name, x in zip(names, shards, strict=True) for key in x},
+    }
+    (old / "m.safetensors.index.json").write_text(json.dumps(index))
+    (old / "config.json").write_text("{ }")
+    bake(old, [from_state_dict(tensors)], "new", dtype=dtype)
+    same = {
+        x.name for x in old.iterdir() if x.read_bytes() == (tmp_path / "new" / x.name).read_bytes()
+    }
+    assert same == {names[0], "config.json", *([] if dtype else ["m.safetensors.index.json"])}
+    index["metadata"]["total_size"] += 2 * 256 * 512 * bool(dtype)
+    assert json.loads((tmp_path / "new/m.safetensors.index.json").read_text()) == index
+    back = to_state_dict(extract(old, "new", rank=2)[0])
+    assert error(only_delta(back), only_delta(tensors)) < 1e-3
+    with pytest.raises(LoraError, match="2 shards: name a folder"):
+        bake(old, [from_state_dict(tensors)], "new.safetensors")
+
+
+GOOD = OTHERS | {KEY: randn(0, 12, 8)}
+SCALE = {KEY.replace(".weight", ".weight_scale"): torch.tensor(1.0)}
+W4A4 = {KEY.replace(".weight", ".comfy_quant"): configuration(format="convrot_w4a4")}
+
+
+@pytest.mark.parametrize(
+    ("base", "tensors", "cause"),
+    [
+        (
+            GOOD,
+            pair(STEM) | pair("diffusion_model.stack.9.a"),
+            r"0\.safetensors: layer .*9.* no such",
+        ),
+        (GOOD, pair(STEM) | {f"{STEM}.diff_b": randn(0, 12)}, "bias: .* no such weight"),
+        (GOOD, pair("lora_te_text_model_encoder_layers_0_mlp_fc1"), "no text encoders"),
+        (GOOD, pair(STEM, (8, 12)), "8×12 where base.safetensors has 12×8"),
+        (GOOD, pair(STEM) | {f"{STEM}.set_weight": randn(0, 12, 8)}, "replaces"),
+        (GOOD | {KEY: randn(0, 12, 8) / 0}, pair(STEM), r"base\.safetensors: layer .*NaN"),
+        (GOOD | SCALE | {KEY: torch.ones(12, 8).char()}, pair(STEM), "quantised to int8"),
+        (GOOD | SCALE | W4A4 | {KEY: torch.ones(12, 4).char()}, pair(STEM), "convrot_w4a4"),
+        (GOOD | {f"{KEY}.absmax": randn(0, 1)}, pair(STEM), "bitsandbytes"),
+        (pair(STEM), pair(STEM), "is a LoRA"),
+    ],
+)
+def test_what_cannot_be_baked_leaves_no_file(baked, tmp_path, base, tensors, cause):
+    with pytest.raises(LoraError, match=cause):
+        baked(base, tensors)
+    assert [x.name for x in tmp_path.iterdir()] == ["base.safetensors"]
+
+
+def test_no_file_is_harmed(baked, tmp_path, monkeypatch):
+    baked(GOOD, pair(STEM))
+    before, loras = {x: x.read_bytes() for x in tmp_path.iterdir()}, [from_state_dict(pair(STEM))]
+
+    def cancel(done, total):
+        assert 0 < done <= total
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bake("base.safetensors", loras, "out.safetensors", [2], force=True, progress=cancel)
+    with pytest.raises(LoraError, match="exists already"):
+        bake("base.safetensors", loras, "out.safetensors")
+    with pytest.raises(LoraError, match="would replace the input"):
+        bake("base.safetensors", loras, "base.safetensors", force=True)
+    with pytest.raises(LoraError, match=r"must end in \.safetensors"):
+        bake("base.safetensors", loras, "out.gguf")
+    with pytest.raises(LoraError, match="nothing to bake"):
+        bake("base.safetensors", loras, "new.safetensors", [0])
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    with pytest.raises(LoraError, match="the disk has 0 MB free"):
+        bake("base.safetensors", loras, "new/new.safetensors")
+    assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before

@@ -16,13 +16,16 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.files import load
     from .lora.operations.align import align
     from .lora.operations.bake.baking import bake
+    from .lora.operations.calibrate import calibrate
     from .lora.operations.check import check
     from .lora.operations.compare import compare
     from .lora.operations.convert import convert
     from .lora.operations.dora_to_lora import dora_to_lora
     from .lora.operations.extract import extract
     from .lora.operations.inspect import inspect
+    from .lora.operations.measure import measure
     from .lora.operations.merge.merging import merge
+    from .lora.operations.refit import refit
     from .lora.operations.resize import resize
     from .lora.operations.reweight import reweight
     from .lora.operations.save import save
@@ -34,6 +37,7 @@ __all__ = [
     "LoraError",
     "align",
     "bake",
+    "calibrate",
     "check",
     "compare",
     "convert",
@@ -42,7 +46,9 @@ __all__ = [
     "history",
     "inspect",
     "load",
+    "measure",
     "merge",
+    "refit",
     "resize",
     "reweight",
     "save",
@@ -70,6 +76,9 @@ _HOMES = {
     "extract": ".lora.operations.extract",
     "dora_to_lora": ".lora.operations.dora_to_lora",
     "bake": ".lora.operations.bake.baking",
+    "calibrate": ".lora.operations.calibrate",
+    "measure": ".lora.operations.measure",
+    "refit": ".lora.operations.refit",
     "scan": ".lora.collection.scan",
     "similar": ".lora.collection.similar",
     "history": ".lora.collection.history",

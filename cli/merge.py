@@ -7,7 +7,7 @@ from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome
 
-METHODS = ("sum", "procrustes", "tsv", "ties", "mean")  # a test holds them to the library's
+METHODS = ("sum", "procrustes", "tsv", "ties", "mean", "fit")  # a test holds them to the library's
 GROUPS = (flags.add_writing, flags.add_weights, flags.add_limits, flags.add_base, flags.add_model)
 
 
@@ -18,7 +18,8 @@ def add_flags(parser: ArgumentParser) -> None:
         choices=METHODS,
         default="sum",
         help="sum (default) is what stacking them does; mean averages checkpoints; procrustes "
-        "averages runs of one concept; tsv takes out interference; ties trims and votes on signs",
+        "averages runs of one concept; tsv takes out interference; ties trims and votes on signs; "
+        "fit needs a running model, so it works in ComfyUI and in Python only",
     )
     parser.add_argument("--density", type=flags.SHARE, metavar="F", help="for ties; default: 0.2")
     decay = "for mean, with the oldest file first: each counts F times as much as the next"

@@ -4,6 +4,7 @@ from .align import Align
 from .analyse import Analyse
 from .apply import Apply
 from .block_weights import BlockWeights
+from .calibrate import Calibrate
 from .check import Check
 from .compare import Compare
 from .dora_to_lora import DoraToLora
@@ -13,7 +14,9 @@ from .history import History
 from .library import Library
 from .load import Load
 from .lora_model import FromLoraModel, ToLoraModel
+from .measure import Measure
 from .merge import Merge
+from .refit import Refit
 from .resize import Resize
 from .save import Save
 from .sweep import Sweep
@@ -28,6 +31,7 @@ NODE_CLASS_MAPPINGS = {
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
         *(Library, History),
         *(Sweep, FromPatches, ToHooks, ToStack, TriggerWords),
+        *(Calibrate, Refit, Measure),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

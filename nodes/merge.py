@@ -32,12 +32,13 @@ class Merge(SeveralLoras):
             [*METHODS],
             "sum: exact. procrustes: the aligned mean, for runs of one concept. tsv: takes out the "
             "interference between different concepts. ties: trims, then votes on signs. mean: the "
-            "weighted average, for checkpoints of one run.",
+            "weighted average, for checkpoints of one run. fit: a pack of calibrated concepts, "
+            "each of which answers to its own trigger.",
         ),
         "density": field(
             "FLOAT", "For ties: the share kept.", default=0.2, min=0.01, max=1.0, step=0.01
         ),
-        **limit_inputs(optional=True),
+        **limit_inputs(optional=True, effect=True),
     }
     optional = {
         **SeveralLoras.optional,

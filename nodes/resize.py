@@ -20,7 +20,7 @@ class Resize(Node):
     OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to shrink."),
-        **limit_inputs(),
+        **limit_inputs(effect=True),
         "dtype": dtype_input("What it is rounded to; the size and the error count on it."),
     }
     outputs = {"lora": (LORA, "The smaller LoRA."), "report": REPORT}

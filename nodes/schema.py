@@ -57,16 +57,17 @@ def strength(tooltip: str) -> Input:
     return field("FLOAT", tooltip, default=1.0, min=-100.0, max=100.0, step=0.01)
 
 
-def limit_inputs(*, optional: bool = False) -> Inputs:
-    """`optional` adds the choice of no limit."""
+def limit_inputs(*, optional: bool = False, effect: bool = False) -> Inputs:
+    """`optional` adds the choice of no limit, and `effect` the limit for a calibrated LoRA."""
+    by_effect = " max_effect_error: as max_error, but of the effect of a calibrated LoRA."
     cap = "A cap on each layer's rank, beside the limit"
     cap += ". It cuts with the limit none too. 0 sets no cap." if optional else ". 0 is no cap."
     return {
         "limit": field(
-            [NO_LIMIT, *_LIMITS] if optional else _LIMITS,
+            [NO_LIMIT] * optional + _LIMITS + ["max_effect_error"] * effect,
             "rank: at most this many components in each layer. size_mb: the least error in a file "
             "of this size. max_error: the smallest file within this error (0.05 is 5%). energy: "
-            "each layer keeps this share of its energy.",
+            "each layer keeps this share of its energy." + by_effect * effect,
         ),
         "value": field("FLOAT", "The limit's value.", default=16.0, min=0.0, max=1e6, step=0.001),
         "max_rank": field("INT", cap, default=0, min=0),

@@ -7,7 +7,7 @@ from ..lora.operations.resize import resize
 from ..lora.operations.reweight import reweight
 from ..lora.operations.sweep import block_variants
 from ..lora.presentation import panels
-from ..lora.presentation.words import percent
+from ..lora.presentation.words import error_of
 from .host.work import work
 from .schema import LORA, Node, Result, field, limits, result
 
@@ -56,4 +56,4 @@ def _at(lora: Lora, vary: str, value: float) -> tuple[Lora, str]:
         return reweight(lora, strength_model=value, strength_clip=value), f"strength {value:g}"
     smaller, report = work(resize, lora, **limits(vary, value, 0), dtype=lora.dtype)
     limit = f"rank {value:g}" if vary == "rank" else f"{value:g} MB"
-    return smaller, f"{limit}, {percent(report['error'])} error"
+    return smaller, f"{limit}, {error_of(report)}"

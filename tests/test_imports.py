@@ -12,6 +12,7 @@ FLOORS = [
     ("presentation",),
     ("collection",),
     ("operations",),
+    ("calibration",),
     ("spectral",),
     ("files",),
     ("runtime",),

@@ -7,6 +7,7 @@ import { cut } from "./views/cut.js";
 import { map } from "./views/map.js";
 import { matrix } from "./views/matrix.js";
 import { overlay } from "./views/overlay.js";
+import { pictures } from "./views/pictures.js";
 import { sortable } from "./views/sortable.js";
 import { sliders } from "./views/sliders.js";
 import { spectra } from "./views/spectra.js";
@@ -47,7 +48,7 @@ import { table } from "./views/table.js";
  */
 
 /** @type {Record<string, Builder<any>>} */
-const BUILDERS = { bars, cut, map, matrix, overlay, sliders, sortable, spectra, steps, table };
+const BUILDERS = { bars, cut, map, matrix, overlay, pictures, sliders, sortable, spectra, steps, table };
 
 export class Panel {
   element = box("panel");

@@ -18,14 +18,22 @@ _SLACK = 1e-5
 
 @dataclass(frozen=True)
 class Limits:
-    """At most one of `energy`, `max_error` and `size_mb`. Beside one of them, `rank` is a cap."""
+    """At most one limit other than `rank`, which is then a cap."""
 
     rank: int | None = None
     energy: float | None = None
     max_error: float | None = None
     size_mb: float | None = None
+    max_effect_error: float | None = None  # for a calibrated LoRA
 
     def __post_init__(self) -> None:
+        if self.max_effect_error is not None:
+            if len(self.given().keys() - {"rank"}) > 1:
+                raise LoraError("beside max_effect_error, give no other limit than rank")
+            if not 0 <= self.max_effect_error < 1:
+                raise LoraError(
+                    f"max_effect_error must be from 0 to below 1, not {self.max_effect_error}"
+                )
         if len(self.given().keys() - {"rank"}) > 1:
             raise LoraError("give only one of energy, max_error and size_mb")
         if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
@@ -50,7 +58,12 @@ class Limits:
     @property
     def shared(self) -> bool:
         """Whether all layers draw on one budget, which takes a `budgets.Budget` to share out."""
-        return self.max_error is not None or self.size_mb is not None
+        return self.promised is not None or self.size_mb is not None
+
+    @property
+    def promised(self) -> float | None:
+        """The most error of either kind, which must hold for the saved file."""
+        return self.max_error if self.max_effect_error is None else self.max_effect_error
 
     def ranks(self, lost: Floats) -> Ints:
         """Each layer's rank under `rank` and `energy`, from its `losses`.

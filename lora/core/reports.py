@@ -1,6 +1,8 @@
 """The reports that the features return: plain JSON values, the same that `--json` prints.
 
-An error is a relative Frobenius error; for several layers, √(Σ‖lost‖² / Σ‖ΔW‖²).
+An error is a relative Frobenius error; for several layers, √(Σ‖lost‖² / Σ‖ΔW‖²). An `effect_error`
+is the same under a calibration's metric: the estimated change in the model's output, over the
+LoRA's whole effect.
 """
 
 from typing import TypedDict
@@ -14,6 +16,18 @@ class Report(TypedDict):
     device: str
     notes: list[str]
     warnings: list[str]
+
+
+class Effect(TypedDict, total=False):
+    """Only in the reports on a calibrated LoRA."""
+
+    effect_share: float  # of the whole LoRA's squared effect
+
+
+class EffectError(TypedDict, total=False):
+    """Only in the reports on a calibrated LoRA."""
+
+    effect_error: float
 
 
 class LayerEntry(TypedDict):
@@ -39,21 +53,21 @@ class Channel(TypedDict):
     gain: float  # how many times stronger than the layer's median channel
 
 
-class InspectedLayer(LayerEntry, Summary):
+class InspectedLayer(LayerEntry, Summary, Effect):
     block: str
     kind: str  # its place in the block
     singular_values: list[float]  # descending, scale included
     dominant_channels: list[Channel]
 
 
-class InspectedBlock(Summary):
+class InspectedBlock(Summary, Effect):
     name: str
     layer_count: int
     rank: int  # the highest
     share: float  # of the file's Σs²
 
 
-class SizePoint(TypedDict):
+class SizePoint(EffectError):
     bytes: int  # as the budgets count them: never under the file's true size
     error: float
 
@@ -71,23 +85,25 @@ class InspectReport(Report, Summary):
     # Resizing with `size_mb = bytes / 1e6`, or with `rank`, gives the error of that point.
     size_curve: list[SizePoint]
     rank_curve: list[RankPoint]
-    suggestion: SizePoint | None  # the smallest file within 5% error, if that saves anything
+    suggestion: (
+        SizePoint | None
+    )  # the smallest file within 5% (effect) error, if that saves anything
 
 
-class CutLayer(LayerEntry):
+class CutLayer(LayerEntry, EffectError):
     """`rank` is 0 for a layer that was dropped whole."""
 
     norm: float  # before the cut
     error: float
 
 
-class CutBlock(TypedDict):
+class CutBlock(EffectError):
     name: str
     norm: float
     error: float
 
 
-class CutReport(Report):
+class CutReport(Report, EffectError):
     """Of resize, extract and dora_to_lora. With a `dtype`, its error includes the rounding."""
 
     error: float
@@ -214,3 +230,32 @@ class BakeReport(Report, Survival):
     bytes: int
     weights: list[float]
     layers: list[BakedTensor]
+
+
+class CalibratedBlock(TypedDict):
+    name: str
+    effect_share: float
+
+
+class CalibrateReport(Report):
+    calls: int  # of the model, by the run
+    probes: int  # of the model after it, with parts of the LoRA switched off
+    runs: int  # how many the LoRA's calibration now holds
+    blocks: list[CalibratedBlock]  # of this run
+    unseen: list[str]  # the layers that this run did not see, which are cut by their weights
+
+
+class RefitReport(Report):
+    """Its errors are measured: on steps held out, the distance from the full LoRAs' predictions
+    over the distance between those and the bare model's."""
+
+    steps: int
+    improved: bool  # or else the result is the LoRA that was given
+    prediction_error_before: float
+    prediction_error: float
+
+
+class MeasureReport(Report):
+    # The mean distance from the reference's pictures, over that between those and the bare model's.
+    picture_error: float
+    picture_errors: list[float]  # each picture's distance, over the same mean

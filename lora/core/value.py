@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from .calibration import Calibration
 from .layers import Layer, map_factors
 from .spelling import Spelling
 
@@ -25,6 +26,7 @@ class Lora:
     notes: tuple[str, ...] = ()  # what reading it had to decide, for the report
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
     spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it
+    calibration: Calibration = ()  # what a running model fed its layers; it is never saved
 
     def __getstate__(self) -> dict[str, object]:
         """Most tensors are views, and pickle would write the whole buffer for each."""

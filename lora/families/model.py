@@ -63,7 +63,7 @@ class Model:
         return any(map(is_text_encoder, self.shapes))
 
     def exact(self, name: str) -> str | None:
-        """The path of the weight that has just this name."""
+        """The path of the weight that a layer of this name changes as a whole."""
         return self._by_name.get(flat(name))
 
     def find(self, name: str) -> str | None:

@@ -25,6 +25,10 @@ def renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
     layers, vectors, carried = apply(lora.layers), apply(lora.vectors), apply(lora.carried)
     keys = {rename(name): key for name, key in lora.spelling.keys.items()}
     spelling = replace(lora.spelling, keys=keys)
+    if lora.calibration:
+        seen = [{rename(name): x for name, x in run.layers.items()} for run in lora.calibration]
+        runs = (replace(run, layers=x) for run, x in zip(lora.calibration, seen, strict=True))
+        lora = replace(lora, calibration=tuple(runs))
     return replace(lora, layers=layers, vectors=vectors, carried=carried, spelling=spelling)
 
 

@@ -79,7 +79,7 @@ def compare(
             for name, sums in zip(blocks.names, found.sums, strict=True)
         ],
         "pairs": pairs,
-        "advice": advice(report["inputs"], whole["cosine"]),
+        "advice": advice(report["inputs"], whole["cosine"], all(x.calibration for x in loras)),
     }
 
 

@@ -1,7 +1,6 @@
 """What a LoRA holds: each layer's spectrum, and what follows from it."""
 
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses
 from ..core.reports import (
     Channel,
+    Effect,
     InspectedBlock,
     InspectedLayer,
     InspectReport,
@@ -27,6 +27,8 @@ from ..runtime.job import Job, Progress, run
 from ..runtime.table import Table, tabulate
 from ..spectral.budgets import Budget
 from ..spectral.channels import dominant_channels
+from ..spectral.cut import survey
+from ..spectral.effect import Metric
 from ..spectral.forms import cancelling_rows, load, singular_values
 from ..spectral.kronecker import load_parts, products
 from ..spectral.source import Source
@@ -46,13 +48,23 @@ def inspect(
 ) -> InspectReport:
     """The singular values of every layer, with figures by layer, by block and for the file.
 
+    For a calibrated LoRA, each layer and block also has its share of the effect, and the curves
+    are those of calibrated cuts.
+
     Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
     `device`, `backend` and `progress` are as for `resize`. Returns the report.
     """
     check_lora(lora)
     table = tabulate([lora])
-    work = partial(_measure, table=table, channels=channels)
-    report, spectra, dominant = run(work, table.workload, device, backend, progress)
+    source = Source(table, metric=Metric.of(lora.calibration, lora.layers))
+
+    def work(job: Job) -> tuple[Any, ...]:
+        measured = _measure(job, table, channels)
+        return *measured, *(survey(job, source) if source.metric else (measured[1], None))
+
+    report, spectra, dominant, weights, effects = run(
+        work, table.workload, device, backend, progress
+    )
     figures, ranks = _figures(spectra), table.ranks[0]
     counts = np.minimum(ranks, table.shapes.min(1))
     layers: list[InspectedLayer] = [
@@ -81,7 +93,13 @@ def inspect(
             {"name": name, "layer_count": len(rows), "rank": rank, "share": share, **summary}
         )
 
-    budget = resize_budget(lora, spectra)
+    budget = resize_budget(lora, weights, effects=effects)
+    if source.metric:
+        shares = np.square(effects).sum(1) / (np.square(effects).sum() or 1.0)
+        entries: list[Effect] = [*layers, *blocks]
+        for entry, part in zip(entries, np.r_[shares, index.sum(shares)].tolist(), strict=True):
+            entry["effect_share"] = part
+        report["notes"] += source.metric.notes()
     if any(layer.magnitude is not None for layer in lora.layers.values()):
         report["notes"].append(
             "It is a DoRA: the figures are of its factors, without the magnitudes."
@@ -162,6 +180,7 @@ def _named(values: list[float]) -> Summary:
 
 
 def _suggestion(budget: Budget) -> SizePoint | None:
-    plan = budget.plan(Limits(max_error=_SUGGESTED_ERROR))  # fp8 may round by more than that
+    limit = "max_error" if budget.effect is None else "max_effect_error"
+    plan = budget.plan(Limits(None, **{limit: _SUGGESTED_ERROR}))  # fp8 may round by more than that
     worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.uncut_bytes()
     return plan.point() if worth_it else None

@@ -12,6 +12,7 @@ from ..runtime.job import Job, Progress, run
 from ..runtime.table import tabulate
 from ..spectral.budgets import Budget
 from ..spectral.cut import cut
+from ..spectral.effect import Metric
 from ..spectral.source import Source
 
 
@@ -22,6 +23,7 @@ def resize(
     energy: float | None = None,
     max_error: float | None = None,
     size_mb: float | None = None,
+    max_effect_error: float | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     backend: str = "auto",
@@ -29,12 +31,16 @@ def resize(
 ) -> tuple[Lora, CutReport]:
     """Keep the strongest singular components of each layer, as balanced factors.
 
+    For a LoRA from `calibrate`, the strongest are those that change the model's output most, and
+    the report has an `effect_error` beside each `error`.
+
     Args:
         lora: The LoRA to cut. It is not changed.
         rank: The most components that a layer keeps. Beside another limit, it is a cap.
         energy: The share of its Σs² that each layer keeps.
         max_error: The most error of the whole LoRA, which then gets the smallest file.
         size_mb: The most size of the saved file, which then gets the least error.
+        max_effect_error: For a calibrated LoRA, the most effect error, as for `max_error`.
         dtype: Round the factors to this, and count that in the error. By default they stay in
             float32, and a budget counts on their being saved as `lora.dtype`.
         device: Where to work. By default where the tensors are, or on a GPU if that is faster.
@@ -45,8 +51,8 @@ def resize(
         The smaller LoRA, and a report with the error of the whole, of each block and of each layer.
     """
     check_lora(lora)
-    limits = Limits(rank, energy, max_error, size_mb).required()
-    source = Source(tabulate([lora]))
+    limits = Limits(rank, energy, max_error, size_mb, max_effect_error).required()
+    source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> tuple[Lora, CutReport]:
         return cut(job, source, limits, dtype, lora, _step(lora))
@@ -56,9 +62,11 @@ def resize(
     return result, report
 
 
-def resize_budget(lora: Lora, spectra: Floats, dtype: torch.dtype | None = None) -> Budget:
+def resize_budget(
+    lora: Lora, spectra: Floats, dtype: torch.dtype | None = None, effects: Floats | None = None
+) -> Budget:
     """What `resize` would choose from, given the layers' singular values."""
-    return Budget.of(lora, _step(lora), lora.layers, spectra, dtype=dtype)
+    return Budget.of(lora, _step(lora), lora.layers, spectra, dtype=dtype, effects=effects)
 
 
 def _step(lora: Lora) -> dict[str, object]:

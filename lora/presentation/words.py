@@ -1,6 +1,7 @@
 """Figures and lists as text. Sizes and shares read as `web/maths/scales.js` writes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..core.reports import Channel, InspectReport, LayerEntry
 
@@ -12,6 +13,12 @@ def percent(share: float) -> str:
 def fine_percent(share: float) -> str:
     """For errors as small as those of rounding."""
     return f"{share:.2%}" if share >= 1e-4 or not share else "under 0.01%"
+
+
+def error_of(entry: Mapping[str, Any]) -> str:
+    """A report's or a point's error, after its effect error if it has one."""
+    effect = f"{percent(entry['effect_error'])} effect error, " if "effect_error" in entry else ""
+    return f"{effect}{percent(entry['error'])} error"
 
 
 def megabytes(size: int) -> str:

@@ -33,14 +33,23 @@ _MARGIN = 1e-5
 _CURVE_POINTS = 200
 
 
+def expected_rounding(dtype: torch.dtype) -> float:
+    """The relative error of saving plain factors as this."""
+    return 0.0 if dtype.itemsize >= 4 else _EXPECTED_ROUNDING * torch.finfo(dtype).eps
+
+
 class Plan(NamedTuple):
     ranks: Ints  # 0 drops a layer
     bytes: int
     error: float  # without rounding
     feasible: bool = True  # False if `max_error` seems out of reach: this is then the nearest
+    effect_error: float | None = None  # under a calibration
 
     def point(self) -> SizePoint:
-        return {"bytes": self.bytes, "error": self.error}
+        point: SizePoint = {"bytes": self.bytes, "error": self.error}
+        if self.effect_error is not None:
+            point["effect_error"] = self.effect_error
+        return point
 
 
 class Kinds(NamedTuple):
@@ -81,6 +90,7 @@ class Budget:
     # (layers, 2): the energy that rounding costs a layer as plain factors, and as it is.
     expected_rounding: Floats
     measured_rounding: Floats  # the most in any cut so far
+    effect: Floats | None = None  # under a calibration: like `lost`, the squared effect
 
     @classmethod
     def of(
@@ -91,10 +101,12 @@ class Budget:
         spectra: Floats,
         rest: Floats | None = None,
         dtype: torch.dtype | None = None,
+        effects: Floats | None = None,
     ) -> "Budget":
         """For the file of `template` with these layers, and with `step` added to its recipe.
 
-        `spectra` and `rest` are as for `losses`, in the order of `layers`.
+        `spectra` and `rest` are as for `losses`, in the order of `layers`. Under a calibration,
+        `effects` has the effect of each component of `spectra`.
         """
         model = size_model(template, layers=layers, step=step, dtype=dtype)
         dtype, lost = dtype or template.dtype, losses(spectra, rest)
@@ -110,7 +122,7 @@ class Budget:
         component = np.array([model.per_component[name] for name in layers], float)
         sizes = overhead[:, None] + component[:, None] * np.arange(lost.shape[1])
         sizes[:, 0] = 0
-        share = 0.0 if dtype.itemsize >= 4 else (_EXPECTED_ROUNDING * torch.finfo(dtype).eps) ** 2
+        share = expected_rounding(dtype) ** 2
         own_kind_rounds = [
             not (isinstance(x, LowRank | Outline) or is_stored_as(x, dtype))
             for x in layers.values()
@@ -126,6 +138,7 @@ class Budget:
             np.column_stack([lost, np.zeros(len(layers))]),
             share * np.column_stack([lost[:, 0], lost[:, 0] * own_kind_rounds]),
             np.zeros((len(layers), 2)),
+            None if effects is None else np.column_stack([losses(effects), np.zeros(len(layers))]),
         )
 
     def having_measured(self, plan: Plan, rounding: Floats) -> "Budget":
@@ -136,6 +149,10 @@ class Budget:
 
     def plan(self, limits: Limits) -> Plan:
         """The ranks under any limits. Given room, a layer is kept only with those it needs."""
+        if self.effect is not None and limits.max_error is None:
+            as_error = replace(limits, max_error=limits.max_effect_error, max_effect_error=None)
+            plan = self._by_effect().plan(as_error)
+            return self.priced(plan.ranks)._replace(feasible=plan.feasible)
         plan = self._plan(limits)
         kept, needed = self.companions.T
         missed = needed[(plan.ranks[kept] != 0) & (plan.ranks[needed] == 0)]
@@ -147,22 +164,37 @@ class Budget:
                 return replace(self, required=required).plan(limits)
         return plan
 
+    def _by_effect(self) -> "Budget":
+        """The budget that ranks are chosen by: under a calibration, its energies are effects."""
+        if self.effect is None:
+            return self
+        gain = relative(self.effect[:, :1], self.lost[:, :1]) ** 2
+        return replace(
+            self,
+            lost=self.effect,
+            expected_rounding=gain * self.expected_rounding,
+            measured_rounding=gain * self.measured_rounding,
+            effect=None,
+        )
+
     def _plan(self, limits: Limits) -> Plan:
         if limits.size_mb is not None:
             size = min(limits.size_mb * 1e6, sys.maxsize)
             return self._for_size(math.floor(round(size, 3)), limits.rank)
         if limits.max_error is not None:
             return self._for_error(limits.max_error, limits.rank)
-        return self._priced(self.kinds.prefer(limits.ranks(self._losses), limits.rank))
+        return self.priced(self.kinds.prefer(limits.ranks(self._losses), limits.rank))
 
     def uncut_bytes(self) -> int:
-        return self._priced(np.where(self.kinds.within(None), AS_IT_IS, self.kinds.ranks)).bytes
+        return self.priced(np.where(self.kinds.within(None), AS_IT_IS, self.kinds.ranks)).bytes
 
     def uniform(self, limits: Limits) -> RankPoint | None:
-        """What one rank for all layers does under this `size_mb` or `max_error`."""
+        """What one rank for all layers does under this limit on the size or on an error."""
         points = self.rank_curve(limits.rank)
         if limits.size_mb is not None:
             return next((p for p in points[::-1] if p["bytes"] <= limits.size_mb * 1e6), None)
+        if (most := limits.max_effect_error) is not None:
+            return next((p for p in points if p["effect_error"] <= most), None)
         return next((p for p in points if p["error"] <= (limits.max_error or 0)), None)
 
     def rank_curve(self, cap: int | None = None) -> list[RankPoint]:
@@ -173,13 +205,14 @@ class Budget:
             *range(1, min(top, 256) + 1),
             *np.geomspace(1, top, 64).round().astype(int).tolist(),
         }
-        plans = {k: self._priced(self.kinds.prefer(np.minimum(full, k), k)) for k in sorted(ranks)}
-        return [{"rank": k, "bytes": p.bytes, "error": p.error} for k, p in plans.items()]
+        plans = {k: self.priced(self.kinds.prefer(np.minimum(full, k), k)) for k in sorted(ranks)}
+        return [{"rank": k, **plan.point()} for k, plan in plans.items()]
 
     def size_curve(self) -> list[SizePoint]:
         """Sizes from the least to the lossless, each with the least error that it allows."""
-        goal = self.lost + self._barred(None)
-        gains = -np.diff(self._losses) / np.diff(self.bytes[:, :-1])
+        guide = self._by_effect()
+        goal = guide.lost + guide._barred(None)
+        gains = -np.diff(guide._losses) / np.diff(self.bytes[:, :-1])
         if not gains.any():
             return []
         # Even steps in the number of components, and finer ones among the first.
@@ -188,7 +221,7 @@ class Budget:
         choices = [
             knapsack.choose_at(p, goal, self.bytes) for p in [*set(prices), prices.min() / 2]
         ]
-        plans = {plan.bytes: plan for plan in map(self._priced, choices) if plan.ranks.any()}
+        plans = {plan.bytes: plan for plan in map(self.priced, choices) if plan.ranks.any()}
         return [plans[size].point() for size in sorted(plans)]
 
     def _for_size(self, size: int, cap: int | None) -> Plan:
@@ -201,7 +234,7 @@ class Budget:
                 f"{math.ceil((self.fixed_bytes + least) / 1e3) / 1e3:g} MB",
                 file=self.name,
             )
-        return self._priced(self._not_empty(knapsack.solve(goal, self.bytes, room), room, goal))
+        return self.priced(self._not_empty(knapsack.solve(goal, self.bytes, room), room, goal))
 
     def _for_error(self, error: float, cap: int | None) -> Plan:
         goal, allowed = self.bytes + self._barred(cap), (error * (1 - _MARGIN)) ** 2 * self._energy
@@ -212,7 +245,7 @@ class Budget:
             ranks = knapsack.solve(goal, spent, allowed)
         else:  # a rounding that was never measured counts as none, so that it is tried
             ranks = (self._lost_with(self.measured_rounding) + self._barred(cap)).argmin(1)
-        return self._priced(self._not_empty(ranks, math.inf, goal))._replace(feasible=feasible)
+        return self.priced(self._not_empty(ranks, math.inf, goal))._replace(feasible=feasible)
 
     def _lost_with(self, rounding: Floats) -> Floats:
         lost = self.lost.copy()
@@ -235,10 +268,14 @@ class Budget:
         open_[:, 0], open_[:, -1] = ~self.required, self.kinds.within(cap)
         return np.where(open_, 0, np.inf)
 
-    def _priced(self, ranks: Ints) -> Plan:
+    def priced(self, ranks: Ints) -> Plan:
         size = self.fixed_bytes + int(knapsack.total(self.bytes, ranks))
         error = float(relative(knapsack.total(self.lost, ranks), self._energy))
-        return Plan(np.where(ranks == self.lost.shape[1] - 1, AS_IT_IS, ranks), size, error)
+        plan = Plan(np.where(ranks == self.lost.shape[1] - 1, AS_IT_IS, ranks), size, error)
+        if self.effect is None:
+            return plan
+        lost = relative(knapsack.total(self.effect, ranks), self.effect[:, 0].sum())
+        return plan._replace(effect_error=float(lost))
 
     @property
     def _losses(self) -> Floats:

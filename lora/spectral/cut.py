@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING, Context
 import numpy as np
 import torch
 
+from ..core.calibration import HOW_TO
 from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.limits import Floats, Limits, relative
@@ -14,6 +15,7 @@ from ..core.reports import CutReport
 from ..core.value import Lora
 from ..runtime.job import Job
 from .budgets import Budget, Plan
+from .effect import effects
 from .ledger import Ledger
 from .source import Source
 from .truncation import Truncation
@@ -39,26 +41,30 @@ def cut(
     being saved as `template.dtype`. All else of the result is the template's, such as its vectors
     and metadata. `step` joins its recipe, with the limits and the error added.
     """
+    if limits.max_effect_error is not None and not source.metric:
+        raise LoraError(f"max_effect_error needs a calibration. {HOW_TO}", file=template.name)
     saved_as = dtype or template.dtype
     dtype_name(saved_as)  # refuses one that no file can have
     # A promised error must hold for the saved file, so its rounding is measured in any case.
-    measured = saved_as if limits.max_error is not None else dtype
+    measured = saved_as if limits.promised is not None else dtype
     batches = source.batches(job, limits.rank)
     truncation = Truncation(job, source, batches, limits, measured, keep_rounded=bool(dtype))
     if limits.shared:
-        spectra = _survey(truncation)
+        spectra, effect = _survey(truncation)
     else:
         ledger = truncation.run()
     if rows := sorted(truncation.cancelling):
         del truncation  # and the forms that it holds
         return cut(job, source.condensed(job, rows), limits, dtype, template, step)
     if limits.shared:
-        budget = Budget.of(template, step, source.outlines(), spectra, source.rest, dtype)
+        budget = Budget.of(template, step, source.outlines(), spectra, source.rest, dtype, effect)
         ledger, plan = _within_budget(truncation, budget)
     if dtype is None:
         ledger.rounding[:] = 0
 
     report = ledger.report(source.table.report(job, str(step["command"])))
+    if source.metric:
+        report["notes"] += source.metric.notes()
     if limits.shared:
         report["bytes"], report["uniform"] = plan.bytes, budget.uniform(limits)
     for name in report["dropped"]:
@@ -68,18 +74,29 @@ def cut(
     return replace(template, layers=ledger.layers, dtype=saved_as, recipe=recipe), report
 
 
-def _survey(truncation: Truncation) -> Floats:
-    """All layers' spectra. The forms are held as far as memory allows, to load nothing twice."""
+def survey(job: Job, source: Source) -> tuple[Floats, Floats | None]:
+    """What a cut would choose from: each component's weight, and its effect if it is calibrated."""
+    truncation = Truncation(job, source, source.batches(job, None), Limits(), None, False)
+    found = _survey(truncation)
+    rows = sorted(truncation.cancelling)
+    return survey(job, source.condensed(job, rows)) if rows else found
+
+
+def _survey(truncation: Truncation) -> tuple[Floats, Floats | None]:
+    """All layers' spectra and effects. Forms are held as memory allows, to load nothing twice."""
     job, source, batches = truncation.job, truncation.source, truncation.batches
     count, room = len(source.table.names), job.budget
     spectra = np.zeros((count, max((batch.width for batch in batches), default=1)))
+    effect = np.zeros_like(spectra) if source.metric else None
     for number, batch in enumerate(batches):
         form = source.decompose(job, batch)
         spectra[batch.rows, : form.s.shape[1]] = truncation.values(batch, form)
+        if effect is not None:
+            effect[batch.rows, : form.s.shape[1]] = effects(batch, form)
         if batch.held_bytes <= room:
             truncation.held[number], room = form, room - batch.held_bytes
         job.advance(len(batch.rows), 2 * count)
-    return spectra
+    return spectra, effect
 
 
 def _within_budget(truncation: Truncation, budget: Budget) -> tuple[Ledger, Plan]:
@@ -88,14 +105,15 @@ def _within_budget(truncation: Truncation, budget: Budget) -> tuple[Ledger, Plan
     tried: dict[bytes, tuple[float, float]] = {}  # each plan's error, and that of its rounding
     while (plan := budget.plan(limits)).ranks.tobytes() not in tried:
         ledger = truncation.run(plan.ranks)
-        if limits.max_error is None or ledger.error() <= limits.max_error:
+        judged = ledger if limits.max_effect_error is None else ledger.of_effect()
+        if limits.promised is None or judged.error() <= limits.promised:
             return ledger, plan
-        rounding = float(relative(ledger.rounding.sum(), ledger.energy.sum()))
-        tried[plan.ranks.tobytes()] = ledger.error(), rounding
+        rounding = float(relative(judged.rounding.sum(), judged.energy.sum()))
+        tried[plan.ranks.tobytes()] = judged.error(), rounding
         budget = budget.having_measured(plan, ledger.rounding)
     least, rounding = min(tried.values())
     error = OutOfReach(
-        f"cannot keep the error within {limits.max_error:g} in {dtype_name(budget.dtype)}"
+        f"cannot keep the error within {limits.promised:g} in {dtype_name(budget.dtype)}"
         f"{f' at rank {limits.rank}' if limits.rank else ''}: "
         f"the least possible is {Context(3, ROUND_CEILING).create_decimal(least):f}",
         file=budget.name,

@@ -51,6 +51,9 @@ class Spectral:
     to_u: Tensor
     to_v: Tensor
     size: Tensor  # (batch,): the norm that ΔW would have if its terms did not cancel
+    # Under a calibration, each component's effect. They are in its order, so `s` need not descend,
+    # and the columns of V are not at right angles.
+    effect: Tensor | None = None
 
     def bases(self) -> tuple[Ragged, Ragged]:
         """U and V."""

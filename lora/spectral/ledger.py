@@ -1,7 +1,8 @@
 """What a cut kept and lost, and its report."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Ledger:
     energy: Floats  # before the cut
     truncation: Floats  # the energy of the components that are left out
     rounding: Floats  # the energy of what the dtype changes in the rest
+    # Under a calibration, (2, rows): the squared effect before the cut, and that which is left out.
+    effect: Floats | None = None
 
     @classmethod
     def empty(cls, table: Table) -> "Ledger":
@@ -34,7 +37,23 @@ class Ledger:
         lost = math.fsum((self.truncation + self.rounding).tolist())
         return float(relative(lost, math.fsum(self.energy.tolist())))
 
+    def of_effect(self) -> "Ledger":
+        """The ledger whose energies are squared effects. Rounding costs either the same share."""
+        assert self.effect is not None
+        effect, lost = self.effect
+        rounding = effect * relative(self.rounding, self.energy) ** 2
+        return replace(self, energy=effect, truncation=lost, rounding=rounding, effect=None)
+
     def report(self, common: Report) -> CutReport:
+        report = self._report(common)
+        if self.effect is not None:
+            other = self.of_effect()._report(common)
+            entries: list[Any] = [[x, *x["layers"], *x["blocks"]] for x in (report, other)]
+            for entry, by_effect in zip(*entries, strict=True):
+                entry["effect_error"] = by_effect["error"]
+        return report
+
+    def _report(self, common: Report) -> CutReport:
         names, blocks, lost = self.table.names, self.blocks, self.truncation + self.rounding
         shapes, ranks = self.table.shapes.tolist(), self.ranks.tolist()
         by_layer = names, shapes, ranks, *_norms_and_errors(lost, self.energy)

@@ -17,6 +17,7 @@ _ADVICE = {
     "opposed": "pull against each other{}: in a sum, they partly cancel.",
     "unrelated": "are unrelated{}: merge them with sum, or with tsv for less interference.",
 }
+FIT_ADVICE = "If each has its own trigger and one is wanted at a time, merge them with fit."
 
 
 def cosines(inner: Floats) -> Floats:
@@ -33,8 +34,13 @@ def relation(cosine: float) -> str:
     return "opposed" if cosine <= -RELATED else "unrelated"
 
 
-def advice(names: Sequence[str], cosine: Sequence[Sequence[float]]) -> list[str]:
-    """A sentence for each pair; one for all that are unrelated, where those are several."""
+def advice(
+    names: Sequence[str], cosine: Sequence[Sequence[float]], calibrated: bool = False
+) -> list[str]:
+    """A sentence for each pair; one for all that are unrelated, where those are several.
+
+    Unrelated LoRAs that are all `calibrated` can also be fitted.
+    """
     pairs = [(names[i], names[j], cosine[i][j]) for i, j in combinations(range(len(names)), 2)]
     told = [pair for pair in pairs if relation(pair[2]) != "unrelated"]
     if len(pairs) - len(told) < 2:
@@ -44,4 +50,4 @@ def advice(names: Sequence[str], cosine: Sequence[Sequence[float]]) -> list[str]
     ]
     if len(told) < len(pairs):
         lines.append(f"All {'other ' * bool(told)}pairs " + _ADVICE["unrelated"].format(""))
-    return lines
+    return [f"{x} {FIT_ADVICE}" if calibrated and x.endswith("interference.") else x for x in lines]

@@ -9,6 +9,7 @@ from ..runtime.batching import Batch, batches
 from ..runtime.job import Job
 from ..runtime.table import Table
 from . import kronecker
+from .effect import Metric
 from .forms import Factors, Spectral, load
 from .sums import condense
 
@@ -28,6 +29,7 @@ class Source:
     linear: bool = True  # `combine` gives the weighted sum, and forms no factors of its own
     # For each row, the energy that its factors leave out of the true change.
     rest: Floats | None = None
+    metric: Metric | None = None  # of a calibration
 
     def batches(self, job: Job, cap: int | None) -> list[Batch]:
         """For a cut that keeps no rank above `cap`."""
@@ -36,12 +38,16 @@ class Source:
 
     def decompose(self, job: Job, batch: Batch, keep: int | None = None) -> Form:
         """The batch's spectral form, of which only `keep` components need to be there."""
-        if self.combine and len(batch.inputs) > 1:
-            return self.combine(batch, load(job, batch)).decompose(keep)
         first, weight = batch.layers[0][0], self.weights[batch.inputs[0]]
-        if isinstance(first, Kronecker):
+        if self.combine and len(batch.inputs) > 1:
+            factors = self.combine(batch, load(job, batch))
+        elif isinstance(first, Kronecker) and not self.metric:
             return kronecker.decompose(job, first, weight)
-        return load(job, batch)[0].weighted(weight).decompose(keep)
+        else:
+            factors = load(job, batch)[0].weighted(weight)
+        return (
+            self.metric.decompose(factors, batch.names) if self.metric else factors.decompose(keep)
+        )
 
     def replacing(self, layers: Mapping[str, Layer]) -> "Source":
         """The source that has these layers, as they are, in the rows of their names."""

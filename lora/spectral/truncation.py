@@ -15,6 +15,7 @@ from ..runtime.batching import Batch
 from ..runtime.job import Job
 from ..runtime.unpacking import unpack
 from .budgets import AS_IT_IS, Kinds
+from .effect import effects
 from .forms import Spectral, cancelling_rows, singular_values
 from .ledger import Ledger
 from .rounding import round_factors, round_layer
@@ -44,6 +45,7 @@ class Truncation:
         """Truncates to the ranks planned for the table's rows, or else as the limits have it."""
         early = self._start_early() if planned is None else {}
         ledger = Ledger.empty(self.source.table)  # while a GPU works
+        ledger.effect = np.zeros((2, len(ledger.ranks))) if self.source.metric else None
         total = len(ledger.ranks) * (1 if planned is None else 2)  # planning was a pass too
         for number, batch in enumerate(self.batches):
             form = self.held.pop(number, None) or self._decompose(batch)
@@ -92,7 +94,8 @@ class Truncation:
     ) -> None:
         rows, rest, values = batch.rows, self.source.rest, self.values(batch, form)
         lost = losses(values, None if rest is None else rest[rows])
-        ranks = self.limits.ranks(lost) if planned is None else planned[rows]
+        effect = losses(effects(batch, form)) if self.source.metric else lost
+        ranks = self.limits.ranks(effect) if planned is None else planned[rows]
         if planned is None and not batch.plain and len(batch.inputs) == 1:
             ranks = Kinds.of(batch.layers[0]).prefer(ranks, self.limits.rank)
         if made is None or (made.ranks != ranks).any():
@@ -100,6 +103,8 @@ class Truncation:
         ledger.layers.update(zip(batch.names, made.layers, strict=True))
         ledger.ranks[rows], ledger.energy[rows] = ranks, lost[:, 0]
         ledger.truncation[rows] = lost[np.arange(len(rows)), ranks]
+        if ledger.effect is not None:
+            ledger.effect[:, rows] = effect[:, 0], effect[np.arange(len(rows)), ranks]
         if made.rounding is not None:
             ledger.rounding[rows] = made.rounding.cpu().numpy() * values[:, 0] ** 2
         for row in rows[ranks == AS_IT_IS].tolist():
@@ -115,6 +120,7 @@ class Truncation:
             width = sides[0].width
             gram = pad(form.s, (0, width - form.s.shape[1])).diag_embed()  # of either side
             backend, unit = self.job.backend(width), form.s[:, 0]
-            rounded, rounding = round_factors(backend, sides, (gram, gram), self.dtype, unit)
+            grams = gram, backend.cross(sides[1], sides[1]) if self.source.metric else gram
+            rounded, rounding = round_factors(backend, sides, grams, self.dtype, unit)
             sides = rounded if self.keep_rounded else sides
         return _Made(ranks, unpack(sides, batch.layers[0], self.job.origin), rounding)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from lora_spectra.lora.core.calibration import Observation, Seen
 from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, Tucker, map_factors
 from lora_spectra.lora.core.value import Lora
 
@@ -59,6 +60,16 @@ def every_kind(seed=0):
     ]
     matrices = {name(i): matrix.flatten(1).double() for i, (_, matrix) in enumerate(pairs)}
     return of(*(x for x, _ in pairs)), matrices
+
+
+def calibrated(x, seed=0, samples=40, unseen=()):
+    """With inputs that lie mostly in a few channels, and layers of very different worth."""
+    seen = {}
+    for i, (key, layer) in enumerate(x.layers.items()):
+        spread = (0.9 ** torch.arange(layer.shape[1])).roll(7 * seed)
+        rows = (randn(50 * seed + i, samples, layer.shape[1]) * spread).bfloat16()
+        seen |= {} if key in unseen else {key: Seen(rows, 5.0 ** (i % 3))}
+    return replace(x, calibration=(*x.calibration, Observation(seen, 30.0)))
 
 
 def changed(x, change):

@@ -5,6 +5,7 @@ import json
 import runpy
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import comfy.lora
 import comfy.model_management
@@ -65,6 +66,32 @@ def bf16_model(path):
     return comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.bfloat16})
 
 
+@node("MODEL", path="STRING")
+def cifar(path):
+    return runpy.run_path(str(Path(__file__).resolve().with_name("cifar_model.py")))["load"](path)
+
+
+@node("CONDITIONING")
+def cifar_prompt():
+    return [[torch.zeros(1, 1, 512), {}]]
+
+
+@node("LATENT")
+def cifar_latent():
+    return {"samples": torch.zeros(1, 3, 32, 32)}
+
+
+@node(model="MODEL", nonce="STRING")
+def hooks(model, nonce):
+    """How many hooks are on its modules."""
+    return sum(len(x._forward_hooks) + len(x._forward_pre_hooks) for x in model.model.modules())
+
+
+@node(pictures="IMAGE")
+def pixels(pictures):
+    return pictures.tolist()
+
+
 @node(model="MODEL")
 def attached(model):
     return model.get_attachment("lora_metadata")
@@ -82,6 +109,17 @@ def clip():
 @node("CONDITIONING")
 def conditioning():
     return [[noise(1, 4, 32), {"pooled_output": noise(1, 16)}]]
+
+
+@node("CONDITIONING", seed="INT")
+def prompt(seed):
+    return [[3 * noise(1, 4, 32, seed=seed), {"pooled_output": 3 * noise(1, 16, seed=seed)}]]
+
+
+@node("VAE")
+def first_channels():
+    """Stands for the tiny Flux's VAE."""
+    return SimpleNamespace(decode=lambda latent: latent[:, :3].movedim(1, -1) / 8 + 0.5)
 
 
 @node("LORA_STACK", entries="STRING")

@@ -86,6 +86,8 @@ def _utils():
 def modules(base):
     """By name, for `sys.modules`."""
     parts = {"model_management": _model_management(), "utils": _utils()}
+    choices = SimpleNamespace(SAMPLERS=["euler"], SCHEDULERS=["simple"])  # the host has more
+    parts["samplers"] = SimpleNamespace(KSampler=choices)
     named = {f"comfy.{name}": part for name, part in parts.items()}
     return named | {"comfy": SimpleNamespace(**parts), "folder_paths": _folder_paths(base)}
 

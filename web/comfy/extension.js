@@ -25,6 +25,9 @@ const PANELS = {
   Library: [CHART, "Choose a LoRA and press Run to list your library, its duplicates, and the nearest to that one."],
   History: [CHART, "Type part of the names of a run's checkpoints and press Run to see how it changed."],
   BlockWeights: [CHART, "Connect a LoRA, and what is to use it. Press Run, and each block gets a slider here."],
+  Calibrate: [CHART, "Connect it as a KSampler, with a LoRA. Press Run to see which blocks matter to the picture."],
+  Measure: [CHART, "Connect it as a KSampler, with two LoRAs. Press Run to see their pictures side by side."],
+  Refit: [TEXT, "Connect a cut or a merge, and the calibrated LoRAs that it should draw like."],
   Sweep: [LIST, "Connect a LoRA, then Apply LoRA and a sampler. Press Run for one picture of each variant."],
   FromPatches: [TEXT, "Connect a MODEL or a CLIP that LoRA loaders have patched."],
   TriggerWords: [TEXT, "Connect a LoRA and press Run to see its trigger words."],
@@ -118,7 +121,7 @@ app.registerExtension({
     const name = /^LoraSpectra(\w+)$/.exec(node.comfyClass)?.[1] ?? "";
     if (name in PANELS) addPanel(node, ...PANELS[name]);
     if (name === "Merge") strengths.set(node, new Strengths(node, warn));
-    if (name === "Merge" || name === "Compare") {
+    if (["Merge", "Compare", "Refit"].includes(name)) {
       // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
       chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));
     }

@@ -7,6 +7,7 @@ const KINDS = {
   rank: { usual: 16, step2: 1, precision: 0 },
   size_mb: { usual: 50, step2: 1, precision: 2 },
   max_error: { usual: 0.05, step2: 0.01, precision: 3 },
+  max_effect_error: { usual: 0.05, step2: 0.01, precision: 3 },
   energy: { usual: 0.95, step2: 0.01, precision: 3 },
 };
 

@@ -11,6 +11,7 @@
  * @property {number} norm
  * @property {number} effective_rank
  * @property {number} rank_95
+ * @property {number} [effect_share] of a calibrated LoRA's squared effect
  * @property {number} top the largest singular value
  * @property {string} drops base64 of uint16: how far each non-zero value lies under `top`
  * @property {number} [kept] the components left after a cut

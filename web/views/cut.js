@@ -25,8 +25,10 @@ export function cut(view, { say, inputs }) {
   const held = () => ran && inputs?.read(...Object.keys(ran));
   /** @type {(now: Limit) => boolean} */
   const hasRun = (now) => Object.entries(ran ?? {}).every(([name, x]) => Object(now)[name] === x);
+  /** @type {(point: Point) => number} the effect error, if the LoRA is calibrated */
+  const height = (point) => point.effect_error ?? point.error;
   /** @type {(frame: Frame, point: Point) => [number, number]} */
-  const spot = ({ x, y }, { bytes, error }) => [x(bytes / 1e6), y(error)];
+  const spot = ({ x, y }, point) => [x(point.bytes / 1e6), y(height(point))];
 
   function current() {
     const now = held();
@@ -41,11 +43,11 @@ export function cut(view, { say, inputs }) {
     (pen) => {
       const points = [...size_curve, ...uniform, chosen];
       const widest = Math.max(...points.map((point) => point.bytes));
-      const highest = Math.max(0.01, ...points.map((point) => point.error));
+      const highest = Math.max(0.01, ...points.map(height));
       const frame = axes(
         pen,
         { title: "file size, MB at most", domain: [0, widest / 1e6] },
-        { title: "error", domain: [0, highest * 1.04], format: roundPercent },
+        { title: "effect_error" in chosen ? "effect error" : "error", domain: [0, highest * 1.04], format: roundPercent },
       );
       const ranks = uniform.map((point) => spot(frame, point));
       line(pen, ranks, pen.colour("series-1"), 1.5);
@@ -58,7 +60,8 @@ export function cut(view, { say, inputs }) {
       if (!found) return say("Run to see what these settings give, or drag on the curve.");
       const { point, exact } = found;
       const [x, y] = spot(frame, point);
-      const figures = `${megabytes(point.bytes)}, ${percent(point.error)} error`;
+      const effect = "effect_error" in point ? `${percent(height(point))} effect error, ` : "";
+      const figures = `${megabytes(point.bytes)}, ${effect}${percent(point.error)} error`;
       rule(pen, [x, frame.top], [x, frame.bottom], 0.9);
       rule(pen, [frame.left, y], [x, y], 0.35);
       dot(pen, [x, y], pen.colour("ink"), 7);

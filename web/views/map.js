@@ -3,7 +3,7 @@
 import { area, blockAxis } from "../drawing/axes.js";
 import { box, switches } from "../drawing/elements.js";
 import { fitted, label, Plot } from "../drawing/plot.js";
-import { clamp, figure, least, scale } from "../maths/scales.js";
+import { clamp, figure, least, percent, scale } from "../maths/scales.js";
 
 /** @typedef {import("../maths/spectra.js").Layer} Layer */
 /** @typedef {{column: number, row: number, layers: Layer[]}} Cell */
@@ -11,11 +11,12 @@ import { clamp, figure, least, scale } from "../maths/scales.js";
 // Stops of viridis, which keeps its order under colour blindness and in grey.
 const RAMP = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 
-/** @type {((cell: Cell) => number)[]} */
-const MEASURES = [
-  ({ layers }) => Math.hypot(...layers.map((layer) => layer.norm)),
-  ({ layers }) => layers.reduce((sum, layer) => sum + layer.effective_rank, 0) / layers.length,
-];
+/** @type {Record<string, (cell: Cell) => number>} */
+const MEASURES = {
+  Effect: ({ layers }) => Math.sqrt(layers.reduce((sum, layer) => sum + (layer.effect_share ?? 0), 0)),
+  Norm: ({ layers }) => Math.hypot(...layers.map((layer) => layer.norm)),
+  "Effective rank": ({ layers }) => layers.reduce((sum, layer) => sum + layer.effective_rank, 0) / layers.length,
+};
 
 /** @param {number} share */
 function shade(share) {
@@ -35,7 +36,9 @@ export function map({ blocks }, { layers, say, showLayer }) {
     cells.set(`${column} ${row}`, cell);
     cell.layers.push(layer);
   }
-  let measure = MEASURES[0];
+  const calibrated = layers.some((layer) => "effect_share" in layer);
+  const measures = Object.keys(MEASURES).slice(calibrated ? 0 : 1);
+  let measure = MEASURES[measures[0]];
   /** @type {Cell | undefined} */ let hovered;
   const [ramp, highest] = [box("ramp"), box("end")];
   ramp.style.background = `linear-gradient(to right, ${RAMP})`;
@@ -77,9 +80,10 @@ export function map({ blocks }, { layers, say, showLayer }) {
 
   /** @param {Cell} cell */
   function describe(cell) {
-    const [[first, ...rest], [norm, rank]] = [cell.layers, MEASURES.map((of) => of(cell))];
+    const [[first, ...rest], [effect, norm, rank]] = [cell.layers, Object.values(MEASURES).map((of) => of(cell))];
     const name = rest.length ? `${first.block}, ${rest.length + 1} × ${first.kind}` : first.name;
-    return `${name}\nnorm ${figure(norm)} · effective rank ${rank.toFixed(1)}`;
+    const share = calibrated ? `${percent(effect ** 2)} of the effect · ` : "";
+    return `${name}\n${share}norm ${figure(norm)} · effective rank ${rank.toFixed(1)}`;
   }
 
   plot.onHover((spot) => {
@@ -90,8 +94,8 @@ export function map({ blocks }, { layers, say, showLayer }) {
     const strongest = least(hovered?.layers ?? [], (layer) => -layer.norm);
     if (strongest) showLayer(strongest);
   };
-  const choice = switches(["Norm", "Effective rank"], (index) => {
-    measure = MEASURES[index];
+  const choice = switches(measures, (index) => {
+    measure = MEASURES[measures[index]];
     plot.draw();
   });
   return { plot, controls: [choice, box("scale", "0", ramp, highest)] };

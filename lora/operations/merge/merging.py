@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import PurePath
 
 import torch
@@ -20,12 +21,14 @@ from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, run
 from ...runtime.table import tabulate
 from ...spectral.cut import cut
+from ...spectral.effect import Metric
 from ...spectral.forms import Factors
 from ...spectral.source import Source
 from ..reweight import refuse_dora
 from .crowded import merge_crowded
 from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
+from .fit import check_calibrated, fitted
 from .inputs import Inputs
 from .mean import in_own_kinds, kind_warnings
 from .methods import METHODS
@@ -46,17 +49,19 @@ def merge(
     energy: float | None = None,
     max_error: float | None = None,
     size_mb: float | None = None,
+    max_effect_error: float | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
 ) -> tuple[Lora, MergeReport]:
-    """Merge by `sum`, `mean`, `procrustes`, `tsv` or `ties`, and cut to any limit as `resize` does.
+    """Merge by `sum`, `mean`, `procrustes`, `tsv`, `ties` or `fit`, and cut as `resize` does.
 
     Args:
         loras: Any number of LoRAs for one model, in any spellings.
         weights: One for each LoRA, 1 by default. Only `sum` and `mean` take negative ones.
-        method: A key of `METHODS`. Each is explained in the file of its name.
+        method: A key of `METHODS`. Each is explained in the file of its name. `fit` takes LoRAs
+            from `calibrate`. Where all are calibrated, so are the cut and the result.
         density: The share of entries that `ties` keeps.
         ema: For `mean` of checkpoints, the oldest first: each counts this many times as much as
             the next, on top of its weight.
@@ -66,7 +71,7 @@ def merge(
     report, whose error is what the limit and the dtype cost.
     """
     check_loras(loras)
-    limits = Limits(rank, energy, max_error, size_mb)
+    limits = Limits(rank, energy, max_error, size_mb, max_effect_error)
     weights = [1.0] * len(loras) if weights is None else weight_list(weights)
     if ema is not None:
         if method != "mean" or not 0 < ema <= 1:
@@ -83,6 +88,9 @@ def merge(
     strengths = [weight / divisor for weight in weights if weight]
     for lora in used:
         refuse_dora(lora, "merged")
+    if chosen.calibrated or max_effect_error is not None:
+        check_calibrated(used, "fit" if chosen.calibrated else "max_effect_error")
+    calibrations = [lora.calibration for lora in used]
 
     table = tabulate(used)
     all_but_layers = replace(
@@ -94,7 +102,9 @@ def merge(
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         notes=(),
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
+        calibration=tuple(dict.fromkeys(chain(*calibrations))) if all(calibrations) else (),
     )
+    metric = Metric.of(all_but_layers.calibration, table.layers)
     step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
     options = {"density": density} if chosen.takes_density else {}
 
@@ -108,7 +118,9 @@ def merge(
             return merged.factors
 
         alone = [1.0] * len(used) if chosen.averages else strengths
-        source = Source(table, alone, combine, chosen.same_input_size, chosen.linear)
+        source = Source(table, alone, combine, chosen.same_input_size, chosen.linear, metric=metric)
+        if chosen.calibrated:
+            source = source.replacing(fitted(job, table, strengths))
         if chosen.normalises and not limits.given():
             source = in_own_kinds(job, source, strengths)
         crowded = merge_crowded(job, source.table, chosen, strengths, density, distances)
@@ -121,6 +133,8 @@ def merge(
         report["notes"].append(
             f"{len(result.carried)} tensors are no additive change, and were kept without a weight."
         )
+    if any(calibrations) and not all(calibrations):
+        report["notes"].append("Only some of the LoRAs are calibrated, so the result is not.")
     if not ready and not limits.given():
         report["notes"] += regrouping_notes(loras, forms, result)
     distance = distances.from_mean(report) if chosen.averages else None

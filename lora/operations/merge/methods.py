@@ -15,6 +15,7 @@ class Method(NamedTuple):
     normalises: bool = False  # weights are divided by their sum, also for a layer that some lack
     same_input_size: bool = False  # it stacks the layers of a batch
     takes_density: bool = False
+    calibrated: bool = False  # `fit.fitted` makes the layers that were seen, and `merge` the others
 
 
 METHODS = {
@@ -23,4 +24,5 @@ METHODS = {
     "tsv": Method(tsv.merge, tsv.merge_crowd),
     "ties": Method(ties.merge, ties.merge_crowd, same_input_size=True, takes_density=True),
     "mean": Method(sum.merge, sum.merge_crowd, linear=True, normalises=True),
+    "fit": Method(sum.merge, sum.merge_crowd, calibrated=True),
 }

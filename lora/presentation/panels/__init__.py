@@ -9,7 +9,7 @@ from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
 from .. import verdicts
-from ..words import count, fine_percent, listed, megabytes, percent, ranks
+from ..words import count, error_of, fine_percent, listed, megabytes, percent, ranks
 from . import views
 from .spectra import pack
 from .views import View
@@ -53,7 +53,7 @@ def merged(report: MergeReport, inputs: Sequence[InspectReport], result: Inspect
     # The error is the limit's, or what keeping a LoKr's size cost a mean.
     if report["error"]:
         cause = "" if report["method"] == "mean" else " from the limit"
-        title += f", {percent(report['error'])} error{cause}"
+        title += f", {error_of(report)}{cause}"
     elif report["method"] in ("sum", "mean"):
         title += ", exact"
     weights = ", ".join(f"{weight:g}" for weight in report["weights"])

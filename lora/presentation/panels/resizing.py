@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ...core.dtypes import DTYPES
 from ...core.limits import Limits
 from ...core.reports import CutReport, InspectReport
@@ -11,10 +13,12 @@ from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...operations.save import combined_error
-from ..words import count, megabytes, percent, ranks
+from ...spectral.budgets import Budget, expected_rounding
+from ..words import count, error_of, megabytes, ranks
 from . import Panel, panel_of, views
 from .spectra import pack
 
+_ERRORS = "error", "effect_error"
 _GROWN = 1.05  # less is only a longer header
 
 
@@ -29,11 +33,11 @@ def resized(
     `resize` was given, and `widgets` the node's values that they came from."""
     spectra, typed = spectra_of(before), replace(lora, dtype=DTYPES[before["dtype"]])
     # Only a budget reports a size. Other limits are priced as the curves are.
-    size = report["bytes"] or resize_budget(typed, spectra).plan(Limits(**limits)).bytes
+    size = report["bytes"] or _size(report, resize_budget(typed, spectra), limits)
     if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
         before = {**before, "bytes": resize_budget(lora, spectra).uncut_bytes()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
-    title += f"{percent(report['error'])} error"
+    title += error_of(report)
     if size > _GROWN * before["bytes"]:
         title += ": larger than before"
     if not before["norm"]:
@@ -49,8 +53,17 @@ def resized(
     return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
 
 
+def _size(report: CutReport, budget: Budget, limits: dict[str, Any]) -> int:
+    if "effect_error" not in report:
+        return budget.plan(Limits(**limits)).bytes
+    kept = np.array([layer["rank"] for layer in report["layers"]], np.int64)
+    return budget.priced(budget.kinds.prefer(kept, limits.get("rank"))).bytes
+
+
 def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) -> float:
     """The share of the kept components that rounding cost: the error less that of the cut."""
+    if "effect_error" in report:  # it kept other components than the weights' strongest
+        return expected_rounding(DTYPES[before["dtype"]])
     dropped = (s for x in before["layers"] for s in x["singular_values"][kept[x["name"]] :])
     cut = (math.hypot(*dropped) / before["norm"]) ** 2
     exact = before["dtype"] == "fp32" or cut >= 1
@@ -59,16 +72,16 @@ def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) ->
 
 def _cut(report: CutReport, before: InspectReport, size: int, rounding: float) -> views.View:
     def with_rounding(point: Any) -> Any:
-        return point | {"error": combined_error(point["error"], rounding)}
+        return point | {x: combined_error(point[x], rounding) for x in _ERRORS if x in point}
 
     answer = f"The result has rank {ranks(report['layers'])}"
     if report["dropped"]:
         answer += f", and {count(len(report['dropped']), 'layer')} fewer"
     if uniform := report["uniform"]:
         answer += f". One rank for all ({uniform['rank']}) would give {megabytes(uniform['bytes'])}"
-        answer += f" and {percent(with_rounding(uniform)['error'])} error"
+        answer += f" and {error_of(with_rounding(uniform))}"
     # The curves are of cuts alone, so each point gains the rounding that this run measured.
     curves = views.curves(before)
     curves |= {name: [*map(with_rounding, curves[name])] for name in ("size_curve", "rank_curve")}
-    chosen = {"bytes": size, "error": report["error"]}
+    chosen = {"bytes": size, **{x: report.get(x) for x in _ERRORS if x in report}}
     return views.view("cut", "Size", f"{answer}.", chosen=chosen, rounding=rounding, **curves)

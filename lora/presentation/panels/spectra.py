@@ -12,6 +12,7 @@ from ...operations.inspect import spectra_of
 # 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
 _STEPS_PER_DECADE = 8000
 _SHOWN = {"name", "block", "kind", "shape", "rank", "norm", "effective_rank", "rank_95"}
+_SHOWN |= {"effect_share"}
 
 
 def pack(layer: InspectedLayer, spelling: Spelling | None = None) -> dict[str, Any]:

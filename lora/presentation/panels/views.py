@@ -5,12 +5,20 @@ from math import prod
 from statistics import median_low
 from typing import Any
 
-from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, Likeness, Pair
+from ...core.reports import (
+    AlignReport,
+    CalibrateReport,
+    CompareReport,
+    CutReport,
+    InspectReport,
+    Likeness,
+    Pair,
+)
 from ...families import is_text_encoder
 from ...families.blocks import block_of
 from ...families.patterns import matching
-from ...spectral.relations import advice
-from ..words import count, dominant_channels, megabytes, percent
+from ...spectral.relations import FIT_ADVICE, advice
+from ..words import count, dominant_channels, error_of, megabytes, percent
 from .spectra import band
 
 View = dict[str, Any]
@@ -34,7 +42,7 @@ def _bars(
     """A bar for each block and series. Each choice has a name, and values by series and block."""
     names = [block["name"] for block in blocks]
     rows = [{"name": name, "values": values} for name, values in choices]
-    axis = {"title": tab.lower(), "reach": 0.01 if tab == "Error" else 1}
+    axis = {"title": tab.lower(), "reach": 0.01 if tab in ("Error", "Effect") else 1}
     return view("bars", tab, answer, blocks=names, series=series, choices=rows, **axis)
 
 
@@ -56,6 +64,9 @@ def spectra(report: InspectReport) -> View:
 
 
 def block_map(report: InspectReport) -> View:
+    names = [block["name"] for block in report["blocks"]]
+    if "effect_share" in report["blocks"][0]:
+        return view("map", "Map", _where_it_matters(report["blocks"]), blocks=names)
     first, *others = sorted(report["blocks"], key=lambda block: -block["share"])[:3]
     answer = f"It acts most in {first['name']} ({first['share']:.0%} of its energy)"
     then = " and ".join(f"{block['name']} ({block['share']:.0%})" for block in others)
@@ -63,7 +74,19 @@ def block_map(report: InspectReport) -> View:
     if (blocks := len(report["blocks"])) > len(others) + 1 and first["share"] < _EVEN / blocks:
         answer = f"It is spread over {blocks} blocks: none holds more than {first['share']:.0%} "
         answer += "of its energy."
-    return view("map", "Map", answer, blocks=[block["name"] for block in report["blocks"]])
+    return view("map", "Map", answer, blocks=names)
+
+
+def _where_it_matters(blocks: Sequence[Any]) -> str:
+    most = sorted(blocks, key=lambda block: -block["effect_share"])[:3]
+    each = ", ".join(f"{block['name']} ({block['effect_share']:.0%})" for block in most)
+    return f"The blocks that matter most to the picture: {each}."
+
+
+def effect_shares(report: CalibrateReport) -> View:
+    blocks = report["blocks"]
+    shares = "", [[block["effect_share"] for block in blocks]]
+    return _bars("Effect", _where_it_matters(blocks), blocks, ["share of the effect"], shares)
 
 
 def sliders(report: InspectReport, weights: Mapping[str, float]) -> View:
@@ -100,9 +123,10 @@ def sizes(report: InspectReport) -> View:
     if best := report["suggestion"]:
         answer = (
             f"It can shrink from {megabytes(report['bytes'])} to {megabytes(best['bytes'])} "
-            f"with {percent(best['error'])} error."
+            f"with {error_of(best)}."
         )
-    chosen = best or {"bytes": report["bytes"], "error": 0}
+    none = {"effect_error": 0} if "effect_share" in report["blocks"][0] else {}
+    chosen = best or {"bytes": report["bytes"], "error": 0, **none}
     return view("cut", "Size", answer, chosen=chosen, **curves(report))
 
 
@@ -132,7 +156,11 @@ def errors(report: CutReport) -> View:
     if report["error"] and blocks:
         worst = max(blocks, key=lambda block: block["error"])
         answer += f". It is highest in {worst['name']}, at {percent(worst['error'])}"
-    return _bars("Error", f"{answer}.", blocks, ["error"], ("", [[b["error"] for b in blocks]]))
+    values = {"error": [block["error"] for block in blocks]}
+    if "effect_error" in report:
+        answer += f". Its effect error is {percent(report['effect_error'])}"
+        values["effect error"] = [block["effect_error"] for block in blocks]
+    return _bars("Error", f"{answer}.", blocks, [*values], ("", [*values.values()]))
 
 
 def agreement(report: AlignReport) -> View:
@@ -158,9 +186,9 @@ def _pair_name(report: CompareReport, pair: Pair) -> str:
 
 def matrix(report: CompareReport) -> View:
     names, cosine = report["inputs"], report["cosine"]
-    pairs = []
+    pairs, can_fit = [], any(FIT_ADVICE in line for line in report["advice"])
     for i, j in (pair["inputs"] for pair in report["pairs"]):
-        [words] = advice([names[i], names[j]], [[1, cosine[i][j]], [cosine[i][j], 1]])
+        [words] = advice([names[i], names[j]], [[1, cosine[i][j]], [cosine[i][j], 1]], can_fit)
         pairs.append({"inputs": [i, j], "advice": words})
     answer = "How alike their changes are. Click a pair for advice on merging it."
     return view("matrix", "Matrix", answer, names=names, cosine=cosine, pairs=pairs)

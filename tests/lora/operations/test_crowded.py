@@ -87,7 +87,7 @@ def test_a_limit_cuts_it_at_the_least_error(device):
     assert report["error"] == pytest.approx(gap(merged, whole), abs=1e-6)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [x for x in METHODS if x != "fit"])
 def test_nothing_wider_than_the_layer_is_decomposed(method, monkeypatch):
     widths, product_svd = [], Backend.product_svd
 
@@ -100,7 +100,7 @@ def test_nothing_wider_than_the_layer_is_decomposed(method, monkeypatch):
     assert len(widths) <= 2 and max(widths) <= 20
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [x for x in METHODS if x != "fit"])
 def test_bad_values_name_their_file_and_layer_and_zeros_are_no_opinion(device, method):
     loras, _ = crowd(device, 3, 8, (12, 10))
     zeros = [planted.changed(x, lambda y: replace(y, up=0 * y.up)) for x in loras]

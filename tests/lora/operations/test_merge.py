@@ -14,7 +14,9 @@ from lora_spectra.lora.core.layers import Kronecker, LowRank
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.merge.methods import METHODS
 
-every_method = pytest.mark.parametrize("method", METHODS)
+every_method = pytest.mark.parametrize(
+    "method", [x for x in METHODS if x != "fit"]
+)  # see test_fit.py
 WEIGHTS = [1.0, 0.6, 1.3]
 
 

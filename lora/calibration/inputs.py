@@ -1,0 +1,98 @@
+"""What one layer is fed: a sample of its inputs, and the exact covariance of what it reads."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .branches import CONVOLUTIONS, Branch
+
+_MOST_BYTES = 320e6  # of all layers' samples, in the CPU's memory
+_MOST_ROWS = 512
+_LEAST_ROWS = 64
+_NULL = 1e-6  # of a layer's largest eigenvalue
+
+
+def sample_size(branches: Sequence[Branch]) -> int:
+    """How many rows each layer may keep."""
+    row_bytes = 2 * sum(branch.layer.shape[1] for branch in branches)
+    return int(np.clip(_MOST_BYTES / max(row_bytes, 1), _LEAST_ROWS, _MOST_ROWS))
+
+
+class Inputs:
+    """Is called with each of a branch's inputs. A row is one token, or one patch of a picture."""
+
+    def __init__(self, branch: Branch, size: int, random: np.random.Generator) -> None:
+        self.branch, self.random = branch, random
+        self.count = 0  # of all rows so far
+        self.sample = torch.empty(size, branch.layer.shape[1], dtype=torch.bfloat16)
+        # Each row draws a number, and those with the lowest stay.
+        self.draws = np.full(size, np.inf)
+        self.gram: Tensor | float = 0.0  # Σ z zᵀ for z = down · x, unless that is too wide
+        self.output_energy: Tensor | float = 0.0
+
+    def __call__(self, x: Tensor, z: Tensor, outputs: list[Tensor]) -> None:
+        positions = (len(z), *z.shape[2:])
+        z = z.movedim(1, -1).reshape(-1, z.shape[1])
+        self.count += len(z)
+        with torch.autocast(z.device.type, enabled=False):
+            if z.shape[1] <= len(self.sample):
+                self.gram = self.gram + (z := z.float()).T @ z
+            for y in outputs:
+                self.output_energy += torch.linalg.vector_norm(y, dtype=torch.float32).square()
+
+        size, draws = len(self.draws), np.concatenate([self.draws, self.random.random(len(z))])
+        stays = np.zeros(len(draws), bool)
+        stays[np.argpartition(draws, size - 1)[:size]] = True
+        slots, new = np.flatnonzero(~stays[:size]), np.flatnonzero(stays[size:])
+        if len(new):
+            self.draws[slots] = draws[size:][new]
+            taken = _rows(self.branch.site.module, x, np.unravel_index(new, positions))
+            self.sample[slots] = taken.bfloat16().cpu()
+
+    @property
+    def mean_output_energy(self) -> float:
+        return float(self.output_energy) / self.count
+
+    def rows(self) -> Tensor:
+        """The `rows` of a `Seen`, in float32 on the device of the inputs."""
+        assert isinstance(self.output_energy, Tensor)
+        sample = self.sample[np.isfinite(self.draws)].to(self.output_energy.device)
+        sample = sample.float() / math.sqrt(len(sample))
+        if len(sample) == self.count or not isinstance(self.gram, Tensor):
+            return sample
+        return _matched(sample, self.branch.layer.down.to(sample), self.gram / self.count)
+
+
+def _rows(module: nn.Module, x: Tensor, positions: tuple[np.ndarray, ...]) -> Tensor:
+    """The inputs of the outputs at these positions, as (positions, in)."""
+    index = tuple(torch.from_numpy(np.stack(positions)).to(x.device))
+    if not isinstance(module, CONVOLUTIONS):
+        return x.reshape(-1, x.shape[-1])[index]
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    x = pad(x, module._reversed_padding_repeated_twice, mode)
+    steps = zip(module.kernel_size, module.stride, module.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(steps, 2):
+        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    return x.movedim(1, len(index))[index].flatten(1)
+
+
+def _matched(sample: Tensor, down: Tensor, covariance: Tensor) -> Tensor:
+    """The rows nearest to `sample` for which down · x has just this covariance.
+
+    Only their part in the row space of `down` changes: an orthogonal Procrustes problem.
+    """
+    gram, z, covariance = (x.cpu().double() for x in (down @ down.T, sample @ down.T, covariance))
+    if not (z.isfinite().all() and covariance.isfinite().all()):
+        return sample * math.nan
+    lengths = gram.diagonal().sqrt().clamp(min=1e-30)
+    values, vectors = torch.linalg.eigh(gram / lengths / lengths[:, None])
+    live = values > _NULL * values[-1]
+    whiten = vectors[:, live] / values[live].sqrt() / lengths[:, None]  # downᵀ · whiten: a basis
+    values, vectors = torch.linalg.eigh(whiten.T @ covariance @ whiten)
+    root, z = vectors * values.clamp(min=0).sqrt(), z @ whiten
+    left, _, right = torch.linalg.svd(z @ root, full_matrices=False)
+    return sample.addmm(((left @ right @ root.T - z) @ whiten.T).to(sample), down)

@@ -1,0 +1,64 @@
+"""What a full LoRA predicts on the calls that its calibration recorded, for another to learn."""
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import LoraError
+from ..core.value import Lora
+from .branches import applied
+from .calls import Call
+from .sites import Placement
+
+_HELD_OUT = 5  # one call in this many
+EVEN = 0.5
+
+
+class Lesson(NamedTuple):
+    call: Call
+    device: torch.device
+    wanted: Tensor  # the full LoRA's prediction, on the CPU
+    weight: float
+
+    def loss(self, model: nn.Module) -> Tensor:
+        miss = self.call(model, self.device) - self.wanted.to(self.device)
+        return self.weight * miss.square().sum()
+
+
+class Lessons(NamedTuple):
+    taught: list[Lesson]
+    held_out: list[Lesson]
+    held_out_effect: float  # the bare model's loss on those
+
+
+def lessons_of(
+    model: nn.Module,
+    lora: Lora,
+    placement: Placement,
+    device: torch.device,
+    tick: Callable[[], None],
+) -> Lessons:
+    """They are weighted so that the bare model's mean loss is 1. `tick` follows every call."""
+    calls: list[Call] = [call for run in lora.calibration for call in run.calls]
+
+    def predict(call: Call) -> Tensor:
+        tick()
+        return call(model, device).cpu()
+
+    with applied(model, lora, placement):
+        wanted = [predict(call) for call in calls]
+    effects = [float((predict(x) - y).square().sum()) for x, y in zip(calls, wanted, strict=True)]
+    first = min(_HELD_OUT // 2, len(calls) - 1)
+    if not 0 < sum(effects[first::_HELD_OUT]) <= sum(effects) < torch.inf:
+        cause = "it changes no prediction of this model, or makes one NaN, so it cannot be learnt"
+        raise LoraError(cause, file=lora.name)
+    weights = [(effect + 0.01 * fmean(effects)) ** -EVEN for effect in effects]
+    losses = [weight * effect for weight, effect in zip(weights, effects, strict=True)]
+    found = zip(calls, wanted, weights, strict=True)
+    taught = [Lesson(call, device, y, weight / fmean(losses)) for call, y, weight in found]
+    held_out = taught[first::_HELD_OUT]
+    del taught[first::_HELD_OUT]
+    return Lessons(taught, held_out, sum(losses[first::_HELD_OUT]) / fmean(losses))

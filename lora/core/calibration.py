@@ -1,0 +1,31 @@
+"""What watching a running model taught about a LoRA. No file holds it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+HOW_TO = "Run the LoRA through Calibrate LoRA in ComfyUI, or calibrate(model, lora, run), first"
+
+
+class Seen(NamedTuple):
+    """One layer's inputs. A change D to the layer moves the output by `worth` · ‖rows · Dᵀ‖²."""
+
+    # (samples, in), such that rowsᵀ · rows is about the inputs' covariance, and just that in the
+    # directions which the layer read. It holds however the layer is scaled, factored or fused.
+    rows: Tensor
+    worth: float
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """Of one run of the model. A calibration is a tuple of these, one for each prompt."""
+
+    layers: Mapping[str, Seen]  # by name; a layer that was never seen is missing
+    # What a unit of weight energy was worth, over all of them: the measure of any other layer.
+    plain_worth: float
+    calls: tuple[Any, ...] = ()  # some of the model's calls, which `refit` makes again
+
+
+Calibration = tuple[Observation, ...]

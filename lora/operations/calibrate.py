@@ -1,0 +1,124 @@
+"""Watching a model make pictures with a LoRA, to learn which parts of the LoRA matter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..calibration import worth
+from ..calibration.branches import Branch, applied, unapplied_warnings
+from ..calibration.calls import Recording
+from ..calibration.inputs import Inputs, sample_size
+from ..calibration.sites import locate
+from ..core.arguments import check_lora
+from ..core.calibration import Observation, Seen
+from ..core.errors import LoraError
+from ..core.reports import CalibrateReport
+from ..core.value import Lora
+from ..families import rows
+from ..families.blocks import Blocks
+from ..families.model import Target
+from ..runtime.devices import CPU
+from ..runtime.job import Job, Progress
+from ..spectral.effect import unseen_notes
+from .reweight import refuse_dora
+
+
+def calibrate(
+    model: nn.Module, lora: Lora, run: Callable[[], object], *, progress: Progress = None
+) -> tuple[Lora, CalibrateReport]:
+    """Run the model with the LoRA on, and attach what it learns to the LoRA.
+
+    `resize`, `inspect` and `merge` then go by the effect on the model's output, and not by the
+    weights. Calibrating the result again, on another prompt, adds to what it knows.
+
+    Args:
+        model: The model without the LoRA. It is left as it was, and gets no backward pass.
+        lora: The LoRA to watch.
+        run: Makes one to four pictures by calling the model, as its user would. It is called once.
+        progress: Called with (done, total). An exception from it cancels the job.
+
+    Returns:
+        The same LoRA with its calibration, and a report with each block's share of the effect.
+    """
+    return calibrate_on(model, lora, run, progress)
+
+
+@torch.no_grad()
+def calibrate_on(
+    model: nn.Module,
+    lora: Lora,
+    run: Callable[[], object],
+    progress: Progress,
+    in_weights: bool = False,
+    stems: Mapping[str, Target] | None = None,
+) -> tuple[Lora, CalibrateReport]:
+    """`calibrate`, for a host that may have put the LoRA `in_weights`, and knows the keys."""
+    check_lora(lora)
+    refuse_dora(lora, "calibrated")
+    placement, recording = locate(model, lora, stems), Recording()
+    job = Job(CPU, CPU, progress=progress)
+    with applied(model, lora, placement, in_weights=in_weights) as branches:
+        size, random = sample_size(branches), np.random.default_rng(0)
+        inputs = {branch: Inputs(branch, size, random) for branch in branches}
+        for branch in branches:
+            branch.watch = inputs[branch]
+        with recording.of(model, lambda: job.advance(0, 1)):
+            run()
+        if not (recording.count or any(x.count for x in inputs.values())):
+            raise LoraError("run did not call the model, so there was nothing to watch")
+
+        seen, figures = {}, []
+        for branch in branches:
+            branch.watch = None
+            if (watched := inputs.pop(branch)).count:  # each sample is freed as it is used
+                job.advance(0, 1)
+                found = watched.rows()
+                job.device, seen[branch] = found.device, found.bfloat16().cpu()
+                figures.append([*_energies(branch, found), watched.mean_output_energy])
+                if not np.isfinite(figures[-1]).all():
+                    cause = "the model gave it NaN or infinity, or it holds one"
+                    raise LoraError(cause, file=lora.name, layer=branch.site.layer)
+        weight, change, output = np.reshape(figures, (-1, 3)).T
+        shares = change / np.where(output > 0, output, np.inf)
+        effects = worth.Effects(shares, 0, [])
+        if shares.any():
+            effects = worth.effects(model, [*seen], shares, recording, lambda n: job.advance(1, n))
+
+    job.warnings += effects.warnings
+    job.warnings += [] if in_weights else unapplied_warnings(lora, placement, branches)
+    found_layers = {
+        branch.site.name: Seen(sample, effect / (own or 1))
+        for (branch, sample), effect, own in zip(
+            seen.items(), effects.squared.tolist(), change.tolist(), strict=True
+        )
+    }
+    if not np.isfinite(total := float(effects.squared.sum())):
+        raise LoraError("without parts of it, the model's output is not finite", file=lora.name)
+    observation = Observation(found_layers, total / float(weight.sum() or 1), recording.calls)
+    result = replace(lora, calibration=(*lora.calibration, observation))
+
+    names = [branch.site.layer for branch in seen]
+    blocks, unseen = Blocks(names), sorted(lora.layers.keys() - names)
+    by_block = zip(blocks.names, blocks.sum(effects.squared / (total or 1)).tolist(), strict=True)
+    if not seen:
+        job.warnings.append("No layer was seen. If the model is compiled, calibrate without that.")
+    return result, {
+        **job.report("calibrate", [lora.name], [*lora.notes, *unseen_notes(unseen)]),
+        "calls": recording.count,
+        "probes": effects.probes,
+        "runs": len(result.calibration),
+        "blocks": [{"name": name, "effect_share": share} for name, share in by_block],
+        "unseen": unseen,
+    }
+
+
+def _energies(branch: Branch, sample: Tensor) -> tuple[float, float]:
+    """‖ΔW‖², and the mean ‖ΔW · x‖² on these inputs."""
+    up = rows.take(branch.layer.up, branch.site.taken).to(sample) * branch.layer.scale
+    down = branch.layer.down.to(sample)
+    gram, z = up.T @ up, sample @ down.T
+    weight, change = (gram * (down @ down.T)).sum(), (gram * (z.T @ z)).sum()
+    return float(weight.clamp(min=0)), float(change.clamp(min=0))

@@ -1,0 +1,79 @@
+"""How far one LoRA's pictures are from another's."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..calibration.branches import applied, unapplied_warnings
+from ..calibration.sites import locate
+from ..core.arguments import check_lora
+from ..core.errors import LoraError
+from ..core.reports import MeasureReport
+from ..core.value import Lora
+from ..runtime.job import Job, Progress
+from .reweight import refuse_dora
+
+
+@torch.no_grad()
+def measure(
+    model: nn.Module,
+    lora: Lora,
+    *,
+    reference: Lora,
+    run: Callable[[], Tensor],
+    progress: Progress = None,
+) -> MeasureReport:
+    """Make the same pictures with no LoRA, with `reference` and with `lora`, and compare them.
+
+    Args:
+        model: The model without any of them. It is left as it was.
+        lora: The candidate, such as a cut of the reference.
+        reference: The LoRA whose pictures are wanted.
+        run: Makes pictures with the model, and returns them as one tensor with a picture in each
+            row. It is called three times, each from the same state of torch's own generators.
+        progress: Called with (done, total). An exception from it cancels the job.
+
+    Returns:
+        A report with `picture_error`: 0 for the reference's pictures, 1 as far off as no LoRA.
+    """
+    for argument, x in (("lora", lora), ("reference", reference)):
+        check_lora(x, argument)
+        refuse_dora(x, "run beside a model")
+    loras = Lora({}), reference, lora
+    placements = [locate(model, x) for x in loras]
+    gpus = sorted({x.device.index for x in model.parameters() if x.is_cuda})
+    pictures: list[Tensor] = []
+    warnings = []
+    for each, placement in zip(loras, placements, strict=True):
+        if progress:
+            progress(len(pictures), len(loras))
+        with torch.random.fork_rng(gpus), applied(model, each, placement) as branches:
+            pictures.append(run())
+        warnings += unapplied_warnings(each, placement, branches)
+    return picture_report(pictures, lora, reference, warnings)
+
+
+def picture_report(
+    pictures: Sequence[Tensor], lora: Lora, reference: Lora, warnings: list[str]
+) -> MeasureReport:
+    """From the pictures of no LoRA, of the reference and of the candidate."""
+    if not all(isinstance(x, Tensor) and x.ndim and x.numel() for x in pictures):
+        raise LoraError(f"run must return pictures as a tensor, not {pictures[0]!r:.60}")
+    if len(shapes := {tuple(x.shape) for x in pictures}) > 1:
+        raise LoraError(f"run must return one shape each time, not {sorted(shapes)}")
+    bare, wanted, got = (x.cpu().reshape(len(x), -1).float() for x in pictures)
+    for name, x in (("the bare model", bare), (reference.name, wanted), (lora.name, got)):
+        if not x.isfinite().all():
+            raise LoraError("its pictures hold NaN or infinity", file=name)
+    effect = float((bare - wanted).norm(dim=1).mean())
+    if not effect:
+        cause = "it does not change the pictures, so there is nothing to measure against"
+        raise LoraError(cause, file=reference.name)
+    errors = (got - wanted).norm(dim=1) / effect
+    job = Job(pictures[0].device, pictures[0].device, warnings=warnings)
+    return {
+        **job.report("measure", [lora.name, reference.name], ()),
+        "picture_error": float(errors.mean()),
+        "picture_errors": errors.tolist(),
+    }

@@ -1,0 +1,76 @@
+"""The change that acts on each LoRA's own inputs as that LoRA does, by least squares.
+
+With Cₜ the covariance of a layer's inputs under LoRA t, it is Σ ΔWₜ·Cₜ · (Σ Cₜ)⁻¹: RegMean (Jin et
+al., arXiv 2212.09849), and the aim of Mix-of-Show's gradient fusion (Gu et al., arXiv 2305.18292).
+Here it stays in factors: the inputs' `up` side by side, with a new `down`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...core.calibration import HOW_TO, Seen
+from ...core.dtypes import all_finite
+from ...core.errors import LoraError
+from ...core.layers import Layer, LowRank, factors, map_factors
+from ...core.value import Lora
+from ...runtime.job import Job
+from ...runtime.table import Table
+from ...spectral.effect import sightings
+from ...spectral.sums import narrow_sum
+
+# Of each covariance's mean eigenvalue. It stands for the inputs that the sample lacks.
+RIDGE = 0.003
+
+
+def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
+    for lora in loras:
+        if not lora.calibration:
+            cause = f"{needed_by} needs a calibration of each LoRA, on its own trigger. {HOW_TO}"
+            raise LoraError(cause, file=lora.name)
+
+
+def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]:
+    """The merged layer of each row that several inputs have, and that each of those has seen."""
+    seen = [sightings(lora.calibration, lora.layers) for lora in table.loras]
+    merged: dict[str, Layer] = {}
+    for row, name in enumerate(table.names):
+        inputs = table.ranks[:, row].nonzero()[0].tolist()
+        if len(inputs) < 2 or not all(seen[i][name] for i in inputs):
+            continue
+        job.advance(0, len(table.names))  # a chance to cancel
+        layers = [table.columns[i].layers[row].low_rank() for i in inputs]
+        if not all_finite(x for layer in layers for x in factors(layer)):
+            raise table.not_finite(row)
+        rows = [_rows(seen[i][name], job.device) for i in inputs]
+        downs = _solve([layer.down for layer in layers], rows)
+        parts = [LowRank(x.up, y, x.scale, x.kernel) for x, y in zip(layers, downs, strict=True)]
+        layer = narrow_sum(parts, [weights[i] for i in inputs], job.device)
+        merged[name] = map_factors(layer, lambda x: x.to(job.origin))
+    return merged
+
+
+def _rows(seen: list[Seen], device: torch.device) -> Tensor:
+    """R, in float64, with RᵀR the mean covariance of these runs."""
+    device = torch.device("cpu") if device.type == "mps" else device
+    return torch.cat([x.rows.to(device).double() for x in seen]) / math.sqrt(len(seen))
+
+
+def _solve(downs: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
+    """Each downₜ·Cₜ·(Σ Cₜ)⁻¹, for Cₜ = rowsₜᵀ·rowsₜ + ridgeₜ."""
+    downs = [down.to(rows[0]) for down in downs]
+    ridges = [RIDGE * float(x.square().sum()) / x.shape[1] or 1e-30 for x in rows]
+    terms = zip(downs, rows, ridges, strict=True)
+    wanted = torch.cat([(down @ x.T) @ x + ridge * down for down, x, ridge in terms])
+    every, ridge = torch.cat(rows), sum(ridges)
+    wide = len(every) < every.shape[1]  # Woodbury's identity then gives the smaller system
+    gram = every @ every.T if wide else every.T @ every
+    gram.diagonal().add_(ridge)
+    root = torch.linalg.cholesky(gram)
+    if wide:
+        solved = (wanted - torch.cholesky_solve(every @ wanted.T, root).T @ every) / ridge
+    else:
+        solved = torch.cholesky_solve(wanted.T, root).T
+    return list(solved.float().split([len(down) for down in downs]))

@@ -1,0 +1,205 @@
+"""Gradient steps from a cut or a merge, toward the predictions of the full LoRAs."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from numbers import Integral
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..calibration import gradients
+from ..calibration.branches import Branch, applied, unapplied_warnings
+from ..calibration.lessons import Lesson, Lessons, lessons_of
+from ..calibration.sites import locate
+from ..core.arguments import check_lora, check_loras
+from ..core.calibration import HOW_TO
+from ..core.errors import LoraError
+from ..core.layers import LowRank, map_factors
+from ..core.reports import RefitReport
+from ..core.value import Lora
+from ..families.model import Target
+from ..runtime.job import Job, Progress
+from .reweight import refuse_dora
+
+# Adam's step, as a share of each factor's typical entry, where the prediction error is 1. A start
+# that is close already takes smaller steps.
+RATE = 0.05
+_WARM_UP = 5
+_SPARE_MEMORY = 1.3
+
+
+def refit(
+    model: nn.Module,
+    lora: Lora,
+    *,
+    to: Sequence[Lora],
+    steps: int = 150,
+    progress: Progress = None,
+) -> tuple[Lora, RefitReport]:
+    """Tune a LoRA's factors, at their ranks, to predict as each of some calibrated LoRAs does.
+
+    It learns from the model's calls that their calibrations recorded. A fifth of those are held
+    out, and if it does no better on them, the LoRA comes back as it was. A model that cannot be
+    differentiated, or not in the free memory, is refused before the first step.
+
+    Args:
+        model: The model without any LoRA. It is left as it was.
+        lora: Where to start: a cut or a merge of the LoRAs in `to`.
+        to: LoRAs from `calibrate`, each on its own prompts.
+        steps: How many gradient steps. Each takes one call for each LoRA in `to`.
+        progress: Called with (done, total). An exception from it cancels the job.
+
+    Returns:
+        The LoRA in float32, and a report with the measured `prediction_error`.
+    """
+    return refit_on(model, lora, to, steps, progress)
+
+
+def check_refit(lora: Lora, to: Sequence[Lora], steps: int) -> None:
+    check_lora(lora)
+    check_loras(to)
+    if not (isinstance(steps, Integral) and steps >= 1):
+        raise LoraError(f"steps must be a whole number from 1 up, not {steps}")
+    if not to:
+        raise LoraError("there is nothing to refit to: give the full LoRAs, calibrated")
+    refuse_dora(lora, "refitted")
+    for teacher in to:
+        if sum(len(run.calls) for run in teacher.calibration) < 2:
+            cause = f"refit needs a calibration of two steps or more. {HOW_TO}"
+            raise LoraError(cause, file=teacher.name)
+
+
+@torch.inference_mode(False)
+def refit_on(
+    model: nn.Module,
+    lora: Lora,
+    to: Sequence[Lora],
+    steps: int,
+    progress: Progress,
+    device: torch.device | None = None,
+    stems: Mapping[str, Target] | None = None,
+) -> tuple[Lora, RefitReport]:
+    """`refit`, for a host that knows where the model runs, and its keys."""
+    check_refit(lora, to, steps)
+    placement = locate(model, lora, stems)
+    device = device or next(model.parameters()).device
+    job = Job(device, device, progress=progress)
+    placed = {site.layer for site in placement.sites}
+    layers = {
+        k: map_factors(lora.layers[k], lambda x: x.to(device, torch.float32, copy=True))
+        for k in placed
+    }
+    tuned = {k: x for k, x in sorted(layers.items()) if isinstance(x, LowRank)}
+    student = replace(lora, layers=layers)
+
+    def tick() -> None:
+        job.advance(0, steps)
+
+    with ExitStack() as undo, torch.no_grad():
+        undo.enter_context(gradients.frozen(model))
+        undo.enter_context(gradients.copying(model))
+        first = to[0].calibration[0].calls[0]
+        factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
+        with applied(model, student, placement) as branches:
+            first(model, device)
+            job.warnings += unapplied_warnings(lora, placement, branches)
+            is_short = _try_a_step(model, lambda: first(model, device), factors, branches, device)
+        lessons = [lessons_of(model, x, locate(model, x, stems), device, tick) for x in to]
+        undo.enter_context(applied(model, student, placement))
+        before = _error(model, lessons, tick)
+        with ExitStack() as saving, torch.enable_grad():
+            if is_short:
+                saving.enter_context(gradients.recomputed(model, placement.sites))
+            for _ in _descend(model, factors, lessons, steps, RATE * min(before, 1) ** 0.5):
+                job.advance(1, steps)
+        after = _error(model, lessons, tick)
+
+    improved, notes = after < before, []
+    if is_short:
+        notes.append("Memory was short, so each block was computed again in the backward pass.")
+    report: RefitReport = {
+        **job.report("refit", [lora.name, *(x.name for x in to)], notes),
+        "steps": int(steps),
+        "improved": improved,
+        "prediction_error_before": before,
+        "prediction_error": after if improved else before,
+    }
+    if not improved:
+        report["notes"].append("The steps that were held out got no better, so nothing changed.")
+        return lora, report
+    result = dict(lora.layers)
+    for name, layer in tuned.items():
+        origin = lora.layers[name].low_rank().up.device
+        result[name] = map_factors(layer, lambda x, origin=origin: x.detach().to(origin))  # type: ignore[misc]
+    step = {"command": "refit", "inputs": report["inputs"], "steps": int(steps)}
+    return replace(lora, layers=result, recipe=(*lora.recipe, step)), report
+
+
+@torch.enable_grad()
+def _try_a_step(
+    model: nn.Module,
+    predict: Callable[[], Tensor],
+    factors: list[Tensor],
+    branches: list[Branch],
+    device: torch.device,
+) -> bool:
+    """Whether blocks must be recomputed to fit the memory. Raises if no step can be taken."""
+    sites = [branch.site for branch in branches]
+    state = 3 * sum(x.nbytes for x in factors)  # the gradients, and Adam's two means
+    try:
+        with ExitStack() as saving:
+            free, saved = gradients.free_bytes(device), gradients.saved_bytes(model, predict)
+            if is_short := _SPARE_MEMORY * saved + state > free:
+                blocks = saving.enter_context(gradients.recomputed(model, sites))
+                saved = gradients.saved_bytes(model, predict) + 2 * saved // max(blocks, 2)
+            if (needed := _SPARE_MEMORY * saved + state) > free:
+                raise LoraError(
+                    f"refit needs about {needed / 1e9:.2g} GB on {device}, and {free / 1e9:.2g} GB "
+                    "are free. Calibrate on smaller pictures, or on fewer at a time"
+                )
+            predict().square().mean().backward()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        what = "memory is short" if "out of memory" in cause else "it cannot be differentiated"
+        raise LoraError(f"cannot refit on this model, since {what}: {cause}") from error
+    return is_short
+
+
+def _error(model: nn.Module, lessons: list[Lessons], tick: Callable[[], None]) -> float:
+    """The mean over the full LoRAs, on the calls that are held out."""
+
+    def loss(lesson: Lesson) -> float:
+        tick()
+        return float(lesson.loss(model))
+
+    return fmean(math.sqrt(sum(map(loss, x.held_out)) / x.held_out_effect) for x in lessons)
+
+
+def _descend(
+    model: nn.Module, factors: list[Tensor], lessons: list[Lessons], steps: int, rate: float
+) -> Iterator[None]:
+    """Adam, with a cosine schedule. Yields after each step."""
+    sizes = [float(x.detach().square().mean().sqrt()) for x in factors]
+    optimiser = torch.optim.Adam([{"params": [x]} for x in factors], betas=(0.9, 0.99), eps=1e-12)
+    random = np.random.default_rng(0)
+    orders = [_shuffled(x.taught, random) for x in lessons]
+    for step in range(steps):
+        share = min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
+        for group, size in zip(optimiser.param_groups, sizes, strict=True):
+            group["lr"] = rate * share * size
+        optimiser.zero_grad()
+        for order in orders:
+            next(order).loss(model).backward()
+        # A step that overflows in half precision is left out.
+        if torch.nn.utils.clip_grad_norm_(factors, math.inf).nan_to_num(math.inf) < math.inf:
+            optimiser.step()
+        yield
+
+
+def _shuffled(lessons: list[Lesson], random: np.random.Generator) -> Iterator[Lesson]:
+    while True:
+        yield from (lessons[index] for index in random.permutation(len(lessons)))

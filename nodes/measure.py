@@ -1,0 +1,51 @@
+"""The node for `measure`."""
+
+from typing import Any
+
+import torch
+
+from ..lora.calibration.branches import left_out
+from ..lora.core.value import Lora
+from ..lora.operations.measure import picture_report
+from ..lora.presentation.panels.pictures import measured
+from .host.patching import patch
+from .host.pictures import thumbnail
+from .host.sampling import decode, sample
+from .sampler import Sampler
+from .schema import LORA, REPORT, Result, field, result
+
+_SHOWN = 4  # pictures of each LoRA in the panel
+
+
+class Measure(Sampler):
+    """Makes the same pictures with no LoRA, with the reference and with a candidate, shows them
+    side by side, and says how far the candidate's are off."""
+
+    title = "Measure LoRA"
+    required = {
+        "model": field("MODEL", "The diffusion model, without either LoRA."),
+        "vae": field("VAE", "Decodes the pictures."),
+        "lora": field(LORA, "The candidate, such as a cut or a merge."),
+        "reference": field(LORA, "The LoRA whose pictures are wanted."),
+    }
+    outputs = {
+        "pictures": (
+            "IMAGE",
+            "For each seed, side by side: no LoRA, the reference, the candidate.",
+        ),
+        "report": REPORT,
+    }
+
+    def run(self, model: Any, vae: Any, lora: Lora, reference: Lora, **settings: Any) -> Result:
+        models, warnings = [model], []
+        for each in (reference, lora):
+            clones, whole, applied, _ = patch(model, None, each, 1.0, 0.0)
+            models.append(clones[0])
+            warnings += left_out(
+                each, [name for name in whole.layers if name not in applied.layers]
+            )
+        pictures = [decode(vae, sample(x, **settings)) for x in models]
+        report = picture_report(pictures, lora, reference, warnings)
+        shown = torch.linspace(0, len(pictures[0]) - 1, min(_SHOWN, len(pictures[0]))).long()
+        rows = [[thumbnail(x[index:]) for x in pictures] for index in shown.tolist()]
+        return result(measured(report, rows), torch.cat(pictures, 2), report=report)

@@ -1,0 +1,139 @@
+"""Calibrate, Refit and Measure in a real server, through ComfyUI's own sampler."""
+
+import json
+
+import pytest
+import tiny_loras
+import torch
+from graphs import node
+from host import RunError, wait_for
+from needs import missing
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+SAMPLING = {"seed": 1, "steps": 3, "cfg": 2.0, "denoise": 1.0}
+SAMPLING |= {"sampler_name": "euler", "scheduler": "simple"}
+SAMPLING |= {"positive": ["text", 0], "negative": ["other", 0], "latent_image": ["empty", 0]}
+FLUX = {
+    "model": node("UNETLoader", unet_name="base.safetensors", weight_dtype="default"),
+    "text": node("probe_prompt", seed=1),
+    "other": node("probe_prompt", seed=2),
+    "empty": node("EmptySD3LatentImage", width=32, height=32, batch_size=2),
+    "a": node("Load", lora_name="a.safetensors"),
+}
+
+
+def sampling(kind, **inputs):
+    return node(kind, **{"model": ["model", 0], **SAMPLING, **inputs})
+
+
+def outputs(server, graph, **sources):
+    """Runs the graph. Gives the reports at these outputs, and what any probes answer, by name."""
+    texts = {f"{name} text": node("PreviewAny", source=slot) for name, slot in sources.items()}
+    found = server.run(graph | texts)["outputs"]
+    answers = {name: x["answer"][0] for name, x in found.items() if "answer" in x}
+    return answers | {name: json.loads(found[f"{name} text"]["text"][0]) for name in sources}
+
+
+def quantised(server, kind):
+    folder = server.base / "models" / "diffusion_models"
+    weights = load_file(folder / "base.safetensors")
+    for name in tiny_loras.SHAPES:
+        scaled = weights[f"{name}.weight"] * 400
+        stored = scaled.round().char() if "int8" in kind else scaled.to(torch.float8_e4m3fn)
+        weights |= {f"{name}.weight": stored, f"{name}.weight_scale": torch.tensor(1 / 400)}
+        weights[f"{name}.comfy_quant"] = torch.tensor(
+            [*json.dumps({"format": kind}).encode()]
+        ).byte()
+    save_file(weights, folder / f"{kind}.safetensors")
+    return {"model": node("UNETLoader", unet_name=f"{kind}.safetensors", weight_dtype="default")}
+
+
+@pytest.mark.parametrize("kind", ["plain", "float8_e4m3fn", "int8_tensorwise", "bypass"])
+def test_calibrate_sees_every_layer_and_gives_ksamplers_latent(server, kind):
+    graph = FLUX | (quantised(server, kind) if "8" in kind else {})
+    if kind == "bypass":
+        options = {"model": ["base", 0], "lora_name": "b.safetensors", "strength_model": 0.5}
+        graph |= {"base": FLUX["model"], "model": node("LoraLoaderBypassModelOnly", **options)}
+    graph |= {
+        "seen": sampling("Calibrate", lora=["a", 0]),
+        "applied": node("Apply", model=["model", 0], lora=["a", 0]),
+        "sampled": sampling("KSampler", model=["applied", 0]),
+        "ours": node("probe_latent", samples=["seen", 1]),
+        "theirs": node("probe_latent", samples=["sampled", 0]),
+        "hooks": node("probe_hooks", model=["model", 0], nonce=["seen", 2]),
+    }
+    found = outputs(server, graph, report=["seen", 2])
+    report = found["report"]
+    assert found["ours"] == found["theirs"] and found["hooks"] == 0
+    assert report["probes"] and not (report["unseen"] or report["warnings"])
+    assert min(block["effect_share"] for block in report["blocks"]) > 0.01
+
+
+def test_concepts_are_packed_refitted_and_measured(server):
+    graph = FLUX | {
+        "b": node("Load", lora_name="b.safetensors"),
+        "seen a": sampling("Calibrate", lora=["a", 0], steps=5, cfg=1.0),
+        "seen b": sampling("Calibrate", lora=["b", 0], steps=5, cfg=1.0, positive=["other", 0]),
+        "vae": node("probe_first_channels"),
+    }
+    both = {"lora_1": ["seen a", 0], "lora_2": ["seen b", 0]}
+    graph |= {method: node("Merge", method=method, **both) for method in ("sum", "fit")}
+    graph |= {"refit": node("Refit", model=["model", 0], start=["fit", 0], steps=10, **both)}
+    same = {"vae": ["vae", 0], "reference": ["a", 0], "seed": 2, "cfg": 1.0}
+    names = "sum", "fit", "refit"
+    graph |= {f"{x} measure": sampling("Measure", lora=[x, 0], **same) for x in names}
+    found = outputs(server, graph, tuning=["refit", 1], **{x: [f"{x} measure", 1] for x in names})
+    errors = [found[x]["picture_error"] for x in names]
+    assert found["tuning"]["improved"] and errors[0] > errors[1] > errors[2]
+
+    with pytest.raises(RunError, match=r"b\.safetensors: fit needs a calibration.*Calibrate LoRA"):
+        server.run(graph | {"fit": node("Merge", method="fit", **both | {"lora_2": ["b", 0]})})
+
+
+def test_a_cancelled_calibration_leaves_no_hook(server, ask):
+    prompt = server.queue(FLUX | {"seen": sampling("Calibrate", lora=["a", 0], steps=9999)})
+    wait_for(lambda: "/9999" in server.log())  # the sampler's own bar
+    wait_for(lambda: server.request("/interrupt", {}) or server.get(f"/history/{prompt}"))
+    assert "execution_interrupted" in server.finished(prompt)["events"]
+    assert ask("hooks", FLUX, model=["model", 0], nonce="cancelled") == 0
+
+
+def test_a_trained_lora_is_shrunk_by_its_pictures(server, data):
+    try:
+        from huggingface_hub import hf_hub_download
+
+        path = hf_hub_download("google/ddpm-cifar10-32", "diffusion_pytorch_model.safetensors")
+    except (ImportError, OSError):
+        missing("google/ddpm-cifar10-32 from the Hugging Face hub")
+    (server.base / "models" / "loras" / "poster.safetensors").symlink_to(
+        data / "pictures" / "poster.safetensors"
+    )
+    settings = {"cfg": 1.0, "steps": 3, "denoise": 0.8, "negative": ["text", 0]}
+    graph = {
+        "model": node("probe_cifar", path=path),
+        "text": node("probe_cifar_prompt"),
+        "empty": node("probe_cifar_latent"),
+        "vae": node("VAELoader", vae_name="pixel_space"),
+        "lora": node("Load", lora_name="poster.safetensors"),
+        "seen": sampling("Calibrate", lora=["lora", 0], **settings | {"steps": 2}),
+    }
+    settings |= {"vae": ["vae", 0], "reference": ["lora", 0], "seed": 2}
+    for name in ("seen", "lora"):
+        graph[f"{name} cut"] = node("Resize", lora=[name, 0], limit="size_mb", value=0.6)
+        graph[f"{name} measure"] = sampling("Measure", lora=[f"{name} cut", 0], **settings)
+    graph["save"] = node("Save", lora=["seen cut", 0], filename_prefix="poster")
+    graph["pixels"] = node("probe_pixels", pictures=["seen measure", 0])
+    found = outputs(
+        server, graph, cut=["seen cut", 1], ours=["seen measure", 1], plain=["lora measure", 1]
+    )
+    print(found["ours"], found["plain"], found["cut"]["effect_error"])
+
+    bare, wanted, got = torch.tensor(found["pixels"]).split(32, 2)
+    error = found["ours"]["picture_error"]
+    assert error == pytest.approx(float((got - wanted).norm() / (bare - wanted).norm()), rel=1e-4)
+    assert error < found["plain"]["picture_error"] / 2 and 0 < found["cut"]["effect_error"] < 0.2
+    saved = server.base / "output" / "loras" / "poster_00001_.safetensors"
+    with safe_open(saved, "pt") as file:
+        assert all(".lora_" in key or key.endswith(".alpha") for key in file.keys())  # noqa: SIM118
+    assert saved.stat().st_size <= 0.6e6

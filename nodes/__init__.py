@@ -3,6 +3,7 @@
 from .align import Align
 from .analyse import Analyse
 from .apply import Apply
+from .bake import Bake
 from .block_weights import BlockWeights
 from .calibrate import Calibrate
 from .check import Check
@@ -31,7 +32,7 @@ NODE_CLASS_MAPPINGS = {
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
         *(Library, History),
         *(Sweep, FromPatches, ToHooks, ToStack, TriggerWords),
-        *(Calibrate, Refit, Measure),
+        *(Calibrate, Refit, Measure, Bake),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

@@ -1,27 +1,20 @@
 """The nodes for `extract`: from two files, and from two loaded models."""
 
-from pathlib import Path
 from typing import Any
 
 from ..lora.core.errors import LoraError
 from ..lora.operations.extract import extract
 from ..lora.operations.save import round_result
 from ..lora.presentation import panels
-from .host.folders import names_in, path_of, stamp
+from .host.folders import checkpoint_names, checkpoint_path, stamp
 from .host.weights import PatchedWeights
 from .host.work import spectra, work
 from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
-
-_FOLDERS = ("checkpoints", "diffusion_models")
 
 
 def _extract(base: Any, tuned: Any, limit: dict[str, Any], **options: Any) -> Result:
     lora, report = round_result(*work(extract, base, tuned, **limits(**limit), **options))
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
-
-
-def _checkpoint(name: str) -> Path:
-    return path_of(*name.split("/", 1))
 
 
 class ExtractFiles(Node):
@@ -34,7 +27,7 @@ class ExtractFiles(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        names = [f"{folder}/{name}" for folder in _FOLDERS for name in names_in(folder)]
+        names = checkpoint_names()
         files = {
             "base": field(names, "The model that the LoRA will be applied to."),
             "tuned": field(names, "The model that it should then behave like."),
@@ -43,10 +36,10 @@ class ExtractFiles(Node):
 
     @classmethod
     def IS_CHANGED(cls, base: str | None, tuned: str | None, **_: Any) -> str:
-        return str([stamp(_checkpoint(name)) for name in (base, tuned) if name])
+        return str([stamp(checkpoint_path(name)) for name in (base, tuned) if name])
 
     def run(self, base: str, tuned: str, **limit: Any) -> Result:
-        return _extract(_checkpoint(base), _checkpoint(tuned), limit)
+        return _extract(checkpoint_path(base), checkpoint_path(tuned), limit)
 
 
 class ExtractModels(Node):

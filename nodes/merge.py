@@ -1,18 +1,13 @@
 """The node for `merge`."""
 
-import re
 from typing import Any
 
-from ..lora.core.errors import LoraError
 from ..lora.operations.merge.merging import merge
 from ..lora.operations.merge.methods import METHODS
 from ..lora.presentation import panels
 from .host.work import spectra, work
 from .schema import LORA, REPORT, Result, field, limit_inputs, limits, result
-from .several import SeveralLoras
-
-# A word such as 0,7 or 1,25. `web/maths/weights.js` has the same expression.
-_DECIMAL_COMMA = re.compile(r"(-?0,\d*[1-9]\d*,?)+|-?\d+,([3-9]|\d\d+),?")
+from .several import WEIGHTS, SeveralLoras
 
 
 class Merge(SeveralLoras):
@@ -22,12 +17,7 @@ class Merge(SeveralLoras):
     title = "Merge LoRAs"
     menu = "edit"
     required = {
-        "weights": field(
-            "STRING",
-            "The strengths above, as text: lora_1=0.7, lora_2=0.3, or just 0.7, 0.3. Empty is 1 "
-            "for each. A stack brings its own.",
-            default="",
-        ),
+        "weights": WEIGHTS,
         "method": field(
             [*METHODS],
             "sum: exact. procrustes: the aligned mean, for runs of one concept. tsv: takes out the "
@@ -60,35 +50,9 @@ class Merge(SeveralLoras):
         ema = others.pop("ema", 1.0)
         options = {"match_strengths": others.pop("match_strengths", False)}
         options |= {"method": method, "density": density, "ema": ema if method == "mean" else None}
-        sockets = self.connected(others)
-        inputs = [*zip(sockets.values(), _weights(weights, [*sockets]), strict=True)]
-        inputs += self.stacked(lora_stack)
-        loras, factors = [lora for lora, _ in inputs], [weight for _, weight in inputs]
+        loras, factors = self.weighted(others, weights, lora_stack)
         # A limit must hold for the saved file, so it counts the rounding. Without one, all is kept.
         chosen |= {"dtype": loras[0].dtype} if chosen and loras else {}
         merged, report = work(merge, loras, factors, **options, **chosen)
         panel = panels.merged(report, [spectra(lora) for lora in loras], spectra(merged))
         return result(panel, merged, report=report)
-
-
-def _weights(text: str, sockets: list[str]) -> list[float]:
-    """A number for each socket, from `lora_2=0.5` entries or from numbers in the sockets' order."""
-    if doubtful := next(filter(_DECIMAL_COMMA.fullmatch, text.split()), None):
-        raise LoraError(
-            f"the weights {doubtful!r} can be read in two ways. Write a fraction with a point, as "
-            "in 0.7, and put a space after a comma between two weights"
-        )
-    words = re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
-    try:
-        if all(re.match(r"lora_\d+=", word) for word in words):
-            # An entry for a socket that is muted or empty goes unused.
-            named = {name: float(number) for name, number in (x.split("=") for x in words)}
-            return [named.get(socket, 1.0) for socket in sockets]
-        if len(words) == len(sockets):
-            return [float(word) for word in words]
-    except ValueError:
-        pass
-    raise LoraError(
-        f"weights must be one number for each connected LoRA ({len(sockets)}), written like "
-        f"0.7, 0.3 or lora_1=0.7, lora_2=0.3; not {text!r}"
-    )

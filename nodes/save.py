@@ -1,8 +1,7 @@
 """The node that writes a LoRA where ComfyUI's loaders find it."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
@@ -13,21 +12,13 @@ from ..lora.operations.check import check
 from ..lora.operations.convert import convert
 from ..lora.operations.save import save
 from ..lora.presentation import panels
-from .host.folders import Stamp, Watch, new_lora_path, stamp
+from .host.folders import new_output_path
 from .host.pictures import thumbnail
 from .host.work import work
-from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, result
+from .host.written import Written
+from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, prefix_input, result
 
-
-class _Saved(NamedTuple):
-    path: Path
-    stamp: Stamp
-    result: Result
-
-
-# Once any saved file is deleted, every Save runs again; one whose file is intact writes nothing.
-_watch = Watch()
-_saved: WeakKeyDictionary[Lora, dict[tuple[Any, ...], _Saved]] = WeakKeyDictionary()
+_written = Written()
 
 
 class Save(Node):
@@ -37,11 +28,7 @@ class Save(Node):
     OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to save."),
-        "filename_prefix": field(
-            "STRING",
-            "The file's name, with any subfolder or %date:yyyy-MM-dd%. A number is added.",
-            default="spectra",
-        ),
+        "filename_prefix": prefix_input("spectra"),
         "dtype": dtype_input("The precision of the file; keep is that of the first input."),
         "dialect": field(
             [KEEP, *DIALECTS], "How keys are spelled; keep is as the first input, if that loads."
@@ -63,7 +50,7 @@ class Save(Node):
 
     @classmethod
     def IS_CHANGED(cls, **_: Any) -> int:
-        return _watch.changes()
+        return _written.watch.changes()
 
     def run(
         self,
@@ -79,23 +66,19 @@ class Save(Node):
     ) -> Result:
         prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
         picture = None if preview is None else thumbnail(preview)
-        settings = (prefix, dtype, dialect, title, trigger_words, strip_training, picture, loader)
-        earlier = _saved.setdefault(lora, {})
-        if settings in earlier and stamp(earlier[settings].path) == earlier[settings].stamp:
-            return earlier[settings].result
-        lora = published(
-            lora,
-            title=title,
-            triggers=trigger_words.split(","),
-            preview=picture,
-            strip_training=strip_training,
-        )
-        path, name = new_lora_path(prefix)
         spelling = None if dialect == KEEP else dialect
-        lora = lora if loader == KEEP else convert(lora, spelling, loader=loader)
-        report = work(save, lora, path, dtype=DTYPES.get(dtype), dialect=spelling)
-        _watch.add(path)
-        verdicts = check(path, ["comfyui" if loader == KEEP else loader])
-        panel = panels.with_verdicts(panels.saved(report, name), verdicts)
-        earlier[settings] = _Saved(path, stamp(path), result(panel, report=report))
-        return earlier[settings].result
+
+        def write() -> tuple[Path, Result]:
+            words = trigger_words.split(",")
+            made = published(
+                lora, title=title, triggers=words, preview=picture, strip_training=strip_training
+            )
+            made = made if loader == KEEP else convert(made, spelling, loader=loader)
+            path, name = new_output_path("loras", prefix)
+            report = work(save, made, path, dtype=DTYPES.get(dtype), dialect=spelling)
+            verdicts = check(path, ["comfyui" if loader == KEEP else loader])
+            panel = panels.with_verdicts(panels.saved(report, name), verdicts)
+            return path, result(panel, report=report)
+
+        settings = prefix, dtype, dialect, title, trigger_words, strip_training, picture, loader
+        return _written.once([lora], settings, write)

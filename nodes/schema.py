@@ -84,6 +84,11 @@ def limits(limit: str, value: float, max_rank: int) -> dict[str, Any]:
     return chosen
 
 
+def prefix_input(default: str) -> Input:
+    tooltip = "The file's name, with any subfolder or %date:yyyy-MM-dd%. A number is added."
+    return field("STRING", tooltip, default=default)
+
+
 def dtype_input(tooltip: str) -> Input:
     return field([KEEP, *DTYPES], tooltip)
 

@@ -153,6 +153,18 @@ def test_dora_to_lora(command, monkeypatch):
     assert_same_job(node, printed)
 
 
+def test_bake(command):
+    inputs = {"lora_1": loaded(A), "lora_2": loaded(DORA), "weights": "0.7, 0.5", "dtype": "bf16"}
+    name = BASE.removeprefix("models/")
+    node = run_node("Bake", checkpoint=name, filename_prefix="x", **inputs).report
+    printed = command(f"bake {BASE} {A} {DORA} -o {OUT} --weights 0.7 0.5 --dtype bf16")
+    loras = [ls.load(A), ls.load(DORA)]
+    returned = ls.bake(BASE, loras, "own.safetensors", [0.7, 0.5], dtype=torch.bfloat16)
+    reports = node, printed, returned
+    assert len({Path(x.pop("output")).read_bytes() for x in reports}) == 1
+    assert reports[0] == reports[1] == reports[2]
+
+
 def test_convert(command):
     scaled = run_node("BlockWeights", lora=loaded(A), strength_model=0.7, blocks="qkv=2").lora
     node = run_node("Save", lora=scaled, dtype="fp16", dialect="kohya").report

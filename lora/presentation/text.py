@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks
+from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks, survival
 
 Json = Mapping[str, Any]
 
@@ -93,14 +93,6 @@ def baked(report: Json) -> list[str]:
         f"{megabytes(report['bytes'])} ({report['backend']} on {report['device']}).",
         survival(report),
     ]
-
-
-def survival(report: Json) -> str:
-    """What a bake's rounding cost."""
-    return (
-        f"{report['survived']:.1%} of the change survived the rounding, with noise of "
-        f"{fine_percent(report['noise'])} of its size: an error of {fine_percent(report['error'])}."
-    )
 
 
 def resized_file(report: Json, dry_run: bool) -> list[str]:

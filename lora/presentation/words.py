@@ -44,3 +44,11 @@ def dominant_channels(report: InspectReport) -> list[tuple[Channel, str]]:
     """Each with its layer's name, in the order to tell them: the strongest first."""
     found = [(c, layer["name"]) for layer in report["layers"] for c in layer["dominant_channels"]]
     return sorted(found, key=lambda entry: -entry[0]["gain"])
+
+
+def survival(report: Mapping[str, Any]) -> str:
+    """What a bake's rounding cost."""
+    return (
+        f"{report['survived']:.1%} of the change survived the rounding, with noise of "
+        f"{fine_percent(report['noise'])} of its size: an error of {fine_percent(report['error'])}."
+    )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 Stamp = list[tuple[int, int]]
 
+_MODEL_FOLDERS = "checkpoints", "diffusion_models", "unet_gguf"  # ComfyUI-GGUF adds the last
+
 
 def names_in(folder: str) -> list[str]:
     """The files of one kind of model, such as "loras", as ComfyUI lists them."""
@@ -30,18 +32,29 @@ def lora_paths() -> dict[str, Path]:
     return paths
 
 
-def new_lora_path(prefix: str) -> tuple[Path, str]:
-    """The next free numbered file in output/loras, and its name from the output folder on."""
+def checkpoint_names() -> list[str]:
+    """Every model's file, as folder/name."""
     import folder_paths
 
-    root = Path(folder_paths.get_output_directory(), "loras")
+    folders = [x for x in _MODEL_FOLDERS if x in folder_paths.folder_names_and_paths]
+    return [f"{folder}/{name}" for folder in folders for name in names_in(folder)]
+
+
+def checkpoint_path(name: str) -> Path:
+    """Where one of `checkpoint_names()` lies."""
+    return path_of(*name.split("/", 1))
+
+
+def new_output_path(kind: str, prefix: str, suffix: str = ".safetensors") -> tuple[Path, str]:
+    """The next free numbered file in output/`kind`, and its name from the output folder on."""
+    import folder_paths
+
+    root = Path(folder_paths.get_output_directory(), kind)
     # ComfyUI refuses a prefix that leaves `root`.
     folder, name, first, *_ = folder_paths.get_save_image_path(prefix, str(root))
-    paths = (Path(folder, f"{name}_{number:05}_.safetensors") for number in count(first))
-    # A loader would find a file of the same name in models/loras first.
-    path = next(
-        x for x in paths if not folder_paths.get_full_path("loras", str(x.relative_to(root)))
-    )
+    paths = (Path(folder, f"{name}_{number:05}_{suffix}") for number in count(first))
+    # A loader would find a file of the same name under models/ first.
+    path = next(x for x in paths if not folder_paths.get_full_path(kind, str(x.relative_to(root))))
     return path, path.relative_to(root.parent).as_posix()
 
 

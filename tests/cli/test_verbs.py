@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import planted
 import pytest
 from planted import gap
@@ -54,6 +56,19 @@ def test_extract(run):
     assert "Wrote" in run(
         "extract base.safetensors tuned.safetensors -o out.safetensors --max-error 0.1 --force"
     )
+
+
+def test_bake_says_what_survived_and_never_replaces_an_input(run):
+    weights = checkpoint("base.safetensors")
+    text = run("bake base.safetensors a.safetensors -o out.safetensors --weights 0.5")
+    assert "100.0% of the change survived" in text
+    baked = load_file("out.safetensors")
+    for name, delta in planted.deltas(A).items():
+        assert (baked[f"{name}.weight"] - weights[name] - 0.5 * delta).abs().max() < 1e-5
+    for name in ("a.safetensors", "base.safetensors"):
+        before = Path(name).read_bytes()
+        run(f"bake base.safetensors a.safetensors -o {name} --force", status=1)
+        assert Path(name).read_bytes() == before
 
 
 def test_a_dora_merges_once_its_base_is_given(run):

@@ -42,6 +42,26 @@ def real_files(server, data):
 
 
 @pytest.fixture
+def quantised(server):
+    """Writes the tiny Flux with its LoRAs' layers in one of ComfyUI's formats. Gives the name."""
+
+    def quantised(kind, **settings):
+        folder = server.base / "models" / "diffusion_models"
+        weights = load_file(folder / "base.safetensors")
+        stated = json.dumps({"format": kind, **settings})
+        for name in tiny_loras.SHAPES:
+            scaled = weights[f"{name}.weight"] * 400
+            stored = scaled.round().char() if "int8" in kind else scaled.to(torch.float8_e4m3fn)
+            weights |= {f"{name}.weight": stored, f"{name}.weight_scale": torch.tensor(1 / 400)}
+            weights[f"{name}.comfy_quant"] = torch.tensor([*stated.encode()]).byte()
+        file = f"{'-'.join([kind, *settings])}.safetensors"
+        save_file(weights, folder / file)
+        return file
+
+    return quantised
+
+
+@pytest.fixture
 def ask(server):
     """What a probe node answers, after the other nodes of its graph."""
 

@@ -3,13 +3,11 @@
 import json
 
 import pytest
-import tiny_loras
 import torch
 from graphs import node
 from host import RunError, wait_for
 from needs import missing
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 SAMPLING = {"seed": 1, "steps": 3, "cfg": 2.0, "denoise": 1.0}
 SAMPLING |= {"sampler_name": "euler", "scheduler": "simple"}
@@ -35,23 +33,11 @@ def outputs(server, graph, **sources):
     return answers | {name: json.loads(found[f"{name} text"]["text"][0]) for name in sources}
 
 
-def quantised(server, kind):
-    folder = server.base / "models" / "diffusion_models"
-    weights = load_file(folder / "base.safetensors")
-    for name in tiny_loras.SHAPES:
-        scaled = weights[f"{name}.weight"] * 400
-        stored = scaled.round().char() if "int8" in kind else scaled.to(torch.float8_e4m3fn)
-        weights |= {f"{name}.weight": stored, f"{name}.weight_scale": torch.tensor(1 / 400)}
-        weights[f"{name}.comfy_quant"] = torch.tensor(
-            [*json.dumps({"format": kind}).encode()]
-        ).byte()
-    save_file(weights, folder / f"{kind}.safetensors")
-    return {"model": node("UNETLoader", unet_name=f"{kind}.safetensors", weight_dtype="default")}
-
-
 @pytest.mark.parametrize("kind", ["plain", "float8_e4m3fn", "int8_tensorwise", "bypass"])
-def test_calibrate_sees_every_layer_and_gives_ksamplers_latent(server, kind):
-    graph = FLUX | (quantised(server, kind) if "8" in kind else {})
+def test_calibrate_sees_every_layer_and_gives_ksamplers_latent(server, quantised, kind):
+    graph = {**FLUX}
+    if "8" in kind:
+        graph["model"] = node("UNETLoader", unet_name=quantised(kind), weight_dtype="default")
     if kind == "bypass":
         options = {"model": ["base", 0], "lora_name": "b.safetensors", "strength_model": 0.5}
         graph |= {"base": FLUX["model"], "model": node("LoraLoaderBypassModelOnly", **options)}
@@ -127,7 +113,6 @@ def test_a_trained_lora_is_shrunk_by_its_pictures(server, data):
     found = outputs(
         server, graph, cut=["seen cut", 1], ours=["seen measure", 1], plain=["lora measure", 1]
     )
-    print(found["ours"], found["plain"], found["cut"]["effect_error"])
 
     bare, wanted, got = torch.tensor(found["pixels"]).split(32, 2)
     error = found["ours"]["picture_error"]

@@ -66,6 +66,18 @@ def bf16_model(path):
     return comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.bfloat16})
 
 
+@node(model="MODEL", names="STRING", path="STRING")
+def write_matrices(model, names, path):
+    """What these linear modules really multiply by, whatever their weights are stored as."""
+    comfy.model_management.load_models_gpu([model])
+    found = {}
+    for name in names.split():
+        module = model.model.diffusion_model.get_submodule(name)
+        outputs = module(torch.eye(module.in_features + 1, module.in_features))
+        found[f"diffusion_model.{name}"] = (outputs[:-1] - outputs[-1]).T.contiguous()
+    save_file(found, path)
+
+
 @node("MODEL", path="STRING")
 def cifar(path):
     return runpy.run_path(str(Path(__file__).resolve().with_name("cifar_model.py")))["load"](path)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-_EXTENSIONS = {".safetensors", ".bin", ".pt", ".ckpt"}
+_EXTENSIONS = {".safetensors", ".bin", ".pt", ".ckpt", ".gguf"}
 
 
 class InterruptProcessingException(BaseException):
@@ -45,6 +45,7 @@ def _folder_paths(base):
         return str(target.parent), target.name, max(taken, default=0) + 1, "", filename_prefix
 
     return SimpleNamespace(
+        folder_names_and_paths=dict.fromkeys(["checkpoints", "diffusion_models", "loras"]),
         get_filename_list=get_filename_list,
         get_full_path=get_full_path,
         get_full_path_or_raise=get_full_path_or_raise,

@@ -35,11 +35,12 @@ const PANELS = {
   Check: [TEXT, "Connect a LoRA and press Run to see whether each loader applies it whole."],
   Apply: [TEXT, "After a run, this says which layers were applied."],
   Save: [TEXT, "Press Run to save into output/loras."],
+  Bake: [TEXT, "Choose a model, connect LoRAs and press Run to write a copy that has them in its weights."],
 };
 
 /** @type {WeakMap<any, Panel>} by node */
 const panels = new WeakMap();
-/** @type {WeakMap<any, Strengths>} by Merge node */
+/** @type {WeakMap<any, Strengths>} by Merge or Bake node */
 const strengths = new WeakMap();
 /** @type {Results | undefined} */
 let results;
@@ -120,12 +121,12 @@ app.registerExtension({
   nodeCreated(node) {
     const name = /^LoraSpectra(\w+)$/.exec(node.comfyClass)?.[1] ?? "";
     if (name in PANELS) addPanel(node, ...PANELS[name]);
-    if (name === "Merge") strengths.set(node, new Strengths(node, warn));
-    if (["Merge", "Compare", "Refit"].includes(name)) {
+    if (name === "Merge" || name === "Bake") strengths.set(node, new Strengths(node, warn));
+    if (["Merge", "Compare", "Refit", "Bake"].includes(name)) {
       // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
       chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));
     }
-    if (name === "Save") {
+    if (name === "Save" || name === "Bake") {
       // ComfyUI fills in %date:…% and %Node.widget% for its own savers alone.
       const [prefix, { utils }] = [widgetOf(node, "filename_prefix"), Object(window).comfyAPI];
       prefix.serializeValue = () => utils.applyTextReplacements(app, prefix.value);

@@ -1,4 +1,4 @@
-// Merge, Compare and Refit take any number of LoRAs: there is always one free socket.
+// Merge, Compare, Refit and Bake take any number of LoRAs: there is always one free socket.
 
 const NUMBERED = /^lora_(\d+)$/;
 const DECLARED = 2;

@@ -1,5 +1,5 @@
-// A strength for each LoRA of Merge, which stays with that LoRA. The widgets are a view of the text
-// in `weights`: only that is saved, and it goes to the server with each number's socket named.
+// A strength for each LoRA of Merge or Bake, which stays with that LoRA. The widgets are a view of
+// the text in `weights`: only that is saved, and it goes to the server with each number's socket named.
 
 import { clamp } from "../maths/scales.js";
 import { readWeights, writeWeights } from "../maths/weights.js";

@@ -1,4 +1,4 @@
-// Merge's `weights`, between its text and a number for each socket. nodes/merge.py reads the same.
+// A node's `weights`, between its text and a number for each socket. nodes/several.py reads the same.
 
 const DECIMAL_COMMA = /^((-?0,\d*[1-9]\d*,?)+|-?\d+,([3-9]|\d\d+),?)$/;
 

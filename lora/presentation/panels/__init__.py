@@ -9,7 +9,7 @@ from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
 from .. import verdicts
-from ..words import count, error_of, fine_percent, listed, megabytes, percent, ranks
+from ..words import count, error_of, fine_percent, listed, megabytes, percent, ranks, survival
 from . import views
 from .spectra import pack
 from .views import View
@@ -95,6 +95,12 @@ def saved(report: reports.SaveReport, name: str) -> Panel:
     if report["error"]:
         details += f" Rounding added {fine_percent(report['error'])} error."
     return message(f"Saved {name}", warnings=report["warnings"], notes=[details, *report["notes"]])
+
+
+def baked(report: reports.BakeReport, name: str) -> Panel:
+    details = f"{count(len(report['layers']), 'tensor')} changed, {megabytes(report['bytes'])}."
+    notes = [f"{details} {survival(report)}", *report["notes"]]
+    return message(f"Saved {name}", warnings=report["warnings"], notes=notes)
 
 
 def checked(report: reports.CheckReport) -> Panel:

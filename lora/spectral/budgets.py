@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ _ROUNDING_SPARE = 1.04
 # The error of a plan is known to float32 precision, so it aims this much below its limit.
 _MARGIN = 1e-5
 _CURVE_POINTS = 200
+_EACH_RANK = 256
 
 
 def expected_rounding(dtype: torch.dtype) -> float:
@@ -68,10 +69,10 @@ class Kinds(NamedTuple):
         ]
         return cls(np.array([layer.rank for layer in layers], np.int64), np.array(break_even))
 
-    def within(self, cap: int | None) -> np.ndarray:
+    def within(self, cap: int | Ints | None) -> np.ndarray:
         return np.isfinite(self.break_even) & (cap is None or self.ranks <= cap)
 
-    def prefer(self, ranks: Ints, cap: int | None) -> Ints:
+    def prefer(self, ranks: Ints, cap: int | Ints | None) -> Ints:
         return np.where(self.within(cap) & (ranks >= self.break_even), AS_IT_IS, ranks)
 
 
@@ -198,15 +199,14 @@ class Budget:
         return next((p for p in points if p["error"] <= (limits.max_error or 0)), None)
 
     def rank_curve(self, cap: int | None = None) -> list[RankPoint]:
-        """The result of each rank to 256, and of some beyond."""
+        """The result of each rank to `_EACH_RANK`, and of some beyond."""
         full = Limits(cap).ranks(self._losses)
         top = int(full.max(initial=1))
-        ranks = {
-            *range(1, min(top, 256) + 1),
-            *np.geomspace(1, top, 64).round().astype(int).tolist(),
-        }
-        plans = {k: self.priced(self.kinds.prefer(np.minimum(full, k), k)) for k in sorted(ranks)}
-        return [{"rank": k, **plan.point()} for k, plan in plans.items()]
+        beyond = np.geomspace(1, top, 64).round().astype(int).tolist() if top > _EACH_RANK else []
+        ranks = sorted({*range(1, min(top, _EACH_RANK) + 1), *beyond})
+        caps = np.array(ranks)[:, None]
+        points = self._points(self.kinds.prefer(np.minimum(full, caps), caps))
+        return [{"rank": rank, **point} for rank, point in zip(ranks, points, strict=True)]
 
     def size_curve(self) -> list[SizePoint]:
         """Sizes from the least to the lossless, each with the least error that it allows."""
@@ -218,11 +218,21 @@ class Budget:
         # Even steps in the number of components, and finer ones among the first.
         shares = np.linspace(0, 1, _CURVE_POINTS // 2)
         prices = np.quantile(gains[gains > 0], 1 - np.r_[shares, shares**3]) * (1 - 1e-4)
-        choices = [
-            knapsack.choose_at(p, goal, self.bytes) for p in [*set(prices), prices.min() / 2]
-        ]
-        plans = {plan.bytes: plan for plan in map(self.priced, choices) if plan.ranks.any()}
-        return [plans[size].point() for size in sorted(plans)]
+        plans = knapsack.choose_at([*set(prices), prices.min() / 2], goal, self.bytes)
+        by_size = {point["bytes"]: point for point in self._points(plans[plans.any(1)])}
+        return [by_size[size] for size in sorted(by_size)]
+
+    def _points(self, plans: Ints) -> list[SizePoint]:
+        """The size and the errors of each row of ranks."""
+        chosen = np.arange(plans.shape[1]), plans
+        columns = {
+            "bytes": self.fixed_bytes + self.bytes[chosen].sum(1).astype(np.int64),
+            "error": relative(self.lost[chosen].sum(1), self._energy),
+        }
+        if self.effect is not None:
+            columns["effect_error"] = relative(self.effect[chosen].sum(1), self.effect[:, 0].sum())
+        rows = zip(*(x.tolist() for x in columns.values()), strict=True)
+        return [cast(SizePoint, dict(zip(columns, row, strict=True))) for row in rows]
 
     def _for_size(self, size: int, cap: int | None) -> Plan:
         goal, room = self.lost + self._barred(cap), size - self.fixed_bytes
@@ -269,13 +279,8 @@ class Budget:
         return np.where(open_, 0, np.inf)
 
     def priced(self, ranks: Ints) -> Plan:
-        size = self.fixed_bytes + int(knapsack.total(self.bytes, ranks))
-        error = float(relative(knapsack.total(self.lost, ranks), self._energy))
-        plan = Plan(np.where(ranks == self.lost.shape[1] - 1, AS_IT_IS, ranks), size, error)
-        if self.effect is None:
-            return plan
-        lost = relative(knapsack.total(self.effect, ranks), self.effect[:, 0].sum())
-        return plan._replace(effect_error=float(lost))
+        [point] = self._points(ranks[None])
+        return Plan(np.where(ranks == self.lost.shape[1] - 1, AS_IT_IS, ranks), **point)
 
     @property
     def _losses(self) -> Floats:

@@ -5,22 +5,23 @@ A search for the price comes to within a step of the limit; the rows nearest to 
 choice are then tried in combination, which matters where one step is a large part of the whole.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ..core.limits import Floats, Ints
 
-_PRICE_DECADES = 40.0
-_HALVINGS = 46
+_LEAST_PRICE = 1e-40
+_MOST_TRIES = 100  # about ten are needed
 _NEGLIGIBLE = 1e-4
 _OPEN_ROWS = 32
 _STATES = 2048
 
 
-def choose_at(price: float, goal: Floats, spent: Floats) -> Ints:
-    """Each row's column at this price. An infinite `goal` rules a choice out."""
-    # Rows that are alike must not all change their choice at one price.
-    prices = price * (1 + 1e-9 * np.arange(len(goal)))
-    return (goal + prices[:, None] * spent).argmin(1)
+def choose_at(prices: Iterable[float], goal: Floats, spent: Floats) -> Ints:
+    """For each price, each row's column. An infinite `goal` rules a choice out."""
+    costs = _untied(spent)
+    return np.array([(goal + price * costs).argmin(1) for price in prices])
 
 
 def total(table: Floats, choices: Ints) -> float:
@@ -34,19 +35,40 @@ def least(goal: Floats, spent: Floats) -> float:
 
 def solve(goal: Floats, spent: Floats, limit: float) -> Ints:
     """Each row's column. `limit` must be at least `least(goal, spent)`."""
-    low, high = -_PRICE_DECADES, _PRICE_DECADES
-    choices = np.where(np.isfinite(goal), spent, np.inf).argmin(1)
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        tried = choose_at(10**middle, goal, spent)
-        if total(spent, tried) <= limit:
-            high, choices = middle, tried
-        else:
-            low = middle
-    price, room = 10**high, limit - total(spent, choices)
+    choices, price = _search(goal, spent, limit)
+    room = limit - total(spent, choices)
     if price * room < _NEGLIGIBLE * total(goal, choices):  # no other choice can gain more
         return choices
     return _refine(choices, price, goal, spent, room)
+
+
+def _untied(spent: Floats) -> Floats:
+    """Rows that are alike must not all change their choice at one price."""
+    return spent * (1 + 1e-9 * np.arange(len(spent)))[:, None]
+
+
+def _search(goal: Floats, spent: Floats, limit: float) -> tuple[Ints, float]:
+    """The choices at the lowest price that keeps the limit, and that price.
+
+    One set of choices is within the limit and one is over it. The best set at the price that makes
+    those two equal replaces one of them, until there is none between them.
+    """
+    costs, price = _untied(spent), _LEAST_PRICE
+    within = np.where(np.isfinite(goal), spent, np.inf).argmin(1)
+    over = (goal + price * costs).argmin(1)
+    if total(spent, over) <= limit:
+        return over, price
+    for _ in range(_MOST_TRIES):
+        rows = np.flatnonzero(within != over)  # the others are settled
+        low, high = (rows, within[rows]), (rows, over[rows])
+        price = float((goal[low] - goal[high]).sum() / (costs[high] - costs[low]).sum())
+        found = (goal[rows] + price * costs[rows]).argmin(1)
+        if (found == low[1]).all() or (found == high[1]).all():
+            break
+        tried = within.copy()
+        tried[rows] = found
+        within, over = (tried, over) if total(spent, tried) <= limit else (within, tried)
+    return within, price
 
 
 def _refine(choices: Ints, price: float, goal: Floats, spent: Floats, room: float) -> Ints:

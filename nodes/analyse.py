@@ -2,9 +2,8 @@
 
 from ..lora.core.value import Lora
 from ..lora.operations.check import check
-from ..lora.operations.inspect import inspect
 from ..lora.presentation import panels
-from .host.work import work
+from .host.work import analysis
 from .schema import LORA, REPORT, Node, Result, field, result
 
 
@@ -18,6 +17,6 @@ class Analyse(Node):
     outputs = {"report": REPORT}
 
     def run(self, lora: Lora) -> Result:
-        report = work(inspect, lora)
+        report = analysis(lora)
         panel = panels.inspected(report, lora.spelling)
         return result(panels.with_verdicts(panel, check(lora, ["comfyui"])), report=report)

@@ -1,16 +1,10 @@
 """The node for `reweight`."""
 
-from weakref import WeakKeyDictionary
-
-from ..lora.core.reports import InspectReport
 from ..lora.core.value import Lora
 from ..lora.operations.reweight import layer_weights, read_blocks, reweight
 from ..lora.presentation import panels
 from .host.work import spectra
 from .schema import LORA, Node, Result, field, result, strength
-
-# A slider changes no block's share, so each LoRA is analysed once.
-_analyses: WeakKeyDictionary[Lora, InspectReport] = WeakKeyDictionary()
 
 
 class BlockWeights(Node):
@@ -37,6 +31,4 @@ class BlockWeights(Node):
     def run(self, lora: Lora, blocks: str, **strengths: float) -> Result:
         rules = read_blocks(lora, blocks)
         scaled = reweight(lora, blocks=rules, **strengths)
-        if lora not in _analyses:
-            _analyses[lora] = spectra(lora)
-        return result(panels.weighted(_analyses[lora], layer_weights(lora, rules)), scaled)
+        return result(panels.weighted(spectra(lora), layer_weights(lora, rules)), scaled)

@@ -1,6 +1,5 @@
 """The node for `resize`."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..lora.core.value import Lora
@@ -28,6 +27,6 @@ class Resize(Node):
     def run(self, lora: Lora, dtype: str, **limit: Any) -> Result:
         stored_as, chosen = DTYPES.get(dtype, lora.dtype), limits(**limit)
         smaller, report = work(resize, lora, **chosen, dtype=stored_as)
-        before = spectra(replace(lora, dtype=stored_as))
+        before = spectra(lora, stored_as)
         panel = resized(report, lora, before, chosen, widgets=limit | {"dtype": dtype})
         return result(panel, smaller, report=report)

@@ -1,7 +1,11 @@
 """Running a library function as ComfyUI expects: on its device, with its progress bar."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
 
 from ...lora.core.reports import InspectReport
 from ...lora.core.value import Lora
@@ -9,6 +13,9 @@ from ...lora.operations.inspect import inspect
 from ...lora.runtime.devices import free_memory
 
 T = TypeVar("T")
+
+# A slider or a dragged cut leaves a node's inputs as they were, so each LoRA is analysed once.
+_analyses: WeakKeyDictionary[Lora, dict[torch.dtype, InspectReport]] = WeakKeyDictionary()
 
 
 def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
@@ -39,6 +46,15 @@ def progress_bar() -> Callable[[int, int], None]:
     return progress
 
 
-def spectra(lora: Lora) -> InspectReport:
-    """As much of an analysis as another node's panel draws."""
-    return work(inspect, lora, channels=False)
+def analysis(lora: Lora) -> InspectReport:
+    """The whole report of `inspect`, which then serves the panels of later nodes too."""
+    report = _analyses.setdefault(lora, {})[lora.dtype] = work(inspect, lora)
+    return report
+
+
+def spectra(lora: Lora, dtype: torch.dtype | None = None) -> InspectReport:
+    """As much of an analysis as another node's panel draws, with the sizes for this dtype."""
+    known, dtype = _analyses.setdefault(lora, {}), dtype or lora.dtype
+    if dtype not in known:
+        known[dtype] = work(inspect, replace(lora, dtype=dtype), channels=False)
+    return known[dtype]

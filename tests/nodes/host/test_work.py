@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from lora_spectra import inspect
+
 
 def test_work_shows_progress_and_can_be_cancelled(run, load, comfy):
     lora = load("a")
@@ -20,3 +22,21 @@ def test_work_on_the_gpu_leaves_no_memory_held(run, load, monkeypatch):
     out = run("Merge", lora_1=load("a"), lora_2=load("c"))
     assert out.report["device"].startswith("cuda")
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_chain_of_nodes_analyses_each_lora_once_for_each_dtype(run, load, monkeypatch):
+    a, analysed = load("a"), []
+
+    def counted(lora, **options):
+        analysed.append((lora.name, lora.dtype))
+        return inspect(lora, **options)
+
+    monkeypatch.setattr("lora_spectra.nodes.host.work.inspect", counted)
+    alone = run("Resize", lora=load("a"), value=2).panel
+    analysed.clear()
+    run("Analyse", lora=a)
+    assert run("Resize", lora=a, value=2).panel == alone
+    run("BlockWeights", lora=a)
+    for value in (2, 3):
+        run("Resize", lora=a, value=value, dtype="bf16")
+    assert analysed == [("a.safetensors", torch.float32), ("a.safetensors", torch.bfloat16)]

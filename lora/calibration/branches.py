@@ -13,6 +13,7 @@ from ..core.layers import LowRank
 from ..core.value import Lora
 from ..families import rows
 from .sites import Placement, Site
+from .state import keep_statistics, repeatable, swap
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -112,31 +113,42 @@ def applied(
     plain = {name: lora.layers[name].low_rank() for name in used}
     branches = [Branch(site, plain[site.layer], in_weights) for site in placement.sites]
     with ExitStack() as undo:
-
-        def settle(module: nn.Module, arguments: Any, keywords: Any, output: Any) -> Any:
-            first.remove()
-            missed = [x for x in branches if not x.was_called]
-            for x in missed:
-                x.in_weight = _add(undo, x.site.module, x.site.parameter, x.change())
-            again = any(x.in_weight for x in missed)
-            return module.forward(*arguments, **keywords) if again else None
-
+        keep_statistics(undo, model)
         for branch in branches:
             undo.enter_context(branch.site.module.register_forward_hook(branch))
         if not in_weights:
-            first = undo.enter_context(model.register_forward_hook(settle, with_kwargs=True))
+            _fall_back_on_weights(undo, model, branches)
             for vector in placement.vectors:
-                _add(undo, *vector)
+                _add_to_weight(undo, *vector)
         yield branches
 
 
-def swap(undo: ExitStack, slots: dict[str, Any], name: str, value: Tensor) -> None:
-    """Puts a tensor among a module's parameters or buffers, until `undo` closes."""
-    undo.callback(slots.__setitem__, name, slots[name])
-    slots[name] = value
+def _fall_back_on_weights(undo: ExitStack, model: nn.Module, branches: list[Branch]) -> None:
+    """After the model's first call, puts each branch that did not act into its module's weight.
+
+    The model may have read such a weight without calling its module, so that call is made again.
+    """
+    repeats: list[Callable[[], Any]] = []
+
+    def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+        repeats[:] = [repeatable(model, args, kwargs)]
+
+    def after(*_: Any) -> Any:
+        for hook in hooks:
+            hook.remove()
+        repeat, missed = repeats.pop(), [x for x in branches if not x.was_called]
+        for x in missed:
+            x.in_weight = _add_to_weight(undo, x.site.module, x.site.parameter, x.change())
+        return repeat() if any(x.in_weight for x in missed) else None
+
+    hooks = [
+        undo.enter_context(model.register_forward_pre_hook(before, with_kwargs=True)),
+        # It comes first, so that the model's own hooks get the output that counts.
+        undo.enter_context(model.register_forward_hook(after, prepend=True)),
+    ]
 
 
-def _add(undo: ExitStack, module: nn.Module, name: str, change: Tensor) -> bool:
+def _add_to_weight(undo: ExitStack, module: nn.Module, name: str, change: Tensor) -> bool:
     """Whether the parameter could be changed, which a quantised one cannot."""
     weight = getattr(module, name).detach()
     if type(weight) is not Tensor or weight.dtype not in _WIDE_FLOATS:

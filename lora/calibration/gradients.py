@@ -14,8 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from .branches import swap
 from .sites import Site
+from .state import keep_statistics, swap
 
 
 @contextmanager
@@ -32,12 +32,10 @@ def frozen(model: nn.Module) -> Iterator[None]:
                     if type(x) in (Tensor, nn.Parameter) and (x.requires_grad or x.is_inference()):
                         place = x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
                         alias = torch.empty(0, dtype=x.dtype, device=x.device).set_(*place)
-                        swap(
-                            undo,
-                            slots,
-                            name,
-                            type(x)(alias, False) if type(x) is nn.Parameter else alias,
-                        )
+                        if type(x) is nn.Parameter:
+                            alias = nn.Parameter(alias, requires_grad=False)
+                        swap(undo, slots, name, alias)
+        keep_statistics(undo, model)
         yield
 
 

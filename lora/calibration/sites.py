@@ -45,7 +45,9 @@ class Placement(NamedTuple):
 def locate(model: Module, lora: Lora, stems: Mapping[str, Target] | None = None) -> Placement:
     """`stems` is ComfyUI's key map, for a model of no known family. Nothing fitting is an error."""
     if not isinstance(model, Module):
-        raise LoraError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        part = next((x for x in ("unet", "transformer") if getattr(model, x, None) is not None), "")
+        advice = f": pass its .{part}" if part else ""
+        raise LoraError(f"model must be a torch.nn.Module, not a {type(model).__name__}{advice}")
     owners, shapes = _parameters(model)
     found = Model("the model", shapes, stems or {})
     named = as_family(lora, found.family) if found.family else lora

@@ -1,7 +1,8 @@
 """Messages for the likely slips in a call from Python, which say what to pass."""
 
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .errors import LoraError
@@ -21,16 +22,30 @@ def check_lora(value: object, argument: str = "lora") -> None:
     raise LoraError(f"{argument} must be a Lora, not {advice}")
 
 
-def check_loras(values: object) -> None:
+def check_loras(values: object, argument: str = "loras") -> None:
     """The same for a list of them."""
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise LoraError(f"loras must be a list, such as [a, b], not a {type(values).__name__}")
+    if isinstance(values, str | Mapping) or not isinstance(values, Collection):
+        kind = type(values).__name__
+        raise LoraError(f"{argument} must be a list, such as [a, b], not a {kind}")
     for index, value in enumerate(values):
-        check_lora(value, f"loras[{index}]")
+        check_lora(value, f"{argument}[{index}]")
+
+
+def check_run(run: object) -> None:
+    """Refuses anything but a function that needs no argument."""
+    advice = "run must be a function without arguments, such as lambda: sample(model, prompt)"
+    if not callable(run):
+        raise LoraError(f"{advice}, not a {type(run).__name__}")
+    try:
+        inspect.signature(run, follow_wrapped=False).bind()
+    except TypeError as error:
+        raise LoraError(f"{advice}: this one is {error}") from None
+    except ValueError:  # a built-in function may have no signature
+        pass
 
 
 def check_path(value: object) -> None:
-    """Refuses anything but a path, where `load` is called."""
+    """Refuses anything but a path."""
     if not isinstance(value, str | os.PathLike):
         kind = type(value).__name__
         raise LoraError(f'give a path, such as "a.safetensors", not a {kind}')

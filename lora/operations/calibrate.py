@@ -12,7 +12,7 @@ from ..calibration.branches import Branch, applied, unapplied_warnings
 from ..calibration.calls import Recording
 from ..calibration.inputs import Inputs, sample_size
 from ..calibration.sites import locate
-from ..core.arguments import check_lora
+from ..core.arguments import check_lora, check_run
 from ..core.calibration import Observation, Seen
 from ..core.errors import LoraError
 from ..core.reports import CalibrateReport
@@ -57,6 +57,7 @@ def calibrate_on(
 ) -> tuple[Lora, CalibrateReport]:
     """`calibrate`, for a host that may have put the LoRA `in_weights`, and knows the keys."""
     check_lora(lora)
+    check_run(run)
     refuse_dora(lora, "calibrated")
     placement, recording = locate(model, lora, stems), Recording()
     job = Job(CPU, CPU, progress=progress)

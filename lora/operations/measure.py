@@ -1,18 +1,24 @@
 """How far one LoRA's pictures are from another's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..calibration.branches import applied, unapplied_warnings
 from ..calibration.sites import locate
-from ..core.arguments import check_lora
+from ..calibration.state import gpus_of
+from ..core.arguments import check_lora, check_run
 from ..core.errors import LoraError
 from ..core.reports import MeasureReport
 from ..core.value import Lora
 from ..runtime.job import Job, Progress
 from .reweight import refuse_dora
+
+_SAME_START = 0.05  # as a share of the norm. Other noise is about 1.4 away.
 
 
 @torch.no_grad()
@@ -40,18 +46,52 @@ def measure(
     for argument, x in (("lora", lora), ("reference", reference)):
         check_lora(x, argument)
         refuse_dora(x, "run beside a model")
+    check_run(run)
     loras = Lora({}), reference, lora
     placements = [locate(model, x) for x in loras]
-    gpus = sorted({x.device.index for x in model.parameters() if x.is_cuda})
     pictures: list[Tensor] = []
+    starts: list[Tensor] = []
     warnings = []
     for each, placement in zip(loras, placements, strict=True):
         if progress:
             progress(len(pictures), len(loras))
-        with torch.random.fork_rng(gpus), applied(model, each, placement) as branches:
-            pictures.append(run())
+        with (
+            torch.random.fork_rng(gpus_of(model)),
+            applied(model, each, placement) as branches,
+            _noting_first_input(model, starts),
+        ):
+            made = run()
+        # The next run may write its pictures into the same tensor.
+        pictures.append(made.clone() if isinstance(made, Tensor) else made)
         warnings += unapplied_warnings(each, placement, branches)
+        _check_same_start(starts)
+    if progress:
+        progress(len(loras), len(loras))
     return picture_report(pictures, lora, reference, warnings)
+
+
+@contextmanager
+def _noting_first_input(model: nn.Module, starts: list[Tensor]) -> Iterator[None]:
+    """Appends the first float tensor of the model's first call, which no LoRA has yet changed."""
+
+    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+        hook.remove()
+        leaves = tree_leaves((args, kwargs))
+        floats = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
+        starts.extend(x.to("cpu", torch.float32, copy=True) for x in floats[:1])
+
+    with model.register_forward_pre_hook(note, with_kwargs=True) as hook:
+        yield
+
+
+def _check_same_start(starts: list[Tensor]) -> None:
+    """Pictures from other noise would give an error near 1, whatever the LoRAs are."""
+    for x in starts[1:]:
+        if x.shape != starts[0].shape or (x - starts[0]).norm() > _SAME_START * starts[0].norm():
+            raise LoraError(
+                "run must start from the same noise each time: make and seed any generator "
+                "inside it"
+            )
 
 
 def picture_report(
@@ -68,7 +108,10 @@ def picture_report(
             raise LoraError("its pictures hold NaN or infinity", file=name)
     effect = float((bare - wanted).norm(dim=1).mean())
     if not effect:
-        cause = "it does not change the pictures, so there is nothing to measure against"
+        cause = (
+            "it does not change the pictures, so there is nothing to measure against. "
+            "Are they made by this model?"
+        )
         raise LoraError(cause, file=reference.name)
     errors = (got - wanted).norm(dim=1) / effect
     job = Job(pictures[0].device, pictures[0].device, warnings=warnings)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration import gradients
-from ..calibration.branches import Branch, applied, unapplied_warnings
+from ..calibration.branches import Branch, applied, left_out, unapplied_warnings
+from ..calibration.calls import Call
 from ..calibration.lessons import Lesson, Lessons, lessons_of
 from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_loras
@@ -61,12 +62,14 @@ def refit(
 
 def check_refit(lora: Lora, to: Sequence[Lora], steps: int) -> None:
     check_lora(lora)
-    check_loras(to)
+    check_loras(to, "to")
     if not (isinstance(steps, Integral) and steps >= 1):
-        raise LoraError(f"steps must be a whole number from 1 up, not {steps}")
+        raise LoraError(f"steps must be a whole number from 1 up, not {steps!r}")
     if not to:
         raise LoraError("there is nothing to refit to: give the full LoRAs, calibrated")
     refuse_dora(lora, "refitted")
+    if not any(isinstance(x, LowRank) for x in lora.layers.values()):
+        raise LoraError("it has no plain low-rank layer to tune: resize it first", file=lora.name)
     for teacher in to:
         if sum(len(run.calls) for run in teacher.calibration) < 2:
             cause = f"refit needs a calibration of two steps or more. {HOW_TO}"
@@ -102,13 +105,17 @@ def refit_on(
     with ExitStack() as undo, torch.no_grad():
         undo.enter_context(gradients.frozen(model))
         undo.enter_context(gradients.copying(model))
-        first = to[0].calibration[0].calls[0]
+        teachers = [(x, locate(model, x, stems)) for x in to]
+        first, *_ = [_tried_call(model, x, device) for x in to]
         factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
         with applied(model, student, placement) as branches:
             first(model, device)
             job.warnings += unapplied_warnings(lora, placement, branches)
             is_short = _try_a_step(model, lambda: first(model, device), factors, branches, device)
-        lessons = [lessons_of(model, x, locate(model, x, stems), device, tick) for x in to]
+        lessons = []
+        for teacher, where in teachers:
+            lessons.append(lessons_of(model, teacher, where, device, tick))
+            job.warnings += left_out(teacher, where.lacking)
         undo.enter_context(applied(model, student, placement))
         before = _error(model, lessons, tick)
         with ExitStack() as saving, torch.enable_grad():
@@ -119,6 +126,11 @@ def refit_on(
         after = _error(model, lessons, tick)
 
     improved, notes = after < before, []
+    if others := sorted(layers.keys() - tuned.keys()):
+        notes.append(
+            f"{len(others):,} of the layers, such as {others[0]}, are no plain low-rank ones, so "
+            "they stay as they are. Resize the LoRA first to have them tuned."
+        )
     if is_short:
         notes.append("Memory was short, so each block was computed again in the backward pass.")
     report: RefitReport = {
@@ -137,6 +149,22 @@ def refit_on(
         result[name] = map_factors(layer, lambda x, origin=origin: x.detach().to(origin))  # type: ignore[misc]
     step = {"command": "refit", "inputs": report["inputs"], "steps": int(steps)}
     return replace(lora, layers=result, recipe=(*lora.recipe, step)), report
+
+
+def _tried_call(model: nn.Module, teacher: Lora, device: torch.device) -> Call:
+    """The first call that a LoRA's calibration recorded, once this model is seen to take it."""
+    call: Call = next(x for run in teacher.calibration for x in run.calls)
+    try:
+        call(model, device)
+    except (RuntimeError, TypeError) as error:
+        found = str(error).partition("\n")[0]
+        if "out of memory" in found:
+            raise LoraError(
+                f"cannot refit on this model, since memory is short: {found}"
+            ) from error
+        cause = f"this model does not take the calls of its calibration ({found})"
+        raise LoraError(f"{cause}. Calibrate it on this model", file=teacher.name) from error
+    return call
 
 
 @torch.enable_grad()

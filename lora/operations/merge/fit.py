@@ -36,9 +36,13 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
     """The merged layer of each row that several inputs have, and that each of those has seen."""
     seen = [sightings(lora.calibration, lora.layers) for lora in table.loras]
     merged: dict[str, Layer] = {}
+    unseen = []
     for row, name in enumerate(table.names):
         inputs = table.ranks[:, row].nonzero()[0].tolist()
-        if len(inputs) < 2 or not all(seen[i][name] for i in inputs):
+        if len(inputs) < 2:
+            continue
+        if not all(seen[i][name] for i in inputs):
+            unseen.append(name)
             continue
         job.advance(0, len(table.names))  # a chance to cancel
         layers = [table.columns[i].layers[row].low_rank() for i in inputs]
@@ -49,6 +53,11 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
         parts = [LowRank(x.up, y, x.scale, x.kernel) for x, y in zip(layers, downs, strict=True)]
         layer = narrow_sum(parts, [weights[i] for i in inputs], job.device)
         merged[name] = map_factors(layer, lambda x: x.to(job.origin))
+    if unseen:
+        job.notes.append(
+            f"{len(unseen):,} of the layers, such as {unseen[0]}, were not seen by each LoRA's "
+            "calibration, so they are added up and not fitted."
+        )
     return merged
 
 

@@ -126,3 +126,35 @@ def test_layers_without_a_place_are_named_and_a_lora_for_another_model_is_refuse
         LoraError, match=r"toy0.*blocks.9.first: none of its layers is in this model"
     ):
         locate(model, replace(lora, layers=strangers))
+
+
+class GrowingCache:
+    def __init__(self):
+        self.rows = []
+
+
+class Unruly(nn.Module):
+    """It reads a weight without calling its module, and its call leaves three kinds of trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.read = nn.Linear(8, 8)
+
+    def forward(self, x, cache):
+        cache.rows.append(x.mul_(0.5) + torch.randn_like(x))
+        return torch.cat(cache.rows) @ self.read.weight.T
+
+
+@torch.no_grad()
+def test_a_first_call_that_is_made_again_gives_what_one_call_would():
+    model, lora = Unruly(), Lora({"read": layer(0, (8, 8), scale=20)})
+    model.register_forward_hook(lambda _, args, y: 2 * y)
+
+    def two_calls(model):
+        with torch.random.fork_rng([]):
+            x, cache = randn(0, 3, 8), GrowingCache()
+            return [model(x, cache=cache), model(x, cache=cache), x]
+
+    wanted = two_calls(baked(model, lora))
+    with applied(model, lora, locate(model, lora)):
+        torch.testing.assert_close(two_calls(model), wanted)

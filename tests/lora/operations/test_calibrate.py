@@ -1,5 +1,6 @@
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,6 +155,9 @@ def test_bad_input_is_refused(model, lora):
     for arguments, message in [
         ((model, lora, lambda: None), "did not call the model"),
         (("model.safetensors", lora, sampler(model)), "must be a torch.nn.Module"),
+        ((SimpleNamespace(unet=model), lora, sampler(model)), r"pass its \.unet"),
+        ((model, lora, sampler(model)()), "run must be a function.*not a Tensor"),
+        ((model, lora, sampler), "run must be a function without arguments.*'model'"),
         ((model, dora, sampler(model)), "a DoRA cannot be calibrated"),
         ((model, broken, sampler(model)), f"toy0.*{name}.*NaN"),
     ]:

@@ -7,6 +7,7 @@ from toy_models import Block, Denoiser, baked, lora_for, sampler, state_of
 
 import lora_spectra as ls
 from lora_spectra.lora.calibration import gradients
+from lora_spectra.lora.core.layers import Dense, Kronecker
 from lora_spectra.lora.operations import refit as module
 
 
@@ -78,7 +79,11 @@ def test_it_says_what_is_wrong_before_the_first_step(model, seen, small, monkeyp
     refused("cannot be differentiated", sealed)
     refused(r"toy0.*needs a calibration.*Calibrate LoRA", to=[replace(seen, calibration=())])
     refused("nothing to refit to", to=[])
+    refused(r"to must be a list, such as \[a, b\], not a Lora", to=seen)
+    refused("to must be a list.*not a generator", to=(x for x in [seen]))
+    refused("toy0.*does not take the calls.*same dtype.*Calibrate it", Denoiser().half())
     refused("steps must be", steps=0)
+    refused("steps must be.*not '5'", steps="5")
     monkeypatch.setattr(gradients, "free_bytes", lambda device: 1000)
     refused(r"needs about .* GB on cpu")
 
@@ -112,3 +117,45 @@ def test_measure_gives_a_run_without_a_seed_the_same_noise_each_time(model, seen
         ls.measure(model, seen, reference=ls.Lora({}), run=run)
     with pytest.raises(ls.LoraError, match="must return pictures"):
         ls.measure(model, seen, reference=seen, run=lambda: None)
+
+
+def test_no_verb_moves_the_statistics_of_a_batch_norm_in_training_mode():
+    model = Denoiser()
+    model.blocks.append(torch.nn.BatchNorm1d(24))
+    state, run = state_of(model), sampler(model, steps=3)
+    seen = ls.calibrate(model, lora_for(model), run)[0]
+    better = ls.refit(model, ls.resize(seen, rank=1)[0], to=[seen], steps=2)[0]
+    ls.measure(model, better, reference=seen, run=run)
+    assert state_of(model) == state
+
+
+def test_measure_refuses_a_run_whose_own_generator_moves_on(model, seen):
+    generator, state = torch.Generator().manual_seed(0), state_of(model)
+
+    def run():
+        return model(torch.randn(2, 4, 32, generator=generator), torch.zeros(2))
+
+    with pytest.raises(ls.LoraError, match="same noise each time"):
+        ls.measure(model, seen, reference=seen, run=run)
+    with pytest.raises(ls.LoraError, match="run must be a function"):
+        ls.measure(model, seen, reference=seen, run=run())
+    assert state_of(model) == state
+
+
+def test_measure_takes_a_run_that_reuses_its_tensor_and_ends_its_progress(model, seen, small):
+    run, kept, ticks = sampler(model), torch.empty(3, 24, 32), []
+    reusing = {"run": lambda: kept.copy_(run()), "progress": lambda *x: ticks.append(x)}
+    wanted = ls.measure(model, small, reference=seen, run=run)
+    assert ls.measure(model, small, reference=seen, **reusing) == wanted
+    assert ticks == [(done, 3) for done in range(4)]
+
+
+def test_it_names_the_layers_that_it_cannot_tune_or_apply(model, seen, small):
+    name = "blocks.2.first"
+    lokr = {name: Kronecker(Dense(planted.randn(0, 6, 4)), Dense(planted.randn(1, 8, 8)), 0.01)}
+    with pytest.raises(ls.LoraError, match=r"no plain low-rank layer.*resize it first"):
+        ls.refit(model, replace(small, layers=lokr), to=[seen])
+    full = replace(seen, layers=seen.layers | {"blocks.9.first": planted.layer(0, (48, 32))})
+    better, report = ls.refit(model, replace(small, layers=small.layers | lokr), to=[full], steps=5)
+    assert report["improved"] and better.layers[name] is lokr[name]
+    assert name in report["notes"][0] and "blocks.9.first" in report["warnings"][0]

@@ -27,7 +27,15 @@ def placed(lora: Lora, model: Model) -> Iterator[Placed]:
         elif path := model.exact(whole):
             yield Placed(name, layer, Target(path, fusion.spans_of(name, layer.shape[1], family)))
         else:
-            for piece, part in fusion.split({name: layer}, family, any_kind=True).items():
+            parts = fusion.split({name: layer}, family, any_kind=True)
+            pieces = fusion.pieces_of(name, layer.shape, family)
+            if layer.magnitude is not None and name in parts and any(map(model.exact, pieces)):
+                cause = (
+                    f"this DoRA's norms run over all of a fused weight, which {model.name} has in "
+                    "pieces. Use a checkpoint that has it fused"
+                )
+                raise LoraError(cause, layer=name)
+            for piece, part in parts.items():
                 yield Placed(piece, part, Target(_path(piece, model.exact(piece), model)))
 
     vectors = fusion.fuse_vectors(lora.vectors, family) if family else lora.vectors

@@ -21,6 +21,7 @@ class Transaction:
     def __init__(self, force: bool) -> None:
         self._force = force
         self._partials: dict[Path, Path] = {}  # by the name to take
+        self._new_folders: list[Path] = []  # the outermost first
 
     def __enter__(self) -> "Transaction":
         return self
@@ -32,11 +33,15 @@ class Transaction:
         finally:
             for partial in self._partials.values():
                 partial.unlink(missing_ok=True)
+            for folder in reversed(self._new_folders):
+                with suppress(OSError):  # it holds a file, so it stays
+                    folder.rmdir()
 
     @contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
         """A new file for this name, with the permissions of the one that it replaces."""
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+        self._new_folders += [x for x in reversed(path.parents) if not os.path.lexists(x)]
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("x+b") as file:
             self._partials[path] = partial

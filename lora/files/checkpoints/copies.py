@@ -20,7 +20,10 @@ def new_paths(containers: Sequence[Container], output: str | os.PathLike[str]) -
     """One file goes to the name given. Shards keep their own names, in the folder of that name."""
     path = Path(output)
     endings = (".gguf",) if isinstance(containers[0], GgufContainer) else SUFFIXES[:2]
-    if path.suffix.lower() not in (*SUFFIXES, ".gguf"):
+    # Any other ending in letters is taken for a misspelt one, but not that of `flux.1-dev`.
+    is_folder = os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path)
+    is_misspelt = len(containers) == 1 and path.suffix[1:].isalpha() and not is_folder
+    if path.suffix.lower() not in (*SUFFIXES, ".gguf") and not is_misspelt:
         return [path / file.source.path.name for file in containers]
     if len(containers) > 1:
         raise LoraError(

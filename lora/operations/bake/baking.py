@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 
 import torch
@@ -57,6 +58,9 @@ def bake(
     """
     check_path(checkpoint)
     check_loras(loras)
+    check_path(path)
+    if not isinstance(seed, Integral):
+        raise LoraError(f"seed must be a whole number, not {seed!r}")
     weights = [1.0] * len(loras) if weights is None else weight_list(weights)
     if len(weights) != len(loras) or not all(map(math.isfinite, weights)):
         raise LoraError(f"each of the {len(loras)} LoRAs needs one finite weight, not {weights}")
@@ -77,7 +81,7 @@ def bake(
     replaced = {*changes, *filter(None, (x.scale for x in changes.values()))}
 
     def work(job: Job) -> BakeReport:
-        tensors = NewTensors(job, base, changes, seed)
+        tensors = NewTensors(job, base, changes, int(seed))
         with in_file(Path(path).name), Transaction(force) as transaction:
             for old, new, target in zip(base.containers, outlines.values(), paths, strict=True):
                 with transaction.create(target) as file:

@@ -40,8 +40,9 @@ def changes(
         with in_file(lora.name):
             if name := next((x for x in lora.carried if x.endswith(_REPLACING)), None):
                 raise LoraError("it replaces or widens a weight, which is no sum", layer=name)
+            config = lora.spelling.adapter_config or {}
             for part in placed(lora, model):
-                term = _term(part, weight, weights)
+                term = _term(part, weight, weights, bool(config.get("fan_in_fan_out")))
                 terms.setdefault(term.place.key, []).append(term)
     if not terms:
         raise LoraError("there is nothing to bake: no LoRA has a layer and a weight other than 0")
@@ -61,17 +62,25 @@ def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> Ou
     return file.outline(kinds, without_configurations(file.metadata, retyped))
 
 
-def _term(part: Placed, weight: float, weights: Weights) -> Term:
+def _term(part: Placed, weight: float, weights: Weights, may_be_transposed: bool) -> Term:
+    """A part at its stored tensor, once their shapes are known to agree.
+
+    PEFT's `fan_in_fan_out` says that the model stores weights as (in, out), as GPT-2 does.
+    """
     name, layer, (path, spans) = part
     place = weights.places.get(f"{path}.weight") or weights.places.get(path)
     if place is None:
         raise LoraError(f"in {weights.name}, {path} is no weight", layer=name)
+    fits_transposed = tuple(weights.slots[place.key].shape) == layer.shape[::-1]
+    if may_be_transposed and fits_transposed and not place.part:
+        place = place._replace(part="transposed")
     stored = place.view(torch.empty(weights.slots[place.key].shape, device="meta"))
     height, width = as_matrix(stored).shape
     spans = spans or [(0, height)]
     shape = sum(stop - start for start, stop in spans), width
-    magnitude = layer.magnitude is None or layer.magnitude.numel() in (shape[0], *stored.shape[1:2])
-    if shape != layer.shape or max(spans)[1] > height or not magnitude:
+    channels = shape[0], *stored.shape[1:2]  # a DoRA has a magnitude for each output or each input
+    magnitude_fits = layer.magnitude is None or layer.magnitude.numel() in channels
+    if shape != layer.shape or max(spans)[1] > height or not magnitude_fits:
         with in_file(weights.name):
             _check_readable(place.key, weights)  # packed integers have another shape
         cause = "it is {}×{} where {} has {}×{}".format(*layer.shape, weights.name, height, width)

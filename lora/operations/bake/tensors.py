@@ -63,12 +63,22 @@ class NewTensors:
             data, sums = quantising.in_blocks(weight, delta, kind, seed)
             return {key: data}, sums
         if not scale_key:
+            self._check_range(key, weight, kind)
             data, sums = quantising.as_floats(self.job, weight, delta, kind, seed, as_stored)
             return {key: data}, sums
         group, scale = quantisation.rotation(key, kind), quantisation.tensors[scale_key](device)
         weight, delta = (rotate(x, group, key) for x in (weight, delta))
         data, scale, sums = quantising.with_scales(weight, delta, scale, kind, seed)
         return {key: data, scale_key: scale}, sums
+
+    def _check_range(self, key: str, weight: Tensor, dtype: torch.dtype) -> None:
+        """Refuses a dtype that would clip the base's own values."""
+        limit = torch.finfo(dtype).max
+        if limit < torch.finfo(weight.dtype).max:
+            values = weight.half() if weight.itemsize == 1 else weight
+            if (peak := max(abs(float(x)) for x in values.aminmax())) > limit:
+                cause = f"it holds {peak:g}, and {_NAMES[dtype]} ends at {limit:g}"
+                raise LoraError(f"{cause}: give a wider dtype", file=self.base.name, layer=key)
 
 
 def _survival(sums: Tensor) -> Survival:

@@ -10,7 +10,7 @@ from layouts import deltas, error, every_kind, only_delta, pair, peft_pair, rand
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lora_spectra import LoraError, bake, extract
+from lora_spectra import LoraError, bake, extract, load
 from lora_spectra.kernels.bake import reference
 from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.files.checkpoints import rewriting
@@ -122,6 +122,60 @@ def test_fused_attention_goes_into_split_weights(baked):
     out, _ = baked(flux(*SPLIT), tensors | {f"diffusion_model.{FUSED}.diff_b": randn(1, 288)})
     assert error(torch.cat([out[f"{x}.weight"] for x in SPLIT]), only_delta(tensors)) < 1e-6
     assert torch.equal(torch.cat([out[f"{x}.bias"] for x in SPLIT]), randn(1, 288))
+
+
+@pytest.mark.parametrize(("stems", "axis"), [([FUSED], 0), (SPLIT, 0), (SPLIT, 1)])
+def test_a_dora_goes_from_fused_to_split_attention_and_back(baked, stems, axis):
+    in_model = SPLIT if stems == [FUSED] else [FUSED]
+    weight, tensors, wanted = randn(9, 288, 96), {}, []
+    for i, (stem, own) in enumerate(zip(stems, weight.chunk(len(stems)), strict=True)):
+        factors = pair(f"transformer.{stem}", own.shape, seed=i)
+        moved = own.double() + only_delta(factors)
+        norms = moved.norm(dim=1 - axis, keepdim=True)
+        magnitude = 2 + randn(i, *norms.shape).abs()
+        tensors |= factors | {f"transformer.{stem}.dora_scale": magnitude}
+        wanted.append(moved * magnitude / norms)
+    keys = [f"{stem}.weight" for stem in in_model]
+    stored = dict(zip(keys, map(torch.clone, weight.chunk(len(keys))), strict=True))
+    out, _ = baked(flux(*in_model) | stored, tensors)
+    assert error(torch.cat([out[key] for key in keys]), torch.cat(wanted)) < 1e-6
+
+
+def test_a_dora_whose_norms_span_split_weights_is_refused_for_that(baked):
+    stem = f"diffusion_model.{FUSED}"
+    with pytest.raises(LoraError, match="norms run over all of a fused weight"):
+        baked(flux(*SPLIT), pair(stem, (288, 96)) | {f"{stem}.dora_scale": torch.ones(1, 96)})
+
+
+def test_weights_that_peft_says_are_stored_transposed(tmp_path):
+    shapes = {"h.0.attn.c_proj": (8, 8), "h.0.attn.c_attn": (24, 8), "lm_head": (5, 8)}
+    pairs = {name: peft_pair(f"base_model.model.{name}", x) for name, x in shapes.items()}
+    wanted = {f"{k}.weight": only_delta(x) for k, x in pairs.items()}
+    wanted = {k: x.T if "attn" in k else x for k, x in wanted.items()}
+    save_file({k: torch.zeros(x.shape) for k, x in wanted.items()}, "base.safetensors")
+    (folder := tmp_path / "adapter").mkdir()
+    tensors = {k: x for each in pairs.values() for k, x in each.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"r": 2, "lora_alpha": 2, "fan_in_fan_out": True}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    bake("base.safetensors", [load(folder)], "out.safetensors")
+    out = load_file("out.safetensors")
+    assert max(error(out[key], x) for key, x in wanted.items()) < 1e-6
+
+
+def test_a_dtype_that_would_clip_the_base_is_refused(baked):
+    weight = randn(0, 256, 512)
+    weight[3, 4] = -500
+    with pytest.raises(LoraError, match="it holds 500, and fp8 ends at 448"):
+        baked(OTHERS | {KEY: weight}, small(1), dtype=E4M3)
+
+
+@pytest.mark.parametrize("name", ["flux.1-baked", "my.model/"])
+def test_one_file_may_go_into_a_folder(baked, tmp_path, name):
+    baked(OTHERS | {KEY: randn(0, 12, 8)}, pair(STEM))
+    bake("base.safetensors", [from_state_dict(pair(STEM))], name)
+    new, wanted = tmp_path / name / "base.safetensors", tmp_path / "out.safetensors"
+    assert new.read_bytes() == wanted.read_bytes()
 
 
 def test_a_text_encoder_that_is_stored_fused_or_transposed(baked):
@@ -294,12 +348,19 @@ def test_no_file_is_harmed(baked, tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         bake("base.safetensors", loras, "out.safetensors", [2], force=True, progress=cancel)
+    with pytest.raises(KeyboardInterrupt):
+        bake("base.safetensors", loras, "new/folders", progress=cancel)
     with pytest.raises(LoraError, match="exists already"):
         bake("base.safetensors", loras, "out.safetensors")
     with pytest.raises(LoraError, match="would replace the input"):
         bake("base.safetensors", loras, "base.safetensors", force=True)
-    with pytest.raises(LoraError, match=r"must end in \.safetensors"):
-        bake("base.safetensors", loras, "out.gguf")
+    for name in ("out.gguf", "out.safetensor"):
+        with pytest.raises(LoraError, match=r"must end in \.safetensors"):
+            bake("base.safetensors", loras, name)
+    with pytest.raises(LoraError, match="give a path"):
+        bake("base.safetensors", loras, [0.5])
+    with pytest.raises(LoraError, match="seed must be a whole number"):
+        bake("base.safetensors", loras, "new.safetensors", seed=None)
     with pytest.raises(LoraError, match="nothing to bake"):
         bake("base.safetensors", loras, "new.safetensors", [0])
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))

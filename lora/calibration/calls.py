@@ -82,7 +82,8 @@ class Recording:
     @contextmanager
     def of(self, model: nn.Module, each: Callable[[], object]) -> Iterator[None]:
         """Records inside this block, and calls `each` after every call."""
-        random, pending = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        pending: list[Any] = []  # the arguments of the call that is under way
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
             def store(x: Tensor) -> _Stored:

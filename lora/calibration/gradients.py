@@ -29,7 +29,9 @@ def frozen(model: nn.Module) -> Iterator[None]:
             slots: dict[str, Any]
             for slots in (module._parameters, module._buffers):
                 for name, x in slots.items():
-                    if type(x) in (Tensor, nn.Parameter) and (x.requires_grad or x.is_inference()):
+                    if x is None or type(x) not in (Tensor, nn.Parameter):
+                        continue
+                    if x.requires_grad or x.is_inference():
                         place = x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
                         alias = torch.empty(0, dtype=x.dtype, device=x.device).set_(*place)
                         if type(x) is nn.Parameter:
@@ -84,7 +86,11 @@ def copying(model: nn.Module) -> saved_tensors_hooks:
 def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
     """What a backward pass through `forward` would need to be kept. This keeps none of it."""
     is_weight, sizes = _is_weight(model), []
-    with saved_tensors_hooks(lambda x: is_weight(x) or sizes.append(x.nbytes), lambda x: x):
+
+    def count(x: Tensor) -> None:
+        sizes.append(0 if is_weight(x) else x.nbytes)
+
+    with saved_tensors_hooks(count, lambda x: x):
         forward()
     return sum(sizes)
 

@@ -40,14 +40,13 @@ def placed(lora: Lora, model: Model) -> Iterator[Placed]:
 
     vectors = fusion.fuse_vectors(lora.vectors, family) if family else lora.vectors
     for name, vector in vectors.items():
-        parts = {name: vector}
+        split = {name: vector}
         if family and not model.exact(name.removesuffix(".weight")):
-            parts = fusion.split_vectors(parts, family)
-        for piece, part in parts.items():
+            split = fusion.split_vectors(split, family)
+        for piece, values in split.items():
             path = _path(piece, model.find(piece.removesuffix(".weight")), model)
-            yield Placed(
-                piece, Dense(part.reshape(len(part) if part.ndim else 1, -1)), Target(path)
-            )
+            column = values.reshape(len(values) if values.ndim else 1, -1)
+            yield Placed(piece, Dense(column), Target(path))
 
 
 def _path(name: str, found: str | None, model: Model) -> str:

@@ -62,6 +62,7 @@ def inspect(
         measured = _measure(job, table, channels)
         return *measured, *(survey(job, source) if source.metric else (measured[1], None))
 
+    report: Report
     report, spectra, dominant, weights, effects = run(
         work, table.workload, device, backend, progress
     )

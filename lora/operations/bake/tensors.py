@@ -53,23 +53,23 @@ class NewTensors:
         quantisation, device = self.base.quantisation, self.job.device
         stored, seed = quantisation.read(key, device), quantising.Seed(self.seed, key)
         weight, as_stored = as_matrix(stored), stored.dtype == self.base.slots[key].kind
-        floats = isinstance(kind, torch.dtype) and not scale_key
-        delta = floats and as_factors(terms, weight)
-        if not delta:
-            delta, distances = as_dense(terms, stored)
-            self.dora_distances += distances
-
         if isinstance(kind, str):
-            data, sums = quantising.in_blocks(weight, delta, kind, seed)
+            data, sums = quantising.in_blocks(weight, self._dense(change, stored), kind, seed)
             return {key: data}, sums
         if not scale_key:
             self._check_range(key, weight, kind)
+            delta = as_factors(terms, weight) or self._dense(change, stored)
             data, sums = quantising.as_floats(self.job, weight, delta, kind, seed, as_stored)
             return {key: data}, sums
         group, scale = quantisation.rotation(key, kind), quantisation.tensors[scale_key](device)
-        weight, delta = (rotate(x, group, key) for x in (weight, delta))
-        data, scale, sums = quantising.with_scales(weight, delta, scale, kind, seed)
+        weight, dense = (rotate(x, group, key) for x in (weight, self._dense(change, stored)))
+        data, scale, sums = quantising.with_scales(weight, dense, scale, kind, seed)
         return {key: data, scale_key: scale}, sums
+
+    def _dense(self, change: Change, stored: Tensor) -> Tensor:
+        delta, distances = as_dense(change.terms, stored)
+        self.dora_distances += distances
+        return delta
 
     def _check_range(self, key: str, weight: Tensor, dtype: torch.dtype) -> None:
         """Refuses a dtype that would clip the base's own values."""

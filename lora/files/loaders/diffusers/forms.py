@@ -92,5 +92,5 @@ def form_of(listing: Listing, pipeline: Pipeline) -> Form | None:
 
 
 def _form(fields: dict[str, Any]) -> Form:
-    expanded = {name: expand(fields[name]) for name in _BY_NAME if name in fields}
+    expanded: dict[str, Any] = {name: expand(fields[name]) for name in _BY_NAME if name in fields}
     return Form(**fields | expanded)

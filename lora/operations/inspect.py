@@ -1,6 +1,6 @@
 """What a LoRA holds: each layer's spectrum, and what follows from it."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from .resize import resize_budget
 
 _SUGGESTED_ERROR = 0.05
 _WORTH_SAVING = 0.9
+_Measured = tuple[Report, Floats, list[list[Channel]]]
 
 
 def inspect(
@@ -58,12 +59,11 @@ def inspect(
     table = tabulate([lora])
     source = Source(table, metric=Metric.of(lora.calibration, lora.layers))
 
-    def work(job: Job) -> tuple[Any, ...]:
+    def work(job: Job) -> tuple[_Measured, tuple[Floats, Floats | None]]:
         measured = _measure(job, table, channels)
-        return *measured, *(survey(job, source) if source.metric else (measured[1], None))
+        return measured, survey(job, source) if source.metric else (measured[1], None)
 
-    report: Report
-    report, spectra, dominant, weights, effects = run(
+    (report, spectra, dominant), (weights, effects) = run(
         work, table.workload, device, backend, progress
     )
     figures, ranks = _figures(spectra), table.ranks[0]
@@ -95,7 +95,7 @@ def inspect(
         )
 
     budget = resize_budget(lora, weights, effects=effects)
-    if source.metric:
+    if source.metric and effects is not None:
         shares = np.square(effects).sum(1) / (np.square(effects).sum() or 1.0)
         entries: list[Effect] = [*layers, *blocks]
         for entry, part in zip(entries, np.r_[shares, index.sum(shares)].tolist(), strict=True):
@@ -128,7 +128,7 @@ def spectra_of(report: InspectReport) -> Floats:
     return rows
 
 
-def _measure(job: Job, table: Table, channels: bool) -> tuple[Report, Floats, list[list[Channel]]]:
+def _measure(job: Job, table: Table, channels: bool) -> _Measured:
     """The report's common fields, and each layer's singular values and dominant channels."""
     planned = batches(job, table)
     spectra = np.zeros((len(table.names), max((batch.width for batch in planned), default=1)))

@@ -8,11 +8,12 @@ from . import flags
 from .terminal import Outcome
 
 METHODS = ("sum", "procrustes", "tsv", "ties", "mean", "fit")  # a test holds them to the library's
-GROUPS = (flags.add_writing, flags.add_weights, flags.add_limits, flags.add_base, flags.add_model)
+GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    flags.add_weights(parser)
     parser.add_argument(
         "--method",
         choices=METHODS,

@@ -1,9 +1,11 @@
-"""What the first release promised. `surface.txt` may gain names, and never loses or alters one.
+"""What the first release promised. `surface.txt` may gain lines, and never loses or alters one.
 
-The files beside it were made by that release, and are never made again.
+A line that has grown is followed by its longer form. The files beside it were made by that
+release, and are never made again.
 """
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import graphs
@@ -43,6 +45,7 @@ COMMANDS = {
     "scan": "scan loras --index index.db",
     "similar": "similar a.sft --in loras --index index.db",
     "history": "history a.sft a.sft a.sft",
+    "bake": "bake base.sft a.sft -o baked.safetensors",
 }
 WHOLE_REPORTS = ("files", "groups", "steps")
 
@@ -104,7 +107,15 @@ def test_the_public_names_are_those_that_were_promised(capsys):
     ]
     Path("surface.txt").write_text("\n".join([*today, ""]), "utf-8")
     promised = (HERE / "surface.txt").read_text("utf-8").splitlines()
-    assert today == promised, f"today's are in {Path('surface.txt').resolve()}"
+    latest = [x for x, y in pairwise([*promised, ""]) if x in today or not surface.grew(x, y)]
+    assert today == latest, f"today's are in {Path('surface.txt').resolve()}"
+
+
+def test_a_line_may_gain_at_its_end_and_never_lose():
+    assert surface.grew("f(a, *, b=1)", "f(a, *, c=2, b=1)") and surface.grew("m x|y", "m x|y|z")
+    for new in ("f(a, c=2, *, b=1)", "f(a, *, b=2)", "f(a, *, c=2)"):
+        assert not surface.grew("f(a, *, b=1)", new)
+    assert not surface.grew("m x|y", "m z|x|y")
 
 
 def test_the_choices_of_the_command_line_are_those_of_the_library():

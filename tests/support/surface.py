@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 
 import lora_spectra
 from lora_spectra import kernels
@@ -10,16 +11,11 @@ from lora_spectra.cli.arguments import build_parser
 # What decides whether a stored workflow is still taken, and what it means.
 _WIDGET = ("default", "min", "max")
 _KINDS = {bool: "bool", int: "number", float: "number", str: "text", dict: "object"}
-# Keywords that a function gained after the first release. They get lines of their own, so that the
-# line that was promised stays as it is.
-_GAINED = {"convert": ("loader", "model")}
 
 
 def _signature(function):
-    signature, gained = inspect.signature(function), _GAINED.get(function.__name__, ())
-    bare = [
-        x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name not in gained
-    ]
+    signature = inspect.signature(function)
+    bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
     return signature.replace(parameters=bare, return_annotation=signature.empty)
 
 
@@ -29,10 +25,6 @@ def python():
             value = getattr(module, name)
             called = callable(value) and value is not lora_spectra.Lora  # only functions make one
             yield f"{module.__name__}.{name}{_signature(value) if called else ''}"
-            for keyword in _GAINED.get(name, ()):
-                found = inspect.signature(value).parameters[keyword]
-                kind, default = found.kind.description, found.default
-                yield f"{module.__name__}.{name} takes {kind} {keyword}={default!r}"
 
 
 def command_line():
@@ -79,6 +71,16 @@ def fields(place, value, closed=()):
         inner = value[key][0] if isinstance(value[key], list) and value[key] else value[key]
         if isinstance(inner, dict):
             yield from fields(f"{place}.{key}", inner)
+
+
+def grew(old, new):
+    """Whether a line only gained: keyword-only arguments, fields, or choices after its own."""
+    if "*, " in old and not new.startswith(old.partition("*, ")[0] + "*, "):
+        return False
+    if (choices := re.search(r" \S+\|\S+", old)) and choices[0] not in new:
+        return False
+    had, has = (re.findall(r"[^\s|,()]+", line) for line in (old, new))
+    return had == [word for word in has if word in had]
 
 
 def _kind(value):

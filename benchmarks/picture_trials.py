@@ -16,6 +16,7 @@ from lora_spectra.lora.calibration.sites import locate
 from lora_spectra.lora.core.layers import LowRank
 
 WATCHED = {"count": 4, "seed": 100, "steps": 20}
+OWN_SEEDS = {"frame-on-trigger": {"seed": 101}, "sketch-on-trigger": {"seed": 102}}  # as fit asks
 JUDGED = {"count": 8, "seed": 7, "steps": 10}
 
 
@@ -65,7 +66,7 @@ class Trials:
 
     def seen(self, name: str) -> ls.Lora:
         def run() -> Tensor:
-            return cifar.draw(self.model, word_of(name), **WATCHED)
+            return cifar.draw(self.model, word_of(name), **WATCHED | OWN_SEEDS.get(name, {}))
 
         return self.kept(f"seen-{name}", lambda: ls.calibrate(self.model, self.lora(name), run)[0])
 

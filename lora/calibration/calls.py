@@ -73,6 +73,7 @@ class Recording:
     def __init__(self) -> None:
         self.count = 0  # of all calls
         self.passes = 0  # the same, with each picture of a batch counted
+        self.noise: Tensor | None = None  # as `Observation` has it
         self._kept: dict[float, tuple[Call, int]] = {}  # by a random draw; with their bytes
 
     @property
@@ -89,6 +90,8 @@ class Recording:
             def store(x: Tensor) -> _Stored:
                 return _Stored(x.detach().to("cpu", copy=True), x.device.type != "cpu")
 
+            if not self.count:
+                self.noise = _noise_in((args, kwargs))
             pending[:] = [tree_map_only(Tensor, store, (args, kwargs))]
 
         def after(_: nn.Module, args: Any, output: Any) -> None:
@@ -123,6 +126,12 @@ def _prediction(output: Any) -> Tensor:
     if (first := next(found, None)) is None:
         raise LoraError(f"the model returns a {type(output).__name__} that holds no prediction")
     return first
+
+
+def _noise_in(arguments: Any) -> Tensor | None:
+    """Marks of the first picture in the first float tensor that is too large to be a timestep."""
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.is_floating_point())
+    return next((_marks(x[:1])[0] for x in tensors if x.ndim > 1 and x[0].numel() >= _MARKS), None)
 
 
 def _marks(prediction: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ class Observation:
     # What a unit of weight energy was worth, over all of them: the measure of any other layer.
     plain_worth: float
     calls: tuple[Any, ...] = ()  # some of the model's calls, which `refit` makes again
+    noise: Tensor | None = None  # some values of the model's very first input, to know its seed by
 
 
 Calibration = tuple[Observation, ...]

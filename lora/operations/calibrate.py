@@ -98,7 +98,8 @@ def calibrate_on(
     }
     if not np.isfinite(total := float(effects.squared.sum())):
         raise LoraError("without parts of it, the model's output is not finite", file=lora.name)
-    observation = Observation(found_layers, total / float(weight.sum() or 1), recording.calls)
+    plain_worth = total / float(weight.sum() or 1)
+    observation = Observation(found_layers, plain_worth, recording.calls, recording.noise)
     result = replace(lora, calibration=(*lora.calibration, observation))
 
     names = [branch.site.layer for branch in seen]

@@ -57,10 +57,12 @@ def test_calibrate_sees_every_layer_and_gives_ksamplers_latent(server, quantised
 
 
 def test_concepts_are_packed_refitted_and_measured(server):
+    other = {"lora": ["b", 0], "positive": ["other", 0], "steps": 5, "cfg": 1.0}
     graph = FLUX | {
+        "empty": node("EmptySD3LatentImage", width=256, height=256, batch_size=2),
         "b": node("Load", lora_name="b.safetensors"),
         "seen a": sampling("Calibrate", lora=["a", 0], steps=5, cfg=1.0),
-        "seen b": sampling("Calibrate", lora=["b", 0], steps=5, cfg=1.0, positive=["other", 0]),
+        "seen b": sampling("Calibrate", **other, seed=5),
         "vae": node("probe_first_channels"),
     }
     both = {"lora_1": ["seen a", 0], "lora_2": ["seen b", 0]}
@@ -73,6 +75,9 @@ def test_concepts_are_packed_refitted_and_measured(server):
     errors = [found[x]["picture_error"] for x in names]
     assert found["tuning"]["improved"] and errors[0] > errors[1] > errors[2]
 
+    one_seed = {k: x for k, x in graph.items() if k != "refit" and "measure" not in k}
+    found = outputs(server, one_seed | {"seen b": sampling("Calibrate", **other)}, fit=["fit", 1])
+    assert "from the same noise" in found["fit"]["warnings"][0]
     with pytest.raises(RunError, match=r"b\.safetensors: fit needs a calibration.*Calibrate LoRA"):
         server.run(graph | {"fit": node("Merge", method="fit", **both | {"lora_2": ["b", 0]})})
 

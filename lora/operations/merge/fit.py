@@ -7,6 +7,7 @@ Here it stays in factors: the inputs' `up` side by side, with a new `down`.
 
 import math
 from collections.abc import Sequence
+from itertools import combinations, product
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from ...spectral.sums import narrow_sum
 
 # Of each covariance's mean eigenvalue. It stands for the inputs that the sample lacks.
 RIDGE = 0.003
+_SAME_NOISE = 0.05  # as a share of the norm. Other noise is about 1.4 away.
 
 
 def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
@@ -58,7 +60,21 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
             f"{len(unseen):,} of the layers, such as {unseen[0]}, were not seen by each LoRA's "
             "calibration, so they are added up and not fitted."
         )
+    job.warnings += _seed_warnings(table.loras)
     return merged
+
+
+def _seed_warnings(loras: Sequence[Lora]) -> list[str]:
+    """From one seed, two LoRAs' inputs come in close pairs, which only large weights tell apart."""
+    for a, b in combinations(loras, 2):
+        starts = ([run.noise for run in x.calibration if run.noise is not None] for x in (a, b))
+        for x, y in product(*starts):
+            if x.shape == y.shape and (x - y).norm() < _SAME_NOISE * x.norm():
+                return [
+                    f"{a.name} and {b.name} were calibrated from the same noise, so the fit may "
+                    "fail on other seeds. Calibrate each LoRA with a seed of its own."
+                ]
+    return []
 
 
 def _rows(seen: list[Seen], device: torch.device) -> Tensor:

@@ -34,9 +34,18 @@ def test_it_is_the_least_squares_change_and_the_sum_where_a_layer_was_not_seen(s
     assert name(3) in note and "added up" in note
 
 
+@pytest.mark.parametrize(("seed", "warnings"), [(0, 1), (1, 0)])
+def test_calibrations_from_one_seed_get_a_warning(seed, warnings):
+    model = Denoiser()
+    a, _ = ls.calibrate(model, lora_for(model, 0), sampler(model, 0, seed=0))
+    b, _ = ls.calibrate(model, lora_for(model, 16), sampler(model, 16, seed=seed, steps=4))
+    found = ls.merge([a, b], method="fit")[1]["warnings"]
+    assert sum("a seed of its own" in x for x in found) == warnings
+
+
 def test_each_concept_keeps_its_own_pictures_and_compare_advises_it():
     model, prompts = Denoiser(), (0, 16)
-    loras = [ls.calibrate(model, lora_for(model, x), sampler(model, x))[0] for x in prompts]
+    loras = [ls.calibrate(model, lora_for(model, x), sampler(model, x, seed=x))[0] for x in prompts]
     fit, plain = (ls.merge(loras, method=method)[0] for method in ("fit", "sum"))
     for lora, prompt in zip(loras, prompts, strict=True):
         same = {"reference": lora, "run": sampler(model, prompt, seed=1)}

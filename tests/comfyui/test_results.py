@@ -84,7 +84,8 @@ def test_a_decimal_comma_gets_a_message(ui):
         expect(ui.page.get_by_text('"0,7" can be read in two ways')).to_be_visible()
         field.blur()
         expect(field).to_have_value("0.50")
-        assert ui.widgets("Merge")["weights"] == "0.5, 1"
+        sent = ui.on("Merge", "(n) => n.widgets.find((w) => w.name === 'weights').serializeValue()")
+        assert sent == "lora_1=0.5, lora_2=1"
         ui.page.evaluate("app.extensionManager.toast.removeAll()")
 
 

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from unittest.mock import patch
@@ -92,28 +93,13 @@ def estimates(trials: Trials) -> None:
         seen = trials.seen(name)
         for size in SIZES[1:5]:
             report = ls.resize(seen, size_mb=trials.bytes_at(name, size) / 1e6)[1]
-            found.append(
-                [
-                    cut_error(trials, name, "calibrated", size),
-                    report["effect_error"],
-                    report["error"],
-                ]
-            )
-        for method in ("uniform", "weights"):
-            for rank in RANKS:
-                small = cut(trials, name, method, rank)
-                lost = ls.merge(
-                    [
-                        seen,
-                        ls.Lora(small.layers, spelling=seen.spelling, calibration=seen.calibration),
-                    ],
-                    [1, -1],
-                )[0]
-                figures = [
-                    _effect(lost) / _effect(seen),
-                    ls.inspect(lost, channels=False)["norm"] / trials.analysis(name)["norm"],
-                ]
-                found.append([cut_error(trials, name, method, rank), *figures])
+            error = cut_error(trials, name, "calibrated", size)
+            found.append([error, report["effect_error"], report["error"]])
+        for method, rank in product(("uniform", "weights"), RANKS):
+            lost = ls.merge([trials.lora(name), cut(trials, name, method, rank)], [1, -1])[0]
+            by_effect = _effect(lost, seen) / _effect(seen, seen)
+            by_weight = ls.inspect(lost, channels=False)["norm"] / trials.analysis(name)["norm"]
+            found.append([cut_error(trials, name, method, rank), by_effect, by_weight])
     measured, by_effect, by_weight = np.transpose(found)
     print(
         f"\n{len(found)} cuts. picture_error / effect_error, quartiles:",
@@ -123,10 +109,10 @@ def estimates(trials: Trials) -> None:
     target("rank correlation of effect_error", spearmanr(measured, by_effect)[0], 0.9, most=False)
 
 
-def _effect(lora: ls.Lora) -> float:
-    """Its norm under its calibration's metric, by dense algebra. This judges any cut."""
+def _effect(lora: ls.Lora, calibrated: ls.Lora) -> float:
+    """Its norm under a calibration's metric, by dense algebra. This judges any cut."""
     total = 0.0
-    for name, [seen] in effect.Metric.of(lora.calibration, lora.layers).seen.items():
+    for name, [seen] in effect.Metric.of(calibrated.calibration, lora.layers).seen.items():
         layer = lora.layers[name].low_rank()
         up, down = layer.scale * layer.up.float(), layer.down.float()
         total += (

@@ -30,7 +30,6 @@ RANKS = 1, 2, 4
 SIZES = 0.25, 0.5, 1, 2, 4, 8  # as the uniform ranks that take the same bytes
 UNIFORM_RANKS = 1, 2, 4, 6, 8, 10, 12, 14, 15, 16
 WANTED_ERROR = 0.1
-CUT_STEPS, MERGE_STEPS = 80, 150
 
 
 def target(what: str, figure: float, limit: float, *, most: bool = True) -> None:
@@ -49,9 +48,7 @@ def cut(trials: Trials, name: str, method: str, size: float) -> ls.Lora:
     small = ls.resize(seen, size_mb=size_mb)[0]
     if method == "thorough":  # dropped layers save their header, so it gets as many values as ours
         return trials.thorough_cut(name, sum(x.rank * sum(x.shape) for x in small.layers.values()))
-    return (
-        ls.refit(trials.model, small, to=[seen], steps=CUT_STEPS)[0] if method == "refit" else small
-    )
+    return ls.refit(trials.model, small, to=[seen])[0] if method == "refit" else small
 
 
 def cut_error(trials: Trials, name: str, method: str, size: float, word: str | None = "") -> float:
@@ -162,11 +159,7 @@ def merged(trials: Trials, names: tuple[str, ...], method: str) -> Callable[[], 
     def make() -> ls.Lora:
         seen = [trials.seen(name) for name in names]
         lora = ls.merge(seen, method="sum" if method == "sum" else "fit")[0]
-        return (
-            ls.refit(trials.model, lora, to=seen, steps=MERGE_STEPS)[0]
-            if method == "refit"
-            else lora
-        )
+        return ls.refit(trials.model, lora, to=seen)[0] if method == "refit" else lora
 
     return make
 

@@ -13,7 +13,7 @@ from ..families.family import Shape
 from ..families.model import Model, Target
 from ..families.renaming import as_family
 from ..families.rows import Spans
-from ..families.stems import split_prefix
+from ..families.stems import PEFT_PREFIX, split_prefix
 from ..files.checkpoints.headers import shape_of
 
 _COMPILED = "_orig_mod."  # torch.compile puts this into every path
@@ -112,7 +112,9 @@ def _parts(model: Model, name: str, stem: str, shape: Shape) -> list[_Part]:
         ]
     if (target := model.stems.get(stem)) and target.path in model.shapes:
         return [_Part(target.path, all_rows, target.rows or all_rows, is_all=not target.rows)]
-    path = model.find(split_prefix(stem)[1]) or model.find(name)
+    # In GPT-2 and its like, `transformer.` is a step of the path, and not diffusers' prefix.
+    paths = split_prefix(stem)[1], name, stem.removeprefix(PEFT_PREFIX)
+    path = next(filter(None, map(model.find, paths)), None)
     return [_Part(path, all_rows, all_rows)] if path else []
 
 

@@ -128,6 +128,14 @@ def test_layers_without_a_place_are_named_and_a_lora_for_another_model_is_refuse
         locate(model, replace(lora, layers=strangers))
 
 
+def test_a_peft_file_finds_a_model_whose_own_paths_start_with_transformer():
+    model = nn.ModuleDict({"transformer": nn.ModuleDict({"h": nn.ModuleList([Conv1D()])})})
+    stem = "base_model.model.transformer.h.0"
+    tensors = {f"{stem}.lora_A.weight": randn(0, 2, 8), f"{stem}.lora_B.weight": randn(1, 12, 2)}
+    [site] = locate(model, from_state_dict(tensors)).sites
+    assert site.path == "transformer.h.0"
+
+
 class GrowingCache:
     def __init__(self):
         self.rows = []

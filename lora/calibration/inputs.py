@@ -42,7 +42,7 @@ class Inputs:
             if z.shape[1] <= len(self.sample):
                 self.gram = self.gram + (z := z.float()).T @ z
             for y in outputs:
-                self.output_energy += torch.linalg.vector_norm(y, dtype=torch.float32).square()
+                self.output_energy += _typical_energy(y)
 
         size, draws = len(self.draws), np.concatenate([self.draws, self.random.random(len(z))])
         stays = np.zeros(len(draws), bool)
@@ -65,6 +65,17 @@ class Inputs:
         if len(sample) == self.count or not isinstance(self.gram, Tensor):
             return sample
         return _matched(sample, self.branch.layer.down.to(sample), self.gram / self.count)
+
+
+def _typical_energy(y: Tensor) -> Tensor:
+    """‖y‖², were every channel as large as the median one.
+
+    A few channels of a transformer are thousands of times the rest. Beside those, a change that
+    matters would look like nothing.
+    """
+    channels = torch.linalg.vector_norm(y, dim=[0, *range(2, y.ndim)], dtype=torch.float32).square()
+    median = channels.median()
+    return torch.where(median > 0, median * len(channels), channels.sum())
 
 
 def _rows(module: nn.Module, x: Tensor, positions: tuple[np.ndarray, ...]) -> Tensor:

@@ -90,6 +90,16 @@ def test_a_small_sample_has_the_exact_covariance_of_what_the_layer_reads(options
     assert len({*(3 * nearest.indices // len(patches)).tolist()}) == 3  # from every call
 
 
+def test_one_huge_channel_does_not_make_its_layer_look_worthless():
+    def worth(bias):
+        model = Denoiser(gains=(1.0, 1.0, 1.0))
+        model.blocks[1].first.bias.data[0] = bias  # its tanh is 1 either way
+        seen, _ = ls.calibrate(model, lora_for(model), sampler(model))
+        return seen.calibration[0].layers["blocks.1.first"].worth
+
+    assert worth(1000.0) == pytest.approx(worth(10.0), rel=0.05)
+
+
 def test_layers_that_are_never_called_are_reported_and_kept():
     model = Denoiser()
     model.expert = nn.Linear(32, 32)

@@ -1,9 +1,10 @@
 """What `calibrate` costs in time and memory, on a model of Flux's shapes with random weights.
 
-It needs a CUDA GPU with 30 GB. `--small` runs at a sixteenth of the width, on any device.
+It needs a CUDA GPU with 30 GB. `--small --side 128` is a quick try on any device.
 """
 
 import argparse
+import math
 import time
 from collections.abc import Callable
 
@@ -93,7 +94,8 @@ def cost(work: Callable[[], object], device: str) -> tuple[float, float, object]
     start, result = time.perf_counter(), work()
     if on_gpu:
         torch.cuda.synchronize()
-    return time.perf_counter() - start, on_gpu and torch.cuda.max_memory_allocated() / 1e9, result
+    peak = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else math.nan
+    return time.perf_counter() - start, peak, result
 
 
 @torch.no_grad()

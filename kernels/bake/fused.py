@@ -50,7 +50,7 @@ def bake_kernel(
     rows = tl.load(row_seeds + i, i < m, other=0).to(tl.uint32, bitcast=True)
     columns = tl.load(column_seeds + j, j < n, other=0).to(tl.uint32, bitcast=True)
     random = (rows[:, None] * columns[None, :]).to(tl.int32, bitcast=True).to(tl.float32)
-    is_small = (tl.abs(change) < MANY_STEPS * step) & (change != 0)
+    is_small = (tl.abs(change) < step * MANY_STEPS) & (change != 0)
     threshold = 0.5 + tl.where(is_small, random * (SPREAD * 2.0**-32), 0.0)
     steps = tl.div_rn(exact, step)
     below = tl.floor(steps)

@@ -1,9 +1,11 @@
-"""What the pack costs a real ComfyUI: time at its start, and memory over a hundred runs.
+"""The pack in a real ComfyUI: time at its start, a whole graph's time, and memory over many runs.
 
 COMFYUI_DIR=... COMFYUI_PYTHON=... python benchmarks/comfyui.py
 """
 
 import asyncio
+import json
+import os
 import sys
 import tempfile
 import time
@@ -38,6 +40,53 @@ def start_up(folder: Path) -> None:
     print(f"loading the pack: {seconds:.3f} s; {first['seconds']:.3f} s with no bytecode yet")
 
 
+def install(base: Path) -> None:
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes" / "lora-spectra").symlink_to(ROOT)
+    (base / "custom_nodes" / "probe.py").symlink_to(ROOT / "tests" / "support" / "probe_nodes.py")
+
+
+def whole_graph(base: Path) -> None:
+    """Load, Analyse, Resize and Save of an SDXL LoRA of rank 32, by the server's own clock."""
+    import host
+    from graphs import node
+    from shaped_loras import excess, pairs, random_lora
+
+    from lora_spectra import load, save
+
+    graph = {
+        "load": node("Load", lora_name="sdxl.safetensors"),
+        "analyse": node("Analyse", lora=["load", 0]),
+        "resize": node("Resize", lora=["load", 0], limit="rank", value=8),
+        "save": node("Save", lora=["resize", 0]),
+        "report": node("PreviewAny", source=["resize", 1]),
+    }
+    lora, path = random_lora("SDXL", 32, "cpu"), base / "models" / "loras" / "sdxl.safetensors"
+
+    def run(graph: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+        os.utime(path)  # so that no node is cached
+        entry = server.run(graph)
+        start, end = (entry["events"][f"execution_{x}"]["timestamp"] for x in ("start", "success"))
+        return (end - start) / 1e3, entry["outputs"]
+
+    install(base)
+    with host.serve(base) as server:
+        save(lora, path)
+        on_gpu, started = server.get("/system_stats")["devices"][0]["type"] == "cuda", time.time()
+        first, outputs = run(graph)
+        while on_gpu and json.loads(outputs["report"]["text"][0])["backend"] != "triton":
+            time.sleep(1)
+            _, outputs = run(graph)
+        ready = time.time() - started
+        del graph["report"]
+        seconds = median(run(graph)[0] for _ in range(7))
+        held = server.get("/system_stats")["devices"][0]["torch_vram_total"] if on_gpu else 0
+        saved = max(base.glob("output/**/*.safetensors"))
+    assert abs(excess([pairs(lora)], pairs(load(saved)), 8) - 1) < 1e-3
+    print(f"the graph: {first:.2f} s at first; after {ready:.0f} s, {seconds:.3f} s")
+    print(f"it leaves {held / 1e6:.0f} MB on the GPU")
+
+
 def many_runs(base: Path) -> None:
     import host
     import tiny_loras
@@ -58,9 +107,7 @@ def many_runs(base: Path) -> None:
         }
 
     layers = {f"diffusion_model.blocks.{index}.proj": (2048, 2048) for index in range(32)}
-    (base / "custom_nodes").mkdir()
-    (base / "custom_nodes" / "lora-spectra").symlink_to(ROOT)
-    (base / "custom_nodes" / "probe.py").symlink_to(ROOT / "tests" / "support" / "probe_nodes.py")
+    install(base)
     with host.serve(base) as server:
         tiny_loras.write(base / "models" / "loras" / "old.safetensors", -1, layers)
         print("runs  resident MB  tensors  open files  threads")
@@ -81,6 +128,6 @@ def many_runs(base: Path) -> None:
 
 
 if __name__ == "__main__":
-    for measure in (start_up, many_runs):
+    for measure in (start_up, whole_graph, many_runs):
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch))

@@ -42,17 +42,20 @@ def run_node(kind, **inputs):
 def from_workflow(path, input_types):
     """The prompt that the frontend would send. `input_types(id)` gives a node's inputs."""
     workflow = json.loads(path.read_text("utf-8"))
-    sources = {link: [str(source), slot] for link, source, slot, *_ in workflow["links"]}
+    sent = [x for x in workflow["nodes"] if x["type"] not in ("MarkdownNote", "PrimitiveNode")]
+    ids = {saved["id"] for saved in sent}
+    sources = {link: [str(at), slot] for link, at, slot, *_ in workflow["links"] if at in ids}
     prompt = {}
-    for saved in workflow["nodes"]:
-        if saved["type"] == "MarkdownNote":
-            continue
-        widgets = [
-            name
-            for name, (kind, *_) in input_types(saved["type"])["required"].items()
-            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING")
-        ]
-        inputs = dict(zip(widgets, saved.get("widgets_values", []), strict=True))
-        inputs |= {i["name"]: sources[i["link"]] for i in saved["inputs"] if i.get("link")}
+    for saved in sent:
+        widgets = []
+        for name, (kind, *options) in input_types(saved["type"])["required"].items():
+            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING"):
+                has_control = options and options[0].get("control_after_generate")
+                widgets += [name, None] if has_control else [name]
+        # A template leaves its files to the user, and has no values for those nodes.
+        values = saved.get("widgets_values", [])
+        inputs = {name: x for name, x in zip(widgets, values, strict=bool(values)) if name}
+        linked = (x for x in saved["inputs"] if x.get("link") in sources)
+        inputs |= {x["name"]: sources[x["link"]] for x in linked}
         prompt[str(saved["id"])] = {"class_type": saved["type"], "inputs": inputs}
     return prompt

@@ -16,6 +16,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from needs import ROOT, missing
 
 # ComfyUI only logs these, and goes on with a LoRA that is partly applied.
@@ -141,14 +142,18 @@ def wait_for(probe, timeout=300):
 
 @contextmanager
 def serve(base, *flags):
-    """A server on a free loopback port. Packs go in `base`/custom_nodes before it starts."""
+    """A server on a free loopback port, and on the GPU if there is one.
+
+    Packs go in `base`/custom_nodes before it starts.
+    """
     folder, python = checkout()
     for name in ("custom_nodes", "user", "models/loras", "models/diffusion_models"):
         (base / name).mkdir(parents=True, exist_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [python, folder / "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port)]
+    command = [python, folder / "main.py", "--listen", "127.0.0.1", "--port", str(port)]
+    command += [] if torch.cuda.is_available() else ["--cpu"]
     command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", base]
     command += ["--database-url", "sqlite:///:memory:", *flags]
     with (base / "server.log").open("w") as log:

@@ -15,7 +15,7 @@ Sizes = NDArray[np.int64]
 STORED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Matrices that share a buffer start at multiples of this many elements: wide loads need that, and
 # a CPU's matrix product rounds differently at different alignments.
-_ALIGNMENT = 32
+ALIGNMENT = 32
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
@@ -67,7 +67,7 @@ class Ragged:
     ) -> "Ragged":
         """Uninitialised matrices in one buffer."""
         self = cls.__new__(cls)
-        spans = -(-heights * widths // _ALIGNMENT) * _ALIGNMENT
+        spans = -(-heights * widths // ALIGNMENT) * ALIGNMENT
         self.starts = np.cumsum(spans) - spans
         self.buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
         self.addresses = self.buffer.data_ptr() + self.starts * dtype.itemsize

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.dtypes import all_finite
-from ..runtime.transfer import fetch
+from ..runtime.devices import CPU
+from ..runtime.transfer import empty_bytes, fetch, gather
 from .encoding import check_finite
 from .header import CODES, Entry, encode_header
 
@@ -94,10 +96,17 @@ def _chunks(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
 
 def _gather(tensors: dict[str, Tensor]) -> Tensor:
     """Their bytes in one flat tensor."""
-    flats = [tensor.reshape(-1) for tensor in tensors.values()]
-    if len({flat.device for flat in flats}) > 1:
-        flats = [flat.cpu() for flat in flats]
-    run = torch.cat(flats) if len(flats) > 1 else flats[0].contiguous()
+    parts = list(tensors.values())
+    if len(parts) == 1:
+        run = parts[0].reshape(-1).contiguous()
+    elif all(x.is_cuda for x in parts) and len({x.device for x in parts}) == 1:
+        run = torch.cat([x.reshape(-1) for x in parts])
+    else:
+        parts = [x.cpu().contiguous() for x in parts]
+        addresses, sizes = np.array([(x.data_ptr(), x.nbytes) for x in parts], np.int64).T
+        run = empty_bytes(int(sizes.sum()), CPU)
+        gather(run, sizes.cumsum() - sizes, addresses, sizes)
+        run = run.view(parts[0].dtype)
     if not all_finite([run]):
         check_finite(tensors)
     # A tensor of one value counts as contiguous at any stride, which a view would refuse.

@@ -137,7 +137,7 @@ def _measure(job: Job, table: Table, channels: bool) -> _Measured:
     for batch in planned:
         first = batch.layers[0][0]
         parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else load(job, batch)
-        values = [part.spectrum() for part in parts]
+        values = [part.overview() for part in parts]
         s = products(values[0].s, values[1].s, first.rank)[0] if len(parts) > 1 else values[0].s
         spectra[batch.rows, : s.shape[1]] = singular_values(batch, s)
         if len(parts) == 1:

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 # About how long it takes to start CUDA and load the kernels; to launch a job's kernels once that
 # is done; to compile them; and for a host to move some of its model off the card and back.
 _GPU_START_SECONDS = 2.0
-_LAUNCH_SECONDS = 0.005
+_LAUNCH_SECONDS = 0.001
 _COMPILE_SECONDS = 20.0
 _UNLOAD_SECONDS = 0.25
 # Outside CUDA. On a CPU, larger batches are no faster.

@@ -23,6 +23,7 @@ from ..core.errors import LoraError
 from ..core.reports import Report
 from . import devices
 from .devices import CPU, Workload
+from .shelf import Shelf, host_shelf
 
 Progress = Callable[[int, int], object] | None
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ class Job:
     backends: dict[int, Backend] = field(default_factory=dict)  # those that ran, by width
     largest_batch: int = 0  # in bytes
     done: int = 0
+    shelf: Shelf | None = None
 
     def backend(self, width: int) -> Backend:
         """The back end for matrices this wide. The report will name it."""
@@ -116,8 +118,9 @@ def _attempts(
     if backend != "auto":
         _select(device, backend, 1)  # one that cannot run is refused even where there is no work
     most, notes = sys.maxsize, list[str]()
+    shelf = None if device == CPU else host_shelf.get()
     for _ in range(_GPU_ATTEMPTS):
-        job = Job(device, workload.origin, backend, 0, progress, notes=notes)
+        job = Job(device, workload.origin, backend, 0, progress, notes=notes, shelf=shelf)
         try:
             devices.make_room(device, workload)
             job.budget = min(most, devices.memory_budget(device))
@@ -131,6 +134,8 @@ def _attempts(
             if device == CPU or not _is_out_of_memory(error):
                 raise
         most = min(job.budget, job.largest_batch) // 4
+        if shelf:
+            shelf.kept.clear()
         torch.cuda.empty_cache()
     warning = f"{device} ran out of memory, so the work was done on the CPU."
     logging.getLogger(__name__).warning(warning)

@@ -9,18 +9,19 @@ that, with a wide margin, by an estimate of those norms from a few random probes
 import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
+from itertools import compress, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.backend import Backend, ProductValues
+from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged, runs, to_device
 from ...kernels.runtime.precision import has_plain_float32
 from ..core.layers import Layer
 from ..core.limits import Floats
 from ..core.reports import Channel
-from .forms import Factors
+from .forms import Factors, Overview
 
 # Times the median channel. Random factors reach about 6, at rank 1.
 _DOMINANT = 10.0
@@ -31,45 +32,42 @@ _ROUNDS = 3
 _FEW = 0.05
 _LISTED = 8
 
-# The squared strengths of one layer's output channels and input channels.
-Energies = tuple[Floats, Floats]
+# The squared strengths of the output channels, and of the input channels. Either side has a
+# matrix for each run of layers of one size, with a row for each layer.
+Energies = list[list[Tensor]]
 
 
 def dominant_channels(
-    layers: Sequence[Layer], parts: Sequence[Factors], values: Sequence[ProductValues]
+    layers: Sequence[Layer], parts: Sequence[Factors], overviews: Sequence[Overview]
 ) -> dict[int, list[Channel]]:
     """By each suspect layer's place, strongest first.
 
-    ΔW is the Kronecker product of `parts`, often of one. `values` has the `spectrum` of each.
+    ΔW is the Kronecker product of `parts`, often of one. Each part has its overview.
     """
     suspects = list(range(len(layers)))
     for estimated, ratio in ((True, _SUSPECT / 2), (False, _SUSPECT)):
-        plain = _product(
-            [_plain_energies(*x, suspects, estimated) for x in zip(parts, values, strict=True)]
-        )
-        suspects = [
-            i
-            for i, sides in zip(suspects, plain, strict=True)
-            if any(_stands_out(side, ratio) for side in sides)
+        plain = [
+            _plain_energies(*x, suspects, estimated) for x in zip(parts, overviews, strict=True)
         ]
+        outputs, inputs = (
+            torch.cat([_stands_out(run, ratio) for run in side]) for side in _product(plain)
+        )
+        suspects = list(compress(suspects, (outputs | inputs).tolist()))
         if not suspects:
             return {}
     found = {}
     exact = _product([_sinkhorn_energies(_some(part, suspects)) for part in parts])
-    for i, (outputs, inputs) in zip(suspects, exact, strict=True):
-        inputs = inputs.reshape(-1, math.prod(layers[i].kernel)).mean(1)
-        channels = _named("output", outputs) + _named("input", inputs)
+    for i, *sides in zip(suspects, *exact, strict=True):
+        rows, columns = (side[0].cpu().numpy() for side in sides)
+        columns = columns.reshape(-1, math.prod(layers[i].kernel)).mean(1)
+        channels = _named("output", rows) + _named("input", columns)
         found[i] = sorted(channels, key=lambda c: -c["gain"])[:_LISTED]
     return found
 
 
-def _product(parts: list[list[Energies]]) -> list[Energies]:
-    return reduce(
-        lambda a, b: [
-            (np.kron(x[0], y[0]), np.kron(x[1], y[1])) for x, y in zip(a, b, strict=True)
-        ],
-        parts,
-    )
+def _product(parts: list[Energies]) -> Energies:
+    """Of the Kronecker product of these parts. Two parts are those of a single layer."""
+    return reduce(lambda a, b: [[*map(torch.kron, x, y)] for x, y in zip(a, b, strict=True)], parts)
 
 
 def _typical(energies: Floats) -> float:
@@ -77,10 +75,10 @@ def _typical(energies: Floats) -> float:
     return float(np.partition(live, len(live) // 2)[len(live) // 2]) if len(live) else math.inf
 
 
-def _stands_out(energies: Floats, ratio: float) -> bool:
-    """Whether the strongest is `ratio` times the `_typical`, by counting, which is faster."""
-    near = np.count_nonzero(energies >= energies.max() / ratio**2)
-    return bool(2 * near < np.count_nonzero(energies > 0))
+def _stands_out(energies: Tensor, ratio: float) -> Tensor:
+    """Whether a row's strongest is `ratio` times its `_typical`, by counting, which is faster."""
+    near = (energies * ratio**2 >= energies.amax(1, keepdim=True)).count_nonzero(1)
+    return 2 * near < energies.count_nonzero(1)
 
 
 def _named(side: str, energies: Floats) -> list[Channel]:
@@ -91,32 +89,30 @@ def _named(side: str, energies: Floats) -> list[Channel]:
     return [{"side": side, "index": i, "gain": float(gains[i])} for i in strong]
 
 
-def _plain_energies(
-    x: Factors, values: ProductValues, chosen: list[int], estimated: bool
-) -> list[Energies]:
-    """Squared row and column norms of ΔW: a factor's rows, times the root of the other factor."""
+def _plain_energies(x: Factors, overview: Overview, chosen: list[int], estimated: bool) -> Energies:
+    """Squared row and column norms of ΔW."""
     sides, some = [], _some(x, chosen)
-    roots = values.right_root * x.scale[:, :, None], values.left_root
-    for near, root in zip((some.up, some.down), roots, strict=True):
-        maps = root if some is x else root[chosen]
+    for near, maps in ((some.up, overview.to_rows), (some.down, overview.to_columns)):
+        maps = maps if some is x else maps[chosen]
         if estimated and maps.shape[2] > _PROBES:
             maps = (maps @ to_device(_probes(maps.shape[2]), maps.device)).float()  # rough will do
         sides.append(_row_squares(x.backend, near, maps))
-    return list(zip(*sides, strict=True))
+    return sides
 
 
-def _row_squares(backend: Backend, x: Ragged, maps: Tensor) -> list[Floats]:
-    """The squared length of each row of X[i] @ maps[i]."""
-    if has_plain_float32(x.device):  # each product is used up while it is in the cache
+def _row_squares(backend: Backend, x: Ragged, maps: Tensor) -> list[Tensor]:
+    """The squared length of each row of X[i] @ maps[i], as one side of `Energies`."""
+    if x.device.type == "cpu" and has_plain_float32(x.device):
+        # Each product is used up while it is in the cache.
         wide = x.tensors if x.transposed else (t.T for t in x.tensors)
         pairs = zip(maps.mT, wide, x.widths.tolist(), strict=True)
         products = (torch.mm(a[:, :width], b.float()).numpy() for a, b, width in pairs)
-        return [np.einsum("ij,ij->j", product, product) for product in products]
+        squares = np.concatenate([np.einsum("ij,ij->j", each, each) for each in products])
+        shapes = [(len(list(run)), height) for height, run in groupby(x.heights.tolist())]
+        pieces = torch.from_numpy(squares).split(list(map(math.prod, shapes)))
+        return list(map(Tensor.view, pieces, shapes))
     product, across = backend.multiply(x, maps), 1 if x.transposed else 2
-    squares = torch.cat(
-        [product.stacked(run).square().sum(across).ravel() for run in runs(product)]
-    )
-    return np.split(squares.cpu().numpy(), x.heights.cumsum()[:-1])
+    return [product.stacked(run).square().sum(across) for run in runs(product)]
 
 
 @lru_cache(maxsize=256)
@@ -134,19 +130,20 @@ def _some(x: Factors, chosen: list[int]) -> Factors:
     return Factors(x.backend, up, down, x.scale[chosen])
 
 
-def _sinkhorn_energies(x: Factors) -> list[Energies]:
+def _sinkhorn_energies(x: Factors) -> Energies:
     """1 / scale² of the row and column scales that even out ΔW's norms, without forming it."""
     form = x.decompose()
     shape = form.s / form.s[:, :1].clamp(min=torch.finfo().tiny)
-    result = []
+    result: Energies = [[], []]
     for u, v, s in zip(*(side.tall() for side in form.bases()), shape, strict=True):
         u = u * s[: u.shape[1]]
         columns = torch.ones_like(v[:, 0])
         for _ in range(_ROUNDS):
             rows = _row_energies(u, v, columns)
             columns = _row_energies(v, u, rows)
-        result.append((rows, columns))
-    return [(rows.cpu().numpy(), columns.cpu().numpy()) for rows, columns in result]
+        result[0].append(rows[None])
+        result[1].append(columns[None])
+    return result
 
 
 def _row_energies(near: Tensor, far: Tensor, far_energies: Tensor) -> Tensor:

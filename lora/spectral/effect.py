@@ -100,9 +100,8 @@ class Metric:
         blocks = []
         for row in zip_longest(*pieces):
             found = [x or blank for x, blank in zip(row, nothing, strict=True)]
-            rows = upload(
-                Ragged([x.rows for x in found], width=_ROWS, transposed=True), down.device
-            )
+            sampled = Ragged([x.rows for x in found], width=_ROWS, transposed=True)
+            (rows,) = upload([sampled], down.device)
             gains = np.array([math.sqrt((1 - PLAIN_SHARE) * x.worth) for x in found], np.float32)
             blocks.append(backend.cross(rows, down) * to_device(gains, down.device)[:, None, None])
         return blocks

@@ -1,7 +1,9 @@
 """Running a library function as ComfyUI expects: on its device, with its progress bar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from threading import Timer
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -11,8 +13,13 @@ from ...lora.core.reports import InspectReport
 from ...lora.core.value import Lora
 from ...lora.operations.inspect import inspect
 from ...lora.runtime.devices import free_memory
+from ...lora.runtime.shelf import Shelf, host_shelf
 
 T = TypeVar("T")
+
+_SHELF_SECONDS = 1.0
+_shelf = Shelf()
+_clearing: Timer | None = None
 
 # A slider or a dragged cut leaves a node's inputs as they were, so each LoRA is analysed once.
 _analyses: WeakKeyDictionary[Lora, dict[torch.dtype, InspectReport]] = WeakKeyDictionary()
@@ -26,10 +33,33 @@ def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     device = "cpu" if comfy.model_management.get_torch_device().type == "cpu" else None
     token = free_memory.set(comfy.model_management.free_memory)
     try:
-        return function(*arguments, **keywords, device=device, progress=progress_bar())
+        with _shelving(comfy.model_management.soft_empty_cache):
+            return function(*arguments, **keywords, device=device, progress=progress_bar())
     finally:
         free_memory.reset(token)
-        comfy.model_management.soft_empty_cache()
+
+
+@contextmanager
+def _shelving(give_back: Callable[[], None]) -> Iterator[None]:
+    """Factors stay on the GPU for the next node. A node cannot tell whether one follows, so they
+    go a moment after the last: when the run has ended, or has gone on to a sampler."""
+    global _clearing
+
+    def clear() -> None:
+        _shelf.kept.clear()
+        give_back()
+
+    if _clearing:
+        _clearing.cancel()
+    token = host_shelf.set(_shelf)
+    try:
+        yield
+    finally:
+        host_shelf.reset(token)
+        give_back()
+        if _shelf.kept:
+            _clearing = Timer(_SHELF_SECONDS, clear)
+            _clearing.start()
 
 
 def progress_bar() -> Callable[[int, int], None]:

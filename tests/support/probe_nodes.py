@@ -56,7 +56,8 @@ def write_flux(path):
     sizes |= {"hidden_size": 128, "mlp_ratio": 4.0, "num_heads": 1, "axes_dim": [16, 56, 56]}
     sizes |= {"depth": 1, "depth_single_blocks": 1, "theta": 10000, "patch_size": 2}
     options = {"qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []}
-    flux = Flux(**sizes, **options, operations=comfy.ops.disable_weight_init, dtype=torch.float32)
+    # On a GPU, ComfyUI's own layers have no weights until they are loaded.
+    flux = Flux(**sizes, **options, operations=torch.nn, dtype=torch.float32)
     weights = enumerate(flux.state_dict().items())
     save_file({key: noise(*w.shape, seed=seed) * 0.05 for seed, (key, w) in weights}, path)
 

@@ -82,5 +82,9 @@ def _entries(layer: Layer) -> np.ndarray:
     rows, columns = (slice(None, None, -(-size // _SAMPLED_SIDE)) for size in layer.shape)
     if not isinstance(layer, LowRank):
         return layer.dense()[rows, columns].cpu().double().numpy()
-    up, down = (x.cpu().double().numpy() for x in (layer.up[rows], layer.down[:, columns]))
-    return layer.scale * np.einsum("ir,rj->ij", up, down)
+    up, down = layer.up[rows], layer.down.T[columns]
+    both = (
+        torch.cat([up, down]) if up.dtype == down.dtype else torch.cat([up.float(), down.float()])
+    )
+    values = both.cpu().double().numpy()
+    return layer.scale * np.einsum("ir,jr->ij", values[: len(up)], values[len(up) :])

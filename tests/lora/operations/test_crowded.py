@@ -96,7 +96,9 @@ def test_nothing_wider_than_the_layer_is_decomposed(method, monkeypatch):
         return product_svd(self, left, *others)
 
     monkeypatch.setattr(Backend, "product_svd", noted)
-    merge([of(planted.layer(seed, (24, 20), 4)) for seed in range(200)], method=method)
+    merge(
+        [of(planted.layer(seed, (24, 20), 4)) for seed in range(200)], method=method, device="cpu"
+    )
     assert len(widths) <= 2 and max(widths) <= 20
 
 

@@ -129,7 +129,7 @@ def test_no_torch_operation_runs_per_layer_outside_the_kernels(monkeypatch):
     for layers in (20, 80):
         loras = [planted.lora(seed, (4,) * layers) for seed in (1, 2, 3)]
         with Count() as count:
-            merge(loras, [1, 2, 3], rank=4)
+            merge(loras, [1, 2, 3], rank=4, device="cpu")
         counts.append(count.calls)
     assert counts[0] == counts[1] > 0
 

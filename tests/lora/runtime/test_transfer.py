@@ -1,3 +1,5 @@
+from random import Random
+
 import planted
 import pytest
 import torch
@@ -19,9 +21,32 @@ def assert_same(got, want):
 
 def test_tensors_may_span_several_blocks(batch, device, monkeypatch):
     monkeypatch.setattr(transfer, "_BLOCK_BYTES", 256)
-    there = transfer.packed(batch, device)
+    (there,) = transfer.packed([batch], device)
     assert_same(there, batch)
     assert_same(there.over(torch.cat(list(transfer.fetch(there.buffer)))), batch)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_neighbours_travel_together_and_arrive_aligned(seed, device, monkeypatch):
+    """As in a file: the two sides take turns, with alphas between them."""
+    random, memory, at, sides = Random(seed), planted.randn(seed, 20000).half(), 1, ([], [])
+    for i in range(30):
+        m, n = random.randint(0, 40), random.randint(1, 9)
+        sides[i % 2].append(memory[at : at + m * n].view(m, n))
+        at += m * n + (500 if i == 20 else random.randint(0, 3))
+    sides[0].append(sides[1][3])  # tied weights
+    for side in sides:
+        random.shuffle(side)
+    batches, pieces, gather = (
+        [Ragged(sides[0]), Ragged(sides[1], transposed=True)],
+        [],
+        transfer.gather,
+    )
+    monkeypatch.setattr(transfer, "gather", lambda *x: (pieces.append(len(x[1])), gather(*x)))
+    for got, want in zip(transfer.packed(batches, device), batches, strict=True):
+        assert_same(got, want)
+        assert not ((got.addresses - got.buffer.data_ptr()) % 64).any()
+    assert pieces[0] <= 4
 
 
 def test_there_and_back_in_and_out_of_inference_mode(batch, device):
@@ -29,6 +54,6 @@ def test_there_and_back_in_and_out_of_inference_mode(batch, device):
     device = torch.empty(0, device=device).device
     for x, inference in ((large, True), (batch, False)):
         with torch.inference_mode(inference):
-            there = transfer.upload(x, device)
+            (there,) = transfer.upload([x], device)
             assert there.device == device
             assert_same(transfer.download(there, x.device), x)

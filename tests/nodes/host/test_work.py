@@ -1,7 +1,12 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from lora_spectra import inspect
+from lora_spectra.kernels.backend import Backend
+from lora_spectra.lora.spectral import forms
+from lora_spectra.nodes.host import work
 
 
 def test_work_shows_progress_and_can_be_cancelled(run, load, comfy):
@@ -15,12 +20,24 @@ def test_work_shows_progress_and_can_be_cancelled(run, load, comfy):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_work_on_the_gpu_leaves_no_memory_held(run, load, monkeypatch):
-    monkeypatch.setattr("lora_spectra.lora.runtime.devices._GPU_START_SECONDS", -1)
-    run("Merge", lora_1=load("a"), lora_2=load("b"))  # libraries keep their workspaces
+def test_a_chain_sends_and_decomposes_once_and_leaves_no_memory_held(run, load, monkeypatch):
+    monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", -1)
+    monkeypatch.setattr("lora_spectra.lora.runtime.devices.patience", lambda _: None)
+
+    def chain():
+        lora = load("a")
+        run("Analyse", lora=lora)
+        assert run("Resize", lora=lora, value=2).report["backend"] == "triton"
+        work._clearing.join()
+
+    chain()  # libraries keep their workspaces
     before = torch.cuda.memory_allocated()
-    out = run("Merge", lora_1=load("a"), lora_2=load("c"))
-    assert out.report["device"].startswith("cuda")
+    with (
+        patch.object(forms, "upload", wraps=forms.upload) as sent,
+        patch.object(Backend, "_core", autospec=True, side_effect=Backend._core) as decomposed,
+    ):
+        chain()
+    assert sent.call_count == decomposed.call_count == 1
     assert torch.cuda.memory_allocated() == before
 
 

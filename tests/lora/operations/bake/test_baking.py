@@ -171,9 +171,9 @@ def test_a_dtype_that_would_clip_the_base_is_refused(baked):
 
 
 @pytest.mark.parametrize("name", ["flux.1-baked", "my.model/"])
-def test_one_file_may_go_into_a_folder(baked, tmp_path, name):
+def test_one_file_may_go_into_a_folder(baked, tmp_path, name, device):
     baked(OTHERS | {KEY: randn(0, 12, 8)}, pair(STEM))
-    bake("base.safetensors", [from_state_dict(pair(STEM))], name)
+    bake("base.safetensors", [from_state_dict(pair(STEM))], name, device=device)
     new, wanted = tmp_path / name / "base.safetensors", tmp_path / "out.safetensors"
     assert new.read_bytes() == wanted.read_bytes()
 

@@ -1,0 +1,43 @@
+"""What one job leaves on a GPU for the next, where a host runs a chain of them on one LoRA."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+Item = TypeVar("Item")
+
+_SHARE_OF_BUDGET = 0.25
+
+
+class _Kept(NamedTuple):
+    item: Any
+    size: int
+    layers: Sequence[object]  # while they live, no other object has their ids
+
+
+@dataclass
+class Shelf:
+    kept: dict[Hashable, _Kept] = field(default_factory=dict)
+
+    def fetch(
+        self,
+        layers: Sequence[object],
+        how: Hashable,
+        make: Callable[[], Item],
+        size: int,
+        budget: int,
+    ) -> Item:
+        """What was made of these very layers in this way, or else `make()`, which is then kept
+        if its `size` fits beside the rest."""
+        key = how, *map(id, layers)
+        if found := self.kept.get(key):
+            return found.item
+        item, used = make(), sum(x.size for x in [*self.kept.values()])
+        if used + size <= _SHARE_OF_BUDGET * budget:
+            self.kept[key] = _Kept(item, size, layers)
+        return item
+
+
+# Set by a host, which also empties it.
+host_shelf: ContextVar[Shelf | None] = ContextVar("host_shelf", default=None)

@@ -5,6 +5,7 @@ import torch
 from .ragged import narrow
 from .ragged.interface import Backend, ProductSVD, ProductValues
 from .ragged.reference import TorchBackend
+from .ragged.stacked import StackedBackend
 from .runtime.building import KernelFailure, StillBuilding, waiting_at_most
 from .runtime.dispatch import MOST_WIDTH, triton_code, uses_triton
 
@@ -32,5 +33,11 @@ def select_backend(device: torch.device, request: str = "auto", width: int = MOS
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {request!r}")
     if uses_triton(device, request) and width <= MOST_WIDTH:
         return triton_code("ragged.fused").TritonBackend("triton")
+    return _plain_torch(device, width)("torch")
+
+
+def _plain_torch(device: torch.device, width: int) -> type[Backend]:
+    if device.type == "cuda":
+        return StackedBackend
     is_narrow = device.type == "cpu" and width <= narrow.MOST_WIDTH
-    return (narrow.NarrowBackend if is_narrow else TorchBackend)("torch")
+    return narrow.NarrowBackend if is_narrow else TorchBackend

@@ -18,6 +18,11 @@ def has_plain_float32(device: torch.device) -> bool:
     return device.type == "cpu" and not precision_is_lowered(device)
 
 
+def product_dtype(device: torch.device) -> torch.dtype:
+    """The quickest dtype whose products are as exact as float32's, on a CPU or a CUDA GPU."""
+    return torch.float64 if precision_is_lowered(device) else torch.float32
+
+
 def with_float64(x: Tensor) -> Tensor:
     """x on a device that has float64: its own, unless that is MPS."""
     return x.cpu() if x.device.type == "mps" else x

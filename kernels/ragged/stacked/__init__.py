@@ -1,0 +1,73 @@
+"""`Backend` in plain torch for a GPU, where a call for each matrix would be most of the time.
+
+Neighbours of one height are stacked, and each stack takes a few calls. Work that grows with the
+height is in float32, since most cards run float64 at 1/64 of that speed. The GPU's libraries pick
+their method by the size of a stack, so a result depends on its batch in its last digits.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...runtime.precision import product_dtype
+from ...svd.reference import Factors
+from .. import Ragged
+from ..reference import TorchBackend
+from . import cores
+from .leading import leading_svd
+from .roots import root
+from .stacks import blocked_cross, blocks, gather, scatter, stacks
+
+# Few widths, so that a file of many ranks makes few batches.
+_BUCKETS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+# A narrower block converges too slowly, and a core under three blocks wide is quicker done whole.
+_LEAST_BLOCK = 64
+
+
+class StackedBackend(TorchBackend):
+    def _bucket(self, width: int) -> int:
+        return next((size for size in _BUCKETS if size >= width), width)
+
+    def cross(self, x: Ragged, y: Ragged) -> Tensor:
+        out = torch.zeros(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
+        for run in stacks(x, y):
+            a = blocks(x, run, min(x.width, y.width))
+            b = a if y is x else blocks(y, run, min(x.width, y.width))
+            out[run, : a.shape[3], : b.shape[3]] = blocked_cross(a, b)
+        return out
+
+    def _multiply(self, x: Ragged, maps: Tensor, out: Ragged) -> None:
+        dtype = product_dtype(x.device)
+        for run in stacks(x, out):
+            a = gather(x, run).to(dtype)
+            b = maps[run, : a.shape[2], : int(out.widths[run].max())].to(dtype)
+            product = torch.bmm(b.mT, a.mT).mT if x.transposed else torch.bmm(a, b)
+            scatter(product, out, run, out.widths[run], np.zeros_like(out.widths[run]))
+
+    def _join(self, parts: Sequence[Ragged], out: Ragged) -> None:
+        firsts = np.zeros_like(out.widths)
+        for part in parts:
+            for run in stacks(part):
+                scatter(gather(part, run), out, run, part.widths[run], firsts[run])
+            firsts = firsts + part.widths
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        dtype = product_dtype(a.device)
+        return torch.bmm(a.to(dtype), b.to(dtype)).float()
+
+    def _tall_svd(self, a: Tensor) -> Factors:
+        return cores.svd(a)
+
+    def _tall_svdvals(self, a: Tensor) -> Tensor:
+        return cores.first_components(a, 0)[1]
+
+    def _roots(self, left: Ragged, right: Ragged) -> Sequence[Tensor]:
+        return root(left), root(right)
+
+    def _first_components(self, core: Tensor, count: int) -> Factors:
+        block = max(_LEAST_BLOCK, 2 * count)
+        if 3 * block > core.shape[2]:
+            return cores.first_components(core, count)
+        return leading_svd(core, count, block)

@@ -18,7 +18,7 @@ from ..reference import TorchBackend
 from . import cores
 from .leading import leading_svd
 from .roots import root
-from .stacks import blocked_cross, blocks, gather, scatter, stacks
+from .stacking import blocked_cross, blocks, gather, scatter, stacks
 
 # Few widths, so that a file of many ranks makes few batches.
 _BUCKETS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)

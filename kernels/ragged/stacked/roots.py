@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ...runtime.precision import product_dtype
 from .. import Ragged, reference_roots
-from .stacks import blocked_cross, blocks, stacks
+from .stacking import blocked_cross, blocks, stacks
 
-# Times the root of the width, this is more than rounding takes from an eigenvalue of unit columns.
-_SHIFT = 5e-7
+_NOISE = 2e-7  # of a column's length
 # The squared lengths of columns whose products neither vanish nor overflow in float32.
 _SHORTEST, _LONGEST = 1e-24, 1e30
 # A column whose squares vanish is either zero or tiny. Times this, a tiny one shows.
@@ -41,7 +40,7 @@ def shifted_cholesky(grams: Tensor) -> Cholesky:
     """The cosines between columns are shrunk a little, so that dependent ones have a factor too."""
     lengths = grams.diagonal(0, 1, 2).sqrt()[:, :, None]
     gains = lengths.reciprocal().nan_to_num_(0, 0)
-    cosines = (grams * gains).mul_(gains.mT * (1 - _SHIFT * grams.shape[1] ** 0.5))
+    cosines = (grams * gains).mul_(gains.mT * (1 - _shift(grams.shape[1])))
     cosines.diagonal(0, 1, 2).fill_(1)
     lower, failed = torch.linalg.cholesky_ex(cosines)
     return Cholesky(lower, lengths, failed)
@@ -55,15 +54,29 @@ def root(x: Ragged) -> Tensor:
     second = shifted_cholesky(_grams(x, inverse.mT * gains))
     roots = torch.bmm(first.lower * first.lengths, second.lower * second.lengths).float()
 
-    squares = first.lengths.square()
-    in_range = torch.where(empty, second.lengths == 0, (squares > _SHORTEST) & (squares < _LONGEST))
-    squared_growth = torch.bmm(first.lower.square(), inverse.square().sum(2, keepdim=True))
-    sound = (in_range & (squared_growth < _MOST_GROWTH**2)).all(1)[:, 0]
-    sound &= (first.failed == 0) & (second.failed == 0)
-    if others := (~sound).cpu().nonzero()[:, 0].tolist():
+    if others := (~_is_accurate(first, inverse, second)).cpu().nonzero()[:, 0].tolist():
         rare = Ragged([x.tensors[i] for i in others], width=x.width, transposed=x.transposed)
         roots[others] = reference_roots.root(rare)
     return roots
+
+
+def _is_accurate(first: Cholesky, inverse: Tensor, second: Cholesky) -> Tensor:
+    """For each matrix, whether the two passes are as good as a QR decomposition."""
+    squares, y_lengths = first.lengths[:, :, 0].square(), second.lengths[:, :, 0]
+    in_range = (squares > _SHORTEST) & (squares < _LONGEST) | (squares == 0) & (y_lengths == 0)
+    squared_growth = torch.bmm(first.lower.square(), inverse.square().sum(2, keepdim=True))[:, :, 0]
+    # A pivot is what a column has apart from those before it. One that is mostly the second shift
+    # must be too small to pass for a component.
+    x_pivots, y_pivots = (factor.lower.diagonal(0, 1, 2) for factor in (first, second))
+    is_true = y_pivots.square() > 16 * _shift(squares.shape[1])
+    is_null = x_pivots * y_lengths * y_pivots < _NOISE
+    columns = in_range & (squared_growth < _MOST_GROWTH**2) & (is_true | is_null)
+    return columns.all(1) & (first.failed == 0) & (second.failed == 0)
+
+
+def _shift(width: int) -> float:
+    """More than rounding takes from an eigenvalue of the Gram matrix of unit columns."""
+    return 5e-7 * width**0.5
 
 
 def _grams(x: Ragged, maps: Tensor | None = None) -> Tensor:

@@ -5,12 +5,15 @@ import torch
 from needs import missing
 
 from lora_spectra import kernels
+from lora_spectra.kernels import backend
 from lora_spectra.kernels.runtime import cards, dispatch
 
 
 def _take(path, monkeypatch, device):
-    monkeypatch.setattr(dispatch, "_preferred", lambda device: path != "torch")
-    if path != "torch":
+    monkeypatch.setattr(dispatch, "_preferred", lambda device: path.startswith("triton"))
+    if path == "stacked":  # the ragged back end that "torch" is on CUDA, on any device
+        monkeypatch.setattr(backend, "_plain_torch", lambda *_: backend.StackedBackend)
+    elif path != "torch":
         if not kernels.HAS_TRITON:
             missing("Triton")
         card = cards.card_of(device)._replace(fast_float64=path == "triton", processors=4)

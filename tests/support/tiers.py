@@ -29,7 +29,7 @@ def is_thorough(item):
         return True
     if not item.get_closest_marker("interpreted") or torch.cuda.is_available():
         return False
-    return not any(item.callspec.params.get(name) == "torch" for name in ("path", "variant"))
+    return not {item.callspec.params.get(x) for x in ("path", "variant")} & {"torch", "stacked"}
 
 
 def group_of(item):

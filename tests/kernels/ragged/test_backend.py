@@ -7,6 +7,9 @@ from lora_spectra.kernels.backend import select_backend
 from lora_spectra.kernels.ragged import Ragged
 
 GPU = torch.cuda.is_available()
+PATHS = ["stacked", "triton"] if GPU else ["torch", "stacked", "triton"]
+every_path = pytest.mark.parametrize("path", PATHS, indirect=True)
+every_variant = pytest.mark.parametrize("variant", [*PATHS, "triton, all fp32"], indirect=True)
 
 
 def decompose(device, pairs, keep=None):
@@ -42,6 +45,7 @@ def awkward_layers(randn, r):
 
 @pytest.mark.parametrize("r", [6, 32, 96, 128, 384] if GPU else [6])
 @pytest.mark.interpreted
+@every_variant
 def test_product_svd_against_dense_float64(variant, randn, device, r):
     layers = awkward_layers(randn, r)
     for name, (s, u, vt) in zip(layers, decompose(device, list(layers.values())), strict=True):
@@ -58,6 +62,7 @@ def test_product_svd_against_dense_float64(variant, randn, device, r):
 
 @pytest.mark.parametrize(("r", "keep"), [(64, 8), (192, 16), (384, 32)] if GPU else [(18, 2)])
 @pytest.mark.interpreted
+@every_path
 def test_the_first_components_and_the_norm_of_the_rest(path, randn, device, r, keep):
     layers = awkward_layers(randn, r)
     if not GPU:
@@ -76,6 +81,7 @@ def test_the_first_components_and_the_norm_of_the_rest(path, randn, device, r, k
 
 
 @pytest.mark.interpreted
+@every_variant
 def test_a_difference_of_equals_is_exactly_zero(variant, randn, device):
     up, down = randn(20, 3), randn(3, 30)
     [(s, u, _)] = decompose(device, [(torch.cat([up, -up], 1), down.repeat(2, 1))])
@@ -83,6 +89,7 @@ def test_a_difference_of_equals_is_exactly_zero(variant, randn, device):
     assert not u.any()
 
 
+@every_path
 def test_signs_follow_from_the_product_alone(path, randn, device):
     up, down, gauge = randn(20, 4), randn(4, 30), randn(4, 4)
     first, second = decompose(device, [(up, down), (up @ gauge, gauge.inverse() @ down)])
@@ -91,11 +98,16 @@ def test_signs_follow_from_the_product_alone(path, randn, device):
 
 @pytest.mark.parametrize("r", [8, 32, 128, 192] if GPU else [8])
 @pytest.mark.interpreted
+@every_variant
 def test_the_same_bits_in_any_batch_and_at_any_address(variant, randn, device, r):
     pairs = [(randn(m, r).half(), randn(r, n).half()) for m, n in ((40, 64), (2 * r + 5, 33))]
     alone = decompose(device, pairs[:1], 16)[0]
     shifted = [torch.cat([x[:1, 0], x.flatten()])[1:].view(x.shape) for x in pairs[0]]
-    assert all(map(torch.equal, alone, decompose(device, [pairs[1], shifted], 16)[1]))
+    among = decompose(device, [pairs[1], shifted], 16)[1]
+    if variant == "stacked":  # it promises the same result only to rounding
+        assert_close(among, alone, atol=1e-4, rtol=1e-5)
+    else:
+        assert all(map(torch.equal, alone, among))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +122,9 @@ def test_the_same_bits_in_any_batch_and_at_any_address(variant, randn, device, r
     else [(32, 2, torch.float16)],
 )
 @pytest.mark.interpreted
+@every_variant
 def test_parts_side_by_side_give_the_bits_of_their_copy(variant, randn, device, r, count, dtype):
-    if variant != "triton" and not GPU:
+    if variant not in ("triton", "stacked") and not GPU:
         pytest.skip("needs a GPU")
     backend, heights = select_backend(device), (600, 40, 1024) if GPU else (8,)
     width = backend.bucket(count * r)
@@ -124,13 +137,14 @@ def test_parts_side_by_side_give_the_bits_of_their_copy(variant, randn, device, 
         results.append(
             [s, *backend.multiply(left, to_u).tensors, *backend.multiply(right, to_v).tensors]
         )
-    assert hasattr(left, "buffer") == (variant == "torch" or r == 96)  # the others are not copied
+    assert hasattr(left, "buffer") == (variant == "stacked" or r == 96)  # the others are not copied
     assert results[0][0][:, 0].all()
     assert all(map(torch.equal, *results))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.interpreted
+@every_variant
 def test_values_alone_and_a_layer_that_is_not_finite(variant, randn, device):
     ups, downs = [randn(9, 3) for _ in range(3)], [randn(3, 8) for _ in range(3)]
     ups[0][4, 1], downs[2][0, 0] = torch.nan, torch.inf
@@ -141,6 +155,7 @@ def test_values_alone_and_a_layer_that_is_not_finite(variant, randn, device):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@every_path
 def test_join_cross_and_multiply(path, randn, device, transposed):
     def ragged(matrices):
         return Ragged([x.T if transposed else x for x in matrices], transposed=transposed)

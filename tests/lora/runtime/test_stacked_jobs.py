@@ -1,0 +1,75 @@
+"""Whole jobs on the back end of CUDA without Triton, which also runs on a CPU."""
+
+import planted
+import pytest
+import torch
+from planted import deltas, gap, on, truncated, weighted_sum
+
+from lora_spectra import align, compare, inspect, merge, resize
+from lora_spectra.kernels import backend
+from lora_spectra.lora.runtime import devices
+
+RANKS = (6, 7, 3, 9, 5, 8, 20, 12, 1, 4, 2, 14)
+WEIGHTS = [1.0, -0.6, 1.3]
+
+
+@pytest.fixture
+def loras(device):
+    return [on(device, planted.lora(i, RANKS[i:] + RANKS[:i]), torch.float16) for i in (1, 2, 3)]
+
+
+@pytest.fixture
+def stacked(monkeypatch, device):
+    """Calls a verb with that back end."""
+
+    def call(verb, *args, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "_plain_torch", lambda *_: backend.StackedBackend)
+            return verb(*args, **options, backend="torch", device=device)
+
+    return call
+
+
+def numbers(value):
+    """All the floats of a report, in order."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [number for item in items for number in numbers(item)]
+    return [value] if isinstance(value, float) else []
+
+
+@pytest.mark.parametrize("budget", [1, 2**30])
+def test_resize_and_merge_against_dense_float64(loras, stacked, monkeypatch, budget):
+    monkeypatch.setattr(devices, "memory_budget", lambda device: budget)
+    whole = weighted_sum(loras, WEIGHTS)
+    assert gap(stacked(merge, loras, WEIGHTS)[0], whole) < 2e-6
+    for (small, report), exact in (
+        (stacked(resize, loras[0], rank=4), deltas(loras[0])),
+        (stacked(merge, loras, WEIGHTS, rank=4), whole),
+    ):
+        assert gap(small, {key: truncated(x, 4) for key, x in exact.items()}) < 1e-4
+        assert report["error"] == pytest.approx(gap(small, exact), abs=1e-6)
+
+
+def test_a_lora_merged_with_itself_keeps_its_ranks(loras, stacked):
+    merged, _ = stacked(merge, [loras[0]] * 3)
+    assert gap(merged, weighted_sum(loras[:1], [3])) < 2e-6
+    assert all(x.rank == loras[0].layers[key].rank for key, x in merged.layers.items())
+
+
+@pytest.mark.parametrize("method", ["procrustes", "tsv", "ties"])
+def test_other_merges_agree_with_the_cpu(loras, stacked, method):
+    want, _ = merge(loras, method=method, device="cpu")
+    assert gap(stacked(merge, loras, method=method)[0], want) < 1e-4
+
+
+def test_align_changes_no_delta_and_reports_agree_with_the_cpu(loras, stacked):
+    aligned, *_, report = stacked(align, *loras[:2])
+    assert gap(aligned, loras[0]) < 2e-6
+    for got, want in (
+        (report, align(*loras[:2], device="cpu")[-1]),
+        (stacked(inspect, loras[0]), inspect(loras[0], device="cpu")),
+        (stacked(compare, loras), compare(loras, device="cpu")),
+    ):
+        assert numbers(got) == pytest.approx(numbers(want), rel=1e-4, abs=1e-5)
+        assert numbers(got)

@@ -1,7 +1,8 @@
 """The ragged operations that LoRA work is built from, whichever back end runs them.
 
-A result for one matrix never depends on the others in its batch. Small matrices come and go as
-float32 tensors of shape (batch, rows, columns) on the batch's device.
+A result for one matrix does not depend on the others in its batch: not by a bit, or with plain
+torch on CUDA only by rounding. Small matrices come and go as float32 tensors of shape
+(batch, rows, columns) on the batch's device.
 """
 
 from abc import ABC, abstractmethod

@@ -1,7 +1,7 @@
 """`Backend` in plain torch: one matrix at a time, so that no result depends on the batch.
 
-On a CPU, batching would gain little. On any device the small matrices are decomposed on the CPU,
-where that takes a fraction of the time.
+On a CPU, batching would gain little; CUDA has `stacked` instead. On any device the small matrices
+are decomposed on the CPU, where that takes a fraction of the time.
 """
 
 from collections.abc import Callable, Iterator, Sequence

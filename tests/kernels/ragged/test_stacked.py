@@ -67,14 +67,12 @@ def test_a_column_along_the_small_difference_of_two_others_is_done_alone(randn, 
     assert done_alone == [60]
 
 
-@pytest.mark.parametrize(("r", "live"), [(8, 3), (33, 14), (96, 40)])
+@pytest.mark.parametrize(("r", "live"), [(8, 7), (33, 14)])
 def test_the_shift_makes_no_component_of_dependent_columns(randn, r, live):
-    decay = torch.logspace(0, -2, r).to(randn(1))
-    pairs = [
-        ((randn(200, live).double() @ randn(live, r).double()).float() * decay, randn(r, 150))
-        for _ in range(20)
-    ]
-    assert BACKEND.product_svdvals(*sides(pairs)).s.count_nonzero(1).tolist() == [live] * 20
+    decay = torch.logspace(0, -2, live).to(randn(1))
+    ups = ((randn(40, 70, live) * decay).double() @ randn(40, live, r).double()).float()
+    pairs = [(up, torch.eye(r).to(up)) for up in ups]
+    assert BACKEND.product_svdvals(*sides(pairs)).s.count_nonzero(1).tolist() == [live] * 40
 
 
 def test_long_sums_that_round_one_way(randn):

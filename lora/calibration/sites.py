@@ -13,7 +13,6 @@ from ..families.family import Shape
 from ..families.model import Model, Target
 from ..families.renaming import as_family
 from ..families.rows import Spans
-from ..families.stems import PEFT_PREFIX, split_prefix
 from ..files.checkpoints.headers import shape_of
 
 _COMPILED = "_orig_mod."  # torch.compile puts this into every path
@@ -32,8 +31,7 @@ class Site(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """GPT-2's `Conv1D` stores its weight as (in, out)."""
-        return type(self.module).__name__ == "Conv1D"
+        return _is_transposed(self.module)
 
 
 class Placement(NamedTuple):
@@ -49,16 +47,20 @@ def locate(model: Module, lora: Lora, stems: Mapping[str, Target] | None = None)
         advice = f": pass its .{part}" if part else ""
         raise LoraError(f"model must be a torch.nn.Module, not a {type(model).__name__}{advice}")
     owners, shapes = _parameters(model)
-    found = Model("the model", shapes, stems or {})
+    own_stems = {stem: x for stem, x in (stems or {}).items() if x.path in shapes}
+    found = Model("the model", shapes, own_stems)
     named = as_family(lora, found.family) if found.family else lora
     sites, vectors, lacking = [], [], list(lora.carried)
     for own, (name, layer) in zip(lora.layers, named.layers.items(), strict=True):
         key = named.spelling.keys.get(name)
-        parts = _parts(found, name, key.stem if key else name, layer.shape)
-        if not parts or not all(_fits(shapes[x.path], x, layer.shape) for x in parts):
+        stem = key.stem if key else name
+        if is_text_encoder(name) or not found.fits(name, layer.shape, stem):
             lacking.append(own)
             continue
-        sites += [Site(own + x.tag, own, x.path, *owners[x.path], x.taken, x.placed) for x in parts]
+        for part in found.parts(name, layer.shape, stem):
+            tag = "" if part.name == name else f":{part.name.rpartition(':')[2]}"
+            path = part.target.path
+            sites.append(Site(own + tag, own, path, *owners[path], part.taken, part.placed))
     for name, vector in named.vectors.items():
         pieces = {name: vector}
         if found.family and not found.exact(name.removesuffix(".weight")):
@@ -82,49 +84,11 @@ def _parameters(model: Module) -> tuple[dict[str, tuple[Module, str]], dict[str,
     for prefix, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             path = f"{prefix}.{name}".replace(_COMPILED, "").strip(".").removesuffix(".weight")
-            is_turned = type(module).__name__ == "Conv1D" and weight.ndim == 2
-            owners[path], shapes[path] = (module, name), shape_of(weight.T if is_turned else weight)
+            matrix = weight.t() if _is_transposed(module) else weight
+            owners[path], shapes[path] = (module, name), shape_of(matrix)
     return owners, shapes
 
 
-class _Part(NamedTuple):
-    path: str
-    taken: Spans
-    placed: Spans
-    tag: str = ""
-    is_all: bool = True  # of the module's outputs
-
-
-def _parts(model: Model, name: str, stem: str, shape: Shape) -> list[_Part]:
-    family, all_rows = model.family, [(0, shape[0])]
-    if is_text_encoder(name):
-        return []
-    if path := model.exact(name):
-        return [_Part(path, all_rows, all_rows)]
-    if family and name in family.paths:
-        whole = fusion.whole_of(name, family)
-        if whole != name and (path := model.exact(whole)):
-            return [_Part(path, all_rows, fusion.spans_of(name, shape[1], family), is_all=False)]
-        return [
-            _Part(path, spans, [(0, _height(spans))], f":{piece.rpartition(':')[2]}")
-            for piece, spans in fusion.pieces_of(name, shape, family).items()
-            if (path := model.exact(piece))
-        ]
-    if (target := model.stems.get(stem)) and target.path in model.shapes:
-        return [_Part(target.path, all_rows, target.rows or all_rows, is_all=not target.rows)]
-    # In GPT-2 and its like, `transformer.` is a step of the path, and not diffusers' prefix.
-    paths = split_prefix(stem)[1], name, stem.removeprefix(PEFT_PREFIX)
-    path = next(filter(None, map(model.find, paths)), None)
-    return [_Part(path, all_rows, all_rows)] if path else []
-
-
-def _fits(weight: Shape | None, part: _Part, layer: Shape) -> bool:
-    if weight is None:  # packed by quantising
-        return True
-    last = max(part.placed)[1]
-    has_rows = last == weight[0] if part.is_all else last <= weight[0]
-    return has_rows and weight[1] == layer[1] and _height(part.taken) == _height(part.placed)
-
-
-def _height(spans: Spans) -> int:
-    return sum(stop - start for start, stop in spans)
+def _is_transposed(module: Module) -> bool:
+    """GPT-2's `Conv1D` stores its weight as (in, out)."""
+    return type(module).__name__ == "Conv1D"

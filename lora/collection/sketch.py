@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.layers import Dense, Hadamard, Kronecker, Layer
 from ..core.value import Lora
-from ..families import fusion
+from ..families import fusion, rows
 from ..families.family import flat
 from ..families.stems import family_of
 
@@ -33,7 +33,7 @@ def sketch(lora: Lora) -> Sketch:
         # A piece of a fused weight meets the rows of L that it would meet as a part of the whole.
         whole, (height, width) = fusion.whole_of(name, family) if family else name, layer.shape
         spans = fusion.spans_of(name, width, family) if family and whole != name else [(0, height)]
-        if sum(stop - start for start, stop in spans) != height:
+        if rows.count(spans) != height:
             spans = [(0, height)]
         left = torch.cat([_probes(f"out {flat(whole)}", *span) for span in spans])
         total += _between(left, layer, _probes(f"in {width} {flat(whole)}", 0, width))

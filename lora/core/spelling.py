@@ -89,4 +89,5 @@ class Spelling:
     sources: tuple[Manifest, ...] = ()  # the files that it was read or merged from
     steps_read: int | None = None  # the length of its recipe then; None once it has other keys
     matched: bool = False  # whether its names were matched to those of a real model
+    wrapper: str = ""  # what its names lack of their paths in the model that PEFT wraps
     loader: str | None = None  # the loader that its keys are for, if that is not ComfyUI

@@ -92,7 +92,7 @@ def split(
                 continue
             # A file may change a weight both as a whole and by pieces. The changes add.
             height = part.shape[0]
-            both = [rows.Placed(x.low_rank(), [(0, height)]) for x in (result[piece], part)]
+            both = [rows.Piece(x.low_rank(), [(0, height)]) for x in (result[piece], part)]
             if (total := rows.stack(both, height)) is None:
                 return dict(layers)
             result[piece] = total
@@ -143,10 +143,10 @@ def _join(group: Mapping[str, Layer], family: Family, any_kind: bool) -> Layer |
     for name in sorted(group):
         layer, tag = group[name], name.partition(":")[2]
         spans = spans_of(tag, layer.shape[1], family) if tag else [(0, height)]
-        pieces.append(rows.Placed(layer, spans))
+        pieces.append(rows.Piece(layer, spans))
     joined = rows.stack(pieces, height)
     if joined is None and any_kind:
-        joined = rows.stack([rows.Placed(x.low_rank(), spans) for x, spans in pieces], height)
+        joined = rows.stack([rows.Piece(x.low_rank(), spans) for x, spans in pieces], height)
     return joined
 
 
@@ -166,6 +166,6 @@ def _cut(name: str, layer: Layer, family: Family, any_kind: bool) -> dict[str, L
 def _height(name: str, family: Family) -> int:
     """The rows of a piece or of a fused weight, in the family's unit."""
     if tag := name.partition(":")[2]:
-        return sum(stop - start for start, stop in family.pieces[tag])
+        return rows.count(family.pieces[tag])
     stops = (max(x)[1] for tag, x in family.pieces.items() if f"{name}:{tag}" in family.paths)
     return max(stops, default=0)

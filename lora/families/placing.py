@@ -21,41 +21,37 @@ def placed(lora: Lora, model: Model) -> Iterator[Placed]:
     """Every layer and vector, fused or split as in the model. One with no weight is an error."""
     lora, family = match(lora, model), model.family
     for name, layer in lora.layers.items():
-        whole = fusion.whole_of(name, family) if family else name
-        if not family or model.exact(name) or name not in family.paths:
-            yield Placed(name, layer, Target(_path(name, model.find(name), model)))
-        elif path := model.exact(whole):
-            yield Placed(name, layer, Target(path, fusion.spans_of(name, layer.shape[1], family)))
-        else:
-            parts = fusion.split({name: layer}, family, any_kind=True)
-            pieces = fusion.pieces_of(name, layer.shape, family)
-            if layer.magnitude is not None and name in parts and any(map(model.exact, pieces)):
+        parts = model.parts(name, layer.shape)
+        if parts and parts[0].name == name:
+            yield Placed(name, layer, parts[0].target)
+        elif parts and family:
+            pieces = fusion.split({name: layer}, family, any_kind=True)
+            if name in pieces:
                 cause = (
                     f"this DoRA's norms run over all of a fused weight, which {model.name} has in "
                     "pieces. Use a checkpoint that has it fused"
                 )
                 raise LoraError(cause, layer=name)
-            for piece, part in parts.items():
-                yield Placed(piece, part, Target(_path(piece, model.exact(piece), model)))
-
+            yield from (Placed(x.name, pieces[x.name], x.target) for x in parts if x.name in pieces)
+        else:
+            raise _no_weight(name, model)
     vectors = fusion.fuse_vectors(lora.vectors, family) if family else lora.vectors
     for name, vector in vectors.items():
         split = {name: vector}
         if family and not model.exact(name.removesuffix(".weight")):
             split = fusion.split_vectors(split, family)
         for piece, values in split.items():
-            path = _path(piece, model.find(piece.removesuffix(".weight")), model)
+            if not (path := model.find(piece.removesuffix(".weight"))):
+                raise _no_weight(piece, model)
             column = values.reshape(len(values) if values.ndim else 1, -1)
             yield Placed(piece, Dense(column), Target(path))
 
 
-def _path(name: str, found: str | None, model: Model) -> str:
-    if found:
-        return found
+def _no_weight(name: str, model: Model) -> LoraError:
     cause = f"{model.name} has no such weight: the LoRA may be for another model"
     if is_text_encoder(name) and not model.has_encoders:
         cause = (
             f"{model.name} has no text encoders. Leave these layers out first, with a strength "
             "of 0 for the CLIP"
         )
-    raise LoraError(cause, layer=name)
+    return LoraError(cause, layer=name)

@@ -13,9 +13,16 @@ from ..core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, factors
 Spans = Sequence[tuple[int, int]]  # a layer's rows, in order, as (start, stop) in a larger one
 
 
-class Placed(NamedTuple):
+class Piece(NamedTuple):
+    """A layer, and the rows that it has in a larger one."""
+
     layer: Layer
     spans: Spans
+
+
+def count(spans: Spans) -> int:
+    """How many rows these are."""
+    return sum(stop - start for start, stop in spans)
 
 
 def cut(layer: Layer, spans: Spans) -> Layer | None:
@@ -53,7 +60,7 @@ def pruned(layer: Layer) -> Layer | None:
     return replace(layer, up=up.to(layer.up.dtype), down=down.to(layer.down.dtype))
 
 
-def stack(pieces: Sequence[Placed], height: int) -> Layer | None:
+def stack(pieces: Sequence[Piece], height: int) -> Layer | None:
     """The sum of the pieces, each at its rows; None if that is no layer of their kind."""
     layers = [piece.layer for piece in pieces]
     spans = [piece.spans for piece in pieces]
@@ -131,7 +138,7 @@ def _scaled(tensor: Tensor, scale: float) -> Tensor:
 def take(tensor: Tensor, spans: Spans) -> Tensor:
     """These rows of a tensor."""
     if tensor.stride(0) == 0:  # its rows are all one, as in the blanks of `check`: copy nothing
-        return tensor[:1].expand(sum(stop - start for start, stop in spans), *tensor.shape[1:])
+        return tensor[:1].expand(count(spans), *tensor.shape[1:])
     return _cat([tensor[start:stop] for start, stop in spans], 0)
 
 

@@ -1,12 +1,11 @@
 """From a layer's name to the stem of its keys in a file."""
 
-from collections.abc import Mapping
 from itertools import product
 
-from ..core.spelling import B_A, COMFY, DOTTED, KOHYA, PROCESSOR, UP_DOWN, Key, Style
+from ..core.spelling import B_A, COMFY, DOTTED, KOHYA, PROCESSOR, UP_DOWN, Key, Spelling, Style
 from . import encoders
 from .family import KINDS, NATIVE, Family, flat
-from .stems import COMPONENTS, PEFT_PREFIX, split_prefix, unwrapped
+from .stems import COMPONENTS, PEFT_PREFIX, family_of, split_prefix, unwrapped
 
 
 def write_stem(
@@ -52,12 +51,12 @@ def _known_stem(name: str, style: Style, family: Family) -> tuple[str, bool]:
     return COMPONENTS[0] + (family.paths[name] or name.replace(":", "_")), False
 
 
-def peft_path(name: str, keys: Mapping[str, Key], family: Family | None) -> str | None:
+def peft_path(name: str, spelling: Spelling) -> str | None:
     """The path of a layer's module in the model that PEFT wraps; None if that is not known."""
-    key = keys.get(name)
+    key, family = spelling.keys.get(name), family_of(spelling)
     if key and key.stem.startswith(PEFT_PREFIX):
         return key.stem.removeprefix(PEFT_PREFIX)
     if family and name in family.paths:
         return family.paths[name] or None
     flattened = key is not None and "." not in key.stem
-    return None if flattened or encoders.is_text_encoder(name) else name
+    return None if flattened or encoders.is_text_encoder(name) else spelling.wrapper + name

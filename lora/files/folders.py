@@ -26,7 +26,7 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
     dora = any(layer.magnitude is not None for layer in layers.values())
     keys, ranks = {}, {}
     for name, layer in layers.items():
-        module = peft_path(name, old, family)
+        module = peft_path(name, lora.spelling)
         if module is None:
             raise _unfit("PEFT's path for it is not known", name)
         layers[name] = _plain(layer, name, dora)

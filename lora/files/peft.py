@@ -84,6 +84,11 @@ def read_config(path: Path) -> dict[str, Any]:
     return _parse(path.read_bytes(), CONFIG)
 
 
+def stores_transposed(config: Mapping[str, Any]) -> bool:
+    """Whether the configuration's model has weights as (in, out), as GPT-2 does."""
+    return bool(config.get("fan_in_fan_out"))
+
+
 def header_configs(text: str) -> dict[str, dict[str, Any]]:
     """diffusers' configurations by the prefix of their keys; "" is that of a lone model's."""
     configs: dict[str, dict[str, Any]] = {}

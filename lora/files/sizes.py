@@ -15,7 +15,7 @@ import torch
 from ..core.layers import Layer, LowRank, Outline
 from ..core.spelling import Key, Spelling
 from ..core.value import Lora
-from ..families import fusion
+from ..families import fusion, rows
 from ..families.dialects import layer_key, single_keys, target_spelling
 from ..families.family import Shape
 from ..families.stems import family_of
@@ -127,8 +127,7 @@ def _written(lora: Lora, name: str, target: Spelling) -> list[tuple[Key, Shape]]
     if family and name in family.paths:
         if target.style.diffusers:
             pieces = fusion.pieces_of(name, layer.shape, family).items()
-            parts = {piece: sum(b - a for a, b in spans) for piece, spans in pieces}
-            shapes = {piece: (rows, layer.shape[1]) for piece, rows in parts.items()} or shapes
+            shapes = {piece: (rows.count(x), layer.shape[1]) for piece, x in pieces} or shapes
         elif ":" in name:
             height = fusion.fused_height(name, layer.shape, family)
             shapes = {name: (height or layer.shape[0], layer.shape[1])}

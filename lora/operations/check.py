@@ -16,6 +16,7 @@ from ..families.family import Family
 from ..families.model import Model
 from ..files.checkpoints import Checkpoint, read_model
 from ..files.loaders import LOADERS, check_loader, choice, findings
+from ..files.loaders.fit import layer_fits
 from ..files.loaders.listing import Listing, blank_lora, listings
 from ..files.loading import read_manifest
 from .convert import convert
@@ -138,9 +139,8 @@ def _other_model(listing: Listing) -> list[str]:
     if model is None:
         return []
     fitting = sum(
-        x.stem in model.stems if model.find(x.name) is None else model.fits(x.name, x.layer.shape)
+        x.stem in model.stems if model.find(x.name) is None else layer_fits(x, model, listing)
         for x in layers
-        if x.layer
     )
     if 2 * fitting >= len(layers):
         return []

@@ -1,6 +1,8 @@
 """A DoRA as a plain LoRA, for one base model."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,10 +14,12 @@ from ..core.layers import map_factors
 from ..core.limits import Limits
 from ..core.reports import CutReport
 from ..core.value import Lora
-from ..families import fusion, rows
-from ..families.family import Family, flat
-from ..families.stems import family_of, read_stems
-from ..files.checkpoints import Checkpoint, Weights
+from ..families import rows
+from ..families.model import Model, Part
+from ..families.stems import family_of
+from ..files.checkpoints import Checkpoint, Weights, read_model
+from ..files.checkpoints.headers import shape_of
+from ..files.peft import stores_transposed
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
@@ -53,24 +57,16 @@ def dora_to_lora(
         highest = max(layer.rank for layer in lora.layers.values())
         limits = Limits(max(_LEAST_DEFAULT_RANK, 2 * highest))
     weights = Weights.open(base, "the base")
-    files = f"{lora.name} and {weights.name}"
-    places = _places(lora, weights, files)
-    other_way: dict[str, Tensor] = {}
+    parts = _parts(lora, base, weights)
+    distances: dict[str, Tensor] = {}  # of each change from what ComfyUI makes of that layer
 
     def change(name: str, device: torch.device) -> Tensor:
         layer = lora.layers[name]
         delta = map_factors(layer, lambda factor: factor.to(device)).dense()
         if layer.magnitude is None:
             return delta.unflatten(1, (-1, *layer.kernel))
-        key, piece, family = places[name]
-        weight = weights.read(key, device).float()
-        if piece and family and weight.ndim == 2:
-            weight = rows.take(weight, fusion.spans_of(piece, weight.shape[1], family))
-        fits = weight.ndim >= 2 and (len(weight), weight[0].numel()) == layer.shape
-        if not fits or layer.magnitude.numel() not in weight.shape[:2]:
-            cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
-            raise LoraError(cause, file=files, layer=name)
-        delta, other_way[name] = rescaled(weight, delta, layer.magnitude)
+        weight = _base_weight(lora, name, parts[name], weights, device)
+        delta, distances[name] = rescaled(weight, delta, layer.magnitude)
         return delta
 
     search = dense.Search(change, limits, seed, [lora.name, weights.name])
@@ -82,24 +78,43 @@ def dora_to_lora(
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
     plain, report = run(work, dense.workload(values), device, backend, progress)
     norm = math.hypot(*(layer["norm"] for layer in report["layers"]))
-    report["notes"] += division_notes(other_way.values(), norm)
+    report["notes"] += division_notes(distances.values(), norm)
     return plain, report
 
 
-def _places(lora: Lora, weights: Weights, files: str) -> dict[str, tuple[str, str, Family | None]]:
-    """For each layer, the key of its weight in the base, and its name if it is a piece of that."""
-    stems = [key.removesuffix(".weight") for key in weights.keys if key.endswith(".weight")]
-    naming = read_stems(dict.fromkeys(stems))
-    keys = {flat(naming.names[stem]): f"{stem}.weight" for stem in stems}
-    family, places = family_of(lora.spelling) or naming.family, {}
+def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Part]]:
+    """Where in the base each layer with a magnitude has its weight."""
+    # A mapping may make each tensor when it is asked, which is too costly for a shape.
+    paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
+    model = Model(weights.name, paths) if isinstance(base, Mapping) else read_model(base)
+    model, parts = replace(model, known_family=family_of(lora.spelling)), {}
     for name, layer in lora.layers.items():
-        native = (family and family.native(name, layer.shape)) or name
-        whole = fusion.whole_of(native, family) if family else native
-        if flat(native) in keys:
-            places[name] = keys[flat(native)], "", family
-        elif flat(whole) in keys:
-            places[name] = keys[flat(whole)], native, family
-        elif layer.magnitude is not None:
+        if layer.magnitude is None:
+            continue
+        native = (model.family and model.family.native(name, layer.shape)) or name
+        parts[name] = model.parts(native, layer.shape)
+        keys = {f"{part.target.path}.weight" for part in parts[name]}
+        if not keys or not weights.keys >= keys:
             cause = "the base has no such weight: it is another model, or lacks a text encoder"
-            raise LoraError(cause, file=files, layer=name)
-    return places
+            raise LoraError(cause, file=f"{lora.name} and {weights.name}", layer=name)
+    return parts
+
+
+def _base_weight(
+    lora: Lora, name: str, parts: list[Part], weights: Weights, device: torch.device
+) -> Tensor:
+    """The weight that a layer changes, in float32 and with the layer's own rows."""
+    layer, found = lora.layers[name], []
+    assert layer.magnitude is not None
+    for part in parts:
+        weight = weights.read(f"{part.target.path}.weight", device).float()
+        if stores_transposed(lora.spelling.adapter_config) and weight.shape == layer.shape[::-1]:
+            weight = weight.T
+        fits = weight.ndim >= 2 and part.fits(shape_of(weight), layer.shape)
+        if not fits or layer.magnitude.numel() not in (layer.shape[0], weight.shape[1]):
+            cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
+            raise LoraError(cause, file=f"{lora.name} and {weights.name}", layer=name)
+        found.append(rows.take(weight, part.placed) if part.target.rows else weight)
+    if parts[0].taken == [(0, layer.shape[0])]:
+        return found[0]
+    return rows.add_rows(found, [part.taken for part in parts], layer.shape[0])

@@ -171,7 +171,8 @@ class _Pair:
                 keys[name] = Key(stem, ending=ending)
         family = naming.family
         style = dialect_style("diffusers", family) if foreign else COMFY
-        spelling = Spelling(style, keys, family.name if family else None, naming.families)
+        name_of_family, wrapper = family.name if family else None, self.base.wrapper
+        spelling = Spelling(style, keys, name_of_family, naming.families, wrapper=wrapper)
         return names, spelling, fuse_vectors(vectors, family) if family else vectors
 
     def warnings(self) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 
 from ...lora.core.errors import LoraError
 from ...lora.core.value import Lora
-from ...lora.families import is_text_encoder
+from ...lora.families import is_text_encoder, rows
 from ...lora.families.dialects import respell
 from ...lora.families.model import Model, match
 from ...lora.operations.state_dict import to_state_dict
@@ -57,11 +57,9 @@ def _misfits(lora: Lora, model: Model) -> dict[str, str]:
     for name, layer in lora.layers.items():
         target = model.stems.get(lora.spelling.keys[name].stem)
         if target and (shape := model.shapes[target.path]):
-            rows = sum(stop - start for start, stop in target.rows) if target.rows else shape[0]
-            if (rows, shape[1]) != layer.shape and f"{name}.reshape_weight" not in lora.carried:
-                misfits[name] = "it is {}×{} where the model has {}×{}".format(
-                    *layer.shape, rows, shape[1]
-                )
+            shape = rows.count(target.rows) if target.rows else shape[0], shape[1]
+            if shape != layer.shape and f"{name}.reshape_weight" not in lora.carried:
+                misfits[name] = "it is {}×{} where the model has {}×{}".format(*layer.shape, *shape)
     return misfits
 
 

@@ -37,10 +37,10 @@ def _model(name: str, stored: Mapping[str, Stored]) -> Model:
     refuse_lora(stored)
 
     blanks = {key: torch.empty((), dtype=x).expand(shape) for key, (shape, x) in stored.items()}
-    places = by_lora_names(stored).places.items()
-    return Model(
-        name, {k.removesuffix(".weight"): shape_of(x.view(blanks[x.key])) for k, x in places}
-    )
+    layout = by_lora_names(stored)
+    views = {key: x.view(blanks[x.key]) for key, x in layout.places.items()}
+    shapes = {key.removesuffix(".weight"): shape_of(x) for key, x in views.items()}
+    return Model(name, shapes, wrapper=layout.wrapper)
 
 
 def shape_of(weight: Tensor) -> tuple[int, int] | None:

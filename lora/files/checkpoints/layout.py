@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     places: dict[str, Place]  # of those that a LoRA can change; the model's have no prefix
     others: list[str]  # the keys of the rest
     native: bool  # whether the model's paths are known to be native ones
+    wrapper: str  # what led all of the model's keys, such as `model.` in a language model
 
 
 def by_lora_names(keys: Iterable[str]) -> Layout:
@@ -45,12 +46,13 @@ def by_lora_names(keys: Iterable[str]) -> Layout:
             named |= _take_encoder(left, place, architecture["parts"])
     model = [key for key in left if not key.startswith(_UNPATCHED)]
     native = any(COMFY.prefix in key for key in model)
-    wrapper, weights = _wrapper(model), listed_by_any("stored_weights")
+    wrapper, weights = "" if native else _wrapper(model), listed_by_any("stored_weights")
     for key in model:
         if path := key.partition(COMFY.prefix)[2] if native else key[len(wrapper) :]:
             path = f"{path.rpartition('.')[0]}.weight" if path.endswith(weights) else path
             named[path] = left.pop(key)
-    return Layout(named, list(left), native)
+    # `module.` comes from training on several GPUs, and is no step of the model's own paths.
+    return Layout(named, list(left), native, wrapper.removeprefix("module."))
 
 
 def _wrapper(keys: list[str]) -> str:

@@ -32,6 +32,7 @@ class Weights:
     places: Mapping[str, Place]  # by key
     others: list[str]  # the stored tensors that no LoRA changes
     native: bool  # whether the model's paths are known to be native ones
+    wrapper: str  # as `Layout` has it
     quantisation: Quantisation
     containers: list[Container]  # its files; none in memory, or for what torch wrote
     values: int  # roughly, in all

@@ -2,7 +2,9 @@
 
 import math
 
+from ...families.model import Model
 from ..keys import VECTORS
+from ..peft import stores_transposed
 from .findings import Findings
 from .listing import Listing, Module
 
@@ -18,8 +20,7 @@ def fits_model(module: Module, listing: Listing, found: Findings, *, fatal: bool
     if model and model.find(module.name) is None:
         found.ignore(module.keys, f"{model.name} has no such weight")
         return False
-    fits = not model or not module.layer or model.fits(module.name, module.layer.shape)
-    if model and not fits and not _is_widened(module, listing):
+    if model and not layer_fits(module, model, listing) and not _is_widened(module, listing):
         found.ignore(module.keys, f"the weight has another shape in {model.name}", fatal=fatal)
         return False
     for role in VECTORS.keys() & module.roles.keys():
@@ -28,6 +29,14 @@ def fits_model(module: Module, listing: Listing, found: Findings, *, fatal: bool
                 [module.roles[role]], "its shape is not that of the tensor to change", fatal=fatal
             )
     return True
+
+
+def layer_fits(module: Module, model: Model, listing: Listing) -> bool:
+    """Whether the module's layer, if it has one, has the shape of its weight in the model."""
+    if not module.layer or model.fits(module.name, module.layer.shape):
+        return True
+    may_be_transposed = stores_transposed(listing.manifest.config or {})
+    return may_be_transposed and model.fits(module.name, module.layer.shape[::-1])
 
 
 def _vector_fits(module: Module, role: str, listing: Listing) -> bool:

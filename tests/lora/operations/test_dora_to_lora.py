@@ -81,3 +81,14 @@ def test_it_says_how_far_comfyuis_reading_of_an_output_dora_is():
     )
     _, report = dora_to_lora(dora, {"fc.weight": weight.float()})
     assert f"{error(host, paper):.1%} away" in report["notes"][-1]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_fused_dora_on_a_base_that_has_q_k_and_v_apart(axis):
+    stem, weight = "diffusion_model.double_blocks.0.img_attn.qkv", randn(0, 24, 8)
+    paths = (f"transformer_blocks.0.attn.to_{x}.weight" for x in "qkv")
+    base = dict(zip(paths, weight.split(8), strict=True)) | {"proj_out.weight": randn(1, 4, 8)}
+    tensors, expected = dora(stem, weight, axis)
+    tensors |= pair("diffusion_model.single_blocks.0.linear1", (56, 8), seed=2)
+    plain, _ = dora_to_lora(from_state_dict(tensors), base)
+    assert error(deltas(to_state_dict(plain))[stem], expected) < 1e-5

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
-from ..core.errors import LoraError
 from ..core.value import Lora
-from ..families import common_form
+from ..families.matching import are_for_one_model
 from ..files import load
 from ..operations.compare import compare
 from .folder_jobs import Failures, Json, Listener
@@ -60,17 +59,10 @@ def _load_all(paths: Sequence[Path], failed: Failures) -> list[Lora]:
 
 
 def _by_model(loras: Sequence[Lora]) -> list[list[int]]:
-    def fit(i: int, j: int) -> bool:
-        try:
-            common_form([loras[i], loras[j]], fuse=True)
-        except LoraError:
-            return False
-        return True
-
     groups: list[list[int]] = []
-    for i in range(len(loras)):
+    for i, lora in enumerate(loras):
         for group in groups:
-            if all(fit(member, i) for member in group):
+            if all(are_for_one_model(loras[member], lora) for member in group):
                 group.append(i)
                 break
         else:

@@ -1,7 +1,6 @@
 """LoRA files as the index knows them. A file is read only for what the index lacks."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +9,9 @@ import torch
 
 from ... import __version__
 from ..core.dtypes import DTYPES
-from ..core.errors import LoraError
 from ..core.reports import Report
 from ..core.value import Lora
+from ..families.matching import are_for_one_model
 from ..files import load
 from ..files.metadata import trigger_words
 from ..files.reader import hashing
@@ -97,7 +96,7 @@ class Library:
         cosine = None
         with failed.of(second.name):
             loras = [load(entry.path) for entry in pair]
-            with suppress(LoraError):
+            if are_for_one_model(*loras):
                 self._ran = report = compare(loras, **self._running)
                 cosine = report["cosine"][0][1]
             self.index.write_json(*place, {"cosine": cosine})

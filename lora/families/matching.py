@@ -50,6 +50,15 @@ def common_form(loras: Sequence[Lora], *, fuse: bool = False) -> list[Lora]:
     return [replace(loras[0], spelling=spelling), *loras[1:]]
 
 
+def are_for_one_model(a: Lora, b: Lora) -> bool:
+    """Whether the two have a `common_form`, and so can be compared."""
+    try:
+        common_form([a, b], fuse=True)
+    except LoraError:
+        return False
+    return True
+
+
 def regrouping_notes(loras: Sequence[Lora], forms: Sequence[Lora], merged: Lora) -> list[str]:
     """Why a merge is larger than its inputs, if `common_form` fused or split them into `forms`."""
 

@@ -163,3 +163,17 @@ def test_similar_finds_a_copy_among_many_by_reading_few(reads):
     reads["loaded"].clear()
     assert ls.similar("query.safetensors", "lib")["matches"][0]["file"] == "27.safetensors"
     assert len(set(reads["loaded"])) == 11
+
+
+def test_a_comparison_that_could_not_run_is_not_remembered_as_two_models(a):
+    query = "lib/weak.safetensors"
+    ls.scan("lib")
+    failed = ls.similar(query, "lib", device="nowhere")["failed"]
+    assert any("no device" in x["message"] for x in failed)
+    found = {x["file"]: x["cosine"] for x in ls.similar(query, "lib")["matches"]}
+    first, second = (
+        torch.cat([x.layers[name].dense().flatten() for name in sorted(x.layers)])
+        for x in (a, ls.load("lib/b.safetensors"))
+    )
+    cosine = float(torch.cosine_similarity(first, second, dim=0))
+    assert found["b.safetensors"] == pytest.approx(cosine, abs=1e-5)

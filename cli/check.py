@@ -23,7 +23,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from ..lora.operations.check import check, check_files
+    from ..lora.collection.check_files import check_files
+    from ..lora.operations.check import check
 
     if len(args.files) == 1:
         report = check(args.files[0], args.loaders, model=args.model)

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..lora.core.reports import Json
 from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome, listener
@@ -26,9 +27,9 @@ def run(args: Namespace) -> Outcome:
     from ..lora.presentation.page import render, render_index
 
     running = flags.read_running(args)
-    pages: dict[Path, text.Json] = {}
+    pages: dict[Path, Json] = {}
 
-    def one(path: Path, page: Path | None) -> text.Json:
+    def one(path: Path, page: Path | None) -> Json:
         lora = load(path, device=running["device"])
         report = inspect(lora, **running)
         if page:

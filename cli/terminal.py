@@ -6,7 +6,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..lora.presentation.text import Json, plain, remarks
+from ..lora.core.reports import Json
+from ..lora.presentation.text import plain, remarks
 
 Outcome = tuple[Json, list[str]]  # what a verb prints with --json, and without
 

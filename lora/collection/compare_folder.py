@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ..core.reports import Json
 from ..core.value import Lora
 from ..families.matching import are_for_one_model
 from ..files import load
 from ..operations.compare import compare
-from .folder_jobs import Failures, Json, Listener
+from .folder_jobs import Failures, Listener
 from .members import is_collection, members
 
 

@@ -2,17 +2,17 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ..core.errors import LoraError, explain
+from ..core.reports import Json
 from ..files.outputs import Plan, check_free
 from .members import members, stem_of
 
-Json = Mapping[str, Any]
 # Is given each file's report, or its entry in `failed`, as soon as that is known.
 Listener = Callable[[Json], None]
 

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from ..files.reader import open_file
 from ..operations.compare import compare
 from ..operations.inspect import inspect
 from ..runtime.devices import Device
+from ..runtime.job import Progress
 from .members import files_of, is_collection, members
 from .reports import Figures, HistoryReport, Step
 
@@ -42,7 +43,7 @@ def history(
     *,
     device: Device = None,
     backend: str = "auto",
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = None,
 ) -> HistoryReport:
     """Norm, effective rank and change of each checkpoint, in all and by block, in training order.
 

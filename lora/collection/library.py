@@ -1,13 +1,12 @@
 """LoRA files as the index knows them. A file is read only for what the index lacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ... import __version__
 from ..core.dtypes import DTYPES
 from ..core.reports import Report
 from ..core.value import Lora
@@ -18,13 +17,14 @@ from ..files.reader import hashing
 from ..operations.check import check
 from ..operations.compare import compare
 from ..operations.inspect import inspect
+from ..runtime.devices import CPU, Device
+from ..runtime.job import Job, Progress
 from .folder_jobs import Failures
 from .forecast import Forecast
 from .index import Index
 from .members import files_of, hashes_of
 from .sketch import Sketch, sketch
 
-Progress = Callable[[int, int], None] | None
 _FACTS, SKETCH = "facts", "sketch"
 
 
@@ -42,10 +42,10 @@ class Entry(NamedTuple):
 class Library:
     """`device` and `backend` are for whatever has to be worked out anew."""
 
-    def __init__(self, index: Index, device: Any, backend: str, progress: Progress) -> None:
+    def __init__(self, index: Index, device: Device, backend: str, progress: Progress) -> None:
         self.index, self._progress = index, progress
         self._running: dict[str, Any] = {"device": device, "backend": backend}
-        self._ran: Mapping[str, Any] = {"backend": "torch", "device": "cpu"}
+        self._last: Report = Job(CPU, CPU).report("", (), ())  # of the last work on a file
 
     def entries(self, paths: Mapping[str, Path], failed: Failures) -> list[Entry]:
         """For paths by their names. Those that cannot be read go to `failed`."""
@@ -82,7 +82,7 @@ class Library:
         if stored := self.index.read(entry.content, topic):
             return Forecast.decode(stored)
         lora = load(entry.path)
-        self._ran = seen = inspect(lora, channels=False, **self._running)
+        self._last = seen = inspect(lora, channels=False, **self._running)
         forecast = Forecast.of(lora, seen, dtype or lora.dtype)
         self.index.write(entry.content, topic, forecast.encode())
         return forecast
@@ -97,7 +97,7 @@ class Library:
         with failed.of(second.name):
             loras = [load(entry.path) for entry in pair]
             if are_for_one_model(*loras):
-                self._ran = report = compare(loras, **self._running)
+                self._last = report = compare(loras, **self._running)
                 cosine = report["cosine"][0][1]
             self.index.write_json(*place, {"cosine": cosine})
         return cosine
@@ -108,12 +108,11 @@ class Library:
 
     def report(self, command: str, inputs: list[str]) -> Report:
         """The fields of every report. The back end is that of the last file worked on."""
-        ran: Any = {field: self._ran[field] for field in ("backend", "device")}
-        header = {"version": __version__, "command": command, "inputs": inputs}
-        return header | ran | {"notes": [], "warnings": []}
+        report = Job(CPU, CPU).report(command, inputs, ())
+        return {**report, "backend": self._last["backend"], "device": self._last["device"]}
 
     def _learn(self, lora: Lora, path: Path, content: str) -> dict[str, Any]:
-        self._ran = report = inspect(lora, channels=False, **self._running)
+        self._last = report = inspect(lora, channels=False, **self._running)
         facts = {
             "family": lora.spelling.family,
             "rank": report["rank"],

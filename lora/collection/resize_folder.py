@@ -7,10 +7,13 @@ from tempfile import TemporaryDirectory
 
 from ... import __version__
 from ..core.limits import Limits
+from ..core.reports import Json
 from ..files.outputs import EXTENSION, Target
 from ..files.transaction import copy_files, remove_abandoned
 from ..operations.file_jobs import resize_file
-from .folder_jobs import Failures, Json, Listener, check_folder, place
+from ..runtime.devices import CPU
+from ..runtime.job import Job
+from .folder_jobs import Failures, Listener, check_folder, place
 from .index import Index, with_index
 from .library import Library
 from .marks import marked
@@ -77,8 +80,8 @@ def _uncut(settings: Settings, path: Path, task: Task) -> Json:
     """The report for a file that is copied, or kept from an earlier run. It lists no layers."""
     output = settings.result(path) if task.mark else place(path, settings.folder, settings.out)
     return {
-        **{"version": __version__, "command": "resize", "inputs": [path.name]},
-        **{"backend": "torch", "device": "cpu", "notes": [], "warnings": [], "layers": []},
+        **Job(CPU, CPU).report("resize", [path.name], ()),
+        "layers": [],
         "output": str(output),
         "bytes": size_of(output if task.mark else path) or 0,
         "error": task.mark.step.get("error") if task.mark else 0.0,

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import LoraError
+from ..core.reports import Json
 from ..files.outputs import EXTENSION, Plan, Target
 from ..operations.output import Output
 from .allotment import allot
-from .folder_jobs import Failures, Json, place
+from .folder_jobs import Failures, place
 from .index import IndexPath
 from .library import Entry, Library
 from .marks import Mark, digest, read_mark

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..runtime.devices import Device
+from ..runtime.job import Progress
 from ..spectral.relations import relation
 from .folder_jobs import Failures
 from .index import Index, IndexPath, with_index
-from .library import SKETCH, Entry, Library, Progress
+from .library import SKETCH, Entry, Library
 from .members import named_members
 from .reports import ScanReport
 

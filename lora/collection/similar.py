@@ -7,9 +7,10 @@ from typing import Any
 
 from ..core.errors import LoraError, in_file
 from ..runtime.devices import Device
+from ..runtime.job import Progress
 from .folder_jobs import Failures
 from .index import Index, IndexPath, with_index
-from .library import Entry, Library, Progress
+from .library import Entry, Library
 from .members import named_members
 from .reports import Match, SimilarReport
 from .scan import scan_report

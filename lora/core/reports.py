@@ -5,7 +5,10 @@ is the same under a calibration's metric: the estimated change in the model's ou
 LoRA's whole effect.
 """
 
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+Json = Mapping[str, Any]  # any report or part of one, or some keyword arguments
 
 
 class Report(TypedDict):
@@ -85,9 +88,8 @@ class InspectReport(Report, Summary):
     # Resizing with `size_mb = bytes / 1e6`, or with `rank`, gives the error of that point.
     size_curve: list[SizePoint]
     rank_curve: list[RankPoint]
-    suggestion: (
-        SizePoint | None
-    )  # the smallest file within 5% (effect) error, if that saves anything
+    # The smallest file within 5% (effect) error, if that saves anything.
+    suggestion: SizePoint | None
 
 
 class CutLayer(LayerEntry, EffectError):

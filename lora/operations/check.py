@@ -2,14 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-from ... import __version__
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
-from ..core.reports import CheckedLoader, CheckReport, Report
+from ..core.reports import CheckedLoader, CheckReport
 from ..core.spelling import Manifest
 from ..core.value import Lora
 from ..families.family import Family
@@ -19,6 +18,8 @@ from ..files.loaders import LOADERS, check_loader, choice, findings
 from ..files.loaders.fit import layer_fits
 from ..files.loaders.listing import Listing, blank_lora, listings
 from ..files.loading import read_manifest
+from ..runtime.devices import CPU
+from ..runtime.job import Job
 from .convert import convert
 
 _NOT_A_FOLDER = "PEFT loads folders, so a single file is checked for it only on request."
@@ -69,47 +70,11 @@ def check(
         own = listings(first.manifest)
         family = own[0].family if len(own) == 1 else None
     return {
-        **_common([name]),
-        "notes": [] if found else _doubts(first, family),
+        **Job(CPU, CPU).report("check", [name], [] if found else _doubts(first, family)),
         "warnings": warnings,
         "family": family.name if family else None,
         "families": list(first.families),
         "loaders": {loader: checked(loader) for loader in names},
-    }
-
-
-def check_files(
-    paths: Sequence[Path],
-    loaders: Sequence[str] | None,
-    model: Path | None,
-    tell: Callable[[Mapping[str, Any]], None],
-) -> dict[str, Any]:
-    """`check` of each file, as `files`. One that cannot be read goes to `failed`.
-
-    `tell` gets each file's report or failure as soon as it is known.
-    """
-    found = model and read_model(model)
-    files: list[CheckReport] = []
-    failed = []
-    for path in paths:
-        try:
-            files.append(check(path, loaders, model=found))
-            tell(files[-1])
-        except LoraError as error:
-            failed.append({"file": path.name, "message": str(error)})
-            tell(failed[-1])
-    return {**_common([path.name for path in paths]), "files": files, "failed": failed}
-
-
-def _common(inputs: list[str]) -> Report:
-    return {
-        "version": __version__,
-        "command": "check",
-        "inputs": inputs,
-        "backend": "torch",
-        "device": "cpu",
-        "notes": [],
-        "warnings": [],
     }
 
 

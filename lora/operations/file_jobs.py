@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..core.errors import LoraError
-from ..core.reports import Report
+from ..core.reports import Json, Report
 from ..core.value import Lora
 from ..families.model import match
 from ..files import load
@@ -28,7 +28,7 @@ from .convert import convert
 from .dora_to_lora import dora_to_lora
 from .extract import extract
 from .merge.merging import merge
-from .output import Json, Output, cut_and_write, write
+from .output import Output, cut_and_write, write
 from .resize import resize
 from .reweight import reweight
 from .save import stage

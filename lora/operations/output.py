@@ -3,16 +3,15 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ..core.reports import Json
 from ..core.value import Lora
 from ..files.outputs import Destination, Plan, Target
 from ..files.transaction import Transaction
 from .save import add_rounding, save, stage
-
-Json = Mapping[str, Any]
 
 
 class Output(NamedTuple):

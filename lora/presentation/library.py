@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .text import Json, plain, summary, table
+from ..core.reports import Json
+from .text import plain, summary, table
 from .words import count, listed, megabytes
 
 UNKNOWN = "unknown"

@@ -1,11 +1,10 @@
 """Reports as lines of text and tables, for a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from ..core.reports import Json
 from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks, survival
-
-Json = Mapping[str, Any]
 
 _LISTED = 5
 

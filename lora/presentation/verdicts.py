@@ -1,11 +1,7 @@
 """The report of `check` in words, for a terminal and for a node's panel."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from ..core.reports import Json
 from .words import count
-
-Json = Mapping[str, Any]
 
 _TITLES = {"comfyui": "ComfyUI", "diffusers": "diffusers", "peft": "PEFT", "nunchaku": "Nunchaku"}
 _ANSWERS = {True: "loads whole", False: "does not load as it should", None: "not known"}

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ...core.reports import Json
 from .. import library
-from ..text import Json, settling
+from ..text import settling
 from ..words import count, megabytes
 from . import Panel, panel_of
 from .views import View, view

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from ..lora.core.arguments import refuse_dora
 from ..lora.core.reports import CalibrateReport
 from ..lora.core.value import Lora
 from ..lora.operations.calibrate import calibrate_on
-from ..lora.operations.reweight import refuse_dora
 from ..lora.presentation.panels.pictures import calibrated
 from .host.models import described
 from .host.patching import patch

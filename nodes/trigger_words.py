@@ -1,7 +1,7 @@
 """The node that reads a LoRA's trigger words, for a prompt."""
 
 from ..lora.core.value import Lora
-from ..lora.files.metadata import trigger_words
+from ..lora.files.metadata import stated_triggers, trigger_words
 from ..lora.presentation import panels
 from .schema import LORA, Node, Result, field, result
 
@@ -17,7 +17,6 @@ class TriggerWords(Node):
 
     def run(self, lora: Lora) -> Result:
         words = ", ".join(trigger_words(lora.metadata))
-        stated = lora.metadata.get("modelspec.trigger_phrase", "").strip(", ")
         guess = "The file states none. These are the tags that its training saw most."
-        panel = panels.message(words, warnings=[] if stated else [guess])
+        panel = panels.message(words, warnings=[] if stated_triggers(lora.metadata) else [guess])
         return result(panel if words else panels.message("The file names no trigger words"), words)

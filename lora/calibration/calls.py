@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..core.calibration import is_repeat
 from ..core.errors import LoraError
 
 _MOST_BYTES = 64e6  # of all calls that are kept, in the CPU's memory
 _LEAST_CALLS = 4
-_MARKS = 256
-_SAME = 0.05  # a half-precision model repeats itself to about a hundredth
+_MARKS = 256  # about this many of a picture's values are kept, to know it again
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +61,7 @@ class Call:
 
     def gives(self, prediction: Tensor) -> bool:
         """Whether this is what the model predicted when the call was recorded."""
-        marks = _marks(prediction)
-        if marks.shape != self.marks.shape:
-            return False
-        return bool((marks - self.marks).norm() <= _SAME * self.marks.norm())
+        return is_repeat(_marks(prediction), self.marks)
 
 
 class Recording:

@@ -1,4 +1,4 @@
-"""Messages for the likely slips in a call from Python, which say what to pass."""
+"""Checks of the verbs' arguments, with messages that say what to pass."""
 
 import inspect
 import os
@@ -29,6 +29,21 @@ def check_loras(values: object, argument: str = "loras") -> None:
         raise LoraError(f"{argument} must be a list, such as [a, b], not a {kind}")
     for index, value in enumerate(values):
         check_lora(value, f"{argument}[{index}]")
+
+
+def dora_layers(lora: Lora) -> list[str]:
+    """The names of the layers that have a magnitude."""
+    return [name for name, layer in lora.layers.items() if layer.magnitude is not None]
+
+
+def refuse_dora(lora: Lora, done: str) -> None:
+    """What a DoRA does is not linear in its factors, and depends on the weights that it is for."""
+    if doras := dora_layers(lora):
+        cause = (
+            f"a DoRA cannot be {done} without the base model's weights. "
+            "Make it a plain LoRA first: with --base, the node DoRA to LoRA, or dora_to_lora"
+        )
+        raise LoraError(cause, file=lora.name, layer=doras[0])
 
 
 def check_run(run: object) -> None:

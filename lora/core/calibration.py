@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 HOW_TO = "Run the LoRA through Calibrate LoRA in ComfyUI, or calibrate(model, lora, run), first"
+_SAME = 0.05  # of the norm. Half precision repeats itself to 0.01; other noise is 1.4 away.
 
 
 class Seen(NamedTuple):
@@ -30,3 +31,8 @@ class Observation:
 
 
 Calibration = tuple[Observation, ...]
+
+
+def is_repeat(again: Tensor, first: Tensor) -> bool:
+    """Whether a model's input or output is the same as in another run, but for rounding."""
+    return again.shape == first.shape and bool((again - first).norm() <= _SAME * first.norm())

@@ -16,6 +16,7 @@ from .kinds import alpha_rank
 RECIPE_FIELD = "lora_spectra_recipe"
 # What a folder's resize records: the SHA-256 of the first original, and which run made the file.
 ORIGINAL_FIELD, RUN_FIELD = "lora_spectra_original_sha256", "lora_spectra_run"
+TRIGGERS_FIELD, TAGS_FIELD = "modelspec.trigger_phrase", "ss_tag_frequency"
 _RECIPE_FORMAT = 1
 # With the scale in the factors, every layer's alpha is its rank.
 RANK_FIELDS = (
@@ -70,12 +71,17 @@ def read_recipe(text: str) -> tuple[dict[str, object], ...] | None:
     return tuple(steps) if all(isinstance(step, dict) for step in steps) else None
 
 
+def stated_triggers(metadata: Mapping[str, str]) -> list[str]:
+    """The trigger words that the file states, each once."""
+    words = map(str.strip, metadata.get(TRIGGERS_FIELD, "").split(","))
+    return [*dict.fromkeys(filter(None, words))]
+
+
 def trigger_words(metadata: Mapping[str, str]) -> list[str]:
     """Those that the file states. Else the tags that each training folder's captions have most."""
-    stated = (word.strip() for word in metadata.get("modelspec.trigger_phrase", "").split(","))
-    if words := [*dict.fromkeys(filter(None, stated))]:
+    if words := stated_triggers(metadata):
         return words
-    for counts in json_object(metadata.get("ss_tag_frequency")).values():
+    for counts in json_object(metadata.get(TAGS_FIELD)).values():
         if isinstance(counts, dict) and all(type(n) is int for n in counts.values()):
             most = max(counts.values(), default=0)
             words += [tag.strip() for tag, n in counts.items() if n == most][:_MOST_GUESSED]

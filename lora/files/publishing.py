@@ -11,11 +11,11 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from ..core.errors import LoraError, in_file
 from ..core.value import Lora
 from . import peft
-from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS
+from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD
 from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
 
 PREVIEW_BYTES = 2_000_000  # every loader reads the whole header
-_TITLE, _TRIGGERS = "modelspec.title", "modelspec.trigger_phrase"
+_THUMBNAIL = "modelspec.thumbnail"
 _SPEC = ("sai_model_spec", "architecture", "implementation", "resolution", "prediction_type")
 _CREDITS = (
     "title",
@@ -55,7 +55,7 @@ def published(
         lora = _stripped(lora)
     phrase = ", ".join(filter(None, map(str.strip, triggers)))
     thumbnail = "" if preview is None else _data_url(preview)
-    given = {_TITLE: title.strip(), _TRIGGERS: phrase, "modelspec.thumbnail": thumbnail}
+    given = {"modelspec.title": title.strip(), TRIGGERS_FIELD: phrase, _THUMBNAIL: thumbnail}
     given = {field: value for field, value in given.items() if value}
     spec = {"modelspec.sai_model_spec": "1.0.0"} if given else {}
     return replace(lora, metadata={**spec, **lora.metadata, **given})

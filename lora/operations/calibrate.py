@@ -12,7 +12,7 @@ from ..calibration.branches import Branch, applied, unapplied_warnings
 from ..calibration.calls import Recording
 from ..calibration.inputs import Inputs, sample_size
 from ..calibration.sites import locate
-from ..core.arguments import check_lora, check_run
+from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import Observation, Seen
 from ..core.errors import LoraError
 from ..core.reports import CalibrateReport
@@ -23,7 +23,6 @@ from ..families.model import Target
 from ..runtime.devices import CPU
 from ..runtime.job import Job, Progress
 from ..spectral.effect import unseen_notes
-from .reweight import refuse_dora
 
 
 def calibrate(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..core.arguments import check_lora
+from ..core.arguments import check_lora, dora_layers
 from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.layers import map_factors
@@ -49,7 +49,7 @@ def dora_to_lora(
     `base`, the other arguments and the result are as for `extract`.
     """
     check_lora(lora)
-    if all(layer.magnitude is None for layer in lora.layers.values()):
+    if not dora_layers(lora):
         raise LoraError("it is no DoRA, and needs no base weights", file=lora.name)
     dtype_name(dtype or lora.dtype)
     limits = Limits(rank, energy, max_error, size_mb)
@@ -88,11 +88,10 @@ def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Par
     paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
     model = Model(weights.name, paths) if isinstance(base, Mapping) else read_model(base)
     model, parts = replace(model, known_family=family_of(lora.spelling)), {}
-    for name, layer in lora.layers.items():
-        if layer.magnitude is None:
-            continue
-        native = (model.family and model.family.native(name, layer.shape)) or name
-        parts[name] = model.parts(native, layer.shape)
+    for name in dora_layers(lora):
+        shape = lora.layers[name].shape
+        native = model.family.native(name, shape) if model.family else None
+        parts[name] = model.parts(native or name, shape)
         keys = {f"{part.target.path}.weight" for part in parts[name]}
         if not keys or not weights.keys >= keys:
             cause = "the base has no such weight: it is another model, or lacks a text encoder"

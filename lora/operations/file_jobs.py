@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..core.arguments import dora_layers
 from ..core.errors import LoraError
 from ..core.reports import Json, Report
 from ..core.value import Lora
@@ -48,7 +49,7 @@ def resize_file(
     def cut(dtype: torch.dtype | None, **limits: Any) -> tuple[Lora, Json]:
         lora = prepare(load(path, device=running.get("device")))
         keywords = {**limits, "dtype": dtype or lora.dtype, **running}
-        if base and _is_dora(lora) and not scaling:
+        if base and dora_layers(lora) and not scaling:
             # In one step, the limit and the error are against the DoRA's own change.
             return dora_to_lora(lora, base, **keywords)
         return resize(reweight(_plain(lora, base, running), **scaling), **keywords)
@@ -112,7 +113,7 @@ def convert_file(
         lora = finish(reweight(lora, **scaling))
         return convert(lora, loader=loader, model=model) if loader or model else lora
 
-    if base and _is_dora(lora):
+    if base and dora_layers(lora):
         lora, report = dora_to_lora(lora, base, **running)
         lora = changed(lora)
         saved = write({target: lora}, _as_scaled(report, lora), output, running)
@@ -138,12 +139,8 @@ def bake_files(
     return bake(checkpoint, [*map(load, paths)], out, weights, **options)
 
 
-def _is_dora(lora: Lora) -> bool:
-    return any(layer.magnitude is not None for layer in lora.layers.values())
-
-
 def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
-    if not base or not _is_dora(lora):
+    if not base or not dora_layers(lora):
         return lora
     lora, report = dora_to_lora(lora, base, **running)
     note = (

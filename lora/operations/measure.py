@@ -11,14 +11,12 @@ from torch.utils._pytree import tree_leaves
 from ..calibration.branches import applied, unapplied_warnings
 from ..calibration.sites import locate
 from ..calibration.state import gpus_of
-from ..core.arguments import check_lora, check_run
+from ..core.arguments import check_lora, check_run, refuse_dora
+from ..core.calibration import is_repeat
 from ..core.errors import LoraError
 from ..core.reports import MeasureReport
 from ..core.value import Lora
 from ..runtime.job import Job, Progress
-from .reweight import refuse_dora
-
-_SAME_START = 0.05  # as a share of the norm. Other noise is about 1.4 away.
 
 
 @torch.no_grad()
@@ -86,12 +84,10 @@ def _noting_first_input(model: nn.Module, starts: list[Tensor]) -> Iterator[None
 
 def _check_same_start(starts: list[Tensor]) -> None:
     """Pictures from other noise would give an error near 1, whatever the LoRAs are."""
-    for x in starts[1:]:
-        if x.shape != starts[0].shape or (x - starts[0]).norm() > _SAME_START * starts[0].norm():
-            raise LoraError(
-                "run must start from the same noise each time: make and seed any generator "
-                "inside it"
-            )
+    if not all(is_repeat(x, starts[0]) for x in starts[1:]):
+        raise LoraError(
+            "run must start from the same noise each time: make and seed any generator inside it"
+        )
 
 
 def picture_report(

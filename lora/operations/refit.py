@@ -16,7 +16,7 @@ from ..calibration.branches import Branch, applied, left_out, unapplied_warnings
 from ..calibration.calls import Call
 from ..calibration.lessons import Lesson, Lessons, lessons_of
 from ..calibration.sites import locate
-from ..core.arguments import check_lora, check_loras
+from ..core.arguments import check_lora, check_loras, refuse_dora
 from ..core.calibration import HOW_TO
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
@@ -24,7 +24,6 @@ from ..core.reports import RefitReport
 from ..core.value import Lora
 from ..families.model import Target
 from ..runtime.job import Job, Progress
-from .reweight import refuse_dora
 
 # Adam's step, as a share of each factor's typical entry, where the prediction error is 1. A start
 # that is close already takes smaller steps.

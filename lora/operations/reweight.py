@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..core.arguments import check_lora
+from ..core.arguments import check_lora, refuse_dora
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
@@ -109,14 +109,3 @@ def parse_blocks(text: str) -> dict[str, float]:
         except ValueError:
             raise LoraError(f"expected pattern=weight, such as attn=0.5, not {entry!r}") from None
     return blocks
-
-
-def refuse_dora(lora: Lora, done: str) -> None:
-    """What a DoRA does is not linear in its factors, and depends on the weights that it is for."""
-    doras = [name for name, layer in lora.layers.items() if layer.magnitude is not None]
-    if doras:
-        cause = (
-            f"a DoRA cannot be {done} without the base model's weights. "
-            "Make it a plain LoRA first: with --base, the node DoRA to LoRA, or dora_to_lora"
-        )
-        raise LoraError(cause, file=lora.name, layer=doras[0])

@@ -9,10 +9,7 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from ...core.value import Lora
-from ...files.metadata import ORIGINAL_FIELD, RUN_FIELD
-
-_TRIGGER_WORDS = "modelspec.trigger_phrase"
-_TAGS = "ss_tag_frequency"
+from ...files.metadata import ORIGINAL_FIELD, RUN_FIELD, TAGS_FIELD, TRIGGERS_FIELD, stated_triggers
 
 
 def merge_vectors(loras: Sequence[Lora], weights: Sequence[float], mean: bool) -> dict[str, Tensor]:
@@ -51,10 +48,9 @@ def merge_metadata(loras: Sequence[Lora]) -> dict[str, str]:
         merged.update(lora.metadata)
     for field in (ORIGINAL_FIELD, RUN_FIELD):  # a merge is no longer that file
         merged.pop(field, None)
-    phrases = dict.fromkeys(filter(None, (lora.metadata.get(_TRIGGER_WORDS) for lora in loras)))
-    if phrases:
-        merged[_TRIGGER_WORDS] = ", ".join(phrases)
-    tagged = [lora.metadata[_TAGS] for lora in loras if _TAGS in lora.metadata]
+    if words := dict.fromkeys(word for lora in loras for word in stated_triggers(lora.metadata)):
+        merged[TRIGGERS_FIELD] = ", ".join(words)
+    tagged = [lora.metadata[TAGS_FIELD] for lora in loras if TAGS_FIELD in lora.metadata]
     if len(tagged) > 1:
         folders: dict[str, dict[str, object]] = {}
         for text in tagged:
@@ -62,5 +58,5 @@ def merge_metadata(loras: Sequence[Lora]) -> dict[str, str]:
                 for folder, counts in json.loads(text).items():
                     folders[folder] = {**counts, **folders.get(folder, {})}
         if folders:
-            merged[_TAGS] = json.dumps(folders, ensure_ascii=False)
+            merged[TAGS_FIELD] = json.dumps(folders, ensure_ascii=False)
     return merged

@@ -12,7 +12,7 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from ...core.calibration import HOW_TO, Seen
+from ...core.calibration import HOW_TO, Seen, is_repeat
 from ...core.dtypes import all_finite
 from ...core.errors import LoraError
 from ...core.layers import Layer, LowRank, factors, map_factors
@@ -24,7 +24,6 @@ from ...spectral.sums import narrow_sum
 
 # Of each covariance's mean eigenvalue. It stands for the inputs that the sample lacks.
 RIDGE = 0.003
-_SAME_NOISE = 0.05  # as a share of the norm. Other noise is about 1.4 away.
 
 
 def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
@@ -68,12 +67,11 @@ def _seed_warnings(loras: Sequence[Lora]) -> list[str]:
     """From one seed, two LoRAs' inputs come in close pairs, which only large weights tell apart."""
     for a, b in combinations(loras, 2):
         starts = ([run.noise for run in x.calibration if run.noise is not None] for x in (a, b))
-        for x, y in product(*starts):
-            if x.shape == y.shape and (x - y).norm() < _SAME_NOISE * x.norm():
-                return [
-                    f"{a.name} and {b.name} were calibrated from the same noise, so the fit may "
-                    "fail on other seeds. Calibrate each LoRA with a seed of its own."
-                ]
+        if any(is_repeat(y, x) and x.any() for x, y in product(*starts)):
+            return [
+                f"{a.name} and {b.name} were calibrated from the same noise, so the fit may "
+                "fail on other seeds. Calibrate each LoRA with a seed of its own."
+            ]
     return []
 
 

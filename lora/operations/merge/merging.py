@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import torch
 
-from ...core.arguments import check_loras, weight_list
+from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
 from ...core.recipe import shortened
@@ -24,7 +24,6 @@ from ...spectral.cut import cut
 from ...spectral.effect import Metric
 from ...spectral.forms import Factors
 from ...spectral.source import Source
-from ..reweight import refuse_dora
 from .crowded import merge_crowded
 from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors

@@ -14,7 +14,8 @@ from .calls import Call
 from .sites import Placement
 
 _HELD_OUT = 5  # one call in this many
-EVEN = 0.5
+# A call at which the LoRA does little counts for more than its share, by this power.
+_EVENING = 0.5
 
 
 class Lesson(NamedTuple):
@@ -55,7 +56,7 @@ def lessons_of(
     if not 0 < sum(effects[first::_HELD_OUT]) <= sum(effects) < torch.inf:
         cause = "it changes no prediction of this model, or makes one NaN, so it cannot be learnt"
         raise LoraError(cause, file=lora.name)
-    weights = [(effect + 0.01 * fmean(effects)) ** -EVEN for effect in effects]
+    weights = [(effect + 0.01 * fmean(effects)) ** -_EVENING for effect in effects]
     losses = [weight * effect for weight, effect in zip(weights, effects, strict=True)]
     found = zip(calls, wanted, weights, strict=True)
     taught = [Lesson(call, device, y, weight / fmean(losses)) for call, y, weight in found]

@@ -59,8 +59,8 @@ def locate(model: Module, lora: Lora, stems: Mapping[str, Target] | None = None)
             continue
         for part in found.parts(name, layer.shape, stem):
             tag = "" if part.name == name else f":{part.name.rpartition(':')[2]}"
-            path = part.target.path
-            sites.append(Site(own + tag, own, path, *owners[path], part.taken, part.placed))
+            owner = owners[part.target.path]
+            sites.append(Site(own + tag, own, part.target.path, *owner, part.taken, part.placed))
     for name, vector in named.vectors.items():
         pieces = {name: vector}
         if found.family and not found.exact(name.removesuffix(".weight")):

@@ -19,9 +19,9 @@ from .calls import Call, Recording
 
 # With the run itself, calibration should cost under ten pictures of 20 steps.
 _PASSES = 185
-_WATCHED_PASS = 1.15  # in plain ones
-_LEAST_PROBES = 90
-_LEAST_STEPS = 2
+_WATCHED_PASS = 1.15  # what a pass of the run costs, in plain ones
+_LEAST_PROBES = 90  # a probe is one more pass, with a block or a kind of layer switched off
+_LEAST_STEPS = 2  # of the sampler, at which each of those is probed
 _MOST_KINDS = 14
 # Rounding moves a half-precision model's output as much as a weak block does. This is measured at
 # a strength that changes nothing else, and taken off.
@@ -60,6 +60,7 @@ def effects(
     allowed //= 1 if one_by_one else calls[-1].batch
 
     blocks, kinds = _groups(branches, allowed // _LEAST_STEPS - 2)
+    # For each block and each kind, its branches. Two more probes go to all on, and to the noise.
     members = [groups == n for groups in (blocks, kinds) for n in range(groups.max() + 1)]
     count = min((len(calls) + 1) // 2, max(1, allowed // (len(members) + 2)))
     # Neither the first steps, which are all noise, nor the last, which change only the grain.

@@ -12,7 +12,7 @@ from .family import control_of
 from .stems import dialect_style, family_of
 from .writing import write_stem
 
-_COMPANIONS = ("reshape_weight", "scalar")
+_BESIDE_A_LAYER = ("reshape_weight", "scalar")  # the roles of carried tensors that belong to one
 _ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
 
 
@@ -27,13 +27,13 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
         lora = replace(lora, vectors=fusion.fuse_vectors(lora.vectors, family))
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
     notes = []
-    if family and (free := {name: x for name, x in layers.items() if name not in own}):
+    if family and (keyless := {name: x for name, x in layers.items() if name not in own}):
         # A piece and its whole may both be present, and a key can be written only once.
-        wholes = {fusion.whole_of(name, family) for name in free}
-        free = {name: x for name, x in layers.items() if fusion.whole_of(name, family) in wholes}
-        moved = (fusion.split if style.diffusers else fusion.fuse)(free, family)
-        layers = {name: x for name, x in layers.items() if name not in free} | moved
-        layers = dict(sorted(layers.items())) if moved.keys() != free.keys() else layers
+        wholes = {fusion.whole_of(name, family) for name in keyless}
+        regrouped = {k: x for k, x in layers.items() if fusion.whole_of(k, family) in wholes}
+        moved = (fusion.split if style.diffusers else fusion.fuse)(regrouped, family)
+        layers = {name: x for name, x in layers.items() if name not in regrouped} | moved
+        layers = dict(sorted(layers.items())) if moved.keys() != regrouped.keys() else layers
         if stuck := [name for name in moved if _is_stuck(name, spelling)]:
             notes.append(
                 f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this "
@@ -46,7 +46,7 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
     for name in lora.carried:
         # ComfyUI looks for these under their layer's stem and nowhere else.
         module, _, role = name.rpartition(".")
-        if role in _COMPANIONS and module in layers and keys[name].stem:
+        if role in _BESIDE_A_LAYER and module in layers and keys[name].stem:
             keys[name] = keys[name]._replace(stem=keys[module].stem)
     if isinstance(dialect, str) and (kept := _unconverted(lora, keys, spelling)):
         notes.append(
@@ -134,11 +134,12 @@ def _is_stuck(name: str, target: Spelling) -> bool:
 
 def _unconverted(lora: Lora, keys: Mapping[str, Key], target: Spelling) -> list[str]:
     """The stems that stayed in another style, because their layers are of no known model."""
+    family = family_of(target)
     return [
         keys[name].stem
         for name in lora.layers
         if name in keys
         and not is_text_encoder(name)
-        and not (target.family and name in getattr(family_of(target), "paths", ()))
+        and not (family and name in family.paths)
         and not keys[name].stem.startswith(target.style.prefix)
     ]

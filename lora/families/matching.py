@@ -173,8 +173,8 @@ def _one_fusion(loras: list[Lora], family: Family, fuse: bool) -> list[Lora]:
     elif not apart and not fuse and not any(":" in name for name in loras[0].layers):
         # Pieces that only the others have would be fused on writing, past any limit on the rank.
         loras = [replace(x, layers=fusion.fuse(x.layers, family)) for x in loras]
-    for whole in clashes():
-        raise _unmatched(whole, loras)
+    if wholes := clashes():
+        raise _unmatched(wholes[0], loras)
     return loras
 
 

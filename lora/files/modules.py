@@ -35,6 +35,8 @@ LOADED_PAIRS = {
 
 
 class Module(NamedTuple):
+    """What the tensors of one stem come to."""
+
     layer: Layer | None
     key: Key
     vectors: dict[str, Tensor]  # by role

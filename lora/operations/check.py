@@ -15,8 +15,8 @@ from ..families.family import Family
 from ..families.model import Model
 from ..files.checkpoints import Checkpoint, read_model
 from ..files.loaders import LOADERS, check_loader, choice, findings
-from ..files.loaders.fit import layer_fits
 from ..files.loaders.listing import Listing, blank_lora, listings
+from ..files.loaders.shapes import layer_fits
 from ..files.loading import read_manifest
 from ..runtime.devices import CPU
 from ..runtime.job import Job
@@ -53,7 +53,7 @@ def check(
         if manifest:
             readings = listings(manifest, found)
         else:
-            readings = choice.read(convert(cast(Lora, lora)), found)
+            readings = choice.listings_of(convert(cast(Lora, lora)), found)
     flags = ["--model", found.path] if found and found.path else []
     path = name if isinstance(lora, Lora) else os.fspath(lora)
 

@@ -110,7 +110,7 @@ def refit_on(
         with applied(model, student, placement) as branches:
             first(model, device)
             job.warnings += unapplied_warnings(lora, placement, branches)
-            is_short = _try_a_step(model, lambda: first(model, device), factors, branches, device)
+            recomputes = _try_a_step(model, lambda: first(model, device), factors, branches, device)
         lessons = []
         for teacher, where in teachers:
             lessons.append(lessons_of(model, teacher, where, device, tick))
@@ -118,7 +118,7 @@ def refit_on(
         undo.enter_context(applied(model, student, placement))
         before = _error(model, lessons, tick)
         with ExitStack() as saving, torch.enable_grad():
-            if is_short:
+            if recomputes:
                 saving.enter_context(gradients.recomputed(model, placement.sites))
             for _ in _descend(model, factors, lessons, steps, RATE * min(before, 1) ** 0.5):
                 job.advance(1, steps)
@@ -130,7 +130,7 @@ def refit_on(
             f"{len(others):,} of the layers, such as {others[0]}, are no plain low-rank ones, so "
             "they stay as they are. Resize the LoRA first to have them tuned."
         )
-    if is_short:
+    if recomputes:
         notes.append("Memory was short, so each block was computed again in the backward pass.")
     report: RefitReport = {
         **job.report("refit", [lora.name, *(x.name for x in to)], notes),
@@ -145,7 +145,8 @@ def refit_on(
     result = dict(lora.layers)
     for name, layer in tuned.items():
         origin = lora.layers[name].low_rank().up.device
-        result[name] = map_factors(layer, lambda x, origin=origin: x.detach().to(origin))  # type: ignore[misc]
+        up, down = (x.detach().to(origin) for x in (layer.up, layer.down))
+        result[name] = replace(layer, up=up, down=down)
     step = {"command": "refit", "inputs": report["inputs"], "steps": int(steps)}
     return replace(lora, layers=result, recipe=(*lora.recipe, step)), report
 
@@ -180,7 +181,7 @@ def _try_a_step(
     try:
         with ExitStack() as saving:
             free, saved = gradients.free_bytes(device), gradients.saved_bytes(model, predict)
-            if is_short := _SPARE_MEMORY * saved + state > free:
+            if recomputes := _SPARE_MEMORY * saved + state > free:
                 blocks = saving.enter_context(gradients.recomputed(model, sites))
                 saved = gradients.saved_bytes(model, predict) + 2 * saved // max(blocks, 2)
             if (needed := _SPARE_MEMORY * saved + state) > free:
@@ -193,7 +194,7 @@ def _try_a_step(
         cause = str(error).partition("\n")[0]
         what = "memory is short" if "out of memory" in cause else "it cannot be differentiated"
         raise LoraError(f"cannot refit on this model, since {what}: {cause}") from error
-    return is_short
+    return recomputes
 
 
 def _error(model: nn.Module, lessons: list[Lessons], tick: Callable[[], None]) -> float:

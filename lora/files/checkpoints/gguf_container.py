@@ -35,9 +35,8 @@ class GgufContainer(Container):
     """Its metadata is of many types, and stays in its header unread."""
 
     alignment: int
-    entry_ends: Mapping[
-        str, int
-    ]  # in the header; each tensor's entry ends with its type and offset
+    # By key, where a tensor's entry in the header ends: with its type and its offset.
+    entry_ends: Mapping[str, int]
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """A tensor of blocks comes in float32."""

@@ -17,7 +17,7 @@ from .layout import by_lora_names
 from .shards import open_container, shard_paths
 from .weights import Checkpoint, refuse_lora
 
-Stored = tuple[tuple[int, ...], torch.dtype]  # a tensor's shape and dtype
+_Described = tuple[tuple[int, ...], torch.dtype]  # a tensor's shape and dtype
 
 
 def read_model(checkpoint: Checkpoint | Model) -> Model:
@@ -33,7 +33,7 @@ def read_model(checkpoint: Checkpoint | Model) -> Model:
         return replace(_model(path.name, stored), path=os.fspath(checkpoint))
 
 
-def _model(name: str, stored: Mapping[str, Stored]) -> Model:
+def _model(name: str, stored: Mapping[str, _Described]) -> Model:
     refuse_lora(stored)
 
     blanks = {key: torch.empty((), dtype=x).expand(shape) for key, (shape, x) in stored.items()}
@@ -49,7 +49,7 @@ def shape_of(weight: Tensor) -> tuple[int, int] | None:
     return (shape[0], math.prod(shape[1:])) if weight.is_floating_point() else None
 
 
-def _stored(path: Path) -> dict[str, Stored]:
+def _stored(path: Path) -> dict[str, _Described]:
     with in_file(path.name):
         if container := open_container(path):
             return {

@@ -22,7 +22,7 @@ def for_loader(lora: Lora, loader: str, model: Model | None = None) -> Lora:
     """The LoRA as this loader applies it whole and at the right strength. Raises if none does."""
     tried = []
     for candidate in LOADERS[loader].spellings(lora):
-        readings = read(candidate, model)
+        readings = listings_of(candidate, model)
         found = findings(readings, loader)
         if found.grade == WHOLE:
             return candidate
@@ -49,21 +49,21 @@ def _for_both(lora: Lora, pipeline: Pipeline) -> Lora:
     """The form that ComfyUI takes and diffusers takes best, unless diffusers takes none at all."""
     graded = []
     for candidate in shared_spellings(lora):
-        if (grade := findings(read(candidate), "diffusers").grade) == WHOLE:
+        if (grade := findings(listings_of(candidate), "diffusers").grade) == WHOLE:
             return candidate
         graded.append((candidate, grade))
     # A pipeline that converts nothing shares no form with ComfyUI, which then comes first.
     refused = pipeline.reads and all(grade == FAILS for _, grade in graded)
     if refused or lora.vectors:
         own = own_form(lora, pipeline)
-        if findings(read(own), "diffusers").grade == WHOLE:
+        if findings(listings_of(own), "diffusers").grade == WHOLE:
             return own
     best, grade = max(graded, key=lambda x: WHOLE if x[1] is None else x[1])
     note = "No form of it loads whole in both ComfyUI and diffusers: for diffusers, use --for."
     return best if grade is None else replace(best, notes=(*best.notes, note))
 
 
-def read(lora: Lora, model: Model | None = None) -> list[Listing]:
+def listings_of(lora: Lora, model: Model | None = None) -> list[Listing]:
     """The listings of the file that a LoRA with a key for everything becomes."""
     lora, config = folders.as_peft(lora) if lora.spelling.loader == "peft" else (lora, None)
     return listings(manifest_of(lora, config), model, family_of(lora.spelling))

@@ -15,8 +15,8 @@ from ...families.stems import family_of, unwrapped
 from ..keys import VECTORS
 from ..modules import LOADED_PAIRS
 from .findings import Findings
-from .fit import fits_model
 from .listing import Listing, Module
+from .shapes import fits_model
 
 TITLE = "ComfyUI"
 _ENDING = "ComfyUI reads no key with that ending"

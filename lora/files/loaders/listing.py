@@ -1,4 +1,7 @@
-"""A file's manifest, sorted into modules with their names and strengths, for loaders to judge."""
+"""A file's manifest, sorted into modules with their names and strengths, for loaders to judge.
+
+Names depend on the family. So a file that may be for several has several readings: a listing each.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

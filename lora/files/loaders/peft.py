@@ -9,8 +9,8 @@ from ...core.value import Lora
 from ...families.stems import PEFT_PREFIX
 from .. import folders
 from .findings import Findings
-from .fit import fits_model
 from .listing import Listing
+from .shapes import fits_model
 
 TITLE = "PEFT"
 

@@ -12,7 +12,7 @@ from ...families.stems import family_of
 from .. import folders
 from ..encoding import manifest_of
 from . import LOADERS, findings
-from .choice import NOT_CHECKED, in_dialect, read
+from .choice import NOT_CHECKED, in_dialect, listings_of
 from .diffusers.forms import pipeline_of
 from .diffusers.writing import converted_spellings
 from .findings import WHOLE, Findings
@@ -39,18 +39,18 @@ def for_writing(lora: Lora, dialect: str | None, *, folder: bool) -> Written:
     else:
         stored, config = in_dialect(lora, dialect), None
     # Keys that a user chose stay as they are.
-    free = not (folder or dialect or loader) and lora.spelling.steps_read is not None
-    stored, warnings = _no_worse(stored, config, free=free)
+    may_respell = not (folder or dialect or loader) and lora.spelling.steps_read is not None
+    stored, warnings = _no_worse(stored, config, may_respell=may_respell)
     if not stored.spelling.family and not any("was not checked" in x for x in stored.notes):
         checked = lora.spelling.matched or not stored.layers
         stored = stored if checked else replace(stored, notes=(*stored.notes, NOT_CHECKED))
     return Written(stored, config, warnings)
 
 
-def _no_worse(lora: Lora, config: Config | None, *, free: bool) -> tuple[Lora, list[str]]:
+def _no_worse(lora: Lora, config: Config | None, *, may_respell: bool) -> tuple[Lora, list[str]]:
     """The LoRA, and a warning for each loader that took its inputs better.
 
-    If `free`, its keys may change to ones that diffusers takes as well as it took the inputs'.
+    With `may_respell`, it may get other keys, which diffusers takes as well as the inputs'.
     """
     sources = lora.spelling.sources
     if not sources or not lora.layers or any(_alike(lora, config, source) for source in sources):
@@ -58,6 +58,7 @@ def _no_worse(lora: Lora, config: Config | None, *, free: bool) -> tuple[Lora, l
     before = cache(lambda: [listings(source) for source in sources])
 
     def loss(readings: list[Listing], loader: str) -> Findings | None:
+        """The faults of a file, if this loader took every input better."""
         found = findings(readings, loader)
         if found.grade in (None, WHOLE):
             return None
@@ -65,12 +66,12 @@ def _no_worse(lora: Lora, config: Config | None, *, free: bool) -> tuple[Lora, l
         return found if all((x or 0) > (found.grade or 0) for x in grades) else None
 
     readings = listings(manifest_of(lora, config), None, family_of(lora.spelling))
-    if free and loss(readings, "diffusers"):
+    if may_respell and loss(readings, "diffusers"):
         for candidate in converted_spellings(lora):
             # Fusing or splitting would change the file's size, which a limit may have counted on.
             if candidate.layers.keys() != lora.layers.keys():
                 continue
-            other = read(candidate)
+            other = listings_of(candidate)
             if not loss(other, "diffusers") and not loss(other, "comfyui"):
                 prefix = candidate.spelling.style.prefix
                 note = f"Its keys now start with {prefix}, or diffusers would not load it."

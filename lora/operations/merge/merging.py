@@ -80,8 +80,8 @@ def merge(
     if match_strengths:
         loras = matched(loras, weights, device=device, backend=backend)
     chosen, names = METHODS[method], [lora.name for lora in loras]
-    ready = all(weights) and _named_alike(loras)
-    forms = loras if ready else common_form(loras, fuse=not chosen.linear)
+    as_they_are = all(weights) and _named_alike(loras)
+    forms = loras if as_they_are else common_form(loras, fuse=not chosen.linear)
     used = [x for x, weight in zip(forms, weights, strict=True) if weight]
     divisor = math.fsum(weights) if chosen.normalises else 1.0
     strengths = [weight / divisor for weight in weights if weight]
@@ -116,6 +116,7 @@ def merge(
             distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
             return merged.factors
 
+        # The weight of a layer that only one input has.
         alone = [1.0] * len(used) if chosen.averages else strengths
         source = Source(table, alone, combine, chosen.same_input_size, chosen.linear, metric=metric)
         if chosen.calibrated:
@@ -134,7 +135,7 @@ def merge(
         )
     if any(calibrations) and not all(calibrations):
         report["notes"].append("Only some of the LoRAs are calibrated, so the result is not.")
-    if not ready and not limits.given():
+    if not as_they_are and not limits.given():
         report["notes"] += regrouping_notes(loras, forms, result)
     distance = distances.from_mean(report) if chosen.averages else None
     report["warnings"] += distances.warnings(used) if chosen.averages else []

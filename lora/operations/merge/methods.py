@@ -11,7 +11,7 @@ class Method(NamedTuple):
     merge: Callable[[Inputs], Merged]
     merge_crowd: Callable[[Crowd], MergedCrowd]  # the same result, for one layer of many inputs
     linear: bool = False  # so it takes negative weights, and how layers are fused is all the same
-    averages: bool = False  # weights count only relative to each other
+    averages: bool = False  # each layer is a mean over the inputs that have it
     normalises: bool = False  # weights are divided by their sum, also for a layer that some lack
     same_input_size: bool = False  # it stacks the layers of a batch
     takes_density: bool = False

@@ -8,8 +8,8 @@ from ....families.encoders import shortest_path
 from ....families.family import Family, flat
 from ...peft import HEADER_FIELD, header_configs, split_component
 from ..findings import Findings
-from ..fit import fits_model
 from ..listing import Listing, Module
+from ..shapes import fits_model
 from .forms import Form, form_of, pipeline_of
 from .modules import finds_layer, judge_keys
 

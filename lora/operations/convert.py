@@ -3,6 +3,7 @@
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.value import Lora
+from ..families import is_text_encoder
 from ..families.model import Model, match
 from ..files.checkpoints import Checkpoint, read_model
 from ..files.loaders import check_loader
@@ -33,9 +34,18 @@ def convert(
     if dialect and loader:
         raise LoraError("give a dialect or a loader, not both")
     found = None if model is None else read_model(model)
+    lora = matched_to(lora, found) if found else lora
     with in_file(lora.name):
-        if found:
-            lora = match(lora, found)
         if loader:
             return for_loader(lora, check_loader(loader), found)
         return in_dialect(lora, dialect)
+
+
+def matched_to(lora: Lora, model: Model) -> Lora:
+    """The LoRA under the model's names. A model that has none of its layers is an error."""
+    with in_file(lora.name):
+        lora = match(lora, model)
+        names = [name for name in lora.layers if not is_text_encoder(name)]
+        if names and not any(map(model.find, names)):
+            raise LoraError(f"none of its layers is in {model.name}: it was made for another model")
+    return lora

@@ -18,14 +18,13 @@ from ..core.arguments import dora_layers
 from ..core.errors import LoraError
 from ..core.reports import Json, Report
 from ..core.value import Lora
-from ..families.model import match
 from ..files import load
 from ..files.checkpoints import read_model
 from ..files.outputs import Plan
 from ..files.transaction import Transaction
 from .align import align
 from .bake.baking import bake
-from .convert import convert
+from .convert import convert, matched_to
 from .dora_to_lora import dora_to_lora
 from .extract import extract
 from .merge.merging import merge
@@ -70,7 +69,7 @@ def merge_files(
 
     def cut(dtype: torch.dtype | None, **options: Any) -> tuple[Lora, Json]:
         loras = [_plain(load(path, device=running.get("device")), base, running) for path in paths]
-        loras = [match(lora, found) for lora in loras] if found else loras
+        loras = [matched_to(lora, found) for lora in loras] if found else loras
         return merge(loras, **options, dtype=dtype or loras[0].dtype, **running)
 
     return cut_and_write(cut, options, output, running)

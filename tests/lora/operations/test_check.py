@@ -283,3 +283,11 @@ def test_lightx2vs_modulation_gets_the_name_that_comfyui_takes():
     assert torch.equal(
         load_file("out.safetensors")["diffusion_model.blocks.0.modulation.diff"], change
     )
+
+
+@pytest.mark.parametrize("verb", ["convert", "merge a.safetensors"])
+def test_matching_to_a_model_that_has_none_of_its_layers_is_an_error(verb, capsys, tmp_path):
+    files = [written(peft_pair(WAN, (1536, 1536))), "--model", written(NEW_MODEL, "m.safetensors")]
+    assert main([*verb.split(), *files, "-o", "out.safetensors"]) == 1
+    assert "a.safetensors: none of its layers is in m.safetensors" in capsys.readouterr().err
+    assert not (tmp_path / "out.safetensors").exists()

@@ -236,3 +236,5 @@ def test_the_trigger_words_of_all_inputs_are_kept():
     assert metadata["modelspec.trigger_phrase"] == "ink, fox"
     assert json.loads(metadata["ss_tag_frequency"]) == {"images": {"ink": 3, "fox": 3}}
     assert (metadata["title"], metadata["author"]) == ("ink", "b")
+    metadata = merge([tagged(1, "ink, wash"), tagged(2, "fox, ink")])[0].metadata
+    assert metadata["modelspec.trigger_phrase"] == "ink, wash, fox"

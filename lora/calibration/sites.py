@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from ..core.errors import LoraError
 from ..core.value import Lora
-from ..families import fusion, is_text_encoder
+from ..families import is_text_encoder
 from ..families.family import Shape
 from ..families.model import Model, Target
 from ..families.renaming import as_family
@@ -62,11 +62,7 @@ def locate(model: Module, lora: Lora, stems: Mapping[str, Target] | None = None)
             owner = owners[part.target.path]
             sites.append(Site(own + tag, own, part.target.path, *owner, part.taken, part.placed))
     for name, vector in named.vectors.items():
-        pieces = {name: vector}
-        if found.family and not found.exact(name.removesuffix(".weight")):
-            pieces = fusion.split_vectors(pieces, found.family)
-        for piece, change in pieces.items():
-            path = found.find(piece.removesuffix(".weight"))
+        for piece, change, path in found.vector_parts(name, vector):
             if path and getattr(*owners[path]).numel() == change.numel():
                 vectors.append((*owners[path], change))
             else:

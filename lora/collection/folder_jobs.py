@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ Listener = Callable[[Json], None]
 class Failures(list[Json]):
     """A report's `failed`: an entry for each file that could not be done."""
 
-    def __init__(self, tell: Listener | None = None) -> None:
+    def __init__(self, tell: Listener = lambda _: None) -> None:
         self._tell = tell
 
     def add(self, file: Path | str, error: Exception) -> None:
@@ -28,8 +29,7 @@ class Failures(list[Json]):
         if not getattr(error, "file", None):
             message = f"{Path(file).name}: {message}"
         self.append({"file": str(file), "message": message})
-        if self._tell:
-            self._tell(self[-1])
+        self._tell(self[-1])
 
     @contextmanager
     def of(self, file: Path | str) -> Iterator[None]:
@@ -40,6 +40,18 @@ class Failures(list[Json]):
             raise
         except Exception as error:
             self.add(file, error)
+
+    def each(self, jobs: Iterable[tuple[Path | str, Callable[[], Json]]]) -> list[Json]:
+        """The reports of the files whose jobs succeed. The listener is told of each at once."""
+        reports = []
+        for file, job in jobs:
+            report = None
+            with self.of(file):
+                report = job()
+            if report:
+                reports.append(report)
+                self._tell(report)
+        return reports
 
 
 def check_folder(out: Path, suffix: str) -> None:
@@ -68,7 +80,7 @@ def for_each(
 
     The pages lie in the folder `pages` as the files lie in theirs. Without it, they are None.
     """
-    paths, failed, done = members(folder, pages), Failures(tell), []
+    paths, failed = members(folder, pages), Failures(tell)
     targets: dict[Path, Path | None] = {} if pages else dict.fromkeys(paths)
     if pages:
         check_folder(pages, ".html")
@@ -77,11 +89,5 @@ def for_each(
             with failed.of(path):
                 plan.add_file(page := place(path, folder, pages, ".html"), source=path)
                 targets[path] = page
-    for path, target in targets.items():
-        report = None
-        with failed.of(path):
-            report = work(path, target)
-        if report:
-            done.append(report)
-            tell(report)
+    done = failed.each((path, partial(work, path, page)) for path, page in targets.items())
     return {"version": __version__, "command": command, "files": done, "failed": [*failed]}

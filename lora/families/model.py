@@ -3,10 +3,12 @@
 This works for a model of no known family too, since it needs nothing but the model's own names.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ..core.errors import LoraError
 from ..core.layers import Layer
@@ -128,6 +130,13 @@ class Model:
         """Whether the model has weights of the right shape for all the `parts` of a layer."""
         parts = self.parts(name, shape, stem)
         return bool(parts) and all(x.fits(self.shapes[x.target.path], shape) for x in parts)
+
+    def vector_parts(self, name: str, vector: Tensor) -> Iterator[tuple[str, Tensor, str | None]]:
+        """A bias or a norm, split as the model has it: each piece's name, values and any path."""
+        pieces = {name: vector}
+        if self.family and not self.exact(name.removesuffix(".weight")):
+            pieces = fusion.split_vectors(pieces, self.family)
+        return ((k, x, self.find(k.removesuffix(".weight"))) for k, x in pieces.items())
 
     def _unwrapped(self, name: str) -> str | None:
         """Trainers wrap a model in modules of their own, whose names then lead every path."""

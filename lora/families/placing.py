@@ -37,11 +37,8 @@ def placed(lora: Lora, model: Model) -> Iterator[Placed]:
             raise _no_weight(name, model)
     vectors = fusion.fuse_vectors(lora.vectors, family) if family else lora.vectors
     for name, vector in vectors.items():
-        split = {name: vector}
-        if family and not model.exact(name.removesuffix(".weight")):
-            split = fusion.split_vectors(split, family)
-        for piece, values in split.items():
-            if not (path := model.find(piece.removesuffix(".weight"))):
+        for piece, values, path in model.vector_parts(name, vector):
+            if not path:
                 raise _no_weight(piece, model)
             column = values.reshape(len(values) if values.ndim else 1, -1)
             yield Placed(piece, Dense(column), Target(path))

@@ -3,7 +3,7 @@
 Names depend on the family. So a file that may be for several has several readings: a listing each.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -70,7 +70,7 @@ def listings(
 ) -> list[Listing]:
     """The file read for the model, for `family`, or else for each family that it may have."""
     keys = sort_keys(manifest.shapes.keys())
-    reader = ModuleReader(_Blanks(manifest.shapes), keys, manifest, finite=True)
+    reader = ModuleReader(_blanks(manifest), keys, manifest, finite=True)
     layers: dict[str, Layer | None] = {}
     faults = {}
     for stem, roles in keys.modules.items():
@@ -99,7 +99,7 @@ def listings(
 
 def blank_lora(listing: Listing) -> Lora:
     """A LoRA with the file's layers and keys, in which every factor is all ones."""
-    tensors = dict(_Blanks(listing.manifest.shapes))
+    tensors = _blanks(listing.manifest)
     tensors |= {f"{stem}.alpha": torch.tensor(x) for stem, x in listing.manifest.alphas.items()}
     lora = parse(tensors, listing.keys, "", listing.manifest, finite=True)
     # Fusing layers makes real tensors, which at a rank of 1 are small.
@@ -111,17 +111,7 @@ def blank_lora(listing: Listing) -> Lora:
     return replace(lora, layers={**lora.layers, **thin})
 
 
-class _Blanks(Mapping[str, Tensor]):
-    """Tensors of these shapes that take no memory."""
-
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._shapes, self._blank = shapes, cache(torch.ones(()).expand)
-
-    def __getitem__(self, key: str) -> Tensor:
-        return self._blank(tuple(self._shapes[key]))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)
+def _blanks(manifest: Manifest) -> dict[str, Tensor]:
+    """Tensors of the file's shapes that take no memory."""
+    blank = cache(torch.ones(()).expand)
+    return {key: blank(tuple(shape)) for key, shape in manifest.shapes.items()}

@@ -14,21 +14,21 @@ from typing import Any
 
 import torch
 
+from ..core.arguments import dora_layers
 from ..core.errors import LoraError
-from ..core.reports import Report
+from ..core.reports import Json, Report
 from ..core.value import Lora
-from ..families.model import match
 from ..files import load
 from ..files.checkpoints import read_model
 from ..files.outputs import Plan
 from ..files.transaction import Transaction
 from .align import align
 from .bake.baking import bake
-from .convert import convert
+from .convert import convert, matched_to
 from .dora_to_lora import dora_to_lora
 from .extract import extract
 from .merge.merging import merge
-from .output import Json, Output, cut_and_write, write
+from .output import Output, cut_and_write, write
 from .resize import resize
 from .reweight import reweight
 from .save import stage
@@ -48,7 +48,7 @@ def resize_file(
     def cut(dtype: torch.dtype | None, **limits: Any) -> tuple[Lora, Json]:
         lora = prepare(load(path, device=running.get("device")))
         keywords = {**limits, "dtype": dtype or lora.dtype, **running}
-        if base and _is_dora(lora) and not scaling:
+        if base and dora_layers(lora) and not scaling:
             # In one step, the limit and the error are against the DoRA's own change.
             return dora_to_lora(lora, base, **keywords)
         return resize(reweight(_plain(lora, base, running), **scaling), **keywords)
@@ -69,7 +69,7 @@ def merge_files(
 
     def cut(dtype: torch.dtype | None, **options: Any) -> tuple[Lora, Json]:
         loras = [_plain(load(path, device=running.get("device")), base, running) for path in paths]
-        loras = [match(lora, found) for lora in loras] if found else loras
+        loras = [matched_to(lora, found) for lora in loras] if found else loras
         return merge(loras, **options, dtype=dtype or loras[0].dtype, **running)
 
     return cut_and_write(cut, options, output, running)
@@ -112,7 +112,7 @@ def convert_file(
         lora = finish(reweight(lora, **scaling))
         return convert(lora, loader=loader, model=model) if loader or model else lora
 
-    if base and _is_dora(lora):
+    if base and dora_layers(lora):
         lora, report = dora_to_lora(lora, base, **running)
         lora = changed(lora)
         saved = write({target: lora}, _as_scaled(report, lora), output, running)
@@ -138,12 +138,8 @@ def bake_files(
     return bake(checkpoint, [*map(load, paths)], out, weights, **options)
 
 
-def _is_dora(lora: Lora) -> bool:
-    return any(layer.magnitude is not None for layer in lora.layers.values())
-
-
 def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
-    if not base or not _is_dora(lora):
+    if not base or not dora_layers(lora):
         return lora
     lora, report = dora_to_lora(lora, base, **running)
     note = (

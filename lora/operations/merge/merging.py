@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import torch
 
-from ...core.arguments import check_loras, weight_list
+from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
 from ...core.recipe import shortened
@@ -24,7 +24,6 @@ from ...spectral.cut import cut
 from ...spectral.effect import Metric
 from ...spectral.forms import Factors
 from ...spectral.source import Source
-from ..reweight import refuse_dora
 from .crowded import merge_crowded
 from .distances import Distances
 from .extras import merge_carried, merge_metadata, merge_vectors
@@ -81,8 +80,8 @@ def merge(
     if match_strengths:
         loras = matched(loras, weights, device=device, backend=backend)
     chosen, names = METHODS[method], [lora.name for lora in loras]
-    ready = all(weights) and _named_alike(loras)
-    forms = loras if ready else common_form(loras, fuse=not chosen.linear)
+    as_they_are = all(weights) and _named_alike(loras)
+    forms = loras if as_they_are else common_form(loras, fuse=not chosen.linear)
     used = [x for x, weight in zip(forms, weights, strict=True) if weight]
     divisor = math.fsum(weights) if chosen.normalises else 1.0
     strengths = [weight / divisor for weight in weights if weight]
@@ -117,6 +116,7 @@ def merge(
             distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
             return merged.factors
 
+        # The weight of a layer that only one input has.
         alone = [1.0] * len(used) if chosen.averages else strengths
         source = Source(table, alone, combine, chosen.same_input_size, chosen.linear, metric=metric)
         if chosen.calibrated:
@@ -135,7 +135,7 @@ def merge(
         )
     if any(calibrations) and not all(calibrations):
         report["notes"].append("Only some of the LoRAs are calibrated, so the result is not.")
-    if not ready and not limits.given():
+    if not as_they_are and not limits.given():
         report["notes"] += regrouping_notes(loras, forms, result)
     distance = distances.from_mean(report) if chosen.averages else None
     report["warnings"] += distances.warnings(used) if chosen.averages else []

@@ -7,23 +7,22 @@ import torch
 
 
 class Card(NamedTuple):
-    # Without it, float64 runs at 1/32 of float32 or less, and three TF32 products are no faster
-    # than one plain float32 product.
-    fast_float64: bool
+    fast_float64: bool  # without it, float64 runs at 1/32 of float32 or less
     fp8: bool  # whether a kernel can read and write it
     shared_kilobytes: int  # the shared memory that one program may have
+    tensor_cores: bool = True  # that Triton uses
     processors: int = 1
 
     def precision(self, dtype: torch.dtype, scaled: bool = False) -> str:
         """The fastest way of `tiles.dot` that is as exact as the dtype; `scaled` for float16."""
-        if not self.fast_float64 or dtype != torch.float32:
+        if not self.tensor_cores or dtype != torch.float32:
             return "ieee"
         return "fp16x3" if scaled else "tf32x3"
 
 
 # By compute capability. `auto` takes torch on a card older than the first.
 PROFILES = {
-    (7, 5): Card(fast_float64=False, fp8=False, shared_kilobytes=64),  # RTX 20
+    (7, 5): Card(fast_float64=False, fp8=False, shared_kilobytes=64, tensor_cores=False),  # RTX 20
     (8, 0): Card(fast_float64=True, fp8=False, shared_kilobytes=163),  # A100
     (8, 6): Card(fast_float64=False, fp8=False, shared_kilobytes=99),  # RTX 30
     (8, 9): Card(fast_float64=False, fp8=True, shared_kilobytes=99),  # RTX 40

@@ -128,10 +128,14 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     A float32 product is summed on its own first, so that rounding errors do not pile up along a
     tall matrix. Triton's own `tf32x3` takes twice the instructions, to keep infinities from NaN.
     `fp16x3` is as exact and faster, for entries whose largest lie between 2⁴ and 2¹⁵.
+    `halves` is for two tiles of one 16-bit dtype, whose products are exact as they are.
     """
-    b = b.to(total.dtype)
+    if PRECISION != "halves":
+        b = b.to(total.dtype)
     if total.dtype == tl.float64:
         return tl.dot(a.to(tl.float64), b, total, input_precision="ieee", out_dtype=tl.float64)
+    elif PRECISION == "halves":
+        return tl.fma(tl.dot(a, b), 1.0, total)
     elif PRECISION == "ieee":
         return tl.fma(tl.dot(a.to(tl.float32), b, input_precision="ieee"), 1.0, total)
     elif PRECISION == "fp16x3":

@@ -84,8 +84,8 @@ def launch_everything():
     backend.multiply(right, points)
     backend.join([left, left], 128)
     sides = [backend.side_by_side([x] * 3, 192) for x in (left, right)]
-    if cards.override.fast_float64:  # no other card has wider tiles for these
-        roots.roots(*sides)
+    roots.roots(*sides)
+    roots.roots(*[Ragged([torch.empty(128, 128)], transposed=x) for x in (False, True)])
     backend.multiply(sides[0], torch.empty(1, 192, 32))
 
 
@@ -97,7 +97,9 @@ def launch_a_prone_product():
 def launch_two_steps(order=1):
     """Kernels that call the same functions."""
     a = torch.empty(1, 64, 48)
-    plan = Plan(*a.shape, followable(a)[1], a.dtype, a.device, cards.override, "basis", False, None)
+    plan = Plan(
+        *a.shape, followable(a)[1], a.dtype, a.device, cards.override, "values", False, None
+    )
     for step in [plan._gram(0), plan._rewrite(0)][::order]:
         step.dispatch((a, a, a), only_compile=True)  # here, so that no thread changes the order
         step(a, a, a)

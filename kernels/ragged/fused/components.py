@@ -77,10 +77,9 @@ def normalise_kernel(
     v = Matrix(to_v + index * width * count, width, count, count, 1)
     scale = Matrix(scales + index * scale_count, width, 1, tl.where(scale_count > 1, 1, 0), 1)
     probe = Matrix(probed + index * width, width, 1, 1, 1)
-    along = tl.zeros((ROWS, COLUMNS), tl.float64)
+    along = tl.zeros((ROWS, COLUMNS), tl.float32)
     for top in range(0, width, ROWS):
-        weights = load_tile(scale, top, 0, ROWS, 1).to(tl.float64)
-        scaled = load_tile(u, top, left, ROWS, COLUMNS) * weights
+        scaled = load_tile(u, top, left, ROWS, COLUMNS) * load_tile(scale, top, 0, ROWS, 1)
         along += scaled * load_tile(probe, top, 0, ROWS, 1)
     values = load_tile(Matrix(s + index * given, 1, count, 0, 1), 0, left, 1, COLUMNS)
     usable = values > 2.0**-126

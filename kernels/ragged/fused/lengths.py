@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.floats import unit_scale
 from ...runtime.launch import Launch, ceil_div
 from ...runtime.tiles import Matrix, load_tile
 
@@ -13,11 +14,16 @@ _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
 
 @triton.jit
 def squared_rows(x: Matrix, top: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    total = tl.zeros((ROWS, COLUMNS), tl.float64)
+    """In float64, where no square overflows. The sums are in float32, at a scale that suits it."""
+    peaks = tl.zeros((ROWS, COLUMNS), x.pointer.dtype.element_ty)
     for left in range(0, x.columns, COLUMNS):
-        tile = load_tile(x, top, left, ROWS, COLUMNS).to(tl.float64)
+        peaks = tl.maximum(peaks, tl.abs(load_tile(x, top, left, ROWS, COLUMNS)))
+    scale, total = unit_scale(tl.max(peaks, 1)), tl.zeros_like(peaks)
+    for left in range(0, x.columns, COLUMNS):
+        tile = load_tile(x, top, left, ROWS, COLUMNS) * scale[:, None]
         total += tile * tile
-    return tl.sum(total, 1)
+    wide = scale.to(tl.float64)
+    return tl.sum(total, 1).to(tl.float64) / wide / wide
 
 
 @triton.jit(do_not_specialize=["m", "n"])
@@ -29,7 +35,7 @@ def lengths_kernel(x: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor) -> 
 
 
 def row_lengths(x: Tensor) -> Tensor:
-    """In float64, where no square overflows."""
+    """As float64."""
     out = x.new_empty(x.shape[:-1], dtype=torch.float64)
     m, n = out.numel(), x.shape[-1]
     Launch(lengths_kernel, ceil_div(m, _ROWS.value), m=m, n=n)(x.contiguous(), out)

@@ -23,7 +23,7 @@ def bucket(width: int) -> int:
     return next((size for size in _BUCKETS if size >= width), width)
 
 
-def _sharing(x: Ragged) -> int:
+def programs_for(x: Ragged) -> int:
     """How many programs share a matrix, so that each has a few tiles of the average one."""
     return max(1, int(x.heights.sum()) // (4 * _ROWS * len(x)))
 
@@ -62,8 +62,8 @@ def project(vector: Tensor, x: Ragged) -> Tensor:
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
     if maps.shape[2] % 4:
         maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 4))
-    source, target, sharing, card = table_of(x), table_of(out), _sharing(x), card_of(x.device)
-    rows = 2 * _ROWS if card.fast_float64 and source.storage.align > 1 else _ROWS
+    source, target, sharing, card = table_of(x), table_of(out), programs_for(x), card_of(x.device)
+    rows = 2 * _ROWS if card.tensor_cores and source.storage.align > 1 else _ROWS
     Launch(
         kernels.multiply_kernel,
         len(x) * sharing,
@@ -84,7 +84,7 @@ def join(parts: Sequence[Ragged], out: Ragged) -> None:
         target = table_columns(heights, heights, out.widths, addresses)
         pairs[part.dtype].append(np.concatenate([source, target]))
         addresses = addresses + step * part.widths
-    sharing, storage = _sharing(out), Storage(out.transposed, alignment([*parts, out]))
+    sharing, storage = programs_for(out), Storage(out.transposed, alignment([*parts, out]))
     settings = {"sharing": sharing, "STORAGE": storage, "ROWS": _ROWS, "COLUMNS": 32}
     for dtype, columns in pairs.items():
         rows = to_device(np.concatenate(columns, 1).T.copy(), out.device)

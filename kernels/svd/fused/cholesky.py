@@ -15,6 +15,7 @@ from ...runtime.launch import power_of_two
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile
 
 PANEL = tl.constexpr(16)
+MOST_SHRINK = tl.constexpr(0.01)
 
 
 class Solver(NamedTuple):
@@ -75,6 +76,107 @@ def _eliminate(
 
 
 @triton.jit
+def _order_and_weights(scratch: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    order = scratch + (2 * SIZE + 2 * PANEL) * SIZE
+    return order, order + SIZE
+
+
+@triton.jit
+def arrange(
+    gram: tl.tensor,
+    scratch: tl.tensor,
+    n: tl.tensor,
+    floor: tl.tensor,
+    sort: tl.tensor,
+    SOLVER: tl.constexpr,
+) -> None:
+    """Notes the order of the pivots, and the weights that give gram + floor · I a unit diagonal."""
+    SIZE: tl.constexpr = SOLVER.size
+    order, weights = _order_and_weights(scratch, SIZE)
+    i = tl.arange(0, SOLVER.padded)
+    position = tl.where(sort, places(gram, SIZE + 1, n, SOLVER.padded), i)
+    squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0) + tl.where(i < n, floor, 0)
+    tl.store(order + position, i, i < SIZE)
+    unusable = 0 * squares  # NaN unless finite
+    weight = tl.where(squares > 0, tl.rsqrt(tl.where(squares > 0, squares, 1)), 0) + unusable
+    tl.store(weights + position, weight, i < SIZE)
+    tl.debug_barrier()
+
+
+@triton.jit
+def attempt(
+    gram: tl.tensor,
+    scratch: tl.tensor,
+    n: tl.tensor,
+    shrink: tl.tensor,
+    invert: tl.tensor,
+    SOLVER: tl.constexpr,
+) -> tl.tensor:
+    """Factors the arranged matrix in the scratch, with its off-diagonal entries shrunk by a share.
+
+    Returns whether it failed: rounding may have made the matrix indefinite.
+    """
+    SIZE: tl.constexpr = SOLVER.size
+    WARPS: tl.constexpr = SOLVER.warps
+    ROWS: tl.constexpr = min(SOLVER.padded, 32 * WARPS)
+    panel = scratch + 2 * SIZE * SIZE
+    order, weights = _order_and_weights(scratch, SIZE)
+    step, down = tl.arange(0, PANEL)[None, :], tl.arange(0, ROWS)[:, None]
+    by_columns = Matrix(scratch, SIZE, SIZE, 2 * SIZE, 1)
+    smallest = tl.full((WARPS, 32), 1, gram.dtype.element_ty)
+    for start in tl.range(0, SIZE, PANEL, num_stages=1):
+        end = tl.where(invert, SIZE + start + PANEL, SIZE)
+        sources = tl.load(order + start + step).to(tl.int32)
+        shares = tl.load(weights + start + step) * (1 - shrink)
+        for top in tl.range(start, end, ROWS, num_stages=1):
+            row = top + down
+            own = tl.load(order + row, row < SIZE, other=SIZE).to(tl.int32)
+            tile = tl.load(gram + sources * SIZE + own, (own < n) & (sources < n), other=0.0)
+            tile *= tl.load(weights + row, row < SIZE, other=0.0) * shares
+            tile = tl.where((row == start + step) | (row == SIZE + start + step), -1, -tile)
+            for k in tl.range(0, start, PANEL, num_stages=2):
+                earlier = Matrix(scratch, tl.minimum(end, SIZE + k + PANEL), SIZE, 1, 2 * SIZE)
+                pivots = load_tile(by_columns, k, start, PANEL, PANEL)
+                tile = dot(load_tile(earlier, top, k, ROWS, PANEL), pivots, tile, "ieee")
+            store_tile(Matrix(panel, end, PANEL, 1, 2 * SIZE), top, 0, -tile)
+        tl.debug_barrier()
+        for top in tl.range(start, end, 32 * WARPS, num_stages=1):
+            least = _eliminate(panel, scratch, start, top, end, SIZE, WARPS)
+            smallest = tl.minimum(smallest, least)
+        tl.debug_barrier()
+    return tl.min(smallest) <= epsilon(shrink)
+
+
+@triton.jit
+def write(
+    scratch: tl.tensor, out: tl.tensor, scale: tl.tensor, inverse: tl.tensor, SOLVER: tl.constexpr
+) -> tl.tensor:
+    """Writes scale · F, or the `inverse` F⁻ᵀ, row-major. For the inverse, returns the most that it
+    amplifies rounding errors."""
+    SIZE: tl.constexpr = SOLVER.size
+    ROWS: tl.constexpr = min(SOLVER.padded, 32 * SOLVER.warps)
+    order, weights = _order_and_weights(scratch, SIZE)
+    step, down = tl.arange(0, PANEL)[None, :], tl.arange(0, ROWS)[:, None]
+    growth = tl.zeros((1, PANEL), out.dtype.element_ty)
+    for start in tl.range(0, SIZE, PANEL, num_stages=1):
+        lengths = tl.zeros_like(growth)
+        for top in tl.range(0, SIZE, ROWS, num_stages=1):
+            row, column = top + down, start + step
+            written = (row < SIZE) & tl.where(inverse, row <= column, row >= column)
+            half = scratch + tl.where(inverse, SIZE, 0)
+            tile = tl.load(half + column * 2 * SIZE + row, written, other=0.0)
+            lengths += tl.sum((tile * tile).to(growth.dtype), 0, keep_dims=True)
+            weight = tl.load(weights + row, row < SIZE, other=0.0)
+            direct = tl.where(weight == 0, 0, scale) / tl.where(weight == 0, 1, weight)
+            own = tl.load(order + row, row < SIZE, other=0.0).to(tl.int32)
+            targets = out + own * SIZE + column
+            tl.store(targets, tile * tl.where(inverse, weight, direct), row < SIZE)
+        growth = tl.maximum(growth, lengths)
+    tl.debug_barrier()
+    return tl.sqrt(tl.max(growth))
+
+
+@triton.jit
 def cholesky(
     gram: tl.tensor,
     scratch: tl.tensor,
@@ -85,73 +187,16 @@ def cholesky(
     invert: tl.tensor,
     SOLVER: tl.constexpr,
 ) -> tl.tensor:
-    """Write scale · F, where F Fᵀ = gram + floor · I; both are SIZE × SIZE and row-major.
+    """`write` of F, where F Fᵀ = gram + floor · I; both are SIZE × SIZE and row-major.
 
     Pivots go in the order of the diagonal, largest first, which Jacobi needs in order to be quick
-    on graded columns. With `invert` they go in their own order, the triangular F⁻ᵀ is written, and
-    the result is the most that it amplifies rounding errors.
-
-    A matrix that rounding has made indefinite is tried again with its off-diagonal entries shrunk,
-    by a few rounding errors at first.
+    on graded columns. With `invert` they go in their own order, and F⁻ᵀ is triangular. A failed
+    attempt is made again, shrunk by a few rounding errors at first.
     """
-    DTYPE: tl.constexpr = gram.dtype.element_ty
-    SIZE: tl.constexpr = SOLVER.size
-    WARPS: tl.constexpr = SOLVER.warps
-    ROWS: tl.constexpr = min(SOLVER.padded, 32 * WARPS)
-    panel = scratch + 2 * SIZE * SIZE
-    order, weights = panel + 2 * PANEL * SIZE, panel + (2 * PANEL + 1) * SIZE
-    i = tl.arange(0, SOLVER.padded)
-    position = tl.where(invert, i, places(gram, SIZE + 1, n, SOLVER.padded))
-    squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0) + tl.where(i < n, floor, 0)
-    tl.store(order + position, i, i < SIZE)
-    unusable = 0 * squares  # NaN unless finite
-    weight = tl.where(squares > 0, tl.rsqrt(tl.where(squares > 0, squares, 1)), 0) + unusable
-    tl.store(weights + position, weight, i < SIZE)
-    tl.debug_barrier()
-
-    step, down = tl.arange(0, PANEL)[None, :], tl.arange(0, ROWS)[:, None]
-    by_columns = Matrix(scratch, SIZE, SIZE, 2 * SIZE, 1)
-    shrink = tl.zeros((), DTYPE)
+    arrange(gram, scratch, n, floor, ~invert, SOLVER)
+    shrink = tl.zeros((), gram.dtype.element_ty)
     again = True
     while again:
-        smallest = tl.full((WARPS, 32), 1, DTYPE)
-        for start in tl.range(0, SIZE, PANEL, num_stages=1):
-            end = tl.where(invert, SIZE + start + PANEL, SIZE)
-            sources = tl.load(order + start + step).to(tl.int32)
-            shares = tl.load(weights + start + step) * (1 - shrink)
-            for top in tl.range(start, end, ROWS, num_stages=1):
-                row = top + down
-                own = tl.load(order + row, row < SIZE, other=SIZE).to(tl.int32)
-                tile = tl.load(gram + sources * SIZE + own, (own < n) & (sources < n), other=0.0)
-                tile *= tl.load(weights + row, row < SIZE, other=0.0) * shares
-                tile = tl.where((row == start + step) | (row == SIZE + start + step), -1, -tile)
-                for k in tl.range(0, start, PANEL, num_stages=2):
-                    earlier = Matrix(scratch, tl.minimum(end, SIZE + k + PANEL), SIZE, 1, 2 * SIZE)
-                    pivots = load_tile(by_columns, k, start, PANEL, PANEL)
-                    tile = dot(load_tile(earlier, top, k, ROWS, PANEL), pivots, tile, "ieee")
-                store_tile(Matrix(panel, end, PANEL, 1, 2 * SIZE), top, 0, -tile)
-            tl.debug_barrier()
-            for top in tl.range(start, end, 32 * WARPS, num_stages=1):
-                least = _eliminate(panel, scratch, start, top, end, SIZE, WARPS)
-                smallest = tl.minimum(smallest, least)
-            tl.debug_barrier()
-        again = (tl.min(smallest) <= epsilon(shrink)) & (shrink < 0.01)
+        again = attempt(gram, scratch, n, shrink, invert, SOLVER) & (shrink < MOST_SHRINK)
         shrink = tl.maximum(8 * shrink, 16 * epsilon(shrink))
-
-    growth = tl.zeros((1, PANEL), out.dtype.element_ty)
-    for start in tl.range(0, SIZE, PANEL, num_stages=1):
-        lengths = tl.zeros_like(growth)
-        for top in tl.range(0, SIZE, ROWS, num_stages=1):
-            row, column = top + down, start + step
-            written = (row < SIZE) & tl.where(invert, row <= column, row >= column)
-            half = scratch + tl.where(invert, SIZE, 0)
-            tile = tl.load(half + column * 2 * SIZE + row, written, other=0.0)
-            lengths += tl.sum((tile * tile).to(growth.dtype), 0, keep_dims=True)
-            inverse = tl.load(weights + row, row < SIZE, other=0.0)
-            direct = tl.where(inverse == 0, 0, scale) / tl.where(inverse == 0, 1, inverse)
-            own = tl.load(order + row, row < SIZE, other=0.0).to(tl.int32)
-            targets = out + own * SIZE + column
-            tl.store(targets, tile * tl.where(invert, inverse, direct), row < SIZE)
-        growth = tl.maximum(growth, lengths)
-    tl.debug_barrier()
-    return tl.sqrt(tl.max(growth))
+    return write(scratch, out, scale, invert, SOLVER)

@@ -31,7 +31,7 @@ def gram_tiling(
     it has one tiling: its rounding must not depend on where a matrix lies.
     """
     tile, depth, warps, stages = min(size, 32), 32, 1, 3
-    aligned, widest = storage.align > 1, widest_gram_tile(size)
+    aligned, widest, precision = storage.align > 1, widest_gram_tile(size), card.precision(dtype)
     if dtype == torch.float64 and source == torch.float32:
         if size == 32:
             depth, warps = (64, 4) if aligned else (32, 2)
@@ -42,19 +42,29 @@ def gram_tiling(
     elif source.itemsize == 2 and dtype == torch.float64 and aligned and widest > 32:
         tile, warps = widest, 2
         depth, stages = (16, 3) if storage.transposed else (32, 1)
-    side = ceil_div(size, tile)
-    tiling = Tiling(tile, tile, depth, card.precision(dtype), warps, stages, one_tile=side == 1)
-    return side * (side + 1) // 2, tiling
+    elif source.itemsize == 2 and dtype == torch.float32 and card.tensor_cores:
+        tile = min(size, widest)
+        depth, warps, precision = 64, 4 if tile > 32 else 1, "halves"
+    return lower_tiles(size, Tiling(tile, tile, depth, precision, warps, stages))
+
+
+def lower_tiles(size: int, tiling: Tiling) -> tuple[int, Tiling]:
+    side = ceil_div(size, tiling.rows)
+    return side * (side + 1) // 2, tiling._replace(one_tile=side == 1)
 
 
 @triton.jit
-def _widened(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if tile.dtype.primitive_bitwidth == 16 and DTYPE.is_fp64():
+def _operand(
+    tile: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if PRECISION == "halves":  # which are never scaled
+        return tile
+    elif tile.dtype.primitive_bitwidth == 16 and DTYPE.is_fp64():
         # Triton cannot compile a float64 product that it can trace back to a 16-bit load. A sum
         # over an axis of one hides the trail.
-        return tl.sum(tile.to(tl.float32)[:, :, None], 2).to(DTYPE)
+        return tl.sum(tile.to(tl.float32)[:, :, None], 2).to(DTYPE) * scale
     else:
-        return tile.to(DTYPE)
+        return tile.to(DTYPE) * scale
 
 
 @triton.jit
@@ -89,12 +99,13 @@ def gram_tile(
     top, left = corner
     total = zero_tile(TILING, DTYPE)
     for k in range(first, last, TILING.depth):
-        b = _widened(load_tile(x, k, left, TILING.depth, TILING.columns), DTYPE) * scale
+        b = _operand(load_tile(x, k, left, TILING.depth, TILING.columns), scale, DTYPE, PRECISION)
         if TILING.one_tile:
             a = tl.trans(b)
         else:
             columns = Matrix(other, x.columns, x.rows, x.column_stride, x.row_stride)
-            a = _widened(load_tile(columns, top, k, TILING.rows, TILING.depth), DTYPE) * scale
+            a = load_tile(columns, top, k, TILING.rows, TILING.depth)
+            a = _operand(a, scale, DTYPE, PRECISION)
         total = dot(a, b, total, PRECISION)
     store_tile(out, top, left, total)
     if not TILING.one_tile and top != left:

@@ -25,9 +25,8 @@ _MOST_TILE_BYTES = 256  # of one column of a row tile, which must fit any card's
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 
-# With "values", U is meaningless. With "basis", so is S, and V only grades the columns of A V.
-# With "span", U takes the place of A, and is a basis of its columns.
-Wanted = Literal["everything", "values", "basis", "span"]
+# With "values", U is meaningless. With "span", U takes the place of A, and spans its columns.
+Wanted = Literal["everything", "values", "span"]
 Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, S and Vh
 
 
@@ -76,7 +75,7 @@ class Plan:
     def steps(self) -> list[int]:
         if self.wanted == "span":
             return [REPAIR.value]
-        refines = self.gram_dtype == self.dtype and self.wanted != "basis"
+        refines = self.gram_dtype == self.dtype
         repairs = (4 if refines else 2) if self.wanted == "everything" else 0
         return [
             SOLVE.value,
@@ -104,7 +103,7 @@ class Plan:
         short = self.splits == 1 or self.m * self.size <= 1 << 16
         # With many rows to stream, steps that each have their own warps repay their launches.
         heavy = self.n > 16 and self.m > 128 and self.batch * self.m > 1 << 18
-        staged = heavy and self.card.fast_float64 and not self.batch_invariant
+        staged = heavy and self.card.tensor_cores and not self.batch_invariant
         whole = self.n <= _MOST_WHOLE and short and not staged and self.wanted != "span"
         return self._whole() if whole else self._staged()
 

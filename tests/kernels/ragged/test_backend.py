@@ -39,6 +39,8 @@ def awkward_layers(randn, r):
         "twice the same": (up[:, :2].repeat(1, r // 2), down[:2].repeat(r // 2, 1)),
         "wider than the layer": (up[:3], down),
         "lower rank": (up[:, :1], down[:1]),
+        "half rank": (up[:, : r // 2] @ turn[: r // 2], down),
+        "squares that vanish": (up * 1e-20, down),
         "no rank": (up[:, :0], down[:0]),
     }
 

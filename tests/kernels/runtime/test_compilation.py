@@ -28,8 +28,10 @@ def test_every_kernel_compiles_and_fits(capability):
         missing("Triton")
     compiled = compile_for(capability)
     source = "".join(path.read_text("utf-8") for path in (ROOT / "kernels").rglob("*.py"))
-    assert {x["name"] for x in compiled} == set(re.findall(r"def (\w+_kernel)\(", source))
-    most = 1024 * cards.PROFILES[divmod(capability, 10)].shared_kilobytes
+    card = cards.PROFILES[divmod(capability, 10)]
+    unused = {"two_pass_kernel", "grade_kernel"} if card.fast_float64 else {"root_kernel"}
+    assert {x["name"] for x in compiled} == {*re.findall(r"def (\w+_kernel)\(", source)} - unused
+    most = 1024 * card.shared_kilobytes
     assert [x for x in compiled if x["shared"] > most or x["leaks"]] == []
 
 

@@ -11,8 +11,10 @@ from .steps import (
     PEAK,
     REPAIR,
     SOLVE,
+    add_parts,
     factorise,
     input_scale,
+    is_solved,
     needs,
     rewrite_rows,
     solve,
@@ -20,7 +22,7 @@ from .steps import (
     workspace,
 )
 
-SIZES = ["batch", "m", "n", "batch_stride", "stride", "step", "splits", "span", "passes"]
+SIZES = ["batch", "m", "n", "batch_stride", "stride", "step", "splits", "span", "passes", "tried"]
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -63,22 +65,16 @@ def cholesky_kernel(
     n: tl.tensor,
     step: tl.tensor,
     splits: tl.tensor,
+    tried: tl.tensor,
     SOLVER: tl.constexpr,
 ) -> None:
-    """Of the sum of `splits` parts, which takes the place of the first."""
+    """Of the sum of `splits` parts, which `direct` has added up if it was `tried`."""
     SIZE: tl.constexpr = SOLVER.size
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SIZE)
     gram, scratch = grams + index * splits * SIZE * SIZE, scratch_of(scratches, index, SIZE)
-    if needs(work, SIZE, step):
-        if splits > 1:
-            for start in range(0, SIZE * SIZE, 256):
-                entries = gram + start + tl.arange(0, 256)
-                total = tl.load(entries)
-                for part in tl.range(1, splits, loop_unroll_factor=8):
-                    total += tl.load(entries + part * SIZE * SIZE)
-                tl.store(entries, total)
-            tl.debug_barrier()
+    if needs(work, SIZE, step) & ~is_solved(work, SIZE, tried):
+        add_parts(gram, tl.where(tried != 0, 1, splits), SIZE)
         factorise(gram, scratch, work, n, step, SOLVER)
 
 
@@ -89,12 +85,13 @@ def jacobi_kernel(
     vh: tl.tensor,
     n: tl.tensor,
     step: tl.tensor,
+    tried: tl.tensor,
     SOLVER: tl.constexpr,
     REFINES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     work = workspace(works, index, SOLVER.size)
-    if needs(work, SOLVER.size, step):
+    if needs(work, SOLVER.size, step) & ~is_solved(work, SOLVER.size, tried):
         solve(work, s + index * n, vh + index * n * n, n, step, SOLVER, REFINES)
 
 

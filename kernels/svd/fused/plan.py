@@ -13,7 +13,7 @@ from ...runtime.cards import Card
 from ...runtime.launch import Launch, ceil_div, compiled_together, power_of_two
 from ...runtime.layout import Layout
 from ...runtime.tiles import Storage, Tiling
-from . import kernels
+from . import direct, kernels
 from .cholesky import Solver, cholesky_solver, scratch_size
 from .gram import gram_tiling
 from .jacobi import jacobi_solver
@@ -21,6 +21,7 @@ from .steps import PEAK, REFINE, REPAIR, SOLVE, workspace_size
 
 _MOST_SCRATCH = 1 << 29  # elements of one workspace tensor; a larger batch goes in parts
 _MOST_WHOLE = 32  # columns; past that, each step wants its own number of warps
+_DIRECT_WIDTHS = range(17, 129)
 _MOST_TILE_BYTES = 256  # of one column of a row tile, which must fit any card's shared memory
 _LEAST_SPAN = 512  # rows
 _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
@@ -28,6 +29,9 @@ _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 # With "values", U is meaningless. With "span", U takes the place of A, and spans its columns.
 Wanted = Literal["everything", "values", "span"]
 Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, S and Vh
+
+
+TUNE = {16: (1,None,4,1,16,16,1,None), 32: (1,None, 4, 2, 32,32,1,None), 64: (2,None, 2, 4, 64,32,2,128), 128: (8,None, 2, 4, 64,16,2,None)}
 
 
 class _Pass(NamedTuple):
@@ -97,6 +101,12 @@ class Plan:
         return self.splits if self.splits * self.size**2 <= 1 << 16 else 1
 
     @cached_property
+    def tries_direct(self) -> bool:
+        """Where it may pay: a matrix that is nearly square is seldom well conditioned."""
+        fits = self.n in _DIRECT_WIDTHS and self.m >= 3 * self.n and self.dtype == torch.float32
+        return fits and self.wanted != "span" and not self.batch_invariant
+
+    @cached_property
     def run(self) -> Run:
         if self.batch > (most := _MOST_SCRATCH // workspace_size(self.size)):
             return self._in_parts(most)
@@ -140,6 +150,7 @@ class Plan:
         batch, size = self.batch, self.size
         makers = (self._gram, self._cholesky, self._jacobi, self._rewrite)
         passes = [_Pass(step, *(make(step) for make in makers)) for step in self.steps]
+        shortcut = self._direct() if self.tries_direct else None
 
         def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
             works = a.new_empty(batch, workspace_size(size))
@@ -151,7 +162,10 @@ class Plan:
                 works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
             for step, gram, cholesky, jacobi, rewrite in passes:
                 gram(a if step == SOLVE.value else u, parts, works)
-                cholesky(parts if self.summands == self.splits else parts.sum(1), scratch, works)
+                summed = parts if self.summands == self.splits else parts.sum(1)
+                if shortcut and step == SOLVE.value:
+                    shortcut(summed, works, s, vh)
+                cholesky(summed, scratch, works)
                 if step < REPAIR.value:
                     jacobi(works, s, vh)
                 if step >= REPAIR.value or step != self.steps[-1]:
@@ -178,9 +192,36 @@ class Plan:
             TILING=tiling,
         )
 
+    def _direct(self) -> Run:
+        """Given the Gram matrices and the workspaces, it writes S and Vh where it can."""
+        batch, padded, sizes = self.batch, power_of_two(self.size), {"n": self.n, "SIZE": self.size}
+        warps, registers, points, polish_warps, rows, depth, stages, pr = TUNE[padded]
+        reduce = Launch(
+            direct.reduce_kernel, batch, **sizes, splits=self.summands, N=padded, num_warps=warps, maxnreg=registers
+        )
+        settings = {"N": padded, "POINTS": points, "num_warps": 1}
+        vectors = Launch(direct.vectors_kernel, batch * ceil_div(self.n, 32), **sizes, **settings)
+        tiling = Tiling(rows, padded, depth, self.card.precision(self.dtype), polish_warps, stages)
+        polish = Launch(direct.polish_kernel, batch, **sizes, TILING=tiling, maxnreg=pr)
+
+        def run(grams: Tensor, works: Tensor, s: Tensor, vh: Tensor) -> None:
+            reduce(grams, works)
+            vectors(works)
+            polish(works, s, vh)
+
+        return run
+
+    def _tried(self, step: int) -> int:
+        return int(self.tries_direct and step == SOLVE.value)
+
     def _cholesky(self, step: int) -> Launch:
         solver, sizes = cholesky_solver(self.size), {"n": self.n, "splits": self.summands}
-        settings = {"step": step, "SOLVER": solver, "num_warps": solver.warps}
+        settings = {
+            "step": step,
+            "tried": self._tried(step),
+            "SOLVER": solver,
+            "num_warps": solver.warps,
+        }
         return Launch(kernels.cholesky_kernel, self.batch, **sizes, **settings)
 
     def _jacobi(self, step: int) -> Launch:
@@ -191,6 +232,7 @@ class Plan:
             self.batch,
             n=self.n,
             step=step,
+            tried=self._tried(step),
             REFINES=self.gram_dtype == self.dtype,
             SOLVER=solver,
             num_warps=solver.warps,

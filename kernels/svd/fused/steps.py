@@ -2,13 +2,14 @@
 
 A pass is: a Gram matrix, its Cholesky factor, and a product that rewrites U.
 
-- SOLVE: Jacobi on the factor of AᵀA gives V and S, and U = A V / S.
+- SOLVE: Jacobi on the factor of AᵀA gives V and S, and U = A V / S. Where A is well conditioned,
+  `direct` may find V and S first.
 - REFINE, where the Gram matrix is no more precise than A and A is not well conditioned: U = A V
   has graded columns, so its Gram matrix resolves the small singular values. Solve again from it.
 - REPAIR and later, where S spans too much for A V / S to be orthonormal: Cholesky QR of U, which
   corrects short columns against long ones and so leaves U S Vᵀ as it was.
 
-A matrix's workspace holds three size × size matrices, three vectors and a few numbers; among those,
+A matrix's workspace holds three size × size matrices, four vectors and a few numbers; among those,
 one for each pass says whether the matrix needs it.
 """
 
@@ -22,8 +23,8 @@ from .jacobi import interleaved, orthogonalise
 
 SOLVE, REFINE, REPAIR = map(tl.constexpr, range(3))
 FACTOR, COLUMNS, MAP = map(tl.constexpr, range(3))
-SQUARES, ORDER, DITHER, NUMBERS = map(tl.constexpr, range(4))
-PEAK, LONGEST = tl.constexpr(8), tl.constexpr(9)
+SQUARES, ORDER, DITHER, GAINS, NUMBERS = map(tl.constexpr, range(5))
+PEAK, LONGEST, DIRECT, MEAN = map(tl.constexpr, range(8, 12))  # the last two are for `direct`
 
 # The longest column that Jacobi is given: products of its squares then fill float32's range.
 LENGTH = tl.constexpr(2.0**18)
@@ -33,12 +34,12 @@ FLOOR, NULL = tl.constexpr(2.5), tl.constexpr(4.0)
 
 
 def workspace_size(size: int) -> int:
-    return 3 * size * size + 3 * size + 16
+    return 3 * size * size + 4 * size + 16
 
 
 @triton.jit
 def workspace(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return base + index.to(tl.int64) * (3 * SIZE * SIZE + 3 * SIZE + 16)
+    return base + index.to(tl.int64) * (3 * SIZE * SIZE + 4 * SIZE + 16)
 
 
 @triton.jit
@@ -57,8 +58,46 @@ def needs(work: tl.tensor, SIZE: tl.constexpr, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_solved(work: tl.tensor, SIZE: tl.constexpr, tried: tl.tensor) -> tl.tensor:
+    """Whether `direct` was `tried` in this pass, and did its work."""
+    return (tried != 0) & (tl.load(vector(work, SIZE, NUMBERS) + DIRECT) != 0)
+
+
+@triton.jit
 def input_scale(work: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return unit_scale(tl.load(vector(work, SIZE, NUMBERS) + PEAK))
+
+
+@triton.jit
+def add_parts(gram: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr) -> None:
+    """The sum of `splits` Gram matrices takes the place of the first."""
+    if splits > 1:
+        for start in range(0, SIZE * SIZE, 256):
+            entries = gram + start + tl.arange(0, 256)
+            total = tl.load(entries)
+            for part in tl.range(1, splits, loop_unroll_factor=8):
+                total += tl.load(entries + part * SIZE * SIZE)
+            tl.store(entries, total)
+        tl.debug_barrier()
+
+
+@triton.jit
+def measure(
+    gram: tl.tensor, work: tl.tensor, n: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """Returns the largest diagonal entry. LONGEST is that column's length in A once it is scaled.
+    Both are NaN for a matrix that is not finite."""
+    WORK: tl.constexpr = work.dtype.element_ty
+    numbers, i = vector(work, SIZE, NUMBERS), tl.arange(0, N)
+    squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0)
+    largest = tl.where(tl.sum(squares) < float("inf"), tl.max(squares), float("nan"))
+    longest = tl.sqrt(largest)
+    if gram.dtype.element_ty != WORK:  # float64 needed no scaling, so nothing has found the peak
+        peak = tl.minimum(longest, 2.0**127).to(WORK)
+        tl.store(numbers + PEAK, peak)
+        longest *= unit_scale(peak)
+    tl.store(numbers + LONGEST, longest)
+    return largest
 
 
 @triton.jit
@@ -70,21 +109,14 @@ def factorise(
     step: tl.tensor,
     SOLVER: tl.constexpr,
 ) -> None:
-    """Before REPAIR: the factor for Jacobi, scaled to LENGTH; LONGEST is what that stands for, or
-    NaN. From then on: the map that makes U orthonormal, and whether it takes another pass.
+    """Before REPAIR: the factor for Jacobi, with LENGTH in place of LONGEST.
+
+    From then on: the map that makes U orthonormal, and whether it takes another pass.
     """
     WORK: tl.constexpr = work.dtype.element_ty
     SIZE: tl.constexpr = SOLVER.size
     numbers, repairs = vector(work, SIZE, NUMBERS), step >= REPAIR
-    i = tl.arange(0, SOLVER.padded)
-    squares = tl.load(gram + i * (SIZE + 1), i < n, other=0.0)
-    largest = tl.where(tl.sum(squares) < float("inf"), tl.max(squares), float("nan"))
-    longest = tl.sqrt(largest)
-    if gram.dtype.element_ty != WORK:  # float64 needed no scaling, so nothing has found the peak
-        peak = tl.minimum(longest, 2.0**127).to(WORK)
-        tl.store(numbers + PEAK, peak)
-        longest *= unit_scale(peak)
-    tl.store(numbers + LONGEST, longest)
+    largest = measure(gram, work, n, SIZE, SOLVER.padded)
     largest = tl.where(largest > 0, largest, 1)
     floor = FLOOR * epsilon(tl.zeros((), WORK))
     floor = tl.where(repairs, 0, floor * floor * largest)

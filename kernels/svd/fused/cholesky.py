@@ -55,23 +55,31 @@ def _eliminate(
     """Turn some rows of a panel into those of the factor. Returns the least pivot."""
     place = tl.arange(0, WARPS)[:, None] * 32 + tl.arange(0, 32)[None, :]
     row, nowhere = top + place, 0 * place
-    block, rows = (), ()  # type: tl.tuple, tl.tuple
-    for k in tl.static_range(PANEL):
-        block += (tl.load(panel + k * 2 * SIZE + start + place % PANEL),)
-        rows += (tl.load(panel + k * 2 * SIZE + row, row < end, other=0.0),)
     smallest = tl.full(place.shape, 1, panel.dtype.element_ty)
+    block, rows, finished = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    for _ in tl.static_range(PANEL):
+        block += (smallest,)
+    rows = block
+    # Triton takes seconds over many loads and stores, so these loops are left for LLVM to unroll.
+    for column in tl.range(PANEL, num_stages=1):
+        source = panel + column * 2 * SIZE
+        block = block[1:] + (tl.load(source + start + place % PANEL),)  # noqa: RUF005
+        rows = rows[1:] + (tl.load(source + row, row < end, other=0.0),)  # noqa: RUF005
     for k in tl.static_range(PANEL):
         pivot = tl.gather(block[0], nowhere + k, 1)
         smallest = tl.minimum(smallest, pivot)
         root = tl.rsqrt(tl.where(pivot > epsilon(pivot), pivot, 1))
         done_block, done = block[0] * root, tl.where(row >= start + k, rows[0] * root, 0)
-        tl.store(columns + (start + k) * 2 * SIZE + row, done, row < end)
+        finished += (done,)
         later_block, later = (), ()  # type: tl.tuple, tl.tuple
         for j in tl.static_range(1, PANEL - k):
             share = tl.gather(done_block, nowhere + (k + j), 1)
             later_block += (block[j] - done_block * share,)
             later += (rows[j] - done * share,)
         block, rows = later_block, later
+    for column in tl.range(PANEL, num_stages=1):
+        tl.store(columns + (start + column) * 2 * SIZE + row, finished[0], row < end)
+        finished = finished[1:] + finished[:1]
     return smallest
 
 

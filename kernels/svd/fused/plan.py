@@ -31,7 +31,12 @@ Wanted = Literal["everything", "values", "span"]
 Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, S and Vh
 
 
-TUNE = {16: (1,None,4,1,16,16,1,None), 32: (1,None, 4, 2, 32,32,1,None), 64: (2,None, 2, 4, 64,32,2,128), 128: (8,None, 2, 4, 64,16,2,None)}
+TUNE = {
+    16: (1, None, 4, 1, 16, 16, 1, None),
+    32: (1, None, 4, 2, 32, 32, 1, None),
+    64: (2, None, 2, 4, 64, 32, 2, 128),
+    128: (8, None, 2, 4, 64, 16, 2, None),
+}
 
 
 class _Pass(NamedTuple):
@@ -197,7 +202,13 @@ class Plan:
         batch, padded, sizes = self.batch, power_of_two(self.size), {"n": self.n, "SIZE": self.size}
         warps, registers, points, polish_warps, rows, depth, stages, pr = TUNE[padded]
         reduce = Launch(
-            direct.reduce_kernel, batch, **sizes, splits=self.summands, N=padded, num_warps=warps, maxnreg=registers
+            direct.reduce_kernel,
+            batch,
+            **sizes,
+            splits=self.summands,
+            N=padded,
+            num_warps=warps,
+            maxnreg=registers,
         )
         settings = {"N": padded, "POINTS": points, "num_warps": 1}
         vectors = Launch(direct.vectors_kernel, batch * ceil_div(self.n, 32), **sizes, **settings)

@@ -34,7 +34,7 @@ Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, 
 TUNE = {
     16: (1, None, 4, 1, 16, 16, 1, None),
     32: (1, None, 4, 2, 32, 32, 1, None),
-    64: (2, None, 2, 4, 64, 32, 2, 128),
+    64: (2, None, 2, 4, 64, 32, 2, None),
     128: (8, None, 2, 4, 64, 16, 2, None),
 }
 

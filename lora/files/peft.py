@@ -16,6 +16,7 @@ from .peft_patterns import ByModule
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model"
 HEADER_FIELD = "lora_adapter_metadata"
+TRANSPOSED = "fan_in_fan_out"
 
 _KINDS = ("LORA", "LOHA", "LOKR")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "astra")
@@ -86,7 +87,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def stores_transposed(config: Mapping[str, Any]) -> bool:
     """Whether the configuration's model has weights as (in, out), as GPT-2 does."""
-    return bool(config.get("fan_in_fan_out"))
+    return bool(config.get(TRANSPOSED))
 
 
 def header_configs(text: str) -> dict[str, dict[str, Any]]:

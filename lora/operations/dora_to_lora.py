@@ -105,9 +105,11 @@ def _base_weight(
     """The weight that a layer changes, in float32 and with the layer's own rows."""
     layer, found = lora.layers[name], []
     assert layer.magnitude is not None
+    # Where the checkpoint does not show which weights are transposed, PEFT's word counts.
+    may_be_transposed = stores_transposed(lora.spelling.adapter_config) and not weights.transposed
     for part in parts:
         weight = weights.read(f"{part.target.path}.weight", device).float()
-        if stores_transposed(lora.spelling.adapter_config) and weight.shape == layer.shape[::-1]:
+        if may_be_transposed and weight.shape == layer.shape[::-1]:
             weight = weight.T
         fits = weight.ndim >= 2 and part.fits(shape_of(weight), layer.shape)
         if not fits or layer.magnitude.numel() not in (layer.shape[0], weight.shape[1]):

@@ -19,6 +19,7 @@ from ..families.fusion import fuse_vectors
 from ..families.stems import dialect_style, read_stems
 from ..files.checkpoints import Checkpoint, Weights
 from ..files.kinds import is_matrix
+from ..files.peft import TRANSPOSED
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
@@ -47,7 +48,8 @@ def extract(
     """
     limits = Limits(rank, energy, max_error, size_mb).required()
     dtype_name(dtype or torch.float32)
-    pair = _Pair(Weights.open(base, "the base"), Weights.open(tuned, "the tuned model"))
+    old, new = Weights.open(base, "the base"), Weights.open(tuned, "the tuned model")
+    pair = _Pair(old.stored_like(new), new.stored_like(old))
     keys = pair.common_keys()
     search = dense.Search(
         pair.change, limits, seed, [pair.base.name, pair.tuned.name], noise=pair.noise
@@ -172,7 +174,8 @@ class _Pair:
         family = naming.family
         style = dialect_style("diffusers", family) if foreign else COMFY
         name_of_family, wrapper = family.name if family else None, self.base.wrapper
-        spelling = Spelling(style, keys, name_of_family, naming.families, wrapper=wrapper)
+        config = {TRANSPOSED: True} if self.base.transposed else {}
+        spelling = Spelling(style, keys, name_of_family, naming.families, config, wrapper=wrapper)
         return names, spelling, fuse_vectors(vectors, family) if family else vectors
 
     def warnings(self) -> list[str]:

@@ -37,7 +37,7 @@ def _model(name: str, stored: Mapping[str, _Described]) -> Model:
     refuse_lora(stored)
 
     blanks = {key: torch.empty((), dtype=x).expand(shape) for key, (shape, x) in stored.items()}
-    layout = by_lora_names(stored)
+    layout = by_lora_names(stored, lambda key: stored[key][0])
     views = {key: x.view(blanks[x.key]) for key, x in layout.places.items()}
     shapes = {key.removesuffix(".weight"): shape_of(x) for key, x in views.items()}
     return Model(name, shapes, wrapper=layout.wrapper)

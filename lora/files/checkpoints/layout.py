@@ -1,7 +1,7 @@
 """Which of a checkpoint's tensors are the model's and the text encoders', and their names there."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ...families import encoders
 from ...families.family import listed_by_any
 from ...families.rules import expand, pairs
 from ...families.stems import unwrapped
+from .transposed import transposed_weights
 
 _UNPATCHED = ("first_stage_model.", "vae.", "model_ema.", "cond_stage_model.", "conditioner.")
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
@@ -29,16 +30,23 @@ class Place(NamedTuple):
             return stored.tensor_split(count)[index]
         return stored.t() if self.part else stored
 
+    def transposed(self) -> "Place":
+        return Place(self.key, "transposed")
+
 
 class Layout(NamedTuple):
     places: dict[str, Place]  # of those that a LoRA can change; the model's have no prefix
     others: list[str]  # the keys of the rest
     native: bool  # whether the model's paths are known to be native ones
     wrapper: str  # what led all of the model's keys, such as `model.` in a language model
+    transposed: set[str]  # the model's weights that are stored as (in, out), by their new names
 
 
-def by_lora_names(keys: Iterable[str]) -> Layout:
-    """Sort a checkpoint's tensors, and name them as ComfyUI does once it has loaded them."""
+def by_lora_names(keys: Iterable[str], shape_of: Callable[[str], Sequence[int]]) -> Layout:
+    """Sort a checkpoint's tensors, and name them as ComfyUI does once it has loaded them.
+
+    `shape_of` gives the shape of a stored tensor.
+    """
     left = {unwrapped(key): Place(key) for key in keys}
     named = {key: left.pop(key) for key in list(left) if encoders.is_text_encoder(key)}
     for architecture in encoders.architectures():
@@ -51,8 +59,11 @@ def by_lora_names(keys: Iterable[str]) -> Layout:
         if path := key.partition(COMFY.prefix)[2] if native else key[len(wrapper) :]:
             path = f"{path.rpartition('.')[0]}.weight" if path.endswith(weights) else path
             named[path] = left.pop(key)
+    own = {name for name in named if not encoders.is_text_encoder(name)}
+    transposed = transposed_weights(own, lambda name: shape_of(named[name].key))
+    named |= {name: named[name].transposed() for name in transposed}
     # `module.` comes from training on several GPUs, and is no step of the model's own paths.
-    return Layout(named, list(left), native, wrapper.removeprefix("module."))
+    return Layout(named, list(left), native, wrapper.removeprefix("module."), transposed)
 
 
 def _wrapper(keys: list[str]) -> str:

@@ -27,6 +27,11 @@ class Stored(NamedTuple):
     containers: list[Container]  # its files, but for those that torch wrote
     size: int  # in bytes
 
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        """Reads no values from a file."""
+        slot = next((file.slots[key] for file in self.containers if key in file.slots), None)
+        return tuple((slot or self.tensors[key](torch.device("meta"))).shape)
+
 
 def stored_tensors(path: Path) -> Stored:
     """Of a file, a folder or an index of shards."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, KeysView, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Weights:
     others: list[str]  # the stored tensors that no LoRA changes
     native: bool  # whether the model's paths are known to be native ones
     wrapper: str  # as `Layout` has it
+    transposed: set[str]  # as `Layout` has it; `read` gives these as (out, in), like all others
     quantisation: Quantisation
     containers: list[Container]  # its files; none in memory, or for what torch wrote
     values: int  # roughly, in all
@@ -52,7 +53,7 @@ class Weights:
             refuse_lora(stored.tensors)
             metadata = {k: x for file in stored.containers for k, x in file.metadata.items()}
             quantisation = Quantisation(stored.tensors, metadata)
-            layout = by_lora_names(quantisation.weight_keys())
+            layout = by_lora_names(quantisation.weight_keys(), stored.shape_of)
         return cls(name, *layout, quantisation, stored.containers, stored.size // 2)
 
     @property
@@ -68,6 +69,12 @@ class Weights:
     def slots(self) -> dict[str, Slot]:
         """By the key that each tensor has in its file."""
         return {key: x for file in self.containers for key, x in file.slots.items()}
+
+    def stored_like(self, other: "Weights") -> "Weights":
+        """Transposed wherever `other` is too: a few square weights alone do not show it."""
+        keys = self.transposed | (other.transposed & self.keys)
+        places = {**self.places, **{key: self.places[key].transposed() for key in keys}}
+        return replace(self, places=places, transposed=keys)
 
     def in_integers(self, key: str) -> bool:
         """Whether a file has the weight as scaled integers, which are read as float32."""

@@ -12,7 +12,9 @@ from ...families.placing import Placed, placed
 from ...files.checkpoints import Weights
 from ...files.checkpoints.container import Container, Kind, Outline, Slot
 from ...files.checkpoints.gguf_container import GgufContainer
+from ...files.checkpoints.layout import Place
 from ...files.checkpoints.quantised import without_configurations
+from ...files.peft import stores_transposed
 from ...spectral.changes import Term, as_matrix
 from ...spectral.quantising import BLOCK_TYPES, NEAREST_TYPES
 
@@ -40,10 +42,9 @@ def changes(
         with in_file(lora.name):
             if name := next((x for x in lora.carried if x.endswith(_REPLACING)), None):
                 raise LoraError("it replaces or widens a weight, which is no sum", layer=name)
-            config = lora.spelling.adapter_config or {}
-            for part in placed(lora, model):
-                term = _term(part, weight, weights, bool(config.get("fan_in_fan_out")))
-                terms.setdefault(term.place.key, []).append(term)
+            parts = list(placed(lora, model))
+            for part, place in zip(parts, _places(lora, parts, weights), strict=True):
+                terms.setdefault(place.key, []).append(_term(part, weight, place, weights))
     if not terms:
         raise LoraError("there is nothing to bake: no LoRA has a layer and a weight other than 0")
     with in_file(weights.name):
@@ -62,18 +63,41 @@ def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> Ou
     return file.outline(kinds, without_configurations(file.metadata, retyped))
 
 
-def _term(part: Placed, weight: float, weights: Weights, may_be_transposed: bool) -> Term:
-    """A part at its stored tensor, once their shapes are known to agree.
+def _places(lora: Lora, parts: Sequence[Placed], weights: Weights) -> list[Place]:
+    """The stored tensor of each part, and which way round it is to be taken."""
+    keys = [_key(part, weights) for part in parts]
+    places = [weights.places[key] for key in keys]
+    shapes = [part.layer.shape for part in parts]
+    stored = [tuple(weights.slots[place.key].shape) for place in places]
+    if not weights.transposed and stores_transposed(lora.spelling.adapter_config):
+        # The checkpoint does not show which weights are (in, out), so PEFT's word counts.
+        return [
+            place.transposed() if own == shape[::-1] and not place.part else place
+            for place, shape, own in zip(places, shapes, stored, strict=True)
+        ]
+    if any(
+        key in weights.transposed and own == shape != shape[::-1]
+        for key, shape, own in zip(keys, shapes, stored, strict=True)
+    ):
+        # The LoRA's layers are (in, out) as well, as release 0.1 extracted them.
+        return [
+            Place(place.key) if key in weights.transposed else place
+            for key, place in zip(keys, places, strict=True)
+        ]
+    return places
 
-    PEFT's `fan_in_fan_out` says that the model stores weights as (in, out), as GPT-2 does.
-    """
-    name, layer, (path, spans) = part
-    place = weights.places.get(f"{path}.weight") or weights.places.get(path)
-    if place is None:
-        raise LoraError(f"in {weights.name}, {path} is no weight", layer=name)
-    fits_transposed = tuple(weights.slots[place.key].shape) == layer.shape[::-1]
-    if may_be_transposed and fits_transposed and not place.part:
-        place = place._replace(part="transposed")
+
+def _key(part: Placed, weights: Weights) -> str:
+    path = part.target.path
+    for key in (f"{path}.weight", path):
+        if key in weights.places:
+            return key
+    raise LoraError(f"in {weights.name}, {path} is no weight", layer=part.name)
+
+
+def _term(part: Placed, weight: float, place: Place, weights: Weights) -> Term:
+    """A part at its stored tensor, once their shapes are known to agree."""
+    name, layer, (_, spans) = part
     stored = place.view(torch.empty(weights.slots[place.key].shape, device="meta"))
     height, width = as_matrix(stored).shape
     spans = spans or [(0, height)]

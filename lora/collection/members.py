@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..core.errors import LoraError, in_file
 from ..files import peft
-from ..files.outputs import SUFFIXES, is_adapter
+from ..files.outputs import SUFFIXES
+from ..files.peft import is_adapter
 
 # Beside PEFT's weights, torch files are a trainer's state, such as optimizer.pt.
 _BESIDE_AN_ADAPTER = (".safetensors", ".sft")
@@ -68,14 +69,10 @@ def named_members(folder: Path) -> dict[str, Path]:
 
 def files_of(lora: Path) -> list[Path]:
     """What the LoRA of this name is read from: its weights, and any PEFT configuration."""
-    weights = lora
-    if lora.is_dir():  # safetensors come first, as for `load`
-        weights = lora / f"{peft.WEIGHTS}.safetensors"
-        weights = weights if weights.exists() else weights.with_suffix(".bin")
+    weights, config = peft.files_read(lora)
     if not stat.S_ISREG(weights.stat().st_mode):
         raise LoraError("it is not a regular file")
-    config = weights.with_name(peft.CONFIG)
-    return [weights, config] if is_adapter(weights) and config.is_file() else [weights]
+    return [weights, config] if config and config.is_file() else [weights]
 
 
 def hashes_of(files: Sequence[Path], sha256: str | None = None) -> tuple[str, str]:

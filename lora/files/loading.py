@@ -100,21 +100,10 @@ def _given_name(given: str | os.PathLike[str]) -> str:
 def _located(given: str | os.PathLike[str]) -> tuple[Path, str, Config | None]:
     """The file with the weights, the LoRA's name, and its configuration if it is PEFT's."""
     path = Path(os.path.abspath(given))
-    if path.name == peft.CONFIG:
-        path = path.parent
-    name = path.name
-    if path.is_dir():
-        path = _weights_in(path)
-    if path.stem.lower() == peft.WEIGHTS and (path.parent / peft.CONFIG).exists():
-        return path, path.parent.name, peft.read_config(path.parent / peft.CONFIG)
-    return path, name, None
-
-
-def _weights_in(folder: Path) -> Path:
-    for name in (f"{peft.WEIGHTS}.safetensors", f"{peft.WEIGHTS}.bin"):
-        if (folder / name).exists():
-            return folder / name
-    raise LoraError(f"it is a folder with no {peft.WEIGHTS}.safetensors or {peft.WEIGHTS}.bin")
+    weights, config = peft.files_read(path)
+    if config:
+        return weights, config.parent.name, peft.read_config(config)
+    return weights, _given_name(path), None
 
 
 def _roomy(device: Device, size: int) -> torch.device:

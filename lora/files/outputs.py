@@ -42,7 +42,8 @@ class Plan:
         self._real_folder = cache(os.path.realpath)  # a library's files share few folders
         self._inputs: dict[Hashable, set[Path]] = {}
         for path in inputs:
-            for file in _files_of(path):
+            weights, config = peft.possible_files(path)
+            for file in filter(None, (*weights, config)):
                 linked = [Path(os.path.realpath(file))] if os.path.islink(file) else []
                 for place in (file, *linked):
                     self._inputs.setdefault(self._identity(place), set()).add(path)
@@ -96,11 +97,6 @@ def check_free(path: Path, force: bool) -> None:
             raise LoraError("it is not a regular file")
 
 
-def is_adapter(path: Path) -> bool:
-    """Whether a file has the name of PEFT's weights, so that a configuration beside it counts."""
-    return path.stem.lower() == peft.WEIGHTS
-
-
 def _target(name: str | os.PathLike[str]) -> Target:
     path = Path(name)
     with in_file(path.name or str(path)):
@@ -114,13 +110,13 @@ def _target(name: str | os.PathLike[str]) -> Target:
             path = path / f"{peft.WEIGHTS}{EXTENSION}"
         elif path.suffix.lower() != EXTENSION:
             raise LoraError(f"the name must end in {EXTENSION}, or in / for a PEFT folder")
-    return Target(path, path.with_name(peft.CONFIG) if is_adapter(path) else None)
+    return Target(path, path.with_name(peft.CONFIG) if peft.is_adapter(path) else None)
 
 
 def _check_neighbours(target: Target) -> None:
     """A configuration changes how the files beside it are read, though they are not touched."""
     folder = target.weights.parent
-    if not is_adapter(target.weights) or not folder.is_dir():
+    if not peft.is_adapter(target.weights) or not folder.is_dir():
         return
     configured = (folder / peft.CONFIG).exists()
     if not target.config:
@@ -130,7 +126,7 @@ def _check_neighbours(target: Target) -> None:
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() not in SUFFIXES or _is_same_name(path, target.weights):
             continue
-        if is_adapter(path):
+        if peft.is_adapter(path):
             raise LoraError(
                 f"{path.name} would stay under a new {peft.CONFIG}, and change its strength: "
                 "write to another folder"
@@ -140,14 +136,6 @@ def _check_neighbours(target: Target) -> None:
                 f"it is a folder of other files: give another name in it that ends in {EXTENSION}, "
                 "or a new folder for PEFT"
             )
-
-
-def _files_of(lora: Path) -> list[Path]:
-    """What reading the LoRA of this name may open."""
-    folder = lora if os.path.isdir(lora) else lora.parent
-    if folder == lora or lora.name == peft.CONFIG:
-        return [folder / peft.CONFIG, *(folder / f"{peft.WEIGHTS}{x}" for x in (EXTENSION, ".bin"))]
-    return [lora, folder / peft.CONFIG] if is_adapter(lora) else [lora]
 
 
 def _is_same_name(found: Path, asked: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -77,6 +78,31 @@ class Scales:
             return math.isclose(self.scale(module, rank), scale)
         except LoraError:
             return False
+
+
+def is_adapter(path: Path) -> bool:
+    """Whether a file has the name of PEFT's weights, so that a configuration beside it counts."""
+    return path.stem.lower() == WEIGHTS
+
+
+def possible_files(lora: Path) -> tuple[list[Path], Path | None]:
+    """Where the LoRA of this name may have its weights, best first, and its configuration.
+
+    A PEFT LoRA is named by its folder, its configuration or its weights. Any other is one file.
+    """
+    folder = lora.parent if lora.name == CONFIG else lora
+    if os.path.isdir(folder) or lora.name == CONFIG:
+        return [folder / f"{WEIGHTS}{x}" for x in (".safetensors", ".bin")], folder / CONFIG
+    return [lora], lora.with_name(CONFIG) if is_adapter(lora) else None
+
+
+def files_read(lora: Path) -> tuple[Path, Path | None]:
+    """Those of the `possible_files` that are read: the weights, and any configuration."""
+    candidates, config = possible_files(lora)
+    found = candidates if candidates == [lora] else [x for x in candidates if x.exists()]
+    if not found:
+        raise LoraError(f"it is a folder with no {' or '.join(x.name for x in candidates)}")
+    return found[0], config if config and config.exists() else None
 
 
 def read_config(path: Path) -> dict[str, Any]:

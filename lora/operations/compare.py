@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arguments import check_loras
+from ..core.arguments import check_loras, dora_layers
 from ..core.errors import LoraError
 from ..core.limits import Floats
 from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent
@@ -67,7 +67,7 @@ def compare(
         }
         for i, j in combinations(range(len(loras)), 2)
     ]
-    if any(x.magnitude is not None for lora in loras for x in lora.layers.values()):
+    if any(map(dora_layers, loras)):
         report["notes"].append("DoRAs are compared by their factors, without the magnitudes.")
     layers = zip(table.names, table.shapes.tolist(), table.ranks.max(0).tolist(), strict=True)
     return {

@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from ..core.arguments import check_lora
+from ..core.arguments import check_lora, dora_layers
 from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses
 from ..core.reports import (
@@ -101,7 +101,7 @@ def inspect(
         for entry, part in zip(entries, np.r_[shares, index.sum(shares)].tolist(), strict=True):
             entry["effect_share"] = part
         report["notes"] += source.metric.notes()
-    if any(layer.magnitude is not None for layer in lora.layers.values()):
+    if dora_layers(lora):
         report["notes"].append(
             "It is a DoRA: the figures are of its factors, without the magnitudes."
         )

@@ -36,7 +36,9 @@ def condense(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -> LowR
     One factor is orthonormal and the other has a norm of 1, so the `scale` is the sum's norm.
     """
     plain = [map_factors(x, lambda t: t.cpu().double()).low_rank() for x in layers]
-    up, down, size = _side_by_side(plain, weights)
+    whole = side_by_side(plain, weights)
+    up, down, size = whole.up, whole.down, _size(whole)
+    del whole  # so that the QR's factor takes the place of its input
     if len(up) <= down.shape[1]:
         up, rest = torch.linalg.qr(up)
         down = other = rest @ down
@@ -54,19 +56,22 @@ def narrow_sum(layers: Sequence[Layer], weights: Sequence[float], device: torch.
     plain = [map_factors(x, lambda t: exact(t.to(device))).low_rank() for x in layers]
     # The largest weight stays in the scale, which is a Python float and does not overflow.
     scale = max(abs(x.scale * w) for x, w in zip(plain, weights, strict=True)) or 1.0
-    up, down, size = _side_by_side(plain, [weight / scale for weight in weights])
+    whole = side_by_side(plain, [weight / scale for weight in weights])
+    up, down = whole.up, whole.down
     if len(down) <= min(layers[0].shape):
         return LowRank(up.float(), down.float(), scale, layers[0].kernel)
     delta = up @ down
-    if cancels(float(delta.norm()), size):
+    if cancels(float(delta.norm()), _size(whole)):
         return condense(layers, weights)
     return Dense(delta.float(), scale, layers[0].kernel).low_rank()
 
 
-def _side_by_side(
-    layers: Sequence[LowRank], weights: Sequence[float]
-) -> tuple[Tensor, Tensor, float]:
-    """Two factors of the sum, and the norm that it would have if its terms did not cancel."""
+def side_by_side(layers: Sequence[LowRank], weights: Sequence[float]) -> LowRank:
+    """The weighted sum at a scale of 1, with all the layers' components and in their dtype."""
     up = torch.cat([x.up * (x.scale * w) for x, w in zip(layers, weights, strict=True)], 1)
-    down = torch.cat([x.down for x in layers])
-    return up, down, float((up.square().sum(0) @ down.square().sum(1)).sqrt())
+    return LowRank(up, torch.cat([x.down for x in layers]), kernel=layers[0].kernel)
+
+
+def _size(layer: LowRank) -> float:
+    """The norm that it would have if its components did not cancel."""
+    return float((layer.up.square().sum(0) @ layer.down.square().sum(1)).sqrt())

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
-from ...core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker
+from ...core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker, map_factors
 from ...core.value import Lora
 from ...runtime.job import Job
 from ...spectral.source import Source
+from ...spectral.sums import side_by_side
 from ..resize import resize
 
 Part = Dense | LowRank | Tucker
@@ -104,7 +105,7 @@ def _hadamard(layers: Sequence[Hadamard], shares: Sequence[float]) -> tuple[Laye
     if candidates[0][1] > _CLOSE**2 * total:
         factors = Dense(exact, kernel=first.kernel).low_rank()
         if sum(x.rank for x in layers) < factors.rank:
-            factors = _side_by_side(layers, shares)
+            factors = side_by_side(_in_float32(layers), shares)
         candidates.append(fitted(_truncated(factors, first.rank + second.rank)))
     return min(candidates, key=lambda candidate: candidate[1])
 
@@ -124,13 +125,11 @@ def _mixed(parts: Sequence[Part], mix: Tensor) -> Dense | LowRank:
     if any(isinstance(part, Dense) for part in parts):
         terms = (part.dense() * weight for part, weight in zip(parts, weights, strict=True))
         return Dense(reduce(torch.add, terms), kernel=parts[0].kernel)
-    return _truncated(_side_by_side(parts, weights), max(part.rank for part in parts))
+    return _truncated(side_by_side(_in_float32(parts), weights), max(part.rank for part in parts))
 
 
-def _side_by_side(layers: Sequence[Layer], weights: Sequence[float]) -> LowRank:
-    pairs = [layer.low_rank() for layer in layers]
-    up = torch.cat([x.up.float() * (x.scale * w) for x, w in zip(pairs, weights, strict=True)], 1)
-    return LowRank(up, torch.cat([x.down.float() for x in pairs]), kernel=pairs[0].kernel)
+def _in_float32(layers: Sequence[Layer]) -> list[LowRank]:
+    return [map_factors(layer.low_rank(), Tensor.float) for layer in layers]
 
 
 def _truncated(layer: LowRank, rank: int) -> LowRank:

@@ -6,14 +6,14 @@ header, is counted as its longest possible text. So the count is never under the
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
 
 from ..core.layers import Layer, LowRank, Outline
-from ..core.spelling import Key, Spelling
+from ..core.spelling import Key, Pair, Spelling
 from ..core.value import Lora
 from ..families import fusion, rows
 from ..families.dialects import layer_key, single_keys, target_spelling
@@ -37,6 +37,8 @@ _LONGEST_FLOAT = 1.2345678901234567e-100
 _LONGEST_LIMITS = {"rank": 2**63, "max_error": _LONGEST_FLOAT, "error": _LONGEST_FLOAT}
 _LONGEST_SAVE = {"command": "save", "dtype": "fp8_e5m2", "error": _LONGEST_FLOAT}
 _ENTRY = len(',:{"dtype":"","shape":[],"data_offsets":[,]}')
+
+_Written = list[tuple[Key, Shape]]  # the layers of a file that one layer of a LoRA becomes
 
 
 class SizeModel(NamedTuple):
@@ -66,64 +68,99 @@ def size_model(
     singles = {name: (x, vector_dtype(lora, dtype)) for name, x in lora.vectors.items()}
     singles |= {name: (x, x.dtype) for name, x in lora.carried.items()}
     dtype = dtype or lora.dtype
+
+    # The values come first, since the length of an offset in the header follows from them.
     written = {name: _written(lora, name, target) for name in lora.layers}
-    per_component = {
-        name: sum(sum(shape) for _, shape in parts) * dtype.itemsize
-        for name, parts in written.items()
-    }
+    ranks = {name: layer.rank for name, layer in lora.layers.items()}
     fixed = sum(tensor.numel() * kind.itemsize for tensor, kind in singles.values())
-    # Every offset in the header has at most as many digits as the largest file that can result.
-    largest = fixed + sum(
-        (per_component[name] + 4 * _magnitudes(x)) * x.rank + 4 for name, x in lora.layers.items()
-    )
-    offsets = 2 * len(str(largest))
-
-    def entry(key_size: int, kind: torch.dtype, shape: tuple[int, ...]) -> int:
-        return key_size + _ENTRY + len(CODES[kind]) + offsets + len(repr(shape)) - len(shape) - 1
-
-    overhead, as_it_is, components = {}, {}, set()
+    per_component, largest = {}, fixed
     for name, layer in lora.layers.items():
-        kernel, magnitude = layer.kernel, layer.magnitude
-        rank = layer.rank if name in target.keys else limits.RANK  # fusing may add up ranks
-        kind = dtype if rank < 256 and alpha_dtype(255, dtype) == dtype else torch.float32
-        plain = shared = 0
-        for key, (out, inputs) in written[name]:
-            stem = len(key.stem) + 2 if _is_plain(key.stem) else len(encode_json(key.stem))
-            alpha = entry(stem + len(".alpha"), kind, (1,)) + kind.itemsize
-            plain += entry(stem + len(key.pair.up), dtype, (out, rank, *[1] * len(kernel)))
-            plain += entry(stem + len(key.pair.down), dtype, (rank, inputs, *kernel))
-            if key.alpha:
-                plain += alpha
-            elif place := adapter_module(key):
-                components.add(place[0])
-                plain += _text_size([place[1], place[1], place[1]]) - _text_size(["", ""])
-            if magnitude is not None:
-                shared += entry(stem + len(".dora_scale"), torch.bfloat16, (*magnitude.shape,))
-        shared += 0 if magnitude is None else magnitude.nbytes
-        overhead[name] = plain + shared
+        per_component[name] = sum([sum(shape) for _, shape in written[name]]) * dtype.itemsize
+        largest += (per_component[name] + 4 * _magnitudes(layer)) * ranks[name] + 4
+    header = _Header(dtype, len(str(largest)))
+
+    overhead, as_it_is = {}, {}
+    for name, layer in lora.layers.items():
+        rank = ranks[name] if name in target.keys else limits.RANK  # fusing may add up ranks
+        magnitude = header.magnitude(layer, written[name])
+        overhead[name] = magnitude + header.plain_factors(written[name], rank, layer.kernel)
         if not isinstance(layer, LowRank | Outline):
-            whole = alpha + sum(
-                entry(stem + len(ending), dtype, (*x.shape,)) + x.numel() * dtype.itemsize
-                for ending, x in write_layer(layer, key.pair).items()
-            )
-            # Split, each piece repeats the factors. Fused, a piece is padded with zeros.
-            copies = max(len(written[name]), math.ceil(out / layer.shape[0]))
-            as_it_is[name] = shared + copies * whole
+            as_it_is[name] = magnitude + header.own_kind(layer, written[name], rank)
 
     for name, key in single_keys(lora, target).items():
         tensor, kind = singles[name]
-        fixed += entry(len(encode_json(key.stem + key.ending)), kind, (*tensor.shape, 1))
-    ranks = min(len(lora.layers), max((x.rank for x in lora.layers.values()), default=0))
-    fixed += _metadata_size(lora, step or {}) + sum(_adapter_size(x, ranks) for x in components)
-    return SizeModel(fixed, overhead, per_component, as_it_is)
+        fixed += header.entry(len(encode_json(key.stem + key.ending)), kind, (*tensor.shape, 1))
+    distinct_ranks = min(len(ranks), max(ranks.values(), default=0))
+    fixed += sum(_adapter_size(component, distinct_ranks) for component in header.components)
+    return SizeModel(fixed + _metadata_size(lora, step or {}), overhead, per_component, as_it_is)
 
 
-def _written(lora: Lora, name: str, target: Spelling) -> list[tuple[Key, Shape]]:
+class _Header:
+    """Counts the bytes of a header's entries, for a file whose factors have one dtype."""
+
+    def __init__(self, dtype: torch.dtype, offset_digits: int) -> None:
+        self._dtype, self._offset_digits = dtype, offset_digits
+        self._low_alpha = alpha_dtype(255, dtype)
+        self._pairs: dict[Hashable, int] = {}  # most layers share their shape with many others
+        self.components: set[str] = set()  # those seen that need PEFT's fields in the metadata
+
+    def entry(self, key_size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+        """Of one tensor, whose key has this size in quotes."""
+        numbers = len(repr(shape)) - len(shape) - 1  # the sizes, with commas between them
+        return key_size + _ENTRY + len(CODES[dtype]) + 2 * self._offset_digits + numbers
+
+    def plain_factors(self, written: _Written, rank: int, kernel: tuple[int, ...]) -> int:
+        """Of a layer's factors and what states their scale, without the factors' values."""
+        size = 0
+        for key, shape in written:
+            like = key.pair, key.alpha, shape, rank, kernel
+            if like not in self._pairs:
+                self._pairs[like] = self._without_stems(*like)
+            size += self._pairs[like] + (3 if key.alpha else 2) * _quoted_size(key.stem)
+            if not key.alpha and (place := adapter_module(key)):
+                component, module = place
+                self.components.add(component)
+                size += _listing_size(module)
+        return size
+
+    def own_kind(self, layer: Layer, written: _Written, rank: int) -> int:
+        """Of a layer that is no LowRank, with its values."""
+        key, (height, _) = written[-1]
+        stem, dtype = _quoted_size(key.stem), self._dtype
+        tensors = sum(
+            self.entry(stem + len(ending), dtype, (*x.shape,)) + x.numel() * dtype.itemsize
+            for ending, x in write_layer(layer, key.pair).items()
+        )
+        # Split, each piece repeats the factors. Fused, a piece is padded with zeros.
+        copies = max(len(written), math.ceil(height / layer.shape[0]))
+        return copies * (tensors + stem + self._alpha(rank))
+
+    def magnitude(self, layer: Layer, written: _Written) -> int:
+        """Of a DoRA's magnitude, with its values."""
+        if layer.magnitude is None:
+            return 0
+        entry = self.entry(len(".dora_scale"), torch.bfloat16, (*layer.magnitude.shape,))
+        return layer.magnitude.nbytes + sum(entry + _quoted_size(key.stem) for key, _ in written)
+
+    def _without_stems(
+        self, pair: Pair, alpha: bool, shape: Shape, rank: int, kernel: tuple[int, ...]
+    ) -> int:
+        up = self.entry(len(pair.up), self._dtype, (shape[0], rank, *[1] * len(kernel)))
+        down = self.entry(len(pair.down), self._dtype, (rank, shape[1], *kernel))
+        return up + down + (self._alpha(rank) if alpha else 0)
+
+    def _alpha(self, rank: int) -> int:
+        """With its value, and without its stem."""
+        dtype = self._low_alpha if rank < 256 else torch.float32
+        return self.entry(len(".alpha"), dtype, (1,)) + dtype.itemsize
+
+
+def _written(lora: Lora, name: str, target: Spelling) -> _Written:
     """The layers of the file that this one becomes, or becomes a part of."""
-    layer, family = lora.layers[name], family_of(target)
+    layer = lora.layers[name]
     if name in target.keys:
         return [(target.keys[name], layer.shape)]
-    shapes = {name: layer.shape}
+    shapes, family = {name: layer.shape}, family_of(target)
     if family and name in family.paths:
         if target.style.diffusers:
             pieces = fusion.pieces_of(name, layer.shape, family).items()
@@ -158,6 +195,13 @@ def _adapter_size(component: str, ranks: int) -> int:
     return _text_size({peft.HEADER_FIELD: fields}) + 2 * ranks * pattern
 
 
+def _listing_size(module: str) -> int:
+    """Of a module's name in PEFT's fields: among the targets, and in both patterns."""
+    if _is_plain(module):
+        return 3 * len(module) + len(r",\"\"")
+    return _text_size([module] * 3) - _text_size(["", ""])
+
+
 def _text_size(value: Any) -> int:
     """Of a value as JSON inside one of the header's texts."""
     return len(json.dumps(json.dumps(value, separators=(",", ":"))))
@@ -167,5 +211,10 @@ def _magnitudes(layer: Layer) -> int:
     return 0 if layer.magnitude is None else math.prod(layer.magnitude.shape)
 
 
+def _quoted_size(text: str) -> int:
+    return len(text) + 2 if _is_plain(text) else len(encode_json(text))
+
+
 def _is_plain(text: str) -> bool:
+    """Whether JSON holds it with no escapes."""
     return text.isascii() and text.isprintable() and '"' not in text and "\\" not in text

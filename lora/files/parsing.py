@@ -104,16 +104,28 @@ def parse(
 
 
 def _shadowed(modules: Mapping[str, Module], naming: Naming) -> dict[str, str]:
-    """The stems that ComfyUI ignores, each with a stem that it applies to the same rows."""
-    dead = [stem for stem, x in modules.items() if x.layer and naming.taken[stem] is False]
-    live = {naming.names[k]: k for k, x in modules.items() if dead and x.layer and naming.taken[k]}
-    by_whole = {name.partition(":")[0]: stem for name, stem in live.items()}
+    """Some files hold a weight's layer twice, under a stem that ComfyUI takes and one it ignores.
+
+    Returns each such ignored stem with the stem that is taken in its place. One of the two may be
+    a fused weight, `qkv`, and the other a piece of it, `qkv:q`.
+    """
+    stems = [stem for stem, module in modules.items() if module.layer]
+    ignored = [stem for stem in stems if naming.taken[stem] is False]
+    if not ignored:
+        return {}
+    taken = {naming.names[stem]: stem for stem in stems if naming.taken[stem]}
+    taken_in_part = {_fused_name(name): stem for name, stem in taken.items()}
     found = {}
-    for stem in dead if live else ():
-        whole, _, tag = (name := naming.names[stem]).partition(":")
-        if other := live.get(name) or (live if tag else by_whole).get(whole):
+    for stem in ignored:
+        name = naming.names[stem]
+        if other := taken.get(name) or taken.get(_fused_name(name)) or taken_in_part.get(name):
             found[stem] = other
     return found
+
+
+def _fused_name(name: str) -> str:
+    """That of the weight of which this is a piece, or else its own."""
+    return name.partition(":")[0]
 
 
 def _unmixed(stem: str, module: Module, naming: Naming, keys: Keys) -> Module:

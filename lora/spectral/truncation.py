@@ -43,7 +43,10 @@ class Truncation:
 
     def run(self, planned: Ints | None = None) -> Ledger:
         """Truncates to the ranks planned for the table's rows, or else as the limits have it."""
-        early = self._start_early() if planned is None else {}
+        early = {}
+        if planned is None:
+            self._queue_decompositions()
+            early = self._queue_layers()
         ledger = Ledger.empty(self.source.table)  # while a GPU works
         ledger.effect = np.zeros((2, len(ledger.ranks))) if self.source.metric else None
         total = len(ledger.ranks) * (1 if planned is None else 2)  # planning was a pass too
@@ -68,25 +71,32 @@ class Truncation:
         keep = None if self.limits.shared else self.limits.rank
         return self.source.decompose(self.job, batch, keep)
 
-    def _start_early(self) -> dict[int, _Made]:
-        """Gives a GPU as many batches as memory holds, without waiting for any.
-
-        Under a plain rank, their layers are made at once too. Only a null component can give a
-        layer another rank than the one guessed here, and its batch is then made again.
-        """
-        room, made = self.job.budget, {}
+    def _queue_decompositions(self) -> None:
+        """Gives a GPU as many batches as memory holds, without waiting for any."""
+        room = self.job.budget
         for number, batch in enumerate(self.batches):
             room -= batch.held_bytes
             if room < 0 or batch.backend.name != "triton":
                 break
             self.held[number] = self._decompose(batch)
-        if self.limits.energy is not None or self.job.origin != self.job.device:
+
+    def _queue_layers(self) -> dict[int, _Made]:
+        """The new layers of the held batches, by number, where the ranks can be told beforehand.
+
+        Waiting for the singular values would leave the GPU idle. Without a limit on the energy,
+        only a null component can change a layer's rank, and `_enter` then makes its batch again.
+        """
+        if self.limits.energy is not None:
             return {}
+        if self.job.origin != self.job.device:  # copying the layers back would wait in any case
+            return {}
+        made = {}
         for number, form in self.held.items():
-            if isinstance(form, Spectral) and (batch := self.batches[number]).plain:
-                most = np.minimum(np.minimum(form.up.heights, form.down.heights), form.up.widths)
-                ranks = np.minimum(most, min(self.limits.rank or batch.width, batch.width))
-                made[number] = self._make(batch, form, ranks)
+            batch = self.batches[number]
+            if isinstance(form, Spectral) and batch.plain:
+                full = np.minimum(np.minimum(form.up.heights, form.down.heights), form.up.widths)
+                cap = min(self.limits.rank or batch.width, batch.width)
+                made[number] = self._make(batch, form, np.minimum(full, cap))
         return made
 
     def _enter(

@@ -1,10 +1,11 @@
 """Merging any number of LoRAs into one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import PurePath
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +20,7 @@ from ...families.matching import regrouping_notes
 from ...runtime.batching import Batch
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, run
-from ...runtime.table import tabulate
+from ...runtime.table import Table, tabulate
 from ...spectral.cut import cut
 from ...spectral.effect import Metric
 from ...spectral.forms import Factors
@@ -30,7 +31,7 @@ from .extras import merge_carried, merge_metadata, merge_vectors
 from .fit import check_calibrated, fitted
 from .inputs import Inputs
 from .mean import in_own_kinds, kind_warnings
-from .methods import METHODS
+from .methods import METHODS, Method
 from .strengths import copy_warnings, matched
 
 _LONGEST_NAME = 200  # merging merges would double it
@@ -71,31 +72,107 @@ def merge(
     """
     check_loras(loras)
     limits = Limits(rank, energy, max_error, size_mb, max_effect_error)
-    weights = [1.0] * len(loras) if weights is None else weight_list(weights)
-    if ema is not None:
-        if method != "mean" or not 0 < ema <= 1:
-            raise LoraError(f"ema is for the method mean, above 0 and at most 1; not {ema}")
-        weights = [w * float(ema) ** (len(weights) - n) for n, w in enumerate(weights, 1)]
+    weights = _weights(len(loras), weights, method, ema)
     _check(loras, weights, method, density)
     if match_strengths:
         loras = matched(loras, weights, device=device, backend=backend)
     chosen, names = METHODS[method], [lora.name for lora in loras]
+
+    # The inputs get one name for each weight, and those with a weight of 0 are left out.
     as_they_are = all(weights) and _named_alike(loras)
     forms = loras if as_they_are else common_form(loras, fuse=not chosen.linear)
     used = [x for x, weight in zip(forms, weights, strict=True) if weight]
     divisor = math.fsum(weights) if chosen.normalises else 1.0
     strengths = [weight / divisor for weight in weights if weight]
-    for lora in used:
-        refuse_dora(lora, "merged")
-    if chosen.calibrated or max_effect_error is not None:
-        check_calibrated(used, "fit" if chosen.calibrated else "max_effect_error")
-    calibrations = [lora.calibration for lora in used]
+    _check_used(used, chosen, limits)
 
     table = tabulate(used)
-    all_but_layers = replace(
-        forms[0],
+    template = _all_but_layers(forms[0], used, strengths, chosen, names)
+    metric = Metric.of(template.calibration, table.layers)
+    keeps_kinds = chosen.normalises and not limits.given()
+    merging = _Merging(table, strengths, chosen, density, metric, keeps_kinds)
+    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
+    options = {"density": density} if chosen.takes_density else {}
+
+    def work(job: Job) -> tuple[Lora, CutReport, Distances]:
+        source, distances = merging.source(job)
+        return *cut(job, source, limits, dtype, template, {**step, **options}), distances
+
+    result, report, distances = run(work, table.workload, device, backend, progress)
+
+    report["inputs"] = names
+    report["notes"] += _notes(used, result)
+    if not as_they_are and not limits.given():
+        report["notes"] += regrouping_notes(loras, forms, result)
+    distance = None
+    if chosen.averages:
+        distance = distances.from_mean(report)
+        report["warnings"] += distances.warnings(used)
+    if method == "sum":
+        report["warnings"] += copy_warnings(
+            table, strengths, report, device=device, backend=backend
+        )
+    if keeps_kinds:
+        report["warnings"] += kind_warnings(report["error"])
+    return result, {**report, "method": method, "weights": weights, "distance": distance}
+
+
+class _Merging(NamedTuple):
+    """The layers to merge, and how."""
+
+    table: Table
+    strengths: list[float]  # of the table's inputs
+    method: Method
+    density: float
+    metric: Metric | None
+    keeps_kinds: bool  # whether a mean of LoKr or LoHa layers is of that kind too
+
+    def source(self, job: Job) -> tuple[Source, Distances]:
+        """The merged layers for `cut`, and the distances that are filled in as those are made.
+
+        Most are merged batch by batch when the cut asks for them. Those that need another way are
+        merged here, and take the place of their inputs.
+        """
+        table, strengths, method, density, metric, keeps_kinds = self
+        distances = Distances.empty(len(strengths))
+
+        def combine(batch: Batch, parts: list[Factors]) -> Factors:
+            own = [strengths[i] for i in batch.inputs]
+            merged = method.merge(Inputs(batch.backend, parts, own, batch.width, density))
+            distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
+            return merged.factors
+
+        # The weight of a layer that only one input has.
+        alone = [1.0] * len(strengths) if method.averages else strengths
+        source = Source(table, alone, combine, method.same_input_size, method.linear, metric=metric)
+        if method.calibrated:
+            source = source.replacing(fitted(job, table, strengths))
+        if keeps_kinds:
+            source = in_own_kinds(job, source, strengths)
+        crowded = merge_crowded(job, source.table, method, strengths, density, distances)
+        return source.replacing(crowded), distances
+
+
+def _weights(
+    count: int, given: Sequence[float] | None, method: str, ema: float | None
+) -> list[float]:
+    weights = [1.0] * count if given is None else weight_list(given)
+    if ema is None:
+        return weights
+    if method != "mean" or not 0 < ema <= 1:
+        raise LoraError(f"ema is for the method mean, above 0 and at most 1; not {ema}")
+    return [w * float(ema) ** (len(weights) - n) for n, w in enumerate(weights, 1)]
+
+
+def _all_but_layers(
+    first: Lora, used: list[Lora], strengths: list[float], method: Method, names: list[str]
+) -> Lora:
+    """The result without its layers. It has the spelling and the dtype of the first input."""
+    calibrations = [lora.calibration for lora in used]
+    return replace(
+        first,
         layers={},
-        vectors=merge_vectors(used, strengths, chosen.averages),
+        vectors=merge_vectors(used, strengths, method.averages),
         carried=merge_carried(used),
         metadata=merge_metadata(used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
@@ -103,49 +180,21 @@ def merge(
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
         calibration=tuple(dict.fromkeys(chain(*calibrations))) if all(calibrations) else (),
     )
-    metric = Metric.of(all_but_layers.calibration, table.layers)
-    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
-    options = {"density": density} if chosen.takes_density else {}
 
-    def work(job: Job) -> tuple[Lora, CutReport, Distances]:
-        distances = Distances.empty(len(used))
 
-        def combine(batch: Batch, parts: list[Factors]) -> Factors:
-            own = [strengths[i] for i in batch.inputs]
-            merged = chosen.merge(Inputs(batch.backend, parts, own, batch.width, density))
-            distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
-            return merged.factors
+def _notes(used: list[Lora], result: Lora) -> Iterator[str]:
+    if count := len(result.carried):
+        yield f"{count} tensors are no additive change, and were kept without a weight."
+    if any(lora.calibration for lora in used) and not result.calibration:
+        yield "Only some of the LoRAs are calibrated, so the result is not."
 
-        # The weight of a layer that only one input has.
-        alone = [1.0] * len(used) if chosen.averages else strengths
-        source = Source(table, alone, combine, chosen.same_input_size, chosen.linear, metric=metric)
-        if chosen.calibrated:
-            source = source.replacing(fitted(job, table, strengths))
-        if chosen.normalises and not limits.given():
-            source = in_own_kinds(job, source, strengths)
-        crowded = merge_crowded(job, source.table, chosen, strengths, density, distances)
-        source = source.replacing(crowded)
-        return *cut(job, source, limits, dtype, all_but_layers, {**step, **options}), distances
 
-    result, report, distances = run(work, table.workload, device, backend, progress)
-    report["inputs"] = names
-    if result.carried:
-        report["notes"].append(
-            f"{len(result.carried)} tensors are no additive change, and were kept without a weight."
-        )
-    if any(calibrations) and not all(calibrations):
-        report["notes"].append("Only some of the LoRAs are calibrated, so the result is not.")
-    if not as_they_are and not limits.given():
-        report["notes"] += regrouping_notes(loras, forms, result)
-    distance = distances.from_mean(report) if chosen.averages else None
-    report["warnings"] += distances.warnings(used) if chosen.averages else []
-    if method == "sum":
-        report["warnings"] += copy_warnings(
-            table, strengths, report, device=device, backend=backend
-        )
-    if chosen.normalises and not limits.given():
-        report["warnings"] += kind_warnings(report["error"])
-    return result, {**report, "method": method, "weights": weights, "distance": distance}
+def _check_used(used: list[Lora], method: Method, limits: Limits) -> None:
+    """What only the LoRAs with a weight other than 0 must be."""
+    for lora in used:
+        refuse_dora(lora, "merged")
+    if method.calibrated or limits.max_effect_error is not None:
+        check_calibrated(used, "fit" if method.calibrated else "max_effect_error")
 
 
 def _check(loras: Sequence[Lora], weights: list[float], method: str, density: float) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..core.limits import Floats, Limits
+from ..spectral.allocation import allocate
 from .forecast import Forecast
 
 _HALVINGS = 40
@@ -29,7 +30,8 @@ def allot(forecast: Callable[[int], Forecast], sizes: Sequence[int], room: int) 
     if len(sizes) <= _MOST_PLANNED and best.sum() <= room:
 
         def planned(error: float) -> Floats:
-            plans = (forecast(i).budget.plan(Limits(max_error=error)) for i in range(len(sizes)))
+            limits = Limits(max_error=error)
+            plans = (allocate(forecast(i).budget, limits) for i in range(len(sizes)))
             return np.minimum(
                 [x.bytes if x.feasible else np.inf for x in plans], from_curves(error)
             )

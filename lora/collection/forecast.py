@@ -19,11 +19,15 @@ from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
 from ..operations.save import combined_error
 from ..runtime.table import Table
+from ..spectral.allocation import allocate
 from ..spectral.budgets import AS_IT_IS, Budget, Kinds
+from ..spectral.curves import size_curve, uniform
 from ..spectral.ledger import Ledger
+from ..spectral.rounding_costs import RoundingCosts
 from .marks import marked
 
-_TABLES = ("required", "companions", "bytes", "lost", "expected_rounding", "measured_rounding")
+_TABLES = ("required", "companions", "bytes", "lost")
+_ROUNDING_TABLES = ("expected_rounding", "measured_rounding")
 
 
 class Forecast(NamedTuple):
@@ -36,8 +40,8 @@ class Forecast(NamedTuple):
         """For the LoRA that `seen` inspects, once it is marked and saved as `dtype`."""
         blank = "0" * 64  # the marks take the same room, whatever they say
         budget = resize_budget(marked(lora, blank, blank, blank), spectra_of(seen), dtype)
-        rounding = float(relative(budget.expected_rounding[:, 0].sum(), budget.lost[:, 0].sum()))
-        curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in budget.size_curve()]
+        rounding = float(relative(budget.rounding.expected[:, 0].sum(), budget.lost[:, 0].sum()))
+        curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in size_curve(budget)]
         facts = {
             "name": lora.name,
             "dtype": dtype_name(dtype),
@@ -51,6 +55,7 @@ class Forecast(NamedTuple):
 
     def encode(self) -> bytes:
         arrays = {name: getattr(self.budget, name) for name in _TABLES}
+        arrays |= zip(_ROUNDING_TABLES, self.budget.rounding, strict=True)
         facts = np.frombuffer(json.dumps(self.facts).encode(), np.uint8)
         arrays |= {**self.budget.kinds._asdict(), "curve": self.curve, "facts": facts}
         return safetensors.numpy.save({name: np.ascontiguousarray(x) for name, x in arrays.items()})
@@ -63,6 +68,7 @@ class Forecast(NamedTuple):
             name=facts["name"],
             dtype=DTYPES[facts["dtype"]],
             kinds=Kinds(*(arrays[name] for name in Kinds._fields)),
+            rounding=RoundingCosts(*(arrays[name] for name in _ROUNDING_TABLES)),
             fixed_bytes=facts["fixed_bytes"],
             **{name: arrays[name] for name in _TABLES},
         )
@@ -74,13 +80,13 @@ class Forecast(NamedTuple):
         None where only trying can tell whether `max_error` can be kept.
         """
         budget, facts = self.budget, self.facts
-        plan = budget.plan(limits)
+        plan = allocate(budget, limits)
         if not plan.feasible:
             return None
         names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
         as_it_is, energy = plan.ranks == AS_IT_IS, budget.lost[:, 0]
         lost = budget.lost[np.arange(len(names)), plan.ranks]
-        as_factors, in_own_kind = budget.expected_rounding.T
+        as_factors, in_own_kind = budget.rounding.expected.T
         kept_share = 1 - relative(lost, energy) ** 2
         rounding = np.where(as_it_is, in_own_kind, as_factors) * kept_share
         ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
@@ -91,7 +97,7 @@ class Forecast(NamedTuple):
             "notes": [*facts["notes"]],
             "warnings": compounding(facts["earlier_error"], report["error"]),
             "bytes": plan.bytes,
-            "uniform": budget.uniform(limits) if limits.shared else None,
+            "uniform": uniform(budget, limits) if limits.shared else None,
             "dtype": facts["dtype"],
             "dialect": facts["dialect"],
         }

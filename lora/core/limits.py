@@ -57,7 +57,7 @@ class Limits:
 
     @property
     def shared(self) -> bool:
-        """Whether all layers draw on one budget, which takes a `budgets.Budget` to share out."""
+        """Whether all layers draw on one budget, which `allocation.allocate` shares out."""
         return self.promised is not None or self.size_mb is not None
 
     @property

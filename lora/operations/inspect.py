@@ -25,8 +25,10 @@ from ..runtime.batching import batches
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
 from ..runtime.table import Table, tabulate
+from ..spectral.allocation import allocate
 from ..spectral.budgets import Budget
 from ..spectral.channels import dominant_channels
+from ..spectral.curves import rank_curve, size_curve
 from ..spectral.cut import survey
 from ..spectral.effect import Metric
 from ..spectral.forms import cancelling_rows, load, singular_values
@@ -113,8 +115,8 @@ def inspect(
         "bytes": budget.uncut_bytes(),
         "layers": layers,
         "blocks": blocks,
-        "size_curve": budget.size_curve(),
-        "rank_curve": budget.rank_curve(),
+        "size_curve": size_curve(budget),
+        "rank_curve": rank_curve(budget),
         "suggestion": _suggestion(budget) if whole["norm"] else None,
     }
 
@@ -182,6 +184,6 @@ def _named(values: list[float]) -> Summary:
 
 def _suggestion(budget: Budget) -> SizePoint | None:
     limit = "max_error" if budget.effect is None else "max_effect_error"
-    plan = budget.plan(Limits(None, **{limit: _SUGGESTED_ERROR}))  # fp8 may round by more than that
+    plan = allocate(budget, Limits(None, **{limit: _SUGGESTED_ERROR}))  # fp8 may round by more
     worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.uncut_bytes()
     return plan.point() if worth_it else None

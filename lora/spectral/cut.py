@@ -14,7 +14,9 @@ from ..core.limits import Floats, Limits, relative
 from ..core.reports import CutReport
 from ..core.value import Lora
 from ..runtime.job import Job
-from .budgets import Budget, Plan
+from .allocation import allocate
+from .budgets import AS_IT_IS, Budget, Plan
+from .curves import uniform
 from .effect import effects
 from .ledger import Ledger
 from .source import Source
@@ -66,7 +68,7 @@ def cut(
     if source.metric:
         report["notes"] += source.metric.notes()
     if limits.shared:
-        report["bytes"], report["uniform"] = plan.bytes, budget.uniform(limits)
+        report["bytes"], report["uniform"] = plan.bytes, uniform(budget, limits)
     for name in report["dropped"]:
         del ledger.layers[name]
     step = {**step, **limits.given(), "error": float(f"{report['error']:.6g}")}
@@ -103,14 +105,15 @@ def _within_budget(truncation: Truncation, budget: Budget) -> tuple[Ledger, Plan
     """Cuts to the best plan. Where rounding costs more than expected, plans again with that."""
     limits = truncation.limits
     tried: dict[bytes, tuple[float, float]] = {}  # each plan's error, and that of its rounding
-    while (plan := budget.plan(limits)).ranks.tobytes() not in tried:
+    while (plan := allocate(budget, limits)).ranks.tobytes() not in tried:
         ledger = truncation.run(plan.ranks)
         judged = ledger if limits.max_effect_error is None else ledger.of_effect()
         if limits.promised is None or judged.error() <= limits.promised:
             return ledger, plan
         rounding = float(relative(judged.rounding.sum(), judged.energy.sum()))
         tried[plan.ranks.tobytes()] = judged.error(), rounding
-        budget = budget.having_measured(plan, ledger.rounding)
+        costs = budget.rounding.having_measured(ledger.rounding, plan.ranks == AS_IT_IS)
+        budget = replace(budget, rounding=costs)
     least, rounding = min(tried.values())
     error = OutOfReach(
         f"cannot keep the error within {limits.promised:g} in {dtype_name(budget.dtype)}"

@@ -17,13 +17,14 @@ from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
 from ..core.limits import Floats, Limits, losses
-from ..core.reports import CutReport
+from ..core.reports import CutReport, RankPoint
 from ..core.value import Lora
 from ..families.family import pattern
 from ..runtime.batching import split
 from ..runtime.devices import CPU, Workload
 from ..runtime.job import Job
 from ..runtime.table import tabulate
+from .allocation import allocate
 from .budgets import Budget
 from .cut import OutOfReach, cut
 from .noise import Noise
@@ -100,41 +101,63 @@ class Search:
 
         `names` has each layer's name in the result, by its key.
         """
-        limits, step = self.limits, {"command": command, "inputs": self.inputs, "seed": self.seed}
+        step = {"command": command, "inputs": self.inputs, "seed": self.seed}
         keys = sorted(self.found, key=names.__getitem__)
         while True:
-            found = [self.found[key] for key in keys]
-            layers = {names[key]: x.layer for key, x in zip(keys, found, strict=True)}
-            spectra, rest = _stacked([x.at_best(limits) for x in found])
-            ranks = limits.ranks(losses(spectra, rest))
-            if limits.shared and keys:
-                plan = Budget.of(template, step, layers, spectra, rest, dtype).plan(limits)
-                ranks = plan.ranks * plan.feasible  # the cut will measure whether it truly is not
-            wanted = dict(zip(keys, ranks.tolist(), strict=True))
-            if not (short := {key: k for key, k in wanted.items() if k > len(self.found[key].s)}):
-                table = tabulate([replace(template, layers=layers)])
-                source = Source(table, rest=np.array([x.rest for x in found]))
-                try:
-                    silent = replace(job, progress=None)
-                    lora, report = cut(silent, source, limits, dtype, template, step)
-                    break
-                except OutOfReach as error:
-                    short = self._still_open(error, dtype or template.dtype)
-            self._look(job, {key: self._deeper(key, rank) for key, rank in short.items()})
+            found = {key: self.found[key] for key in keys}
+            whole = replace(template, layers={names[key]: x.layer for key, x in found.items()})
+            if wanted := self._wanting_more(found, whole, step, dtype):
+                self._look_deeper(job, wanted)
+                continue
+            source = Source(tabulate([whole]), rest=np.array([x.rest for x in found.values()]))
+            try:
+                silent = replace(job, progress=None)
+                lora, report = cut(silent, source, self.limits, dtype, template, step)
+            except OutOfReach as error:  # rounding has cost more than was planned for
+                self._look_deeper(job, self._still_open(error, dtype or template.dtype))
+                continue
+            uniform = self._uniform_if_known(report)
+            return lora, {**report, "inputs": self.inputs, "uniform": uniform}
 
-        # What one rank for all would do is known only if every layer was seen beyond that rank.
+    def _wanting_more(
+        self,
+        found: Mapping[str, Found],
+        whole: Lora,
+        step: Mapping[str, object],
+        dtype: torch.dtype | None,
+    ) -> dict[str, int]:
+        """The layers that may deserve more components than were found, each with how many.
+
+        It plans the cut of `whole`, whose layers are those `found`, as if each were `at_best`.
+        """
+        spectra, rest = _stacked([x.at_best(self.limits) for x in found.values()])
+        if self.limits.shared and found:
+            plan = allocate(Budget.of(whole, step, whole.layers, spectra, rest, dtype), self.limits)
+            if not plan.feasible:
+                return {}  # the cut will measure whether it truly is not
+            ranks = plan.ranks
+        else:
+            ranks = self.limits.ranks(losses(spectra, rest))
+        wanted = zip(found, ranks.tolist(), strict=True)
+        return {key: rank for key, rank in wanted if rank > len(found[key].s)}
+
+    def _uniform_if_known(self, report: CutReport) -> RankPoint | None:
+        """What one rank for all would do is known only if every layer was seen beyond that rank."""
         point = report["uniform"]
-        if point and any(len(x.s) < min(point["rank"] + 1, x.reach(limits)) for x in found):
-            report["uniform"] = None
-        report["inputs"] = self.inputs
-        return lora, report
+        unseen = point and any(
+            len(x.s) < min(point["rank"] + 1, x.reach(self.limits)) for x in self.found.values()
+        )
+        return None if unseen else point
 
     @property
     def _only_rank(self) -> bool:
         return self.limits.given().keys() == {"rank"}
 
     def _still_open(self, error: OutOfReach, dtype: torch.dtype) -> dict[str, int]:
-        """The layers in which a deeper look could bring the error within its limit."""
+        """The layers in which a deeper look could bring the error within its limit.
+
+        None of them wants a certain rank, so each has 0. If there is no such layer, it raises.
+        """
         keys = [key for key, x in self.found.items() if len(x.s) < x.reach(self.limits)]
         if not keys:
             raise error
@@ -146,11 +169,15 @@ class Search:
             ) from None
         return dict.fromkeys(keys, 0)
 
-    def _deeper(self, key: str, needed: int) -> int:
-        # Under a shared budget, one layer's unseen components can seem worth all of it.
-        wanted = max(2 * len(self.found[key].s), 0 if self.limits.shared else needed)
-        rank = 2 ** math.ceil(math.log2(wanted))  # few distinct ranks make for large batches
-        return min(rank, self.limits.rank or rank)
+    def _look_deeper(self, job: Job, wanted: Mapping[str, int]) -> None:
+        """A pass that at least doubles the components of these layers, as far as the cap allows."""
+        ranks = {}
+        for key, rank in wanted.items():
+            # Under a shared budget, one layer's unseen components can seem worth all of it.
+            least = max(2 * len(self.found[key].s), 0 if self.limits.shared else rank)
+            power = 2 ** math.ceil(math.log2(least))  # few distinct ranks make for large batches
+            ranks[key] = min(power, self.limits.rank or power)
+        self._look(job, ranks)
 
     def _look(self, job: Job, ranks: Mapping[str, int]) -> None:
         """One pass, which finds this many components of each of these layers."""

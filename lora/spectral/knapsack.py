@@ -5,8 +5,6 @@ A search for the price comes to within a step of the limit; the rows nearest to 
 choice are then tried in combination, which matters where one step is a large part of the whole.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from ..core.limits import Floats, Ints
@@ -16,12 +14,6 @@ _MOST_TRIES = 100  # about ten are needed
 _NEGLIGIBLE = 1e-4
 _OPEN_ROWS = 32
 _STATES = 2048
-
-
-def choose_at(prices: Iterable[float], goal: Floats, spent: Floats) -> Ints:
-    """For each price, each row's column. An infinite `goal` rules a choice out."""
-    costs = _untied(spent)
-    return np.array([(goal + price * costs).argmin(1) for price in prices])
 
 
 def total(table: Floats, choices: Ints) -> float:
@@ -34,7 +26,10 @@ def least(goal: Floats, spent: Floats) -> float:
 
 
 def solve(goal: Floats, spent: Floats, limit: float) -> Ints:
-    """Each row's column. `limit` must be at least `least(goal, spent)`."""
+    """Each row's column. An infinite `goal` rules a choice out.
+
+    `limit` must be at least `least(goal, spent)`.
+    """
     choices, price = _search(goal, spent, limit)
     room = limit - total(spent, choices)
     if price * room < _NEGLIGIBLE * total(goal, choices):  # no other choice can gain more
@@ -42,7 +37,7 @@ def solve(goal: Floats, spent: Floats, limit: float) -> Ints:
     return _refine(choices, price, goal, spent, room)
 
 
-def _untied(spent: Floats) -> Floats:
+def untied(spent: Floats) -> Floats:
     """Rows that are alike must not all change their choice at one price."""
     return spent * (1 + 1e-9 * np.arange(len(spent)))[:, None]
 
@@ -53,7 +48,7 @@ def _search(goal: Floats, spent: Floats, limit: float) -> tuple[Ints, float]:
     One set of choices is within the limit and one is over it. The best set at the price that makes
     those two equal replaces one of them, until there is none between them.
     """
-    costs, price = _untied(spent), _LEAST_PRICE
+    costs, price = untied(spent), _LEAST_PRICE
     within = np.where(np.isfinite(goal), spent, np.inf).argmin(1)
     over = (goal + price * costs).argmin(1)
     if total(spent, over) <= limit:

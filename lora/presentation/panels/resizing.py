@@ -13,7 +13,9 @@ from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...operations.save import combined_error
-from ...spectral.budgets import Budget, expected_rounding
+from ...spectral.allocation import allocate
+from ...spectral.budgets import Budget
+from ...spectral.rounding_costs import expected_rounding
 from ..words import count, error_of, megabytes, ranks
 from . import Panel, panel_of, views
 from .spectra import pack
@@ -55,7 +57,7 @@ def resized(
 
 def _size(report: CutReport, budget: Budget, limits: dict[str, Any]) -> int:
     if "effect_error" not in report:
-        return budget.plan(Limits(**limits)).bytes
+        return allocate(budget, Limits(**limits)).bytes
     kept = np.array([layer["rank"] for layer in report["layers"]], np.int64)
     return budget.priced(budget.kinds.prefer(kept, limits.get("rank"))).bytes
 

@@ -13,6 +13,7 @@ from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Kronecker
 from lora_spectra.lora.core.limits import Limits
 from lora_spectra.lora.files import from_state_dict, size_model
+from lora_spectra.lora.spectral.allocation import allocate
 from lora_spectra.lora.spectral.budgets import Budget
 
 SHAPES = ((320, 320), (320, 768), (1280, 320), (640, 640))
@@ -129,12 +130,12 @@ def test_a_budget_keeps_a_lokr_that_is_cheaper_than_its_components(device, tmp_p
 def test_energy_beyond_the_spectrum_counts_as_lost():
     lora = of(planted.layer(0, rank=2), planted.layer(1, rank=2))
     budget = Budget.of(lora, {}, lora.layers, np.array([[3.0, 1], [2, 0]]), np.array([2.0, 0]))
-    assert budget.plan(Limits(energy=0.8)).ranks.tolist() == [2, 1]
-    plan = budget.plan(Limits(max_error=0.44))
+    assert allocate(budget, Limits(energy=0.8)).ranks.tolist() == [2, 1]
+    plan = allocate(budget, Limits(max_error=0.44))
     assert (plan.ranks.tolist(), plan.error) == ([1, 1], pytest.approx((3 / 16) ** 0.5))
     model = size_model(lora)
     assert plan.bytes == model.fixed + sum(model.overhead.values()) + 2 * (96 + 64) * 4
-    nearest = budget.plan(Limits(max_error=0.3))
+    nearest = allocate(budget, Limits(max_error=0.3))
     assert plan.feasible and not nearest.feasible
     assert nearest.error == pytest.approx((2 / 16) ** 0.5)
 

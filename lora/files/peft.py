@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from .peft_patterns import ByModule
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model"
 HEADER_FIELD = "lora_adapter_metadata"
+TRANSPOSED = "fan_in_fan_out"
 
 _KINDS = ("LORA", "LOHA", "LOKR")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "astra")
@@ -78,6 +80,31 @@ class Scales:
             return False
 
 
+def is_adapter(path: Path) -> bool:
+    """Whether a file has the name of PEFT's weights, so that a configuration beside it counts."""
+    return path.stem.lower() == WEIGHTS
+
+
+def possible_files(lora: Path) -> tuple[list[Path], Path | None]:
+    """Where the LoRA of this name may have its weights, best first, and its configuration.
+
+    A PEFT LoRA is named by its folder, its configuration or its weights. Any other is one file.
+    """
+    folder = lora.parent if lora.name == CONFIG else lora
+    if os.path.isdir(folder) or lora.name == CONFIG:
+        return [folder / f"{WEIGHTS}{x}" for x in (".safetensors", ".bin")], folder / CONFIG
+    return [lora], lora.with_name(CONFIG) if is_adapter(lora) else None
+
+
+def files_read(lora: Path) -> tuple[Path, Path | None]:
+    """Those of the `possible_files` that are read: the weights, and any configuration."""
+    candidates, config = possible_files(lora)
+    found = candidates if candidates == [lora] else [x for x in candidates if x.exists()]
+    if not found:
+        raise LoraError(f"it is a folder with no {' or '.join(x.name for x in candidates)}")
+    return found[0], config if config and config.exists() else None
+
+
 def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > limits.CONFIG_BYTES:
         raise LoraError(f"{CONFIG} is over the limit of {limits.CONFIG_BYTES:,} bytes")
@@ -86,7 +113,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def stores_transposed(config: Mapping[str, Any]) -> bool:
     """Whether the configuration's model has weights as (in, out), as GPT-2 does."""
-    return bool(config.get("fan_in_fan_out"))
+    return bool(config.get(TRANSPOSED))
 
 
 def header_configs(text: str) -> dict[str, dict[str, Any]]:

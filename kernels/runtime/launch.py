@@ -140,6 +140,11 @@ def compiled_together(job: Callable[[], Result]) -> Result:
     return compiled_together(job)
 
 
+def may_be_rehearsed() -> bool:
+    """Whether this is within `compiled_together`, where a launch may not take place."""
+    return _put_off.get() is not None
+
+
 @cache
 def _announce_compiling() -> None:
     logging.getLogger("lora_spectra").warning(

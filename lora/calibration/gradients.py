@@ -36,6 +36,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
                         alias = torch.empty(0, dtype=x.dtype, device=x.device).set_(*place)
                         if type(x) is nn.Parameter:
                             alias = nn.Parameter(alias, requires_grad=False)
+                        vars(alias).update(vars(x))  # a host may keep notes on its weights
                         swap(undo, slots, name, alias)
         keep_statistics(undo, model)
         yield

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..spectral import to_device
 from .branches import CONVOLUTIONS, Branch
 
 _MOST_BYTES = 320e6  # of all layers' samples, in the CPU's memory
@@ -31,6 +32,8 @@ class Inputs:
         self.sample = torch.empty(size, branch.layer.shape[1], dtype=torch.bfloat16)
         # Each row draws a number, and those with the lowest stay.
         self.draws = np.full(size, np.inf)
+        # Rows that are still on the model's device, with their slots: fetching them is a wait.
+        self._waiting: list[tuple[np.ndarray, Tensor]] = []
         self.gram: Tensor | float = 0.0  # Σ z zᵀ for z = down · x, unless that is too wide
         self.output_energy: Tensor | float = 0.0
 
@@ -51,7 +54,14 @@ class Inputs:
         if len(new):
             self.draws[slots] = draws[size:][new]
             taken = _rows(self.branch.site.module, x, np.unravel_index(new, positions))
-            self.sample[slots] = taken.bfloat16().cpu()
+            self._waiting.append((slots, taken.bfloat16()))
+        if 2 * sum(len(slots) for slots, _ in self._waiting) >= size:
+            self._fetch()
+
+    def _fetch(self) -> None:
+        for slots, taken in self._waiting:
+            self.sample[slots] = taken.cpu()
+        self._waiting.clear()
 
     @property
     def mean_output_energy(self) -> float:
@@ -60,11 +70,14 @@ class Inputs:
     def rows(self) -> Tensor:
         """The `rows` of a `Seen`, in float32 on the device of the inputs."""
         assert isinstance(self.output_energy, Tensor)
+        self._fetch()
         sample = self.sample[np.isfinite(self.draws)].to(self.output_energy.device)
         sample = sample.float() / math.sqrt(len(sample))
         if len(sample) == self.count or not isinstance(self.gram, Tensor):
             return sample
-        return _matched(sample, self.branch.layer.down.to(sample), self.gram / self.count)
+        return _matched(
+            sample, self.branch.layer.down.to(sample.device).float(), self.gram / self.count
+        )
 
 
 def _typical_energy(y: Tensor) -> Tensor:
@@ -80,7 +93,7 @@ def _typical_energy(y: Tensor) -> Tensor:
 
 def _rows(module: nn.Module, x: Tensor, positions: tuple[np.ndarray, ...]) -> Tensor:
     """The inputs of the outputs at these positions, as (positions, in)."""
-    index = tuple(torch.from_numpy(np.stack(positions)).to(x.device))
+    index = tuple(to_device(np.stack(positions), x.device))
     if not isinstance(module, CONVOLUTIONS):
         return x.reshape(-1, x.shape[-1])[index]
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode

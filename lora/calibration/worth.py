@@ -20,7 +20,10 @@ from .calls import Call, Recording
 # With the run itself, calibration should cost under ten pictures of 20 steps.
 _PASSES = 185
 _WATCHED_PASS = 1.15  # what a pass of the run costs, in plain ones
-_LEAST_PROBES = 90  # a probe is one more pass, with a block or a kind of layer switched off
+_LEAST_PROBES, _MOST_PROBES = (
+    90,
+    128,
+)  # a probe is one more pass, with a block or a kind of layer switched off
 _LEAST_STEPS = 2  # of the sampler, at which each of those is probed
 _MOST_KINDS = 14
 # Rounding moves a half-precision model's output as much as a weak block does. This is measured at
@@ -49,7 +52,7 @@ def effects(
 ) -> Effects:
     """`shares` has each branch's energy over its module's. `advance` gets the number of probes."""
     calls = recording.calls
-    allowed = max(_LEAST_PROBES, int(_PASSES - _WATCHED_PASS * recording.passes))
+    allowed = int(np.clip(_PASSES - _WATCHED_PASS * recording.passes, _LEAST_PROBES, _MOST_PROBES))
     one_by_one = bool(calls) and _repeats(model, calls[-1].of_picture(-1))
     if not (one_by_one or (calls and _repeats(model, calls[-1]))):
         warning = (

@@ -118,8 +118,8 @@ def calibrate_on(
 
 def _energies(branch: Branch, sample: Tensor) -> tuple[float, float]:
     """‖ΔW‖², and the mean ‖ΔW · x‖² on these inputs."""
-    up = rows.take(branch.layer.up, branch.site.taken).to(sample) * branch.layer.scale
-    down = branch.layer.down.to(sample)
+    up, down = (x.to(sample.device).float() for x in (branch.layer.up, branch.layer.down))
+    up = rows.take(up, branch.site.taken) * branch.layer.scale
     gram, z = up.T @ up, sample @ down.T
     weight, change = (gram * (down @ down.T)).sum(), (gram * (z.T @ z)).sum()
     return float(weight.clamp(min=0)), float(change.clamp(min=0))

@@ -66,6 +66,9 @@ def for_training(model: Any) -> Iterator[tuple[nn.Module, torch.device]]:
     import comfy.model_management as management
 
     management.unload_all_models()  # gradients need all the memory that can be had
+    if getattr(model, "cached_patcher_init", None):
+        # Weights that ComfyUI pages in and out of the GPU would be copied for every backward pass.
+        model = model.clone(disable_dynamic=True)
     management.load_models_gpu([model])
     before, management.in_training = getattr(management, "in_training", False), True
     model.pre_run()

@@ -56,7 +56,8 @@ def test_calibrate_sees_every_layer_and_gives_ksamplers_latent(server, quantised
     assert min(block["effect_share"] for block in report["blocks"]) > 0.01
 
 
-def test_concepts_are_packed_refitted_and_measured(server):
+@pytest.mark.parametrize("half", [False, True] if torch.cuda.is_available() else [False])
+def test_concepts_are_packed_refitted_and_measured(server, half):
     other = {"lora": ["b", 0], "positive": ["other", 0], "steps": 5, "cfg": 1.0}
     graph = FLUX | {
         "empty": node("EmptySD3LatentImage", width=256, height=256, batch_size=2),
@@ -65,6 +66,9 @@ def test_concepts_are_packed_refitted_and_measured(server):
         "seen b": sampling("Calibrate", **other, seed=5),
         "vae": node("probe_first_channels"),
     }
+    if half:  # ComfyUI then casts each weight on its way to the GPU
+        path = server.base / "models" / "diffusion_models" / "base.safetensors"
+        graph["model"] = node("probe_bf16_model", path=str(path))
     both = {"lora_1": ["seen a", 0], "lora_2": ["seen b", 0]}
     graph |= {method: node("Merge", method=method, **both) for method in ("sum", "fit")}
     graph |= {"refit": node("Refit", model=["model", 0], start=["fit", 0], steps=10, **both)}

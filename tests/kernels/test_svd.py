@@ -80,6 +80,42 @@ def test_a_batch_too_small_to_fill_the_card(variant, device, n):
         check(a, batched_svd(a))
 
 
+@pytest.mark.parametrize("n", [17, 32, 33, 48, 64, 65, 100, 128] if GPU else [33])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.interpreted
+def test_well_conditioned_matrices_need_no_jacobi(variant, device, randn, monkeypatch, n):
+    if variant == "torch":
+        pytest.skip("the kernels alone have two ways")
+    from lora_spectra.kernels.svd.fused import plan, steps
+
+    solved, call = [], plan.Launch.__call__
+
+    def noting(self, works, *others):
+        call(self, works, *others)
+        if self.kernel is plan.direct.polish_kernel:
+            solved[:] = works[:, steps.DIRECT.value - 16].tolist()
+
+    monkeypatch.setattr(plan, "_MOST_WHOLE", 0)
+    monkeypatch.setattr(plan.Launch, "__call__", noting)
+    matrices = families(6 * n, n)
+    easy = ["gaussian", "uniform, huge", "uniform, tiny"][: 3 if GPU else 2]
+    names = [*easy, *(sorted(matrices.keys() - easy) if GPU else ["two values"])]
+    a = torch.stack([matrices[name] for name in names]).float().to(device)
+    check(a, batched_svd(a), names)
+    found = dict(zip(names, solved, strict=True))
+    assert all(found[name] for name in easy) and not found["two values"]
+
+
+@needs_gpu
+def test_a_repeated_call_reads_its_new_values(variant, randn):
+    """The third call on, the launches are those of a graph."""
+    a = randn(4, 300, 40)
+    for turn in range(5):
+        a.copy_(randn(4, 300, 40) * torch.logspace(0, -turn, 40).to(a))
+        with torch.inference_mode(turn == 1):
+            check(a, batched_svd(a))
+
+
 @pytest.mark.interpreted
 def test_more_than_two_blocks_of_columns(path, randn):
     a = randn(1, 132, 130) * 0.05

@@ -153,7 +153,7 @@ def serve(base, *flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [python, folder / "main.py", "--listen", "127.0.0.1", "--port", str(port)]
-    command += [] if torch.cuda.is_available() else ["--cpu"]
+    command += ["--fp32-unet"] if torch.cuda.is_available() else ["--cpu"]  # in one precision
     command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", base]
     command += ["--database-url", "sqlite:///:memory:", *flags]
     with (base / "server.log").open("w") as log:

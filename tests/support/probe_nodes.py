@@ -4,10 +4,13 @@ import gc
 import json
 import runpy
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.lora
+import comfy.memory_management
 import comfy.model_management
 import comfy.sd
 import comfy.supported_models
@@ -19,12 +22,18 @@ from safetensors.torch import load_file, save_file
 NODE_CLASS_MAPPINGS = {}
 
 
-def node(returns=None, **inputs):
+def node(returns=None, builds=False, **inputs):
     """Makes a function a node. With no return type, its result goes to the history as `answer`."""
 
     def register(function):
         def run(self, **values):
-            value = function(**values)
+            # With dynamic VRAM, a model that is not loaded from a file would have no weights.
+            with (
+                patch.object(comfy.memory_management, "aimdo_enabled", False)
+                if builds
+                else nullcontext()
+            ):
+                value = function(**values)
             return (value,) if returns else {"ui": {"answer": [value]}}
 
         NODE_CLASS_MAPPINGS[f"probe_{function.__name__}"] = type(
@@ -47,7 +56,7 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-@node(path="STRING")
+@node(builds=True, path="STRING")
 def write_flux(path):
     """A Flux of a million random parameters."""
     from comfy.ldm.flux.model import Flux
@@ -56,8 +65,7 @@ def write_flux(path):
     sizes |= {"hidden_size": 128, "mlp_ratio": 4.0, "num_heads": 1, "axes_dim": [16, 56, 56]}
     sizes |= {"depth": 1, "depth_single_blocks": 1, "theta": 10000, "patch_size": 2}
     options = {"qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []}
-    # On a GPU, ComfyUI's own layers have no weights until they are loaded.
-    flux = Flux(**sizes, **options, operations=torch.nn, dtype=torch.float32)
+    flux = Flux(**sizes, **options, operations=comfy.ops.disable_weight_init, dtype=torch.float32)
     weights = enumerate(flux.state_dict().items())
     save_file({key: noise(*w.shape, seed=seed) * 0.05 for seed, (key, w) in weights}, path)
 
@@ -74,12 +82,13 @@ def write_matrices(model, names, path):
     found = {}
     for name in names.split():
         module = model.model.diffusion_model.get_submodule(name)
-        outputs = module(torch.eye(module.in_features + 1, module.in_features))
+        inputs = torch.eye(module.in_features + 1, module.in_features, device=model.load_device)
+        outputs = module(inputs).cpu()
         found[f"diffusion_model.{name}"] = (outputs[:-1] - outputs[-1]).T.contiguous()
     save_file(found, path)
 
 
-@node("MODEL", path="STRING")
+@node("MODEL", builds=True, path="STRING")
 def cifar(path):
     return runpy.run_path(str(Path(__file__).resolve().with_name("cifar_model.py")))["load"](path)
 
@@ -110,7 +119,7 @@ def attached(model):
     return model.get_attachment("lora_metadata")
 
 
-@node("CLIP")
+@node("CLIP", builds=True)
 def clip():
     """Stable Diffusion 1.5's text encoder, with every weight 0.25."""
     made = comfy.sd.CLIP(comfy.supported_models.SD15({}).clip_target())
@@ -175,7 +184,7 @@ def hooked(text, hooks):
     return [[tensor, options | {"hooks": hooks}] for tensor, options in text]
 
 
-@node(name="STRING", inputs="STRING")
+@node(builds=True, name="STRING", inputs="STRING")
 def sd15_patches(name, inputs):
     """How ComfyUI's loader reads a LoRA for SD 1.5, against a weighted sum of other files."""
     layout = {"use_checkpoint": False, "image_size": 32, "in_channels": 4, "out_channels": 4}

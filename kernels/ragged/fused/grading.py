@@ -13,7 +13,7 @@ import triton.language as tl
 from ...runtime.floats import epsilon, unit_scale
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile, zero_tile
 from ...svd.fused.cholesky import MOST_SHRINK, arrange, attempt, scratch_of, write
-from .table import entry
+from .table import ADDRESSES, HEIGHT, entry
 
 # How much F⁻ᵀ may amplify rounding: for F to be the root, and for Y to be true to X. The shift
 # keeps it under the second. A larger one would blur the values that are zero.
@@ -32,17 +32,19 @@ def two_pass_kernel(
     spares: tl.tensor,
     gains: tl.tensor,
     widths: tl.tensor,
-    rough: tl.tensor,
+    y_table: tl.tensor,
     second: tl.tensor,
     SOLVER: tl.constexpr,
 ) -> None:
-    """The first pass writes F and whether it is `rough`. If so, the map for `grade_kernel` takes
-    the place of the Gram matrix. The second pass, given Y's Gram matrix there, corrects F."""
+    """The first pass writes F. If that is rough, the map for `grade_kernel` takes the place of the
+    Gram matrix, and if not, Y gets a height of 0. The second pass has Y's Gram matrix there, and
+    corrects F."""
     SIZE: tl.constexpr = SOLVER.size
     index, first = tl.program_id(0).to(tl.int64), second == 0
     gram, scratch = grams + index * SIZE * SIZE, scratch_of(scratches, index, SIZE)
     factor, spare = factors + index * SIZE * SIZE, spares + index * SIZE * SIZE
-    if first | (tl.load(rough + index) != 0):
+    height = y_table + (ADDRESSES + 1) * index + HEIGHT
+    if first | (tl.load(height) != 0):
         n = tl.load(widths + index).to(tl.int32)
         arrange(gram, scratch, n, tl.where(first, _FLOOR, 0.0), n < 0, SOLVER)
         shrink, growth = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -56,13 +58,13 @@ def two_pass_kernel(
             write(scratch, factor, 1.0, n < 0, SOLVER)
             i = tl.arange(0, SOLVER.padded)
             squares = tl.load(gram + i * (SIZE + 1), i < n, other=1.0)
-            is_rough = (growth > _HARMLESS) | (tl.min(squares) < 2.0**24 * _FLOOR)
-            tl.store(rough + index, is_rough)
-            if is_rough:
+            if (growth > _HARMLESS) | (tl.min(squares) < 2.0**24 * _FLOOR):
                 units = unit_scale(tl.sqrt(squares + _FLOOR))
                 tl.store(gains + index * SIZE + i, units * _OF_X, i < SIZE)
                 tl.debug_barrier()
                 _split_map(spare, gains + index * SIZE, gram, SIZE)
+            else:
+                tl.store(height, 0)
         else:
             _times_triangle(factor, spare, SIZE)
 
@@ -94,7 +96,7 @@ def _times_triangle(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr) -> None:
             store_tile(left_matrix, top, left, total)
 
 
-@triton.jit(do_not_specialize=["sharing"])
+@triton.jit(do_not_specialize=["first", "sharing"])
 def grade_kernel(
     x_table: tl.tensor,
     x_kind: tl.tensor,
@@ -102,21 +104,24 @@ def grade_kernel(
     y_kind: tl.tensor,
     maps: tl.tensor,
     gains: tl.tensor,
+    first: tl.tensor,
     sharing: tl.tensor,
     SIZE: tl.constexpr,
     X: tl.constexpr,
-    OUT: tl.constexpr,
+    Y: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """Y, of which `sharing` programs share the rows. The maps are upper triangular."""
+    """Y, of which `sharing` programs share the rows. The first X has the Y, the gains and the
+    upper triangular map at the place `first`."""
     ROWS: tl.constexpr = TILING.rows
     COLUMNS: tl.constexpr = TILING.columns
     DEPTH: tl.constexpr = TILING.depth
     index = tl.program_id(0) // sharing
-    y = entry(y_table, y_kind, index, 0, OUT)
-    head = Matrix(maps + index.to(tl.int64) * 2 * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
+    place = (first + index).to(tl.int64)
+    y = entry(y_table, y_kind, place, 0, Y)
+    head = Matrix(maps + place * 2 * SIZE * SIZE, SIZE, SIZE, SIZE, 1)
     rest = Matrix(head.pointer + SIZE * SIZE, SIZE, SIZE, SIZE, 1)
-    gain = Matrix(gains + index.to(tl.int64) * SIZE, 1, SIZE, 0, 1)
+    gain = Matrix(gains + place * SIZE, 1, SIZE, 0, 1)
     for top in range(tl.program_id(0) % sharing * ROWS, y.rows, sharing * ROWS):
         for left in range(0, SIZE, COLUMNS):
             total = zero_tile(TILING, tl.float32)

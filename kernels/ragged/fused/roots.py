@@ -18,7 +18,7 @@ from ...svd.fused.gram import gram_tiling, lower_tiles
 from .. import Ragged, to_device
 from . import grading, kernels
 from .products import bucket, programs_for
-from .table import HEIGHT, table_of
+from .table import table_of
 
 
 def roots(left: Ragged, right: Ragged) -> Sequence[Tensor]:
@@ -41,7 +41,7 @@ def roots(left: Ragged, right: Ragged) -> Sequence[Tensor]:
 
 def _gram(x: Ragged, out: Tensor, tiles: int, tiling: Tiling) -> None:
     rows, kind, storage = table_of(x)
-    settings = {"SIZE": out.shape[1], "STORAGE": storage, "TILING": tiling}
+    settings = {"SIZE": out.shape[-1], "STORAGE": storage, "TILING": tiling}
     Launch(kernels.ragged_gram_kernel, len(x) * tiles, **settings)(rows, kind, out)
 
 
@@ -50,37 +50,35 @@ def _in_two_passes(
 ) -> None:
     _, batch, size, _ = grams.shape
     solver, device = cholesky_solver(size), grams.device
-    widths = to_device(np.array([x.widths for x in sides]), device)
-    rough, gains = torch.empty_like(widths), grams.new_empty(2, batch, size)
-    shared = grams, scratch, factors, torch.empty_like(grams), gains, widths, rough
+    heights, widths = np.concatenate([(x.heights, x.widths) for x in sides], 1)
+    graded = Ragged.empty(
+        heights,
+        np.full(2 * batch, size),
+        width=size,
+        transposed=False,
+        dtype=torch.float32,
+        device=device,
+    )
+    y, gains = table_of(graded), grams.new_empty(2 * batch, size)
+    tensors = grams, scratch, factors, torch.empty_like(grams), gains, to_device(widths, device)
     settings = {"SOLVER": solver, "num_warps": solver.warps}
-    Launch(grading.two_pass_kernel, 2 * batch, second=0, **settings)(*shared)
-    for x, *own in zip(sides, grams, gains, rough, strict=True):
-        _graded_gram(x, *own)
-    Launch(grading.two_pass_kernel, 2 * batch, second=1, **settings)(*shared)
+    Launch(grading.two_pass_kernel, 2 * batch, second=0, **settings)(*tensors, y.rows)
 
-
-def _graded_gram(x: Ragged, maps: Tensor, gains: Tensor, rough: Tensor) -> None:
-    """The Gram matrices of Y = X · map take the place of the maps."""
-    size, card = maps.shape[1], card_of(x.device)
-    graded = x.like(np.full(len(x), size), size, torch.float32)
-    source, target, sharing = table_of(x), table_of(graded), programs_for(x)
-    target.rows[:, HEIGHT.value] *= rough  # the others need no second pass
-    tiling, of_gram = _tilings(size, card.precision(torch.float32, scaled=True))
-    Launch(
-        grading.grade_kernel,
-        len(x) * sharing,
-        sharing=sharing,
-        SIZE=size,
-        X=source.storage,
-        OUT=target.storage,
-        TILING=tiling,
-    )(source.rows, source.kind, target.rows, target.kind, maps.view(torch.float16), gains)
-    _gram(graded, maps, *lower_tiles(size, of_gram))
-
-
-def _tilings(size: int, precision: str) -> tuple[Tiling, Tiling]:
-    """For Y, and for its Gram matrix."""
-    tile = min(size, 32) if size % 64 else 64
-    warps = 4 if tile == 64 else 1
-    return Tiling(128, tile, min(size, 32), "halves"), Tiling(tile, tile, 32, precision, warps)
+    tile, maps = min(size, 32) if size % 64 else 64, grams.view(torch.float16)
+    for first, x in zip((0, batch), sides, strict=True):
+        source, sharing = table_of(x), programs_for(x)
+        Launch(
+            grading.grade_kernel,
+            batch * sharing,
+            first=first,
+            sharing=sharing,
+            SIZE=size,
+            X=source.storage,
+            Y=y.storage,
+            TILING=Tiling(128, tile, min(size, 32), "halves"),
+        )(source.rows, source.kind, y.rows, y.kind, maps, gains)
+    precision = card_of(device).precision(torch.float32, scaled=True)
+    _gram(
+        graded, grams, *lower_tiles(size, Tiling(tile, tile, 32, precision, 4 if tile > 32 else 1))
+    )
+    Launch(grading.two_pass_kernel, 2 * batch, second=1, **settings)(*tensors, y.rows)

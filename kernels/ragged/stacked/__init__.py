@@ -7,7 +7,6 @@ their method by the size of a stack, so a result depends on its batch in its las
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from ..reference import TorchBackend
 from . import cores
 from .leading import leading_svd
 from .roots import root
-from .stacking import blocked_cross, blocks, gather, scatter, stacks
+from .stacking import blocked_cross, blocks, gather, scatter, stacks, tall_view
 
 # Few widths, so that a file of many ranks makes few batches.
 _BUCKETS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
@@ -44,14 +43,18 @@ class StackedBackend(TorchBackend):
             a = gather(x, run).to(dtype)
             b = maps[run, : a.shape[2], : int(out.widths[run].max())].to(dtype)
             product = torch.bmm(b.mT, a.mT).mT if x.transposed else torch.bmm(a, b)
-            scatter(product, out, run, out.widths[run], np.zeros_like(out.widths[run]))
+            scatter(product, out, run)
 
     def _join(self, parts: Sequence[Ragged], out: Ragged) -> None:
-        firsts = np.zeros_like(out.widths)
+        if any(part.widths.min() < part.widths.max() for part in parts):
+            super()._join(parts, out)  # quicker than the tables that uneven stacks take
+            return
+        first = 0
         for part in parts:
+            width = int(part.widths[0])
             for run in stacks(part):
-                scatter(gather(part, run), out, run, part.widths[run], firsts[run])
-            firsts = firsts + part.widths
+                tall_view(out, run).narrow(2, first, width).copy_(gather(part, run))
+            first += width
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         dtype = product_dtype(a.device)

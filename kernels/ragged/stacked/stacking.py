@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.precision import product_dtype
-from .. import Ragged, Sizes, to_device
+from .. import Ragged, to_device
 
 _MOST_VALUES = 2**26  # of a stack, which bounds the memory that its copies take
 # A float32 sum over this many rows is right to about 1e-7. A library's own longer sum may not be.
@@ -34,10 +34,9 @@ def gather(x: Ragged, run: slice) -> Tensor:
     if widths.min() < width:
         return _padded(x, run)
     if hasattr(x, "buffer"):
-        stored = x.stacked(run)
-    else:
-        shape = (width, height) if x.transposed else (height, width)
-        stored = _cat(x.tensors[run], 0).view(count, *shape)
+        return tall_view(x, run)
+    shape = (width, height) if x.transposed else (height, width)
+    stored = _cat(x.tensors[run], 0).view(count, *shape)
     return stored.mT if x.transposed else stored
 
 
@@ -57,21 +56,21 @@ def _cat(tensors: list[Tensor], axis: int) -> Tensor:
     return torch.cat(tensors, axis, out=tensors[0].new_empty(0))
 
 
-def scatter(stack: Tensor, out: Ragged, run: slice, widths: Sizes, firsts: Sizes) -> None:
-    """Copies `widths[i]` columns of `stack[i]` into its matrix of `out`, from column `firsts[i]`.
+def tall_view(x: Ragged, run: slice) -> Tensor:
+    """One of the `stacks` of a batch in one buffer, whose matrices there have one width."""
+    return x.stacked(run).mT if x.transposed else x.stacked(run)
 
-    `out` lies in one buffer, and `run` is one of its `stacks`.
-    """
-    height, out_widths = stack.shape[1], out.widths[run]
-    if all(sizes.min() == sizes.max() for sizes in (widths, firsts, out_widths)):
-        target = out.stacked(run).mT if out.transposed else out.stacked(run)
-        target.narrow(2, int(firsts[0]), int(widths[0])).copy_(stack)
+
+def scatter(stack: Tensor, out: Ragged, run: slice) -> None:
+    """Undoes `gather`, for a batch that lies in one buffer."""
+    height, widths = stack.shape[1], out.widths[run]
+    if widths.min() == widths.max():
+        tall_view(out, run).copy_(stack)
         return
     # The table has, for each column to copy, its place in the stack and in the buffer.
     matrices, columns = (np.arange(stack.shape[2]) < widths[:, None]).nonzero()
-    across = height if out.transposed else 1
-    tops = out.starts[run][matrices] + (firsts[matrices] + columns) * across
-    table = to_device(np.array([matrices, columns, tops, out_widths[matrices]]), out.device)
+    tops = out.starts[run][matrices] + columns * (height if out.transposed else 1)
+    table = to_device(np.array([matrices, columns, tops, widths[matrices]]), out.device)
     rows = torch.arange(height, device=out.device)
     if out.transposed:  # either way, neighbours in the buffer are written together
         values, places = stack.mT[table[0], table[1]], table[2][:, None] + rows

@@ -34,7 +34,7 @@ from .tridiagonal import Tridiagonal, eigenvalues, eigenvectors, reduce
 _MOST_CONDITION = tl.constexpr(4.0)
 # Of the eigenvalues over their mean. Few matrices with more are within that condition.
 _MOST_VARIANCE = tl.constexpr(0.5)
-# Of ‖VᵀV − I‖², which each correction squares: from where that is quick, and from where one is enough.
+# Of ‖VᵀV − I‖², which a correction squares: where a few corrections mend it, and where one does.
 _MENDABLE, _NEARLY = tl.constexpr(0.04), tl.constexpr(1e-6)
 
 
@@ -57,6 +57,7 @@ def reduce_kernel(
     splits: tl.tensor,
     SIZE: tl.constexpr,
     N: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """Adds up the Gram matrix's parts, and reduces it over its mean eigenvalue, less I."""
     index = tl.program_id(0).to(tl.int64)
@@ -70,21 +71,22 @@ def reduce_kernel(
     tl.store(vector(work, SIZE, NUMBERS) + DIRECT, suits)
     tl.store(vector(work, SIZE, NUMBERS) + MEAN, mean / largest)
     if suits:
-        spare = Matrix(square(work, SIZE, MAP), N // 2, N // 2, SIZE, 1)
-        reduce(g, _tridiagonal(work, n, SIZE), _matrix(work, n, SIZE, FACTOR), spare)
+        shifted, r = _matrix(work, n, SIZE, MAP), _matrix(work, n, SIZE, FACTOR)
+        store_tile(shifted, 0, 0, g)
+        store_tile(r, 0, 0, (i[:, None] == i[None, :]).to(tl.float32))
+        tl.debug_barrier()
+        reduce(shifted, r, _tridiagonal(work, n, SIZE), N, WARPS)
 
 
 @triton.jit(do_not_specialize=["n"])
-def vectors_kernel(
-    works: tl.tensor, n: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr, POINTS: tl.constexpr
-) -> None:
+def vectors_kernel(works: tl.tensor, n: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr) -> None:
     """Each thread of a warp finds an eigenvalue, and its vector of the tridiagonal form."""
     warps = tl.cdiv(n, 32)
     work = workspace(works, tl.program_id(0) // warps, SIZE)
     j = tl.program_id(0) % warps * 32 + tl.arange(0, 32)
     if tl.load(vector(work, SIZE, NUMBERS) + DIRECT) != 0:
         t = _tridiagonal(work, n, SIZE)
-        values = eigenvalues(t, tl.minimum(j, n - 1), N, POINTS)
+        values = eigenvalues(t, tl.minimum(j, n - 1), N)
         out, spare = square(work, SIZE, MAP) + j, square(work, SIZE, COLUMNS) + j
         gains = eigenvectors(t, values, out, spare, j < SIZE, SIZE)
         tl.store(vector(work, SIZE, SQUARES) + j, 1 + values, j < n)

@@ -18,6 +18,9 @@ from ...runtime.tiles import (
 )
 
 
+TUNE = {True: (32, 32, 1, 3), False: (32, 32, 2, 1)}
+
+
 def widest_gram_tile(size: int) -> int:
     return 64 if size > 128 else 32
 
@@ -45,6 +48,8 @@ def gram_tiling(
     elif source.itemsize == 2 and dtype == torch.float32 and card.tensor_cores:
         tile = min(size, widest)
         depth, warps, precision = 64, 4 if tile > 32 else 1, "halves"
+    elif dtype == torch.float32 and size >= 32:
+        tile, depth, warps, stages = TUNE[aligned]
     return lower_tiles(size, Tiling(tile, tile, depth, precision, warps, stages))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...runtime.cards import Card
 from ...runtime.launch import Launch, ceil_div, compiled_together, power_of_two
 from ...runtime.layout import Layout
+from ...runtime.replay import Replayed
 from ...runtime.tiles import Storage, Tiling
 from . import direct, kernels
 from .cholesky import Solver, cholesky_solver, scratch_size
@@ -29,14 +30,6 @@ _MOST_SPAN = 8192  # rows that one float32 sum may run over and stay accurate
 # With "values", U is meaningless. With "span", U takes the place of A, and spans its columns.
 Wanted = Literal["everything", "values", "span"]
 Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, S and Vh
-
-
-TUNE = {
-    16: (1, None, 4, 1, 16, 16, 1, None),
-    32: (1, None, 4, 2, 32, 32, 1, None),
-    64: (2, None, 2, 4, 64, 32, 2, None),
-    128: (8, None, 2, 4, 64, 16, 2, None),
-}
 
 
 class _Pass(NamedTuple):
@@ -157,14 +150,8 @@ class Plan:
         passes = [_Pass(step, *(make(step) for make in makers)) for step in self.steps]
         shortcut = self._direct() if self.tries_direct else None
 
-        def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
-            works = a.new_empty(batch, workspace_size(size))
-            parts = a.new_empty(batch, self.splits, size, size, dtype=self.gram_dtype)
-            scratch = parts.new_empty(batch, scratch_size(size))
-            if self.wanted == "span":
-                works[:, REPAIR.value - 16] = 1
-            elif self.gram_dtype == self.dtype:
-                works[:, PEAK.value - 16] = torch.linalg.vector_norm(a, torch.inf, (1, 2))
+        def launches(a: Tensor, u: Tensor, s: Tensor, vh: Tensor, *own: Tensor) -> None:
+            works, parts, scratch = own
             for step, gram, cholesky, jacobi, rewrite in passes:
                 gram(a if step == SOLVE.value else u, parts, works)
                 summed = parts if self.summands == self.splits else parts.sum(1)
@@ -176,7 +163,24 @@ class Plan:
                 if step >= REPAIR.value or step != self.steps[-1]:
                     rewrite(a if step < REPAIR.value else u, u, works)
 
-        return lambda *tensors: compiled_together(partial(run, *tensors))
+        def launch_all(*tensors: Tensor) -> None:
+            compiled_together(partial(launches, *tensors))
+
+        # A LoRA's cores are seldom in the same place twice, and torch's sum takes memory.
+        repeats = not self.batch_invariant and self.summands == self.splits
+        start = Replayed(launch_all) if repeats else launch_all
+
+        def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
+            works = a.new_empty(batch, workspace_size(size))
+            parts = a.new_empty(batch, self.splits, size, size, dtype=self.gram_dtype)
+            scratch = parts.new_empty(batch, scratch_size(size))
+            if self.wanted == "span":
+                works[:, REPAIR.value - 16] = 1
+            elif self.gram_dtype == self.dtype:
+                torch.linalg.vector_norm(a, torch.inf, (1, 2), out=works[:, PEAK.value - 16])
+            start(a, u, s, vh, works, parts, scratch)
+
+        return run
 
     def _source(self, is_input: bool) -> dict[str, object]:
         """The arguments that say where a kernel reads: in A, or in U."""
@@ -200,20 +204,13 @@ class Plan:
     def _direct(self) -> Run:
         """Given the Gram matrices and the workspaces, it writes S and Vh where it can."""
         batch, padded, sizes = self.batch, power_of_two(self.size), {"n": self.n, "SIZE": self.size}
-        warps, registers, points, polish_warps, rows, depth, stages, pr = TUNE[padded]
-        reduce = Launch(
-            direct.reduce_kernel,
-            batch,
-            **sizes,
-            splits=self.summands,
-            N=padded,
-            num_warps=warps,
-            maxnreg=registers,
-        )
-        settings = {"N": padded, "POINTS": points, "num_warps": 1}
-        vectors = Launch(direct.vectors_kernel, batch * ceil_div(self.n, 32), **sizes, **settings)
-        tiling = Tiling(rows, padded, depth, self.card.precision(self.dtype), polish_warps, stages)
-        polish = Launch(direct.polish_kernel, batch, **sizes, TILING=tiling, maxnreg=pr)
+        warps = max(1, padded**2 // 2048)  # so that a thread has 64 entries
+        settings = {"splits": self.summands, "N": padded, "WARPS": warps, "num_warps": warps}
+        reduce = Launch(direct.reduce_kernel, batch, **sizes, **settings)
+        programs = batch * ceil_div(self.n, 32)
+        vectors = Launch(direct.vectors_kernel, programs, **sizes, N=padded, num_warps=1)
+        tiling = Tiling(32, padded, 32, self.card.precision(self.dtype), max(2, padded // 32), 1)
+        polish = Launch(direct.polish_kernel, batch, **sizes, TILING=tiling)
 
         def run(grams: Tensor, works: Tensor, s: Tensor, vh: Tensor) -> None:
             reduce(grams, works)

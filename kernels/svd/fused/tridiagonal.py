@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...runtime.tiles import Matrix, load_tile, store_tile
+from ...runtime.tiles import Matrix
 
 _TINY = tl.constexpr(2.0**-80)  # a square that is nothing
 _PADDING = tl.constexpr(1024.0)  # a diagonal entry above every eigenvalue
@@ -25,43 +25,94 @@ class Tridiagonal(NamedTuple):
 
 
 @triton.jit
-def _clear_rows(
-    g: tl.tensor, r: tl.tensor, t: Tridiagonal, last: tl.tensor, least: tl.tensor, end: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Reflects G and R, for each row from `last` up to `least`. Writes T from there to `end`."""
-    j = tl.arange(0, g.shape[0])
-    diagonal, beside = tl.full(j.shape, _PADDING, tl.float32), tl.zeros(j.shape, tl.float32)
-    for k in range(last, least - 1, -1):
-        row = tl.sum(tl.where(j[:, None] == k, g, 0), 0)
-        x = tl.where(j < k, row, 0)
-        square, nearest = tl.sum(x * x, 0), tl.sum(tl.where(j == k - 1, row, 0), 0)
-        length = tl.where(nearest < 0, 1, -1) * tl.sqrt(square)
-        gain = tl.where(square > _TINY, tl.rsqrt(square - nearest * length + 2.0**-120), 0)
-        v = tl.where(j == k - 1, x - length, x) * gain  # the reflection is I − v vᵀ
-        diagonal, beside = tl.where(j == k, row, diagonal), tl.where(j == k, length, beside)
-        p = tl.sum(g * v[:, None], 0)
-        r -= v[:, None] * tl.sum(r * v[:, None], 0)[None, :]
-        w = p - 0.5 * tl.sum(p * v, 0) * v
-        g = g - v[:, None] * w[None, :] - w[:, None] * v[None, :]
-    tl.store(t.diagonal + j, diagonal, (j >= least) & (j < end))
-    tl.store(t.beside + j, beside, (j >= least) & (j < end))
-    return g, r
+def _down(x: tl.tensor) -> tl.tensor:
+    """The sum over the rows of a tile of `_clear_rows`."""
+    return tl.sum(tl.sum(x, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
-def reduce(g: tl.tensor, t: Tridiagonal, out: Matrix, spare: Matrix) -> None:
-    """Writes T, and R to `out`. The tile g has G, which fills over half of it each way."""
-    N: tl.constexpr = g.shape[0]
-    HALF: tl.constexpr = N // 2 if N > 64 else 0  # from there on, smaller tiles are worth having
-    j = tl.arange(0, N)
-    identity = (j[:, None] == j[None, :]).to(tl.float32)
-    g, r = _clear_rows(g, identity, t, t.n - 1, HALF, out.columns)
-    store_tile(out, 0, 0, r)
-    if HALF:
-        store_tile(spare, 0, 0, g)
-        tl.debug_barrier()
-        g, r = load_tile(spare, 0, 0, HALF, HALF), load_tile(out, 0, 0, HALF, N)
-        store_tile(out, 0, 0, _clear_rows(g, r, t, HALF - 1, 0, HALF)[1])
+def _as_column(row: tl.tensor, like: tl.tensor) -> tl.tensor:
+    # New axes, unlike a reshape, keep the compiler from passing this layout on to the tiles.
+    return tl.trans(tl.reshape(row, (like.shape[2], like.shape[0])))[:, None, :, None]
+
+
+@triton.jit
+def _places(x: Matrix, i: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers and the mask of a tile. The hints rank the axes for lanes and warps to take."""
+    pointers = tl.multiple_of(x.pointer + i * x.row_stride + j, (4, 4, 4, 16))
+    return tl.max_contiguous(pointers, (1, 2, 4, 8)), (i < x.rows) & (j < x.columns)
+
+
+@triton.jit
+def _clear_rows(
+    g: Matrix,
+    r: Matrix,
+    t: Tridiagonal,
+    last: tl.tensor,
+    least: tl.tensor,
+    N: tl.constexpr,
+    PARTS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """Reflects the first N rows of G and R in place, for each row from `last` up to `least`, and
+    writes that part of T. R is PARTS tiles wide.
+
+    A tile's axes are a thread's rows, the warps, the lanes' rows, and a warp's columns. So a warp
+    has whole columns, and no sum crosses warps, which would take several times as long.
+    """
+    COLUMNS: tl.constexpr = N // WARPS
+    LANES: tl.constexpr = 128 // COLUMNS
+    i = tl.arange(0, N // LANES)[:, None, None, None]
+    i += tl.arange(0, LANES)[None, None, :, None] * (N // LANES)
+    j = (
+        tl.arange(0, WARPS)[None, :, None, None] * COLUMNS
+        + tl.arange(0, COLUMNS)[None, None, None, :]
+    )
+    tile = tl.load(*_places(g, i, j), other=0.0)
+    parts = ()  # type: tl.tuple
+    for part in tl.static_range(PARTS):
+        parts += (tl.load(*_places(r, i, j + part * N), other=0.0),)
+
+    diagonal, beside = tl.full(j.shape, _PADDING, tl.float32), tl.zeros(j.shape, tl.float32)
+    # Adding a zero that comes from the tile gives whole columns its layout.
+    nothing = 0 * tl.sum(tl.sum(_down(tile), 1, keep_dims=True), 3, keep_dims=True)
+    own = (i == last) + nothing
+    for k in range(last, least - 1, -1):
+        row = _down(tile * own)
+        across = tl.where(j < k, row, 0)
+        x, own = _as_column(across, i) + nothing, tl.where(i == k - 1, 1, nothing)
+        square, nearest = _down(x * x), _down(x * own)
+        length = tl.where(nearest < 0, 1, -1) * tl.sqrt(square)
+        gain = tl.where(square > _TINY, tl.rsqrt(square - nearest * length + 2.0**-120), 0)
+        diagonal, beside = tl.where(j == k, row, diagonal), tl.where(j == k, length, beside)
+        # The reflection is I − v vᵀ.
+        v, v_across = (
+            (x - own * length) * gain,
+            tl.where(j == k - 1, across - length, across) * gain,
+        )
+        p_across = _down(tile * v)
+        parts = [each - v * _down(each * v) for each in parts]
+        p = _as_column(p_across, i)
+        tile = tile - v * (p_across - _down(p * v) * v_across) - p * v_across
+
+    pointers, inside = _places(g, i, j)
+    tl.store(pointers, tile, inside)
+    for part in tl.static_range(PARTS):
+        pointers, inside = _places(r, i, j + part * N)
+        tl.store(pointers, parts[part], inside)
+    tl.store(t.diagonal + j, diagonal, (j >= least) & (j < g.columns))
+    tl.store(t.beside + j, beside, (j >= least) & (j < g.columns))
+    tl.debug_barrier()
+
+
+@triton.jit
+def reduce(g: Matrix, r: Matrix, t: Tridiagonal, N: tl.constexpr, WARPS: tl.constexpr) -> None:
+    """Writes T, and turns the identity in `r` into R. G fills over half of N × N, and is lost."""
+    if N > 64:  # half way, smaller tiles are worth having
+        _clear_rows(g, r, t, t.n - 1, N // 2, N, 1, WARPS)
+        _clear_rows(g, r, t, N // 2 - 1, 0, N // 2, 2, WARPS)
+    else:
+        _clear_rows(g, r, t, t.n - 1, 0, N, 1, WARPS)
 
 
 @triton.jit
@@ -76,24 +127,21 @@ def _pivot(diagonal: tl.tensor, beside: tl.tensor, previous: tl.tensor) -> tl.te
 
 
 @triton.jit
-def eigenvalues(
-    t: Tridiagonal, above: tl.tensor, N: tl.constexpr, POINTS: tl.constexpr
-) -> tl.tensor:
+def eigenvalues(t: Tridiagonal, above: tl.tensor, N: tl.constexpr) -> tl.tensor:
     """Those that have this many `above` them, to 27 bits of the spectrum's width.
 
-    A round tries POINTS points in each interval. As many eigenvalues lie under a point as T less
+    A round tries two points in each interval. As many eigenvalues lie under a point as T less
     that point has negative pivots.
     """
-    ROUNDS: tl.constexpr = 27 if POINTS == 1 else 17 if POINTS == 2 else 12
     i = tl.arange(0, N)
     centres = tl.load(t.diagonal + i, i < t.n, other=0.0)
     radii = tl.abs(tl.load(t.beside + i, i < t.n, other=0.0))
     radii += tl.abs(tl.load(t.beside + i + 1, i + 1 < t.n, other=0.0))
     low = tl.zeros(above.shape, tl.float32) + tl.min(centres - radii)
     step = tl.max(centres + radii) - tl.min(centres - radii)
-    for _ in range(ROUNDS):
-        step /= POINTS + 1
-        points = low[None, :] + (tl.arange(0, POINTS)[:, None] + 1) * step
+    for _ in range(17):
+        step /= 3
+        points = low[None, :] + tl.arange(1, 3)[:, None] * step
         pivots, under = tl.full(points.shape, 1, tl.float32), tl.zeros(points.shape, tl.int32)
         for start in range(0, t.n, _GROUP):
             for k in tl.static_range(_GROUP):

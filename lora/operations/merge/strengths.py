@@ -1,6 +1,7 @@
 """How strong a merge's inputs are: evening that out, and noticing where a sum multiplies it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import itemgetter
 from statistics import fmean
 from typing import Any
@@ -67,24 +68,28 @@ def _sample_cosines(table: Table, report: CutReport) -> np.ndarray:
     row = np.where(counts == counts.max(), norms, -1).argmax()
     owners = table.ranks[:, row].nonzero()[0]
     layers = [table.columns[i].layers[row] for i in owners]
-    grids = np.array([_entries(layer).ravel() for layer in layers])
+    grids = _entries(layers)
     inner = np.zeros((count, count))
     inner[np.ix_(owners, owners)] = np.einsum("ik,jk->ij", grids, grids)
     return np.nan_to_num(cosines(inner))
 
 
 @np.errstate(all="ignore")
-def _entries(layer: Layer) -> np.ndarray:
-    """An even grid of the entries of its change.
+def _entries(layers: Sequence[Layer]) -> np.ndarray:
+    """For each layer, a row with an even grid of the entries of its change.
 
-    By `einsum`: waking a library's threads, or a GPU, for so small a product takes far longer.
+    Waiting for a GPU, or waking a library's threads, takes far longer than so small a product. So
+    the samples come to the CPU together, and `einsum` multiplies them.
     """
-    rows, columns = (slice(None, None, -(-size // _SAMPLED_SIDE)) for size in layer.shape)
-    if not isinstance(layer, LowRank):
-        return layer.dense()[rows, columns].cpu().double().numpy()
-    up, down = layer.up[rows], layer.down.T[columns]
-    both = (
-        torch.cat([up, down]) if up.dtype == down.dtype else torch.cat([up.float(), down.float()])
-    )
-    values = both.cpu().double().numpy()
-    return layer.scale * np.einsum("ir,jr->ij", values[: len(up)], values[len(up) :])
+    rows, columns = (slice(None, None, -(-size // _SAMPLED_SIDE)) for size in layers[0].shape)
+    plain = [x for x in layers if type(x) is LowRank]
+    if len(plain) < len(layers):
+        return np.array([x.dense()[rows, columns].cpu().double().numpy().ravel() for x in layers])
+    ups, downs = [x.up[rows] for x in plain], [x.down[:, columns] for x in plain]
+    if len({(x.dtype, x.device) for x in (*ups, *downs)}) > 1:
+        ups, downs = ([x.cpu().float() for x in side] for side in (ups, downs))
+    both = torch.cat([torch.cat(ups, 1).T, torch.cat(downs)], 1).cpu().double().numpy()
+    height, ends = len(ups[0]), accumulate(map(len, downs))
+    parts = (both[end - len(down) : end] for down, end in zip(downs, ends, strict=True))
+    grids = (np.einsum("ri,rj->ij", x[:, :height], x[:, height:]).ravel() for x in parts)
+    return np.array([x.scale * grid for x, grid in zip(plain, grids, strict=True)])

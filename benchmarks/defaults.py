@@ -51,7 +51,7 @@ def file_to_file(path: Path, rank: int) -> float:
         save(resize(load(path), rank=rank // 4, dtype=torch.float16)[0], out, force=True)
 
     resize(load(path), rank=rank // 4, dtype=torch.float16, device="cuda")  # builds the kernels
-    ms = wall_ms(job, 3)
+    ms = wall_ms(job, 5)
     assert abs(excess([pairs(load(path, device="cuda"))], pairs(load(out)), rank // 4) - 1) < 1e-3
     return ms
 
@@ -63,7 +63,7 @@ def verbs_table(paths: list[Path], rank: int) -> None:
         verb(loras, device="cuda")  # builds the kernels
         assert math.isclose(verb(loras), verb(resident), rel_tol=1e-4, abs_tol=1e-7)
         for row, inputs in zip(rows.values(), (loras, resident), strict=True):
-            row.append(wall_ms(partial(verb, inputs), 3))
+            row.append(wall_ms(partial(verb, inputs), 5))
     print_head(f"SDXL at rank {rank}, ms", *verbs(rank), "resize, file to file")
     rows["default arguments"].append(file_to_file(paths[0], rank))
     for name, row in rows.items():
@@ -72,10 +72,11 @@ def verbs_table(paths: list[Path], rank: int) -> None:
 
 def sizes_table(lora: Lora) -> None:
     print_head("resize of this many layers, ms", "cpu", "cuda", "auto", "over the best")
-    for count in (2, 4, 8, 16, 32, 128):
+    for count in (1, 2, 4, 8, 32, 128):
         part = replace(lora, layers=dict(islice(lora.layers.items(), count)))
         jobs = [partial(resize, part, rank=8, device=x) for x in ("cpu", "cuda", "auto")]
-        cpu, cuda, auto = ((job(), wall_ms(job, 5))[1] for job in jobs)
+        turns = [[wall_ms(job, 3) for job in jobs] for _ in range(4)]  # so that noise is shared
+        cpu, cuda, auto = map(min, zip(*turns, strict=True))
         print_row([count, cpu, cuda, auto, auto / min(cpu, cuda)])
 
 

@@ -18,9 +18,9 @@ def machine() -> str:
 
 
 def all_fp32() -> AbstractContextManager[object]:
-    """Within this, the kernels are those of a card that is slow at float64."""
-    card = cards.card_of(torch.device("cuda"))
-    return patch.object(cards, "override", card._replace(fast_float64=False))
+    """Within this, the kernels are those of a GeForce RTX 40."""
+    processors = cards.card_of(torch.device("cuda")).processors
+    return patch.object(cards, "override", cards.PROFILES[8, 9]._replace(processors=processors))
 
 
 def kernel_ms(job: Callable[[], object]) -> float:

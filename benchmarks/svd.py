@@ -34,9 +34,9 @@ FAST = ("gesvda", "Gram")
 # (shape, peers, the least ratio to the fastest of them)
 TALL = [
     *[((512, 1024, n), ("gesvda",), 9) for n in (2, 3)],
-    *[((512, 1024, n), FAST, 3) for n in (4, 8, 16, 24, 32, 48, 64)],
-    *[((512, 1024, n), FAST, 2) for n in (96, 128)],
-    ((512, 1024, 256), FAST, 1.2),
+    *[((512, 1024, n), FAST, 3) for n in (4, 8)],
+    *[((512, 1024, n), FAST, 6 if n == 64 else 5) for n in (16, 24, 32, 48, 64, 96, 128)],
+    ((512, 1024, 256), FAST, 3),
 ]
 SQUARE = [
     *[((2**20, n, n), ("default",), 1000) for n in (2, 3)],
@@ -45,15 +45,8 @@ SQUARE = [
     ((1024, 128, 128), FAST, 2),
 ]
 ODD = [
-    ((333, 777, 5), FAST, 3),
-    ((701, 999, 27), FAST, 3),
-    ((500, 1001, 51), FAST, 3),
-    ((301, 1500, 101), FAST, 2),
-    ((7, 50001, 19), FAST, 3),
-    ((512, 40, 1000), FAST, 3),
-    ((1000, 333, 11), FAST, 3),
-    ((129, 2049, 33), FAST, 3),
-    ((250, 700, 70), FAST, 2),
+    *[(333, 777, 5), (701, 999, 27), (500, 1001, 51), (301, 1500, 101), (7, 50001, 19)],
+    *[(512, 40, 1000), (1000, 333, 11), (129, 2049, 33), (250, 700, 70), (304, 3072, 40)],
 ]
 
 
@@ -78,7 +71,9 @@ def accuracy(svd: Callable[[Tensor], Factors], a: Tensor) -> str:
     return f"{max(worst['S'], worst['USVh']):.0e} / {max(worst['U'], worst['Vh']):.0e}"
 
 
-def contest(shape: Shape, peers: tuple[str, ...], target: float) -> dict[str, float]:
+def contest(
+    shape: Shape, peers: tuple[str, ...], target: float, fp32_target: float | None = None
+) -> dict[str, float]:
     """Print one row; return the times."""
     easy, hard = torch.randn(shape, device="cuda"), ill_conditioned(*shape)
 
@@ -88,7 +83,8 @@ def contest(shape: Shape, peers: tuple[str, ...], target: float) -> dict[str, fl
     times = {name: kernel_ms(partial(PEERS[name], easy)) for name in peers}
     cells = [", ".join(f"{name} {entry(PEERS[name], ms)}" for name, ms in times.items())]
     best = min(times.values())
-    for name, variant, least in (("ours", nullcontext, target), ("all fp32", all_fp32, None)):
+    variants = ("ours", nullcontext, target), ("all fp32", all_fp32, fp32_target)
+    for name, variant, least in variants:
         with variant():
             times[name] = kernel_ms(partial(batched_svd, easy))
             slowdown = kernel_ms(partial(batched_svd, hard)) / times[name]
@@ -162,8 +158,10 @@ def main() -> None:
     variant = ("ratio", "time at 1e6")
     print_head("shape", "one copy", "peers", "ours", *variant, "ours, all fp32", *variant)
     tall = {row[0][2]: contest(*row) for row in TALL}
-    for row in SQUARE + ODD:
+    for row in SQUARE:
         contest(*row)
+    for shape in ODD:
+        contest(shape, FAST, 3, 2)
     alignments()
     if path:
         plot(tall, path)

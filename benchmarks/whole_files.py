@@ -56,10 +56,11 @@ def median_ms(job: Callable[[], object]) -> float:
     return wall_ms(job, min(21, max(3, int(300 / once))))
 
 
-def ours(loras: list[Lora], cut: int) -> Entry:
-    job = partial(resize, loras[0]) if len(loras) == 1 else partial(merge, loras)
+def ours(loras: list[Lora], cut: int, backend: str = "triton") -> Entry:
+    verb, given = (resize, loras[0]) if len(loras) == 1 else (merge, loras)
+    job = partial(verb, given, backend="auto" if backend == "triton" else backend)
     result, report = job(rank=cut)
-    assert report["backend"] == "triton"
+    assert report["backend"] == backend
     error = excess(list(map(pairs, loras)), pairs(result), cut)
     ms = median_ms(partial(job, rank=cut))
     return Entry(ms, f"{ms:.1f} ({error:.4f})")
@@ -109,7 +110,7 @@ def from_factors(loras: list[Lora], cut: int, target: int, every: int, peft: boo
     inputs, own = list(map(pairs, loras)), ours(loras, cut)
     with all_fp32():
         single = ours(loras, cut)
-    driver = best_driver(inputs, cut)
+    bare, driver = ours(loras, cut, "torch"), best_driver(inputs, cut)
     plain = unless_it_raises(
         sampled, lambda x: partial(plain_qr, x, cut, driver), inputs, cut, every
     )
@@ -123,12 +124,15 @@ def from_factors(loras: list[Lora], cut: int, target: int, every: int, peft: boo
     elif peft:  # a layer takes it up to seconds, so one of each shape
         prepare = partial(peft_merge, rank=cut)
         today = f"PEFT {unless_it_raises(sampled, prepare, inputs, cut, len(inputs[0])).cell}"
-    return [own.cell, single.cell, *plain.against(own, target), *group.against(own, 2), today]
+    slower = f"{single.ms / own.ms:.2f}× (at most 1.5)" if single.ms and own.ms else ""
+    peers = *plain.against(own, target), *group.against(own, 2), today
+    return [own.cell, *peers, single.cell, slower, bare.cell, plain.against(bare, 10)[1]]
 
 
 def factors_table(every: int, only: str) -> None:
-    columns = ("ours", "all fp32", "plain QR", "ratio", "grouped", "ratio", "today's tools")
-    print_head("factors on the GPU, ms", *columns)
+    peers = "plain QR", "ratio", "grouped", "ratio", "today's tools"
+    variants = "all fp32", "over ours", "without Triton", "plain QR over that"
+    print_head("factors on the GPU, ms", "ours", *peers, *variants)
     for model, rank, cut, target in FILES:
         for verb, count in (("resize", 1), ("merge three", 3)):
             if only in (name := f"{verb} {title(model, rank, cut)}"):

@@ -36,7 +36,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=torch.cuda.is_available())
 def small_jobs_stay_on_the_cpu(monkeypatch):
     """Unless a test names the device. Or where they ran would turn on what is compiled by then."""
-    monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", 0.05)
+    monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", 0.005)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..runtime.transfer import fetch
 from ..spectral import to_device
 from .branches import CONVOLUTIONS, Branch
 
@@ -60,7 +61,9 @@ class Inputs:
 
     def _fetch(self) -> None:
         for slots, taken in self._waiting:
-            self.sample[slots] = taken.cpu()
+            pieces = list(fetch(taken.reshape(-1)))
+            values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            self.sample.index_copy_(0, torch.from_numpy(slots), values.view(taken.shape))
         self._waiting.clear()
 
     @property

@@ -20,10 +20,8 @@ from .calls import Call, Recording
 # With the run itself, calibration should cost under ten pictures of 20 steps.
 _PASSES = 185
 _WATCHED_PASS = 1.15  # what a pass of the run costs, in plain ones
-_LEAST_PROBES, _MOST_PROBES = (
-    90,
-    128,
-)  # a probe is one more pass, with a block or a kind of layer switched off
+_LEAST_PROBES = 90  # a probe is one more pass, with a block or a kind of layer switched off
+_MOST_PROBES = 112  # on a fast GPU, watching a pass takes twice as long as the pass itself
 _LEAST_STEPS = 2  # of the sampler, at which each of those is probed
 _MOST_KINDS = 14
 # Rounding moves a half-precision model's output as much as a weak block does. This is measured at

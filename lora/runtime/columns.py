@@ -45,7 +45,8 @@ class Column(NamedTuple):
 
 
 def read_column(layers: list[Any]) -> Column:
-    others = [row for row, x in enumerate(layers) if type(x) is not LowRank]
+    all_plain = set(map(type, layers)) == {LowRank}
+    others = [] if all_plain else [row for row, x in enumerate(layers) if type(x) is not LowRank]
     pairs = [x if type(x) is LowRank else _NO_FACTORS for x in layers] if others else layers
     tensors = [x.up for x in pairs] + [x.down for x in pairs]
     shapes = np.fromiter(chain.from_iterable(map(attrgetter("shape"), tensors)), np.int64)

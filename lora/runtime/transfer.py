@@ -18,7 +18,7 @@ from torch import Tensor
 from ...kernels.ragged import ALIGNMENT, Ragged, Sizes, to_device
 
 _BLOCK_BYTES = 2**24
-_THREADS = min(8, os.cpu_count() or 1)  # one alone moves a fraction of what the bus can
+_THREADS = min(16, os.cpu_count() or 1)  # one alone moves a fraction of what the bus can
 # Bytes between two tensors that are copied along, such as an alpha or padding. So few cannot hold
 # a page of memory that is not there.
 _MOST_GAP = 128

@@ -66,9 +66,10 @@ def for_training(model: Any) -> Iterator[tuple[nn.Module, torch.device]]:
     import comfy.model_management as management
 
     management.unload_all_models()  # gradients need all the memory that can be had
-    if getattr(model, "cached_patcher_init", None):
+    if getattr(model, "cached_patcher_init", None) and model.is_dynamic():
         # Weights that ComfyUI pages in and out of the GPU would be copied for every backward pass.
         model = model.clone(disable_dynamic=True)
+        model.set_model_compute_dtype(model.model.get_dtype_inference())  # they have the file's
     management.load_models_gpu([model])
     before, management.in_training = getattr(management, "in_training", False), True
     model.pre_run()

@@ -137,18 +137,23 @@ def test_a_lora_is_extracted_from_a_patched_fp8_model(server):
         weights[f"{name}.weight_scale"] = torch.tensor(0.01)
         weights[f"{name}.comfy_quant"] = torch.tensor([*b'{"format": "float8_e4m3fn"}']).byte()
     save_file(weights, folder / "fp8.safetensors")
-    server.run(
+    entry = server.run(
         {
             "flux": node("UNETLoader", unet_name="fp8.safetensors", weight_dtype="default"),
             "lora": load("a.safetensors"),
             "tuned": APPLY,
             "found": node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=8),
             "save": node("Save", lora=["found", 0], filename_prefix="fp8", dtype="fp32"),
+            "text": node("PreviewAny", source=["found", 1]),
         }
     )
     got = tiny_loras.deltas(server.base / "output" / "loras" / "fp8_00001_.safetensors")
     wanted = tiny_loras.deltas(server.base / "models" / "loras" / "a.safetensors")
-    assert tiny_loras.distance(got, wanted) < 1e-4
+    # On a GPU the model computes in bf16, so the LoRA is rounded to that, and the report says so.
+    stated = json.loads(entry["outputs"]["text"]["text"][0])["error"]
+    rounding = stated if torch.cuda.is_available() else 0
+    assert stated < 2**-8
+    assert tiny_loras.distance(got, wanted) == pytest.approx(rounding, abs=1e-4)
 
 
 def test_a_lora_extracted_from_files_reproduces_the_tuned_model(sample, same):
@@ -235,8 +240,10 @@ def test_apply_attaches_the_metadata_as_the_loader_does(server, ask):
 def test_a_lora_in_bypass_mode_is_extracted_in_the_models_dtype(server):
     folder = server.base / "models" / "diffusion_models"
     bypass = {"model": FLUX, "lora_name": "a.safetensors", "strength_model": 0.5}
+    halves = {key: x.bfloat16() for key, x in load_file(folder / "base.safetensors").items()}
+    save_file(halves, folder / "bf16.safetensors")
     graph = {
-        "flux": node("probe_bf16_model", path=str(folder / "base.safetensors")),
+        "flux": node("probe_bf16_model", path=str(folder / "bf16.safetensors")),
         "tuned": node("LoraLoaderBypassModelOnly", **bypass),
         "found": node("ExtractModels", base_model=FLUX, tuned_model=["tuned", 0], value=8),
         "save": node("Save", lora=["found", 0], filename_prefix="bypass"),

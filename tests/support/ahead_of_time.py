@@ -63,7 +63,8 @@ def compiling_for(capability):
 def launch_everything():
     """Every kernel, with its largest tiles."""
     launch.Launch(trial.trial_kernel, 1)(torch.empty(1, dtype=torch.int32))
-    for shape in ((3, 3), (4096, 3), (64, 5), (16, 16), (32, 32), (64, 32), (128, 128), (512, 512)):
+    small = (3, 3), (4096, 3), (64, 5), (16, 16), (32, 32), (64, 32)
+    for shape in (*small, (64, 64), (384, 128), (512, 512)):
         kernels.batched_svd(torch.empty(1, *shape))
     kernels.batched_svd(torch.empty(1, 64, 64, dtype=torch.float64))
     points = torch.empty(1, 64, 64)

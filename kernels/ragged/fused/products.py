@@ -52,7 +52,7 @@ def project(vector: Tensor, x: Ragged) -> Tensor:
     """vectorᵀ X[i], as (batch, x.width). The vector has their dtype, and is read in eights."""
     out = torch.empty(len(x), x.width, dtype=torch.float32, device=x.device)
     table, columns = table_of(x), min(32, bucket(x.width))
-    tiling = Tiling(16, columns, 32, card_of(x.device).precision(torch.float32), columns // 16)
+    tiling = Tiling(16, columns, 128, card_of(x.device).precision(torch.float32), columns // 16)
     programs = len(x) * ceil_div(x.width, columns)
     settings = {"n": x.width, "STORAGE": table.storage, "TILING": tiling}
     Launch(kernels.project_kernel, programs, **settings)(vector, table.rows, table.kind, out)

@@ -18,9 +18,6 @@ from ...runtime.tiles import (
 )
 
 
-TUNE = {True: (32, 32, 1, 3), False: (32, 32, 2, 1)}
-
-
 def widest_gram_tile(size: int) -> int:
     return 64 if size > 128 else 32
 
@@ -31,7 +28,7 @@ def gram_tiling(
     """How many tiles a size × size Gram matrix of this dtype takes, and their tiling.
 
     A float64 sum runs down the rows in one order whatever the tiling. A float32 sum does not, so
-    it has one tiling: its rounding must not depend on where a matrix lies.
+    it has one depth: its rounding must not depend on where a matrix lies.
     """
     tile, depth, warps, stages = min(size, 32), 32, 1, 3
     aligned, widest, precision = storage.align > 1, widest_gram_tile(size), card.precision(dtype)
@@ -49,7 +46,9 @@ def gram_tiling(
         tile = min(size, widest)
         depth, warps, precision = 64, 4 if tile > 32 else 1, "halves"
     elif dtype == torch.float32 and size >= 32:
-        tile, depth, warps, stages = TUNE[aligned]
+        depth = 16 if size == 48 else 32
+        if not aligned:  # pipelining narrow loads costs more than it hides
+            warps, stages = depth // 16, 1
     return lower_tiles(size, Tiling(tile, tile, depth, precision, warps, stages))
 
 

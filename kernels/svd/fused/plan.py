@@ -252,7 +252,8 @@ class Plan:
         precision = self.card.precision(self.dtype, self.n <= 128 and self.wanted != "span")
         tile = power_of_two(self.n, 16, 128 if precision == "fp16x3" else 64)
         aligned, stages = self.layout.STORAGE.align > 1, 1 if tile > 64 else self.stages
-        taller = precision == "fp16x3" and tile == 64 and aligned and not self.block_m
+        roomy = self.card.shared_kilobytes >= 128 and not self.block_m
+        taller = precision == "fp16x3" and tile == 64 and aligned and roomy
         rows = 2 * self.rows if taller else self.rows
         share = self.batch * self.m // (4 * self.card.processors)
         span = power_of_two(share, 256, 1024) if self.n <= tile else 2 * rows

@@ -108,7 +108,7 @@ def _clear_rows(
 @triton.jit
 def reduce(g: Matrix, r: Matrix, t: Tridiagonal, N: tl.constexpr, WARPS: tl.constexpr) -> None:
     """Writes T, and turns the identity in `r` into R. G fills over half of N × N, and is lost."""
-    if N > 64:  # half way, smaller tiles are worth having
+    if N > 32:  # half way, smaller tiles are worth having
         _clear_rows(g, r, t, t.n - 1, N // 2, N, 1, WARPS)
         _clear_rows(g, r, t, N // 2 - 1, 0, N // 2, 2, WARPS)
     else:

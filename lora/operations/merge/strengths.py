@@ -44,7 +44,10 @@ def copy_warnings(
     loras, shares = table.loras, np.array(weights)
     if len(loras) < 2 or not table.names or shares[shares > 0].sum() < _MULTIPLIED:
         return []
-    alike = _sample_cosines(table, report) * np.outer(shares > 0, shares > 0)
+    alike = _sample_cosines(table, report)
+    if np.count_nonzero(alike >= _ALIKE_IN_SAMPLE) == np.count_nonzero(alike.diagonal()):
+        return []  # as nearly always, each is like itself alone
+    alike *= np.outer(shares > 0, shares > 0)
     groups = alike >= _ALIKE_IN_SAMPLE
     strengths = groups @ shares * (groups.sum(1) > 1)
     i = int(strengths.argmax())
@@ -68,10 +71,10 @@ def _sample_cosines(table: Table, report: CutReport) -> np.ndarray:
     row = np.where(counts == counts.max(), norms, -1).argmax()
     owners = table.ranks[:, row].nonzero()[0]
     layers = [table.columns[i].layers[row] for i in owners]
-    grids = _entries(layers)
-    inner = np.zeros((count, count))
-    inner[np.ix_(owners, owners)] = np.einsum("ik,jk->ij", grids, grids)
-    return np.nan_to_num(cosines(inner))
+    found = _entries(layers)
+    grids = np.zeros((count, found.shape[1]))
+    grids[owners] = found
+    return cosines(np.einsum("ik,jk->ij", grids, grids))
 
 
 @np.errstate(all="ignore")

@@ -38,6 +38,7 @@ def test_a_chain_sends_and_decomposes_once_and_leaves_no_memory_held(run, load, 
     ):
         chain()
     assert sent.call_count == decomposed.call_count == 1
+    decomposed.reset_mock()  # which holds its arguments
     assert torch.cuda.memory_allocated() == before
 
 

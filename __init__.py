@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.operations.reweight import reweight
     from .lora.operations.save import save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Lora",

@@ -92,7 +92,7 @@ def report(server, ui):
     def report(kind):
         graph = server.finished(ui.last_run)["prompt"][2]
         key = next(k for k, saved in graph.items() if saved["class_type"] == f"LoraSpectra{kind}")
-        slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Align": 2}.get(kind, 1)
+        slot = {"Analyse": 0, "Compare": 0, "Save": 0, "Bake": 0, "Align": 2}.get(kind, 1)
         entry = server.run(graph | {"text": node("PreviewAny", source=[key, slot])})
         return json.loads(entry["outputs"]["text"]["text"][0])
 

@@ -139,3 +139,16 @@ def test_a_workflow_of_the_first_release_opens_and_gives_what_it_gave(ui, server
     files = [server.base / "models" / "loras" / f"{name}.safetensors" for name in "abc"]
     wanted = tiny_loras.weighted_sum(*zip(files, [1, 0.5, -1], strict=True))
     assert 0.05 < tiny_loras.distance(tiny_loras.deltas(report("Save")["output"]), wanted) <= 0.1
+
+
+def test_a_workflow_of_the_second_release_opens_and_gives_what_it_gave(ui, server, report):
+    workflow = json.loads((ROOT / "tests/promises/workflow-0.2.0.json").read_text("utf-8"))
+    ui.load(workflow, "second release")
+    ui.run()
+    files = [server.base / "models" / "loras" / f"{name}.safetensors" for name in "ab"]
+    saved = report("Save")["output"]
+    mean = tiny_loras.weighted_sum(*zip(files, [0.25, 0.75], strict=True))
+    assert tiny_loras.distance(tiny_loras.deltas(saved), mean) < 1e-5
+    with safe_open(saved, "pt") as file:
+        assert {"Pinned", "ink"} <= {*file.metadata().values()}
+    assert report("Bake")["weights"] == [1, -0.5]

@@ -4,6 +4,7 @@ Launching from Python takes longer than such kernels run. A graph holds the addr
 tensors, but not the tensors; torch's allocator gives a repeated call the same addresses.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from .launch import may_be_rehearsed
 
-_MOST_PLACES = 8  # sets of addresses. None is forgotten, so no caller pays for capturing forever.
+# Of sets of addresses. No graph is ever dropped, so that no caller pays for capturing forever.
+_MOST_PLACES = 8
+Place = tuple[int, ...]
 
 
 @dataclass
@@ -20,19 +23,21 @@ class Replayed:
     """`launches`, which must do nothing but launch kernels on its tensors, the same each time."""
 
     launches: Callable[..., None]
-    graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph | None] = field(default_factory=dict)
+    graphs: dict[Place, torch.cuda.CUDAGraph] = field(default_factory=dict)
+    recent: deque[Place] = field(default_factory=lambda: deque(maxlen=_MOST_PLACES))
 
     def __call__(self, *tensors: Tensor) -> None:
-        place = tuple([x.data_ptr() for x in tensors])
         if not _may_replay(tensors[0]):
             self.launches(*tensors)
-        elif place in self.graphs:
-            graph = self.graphs[place] = self.graphs[place] or self._captured(tensors)
-            graph.replay()
+            return
+        place = tuple([x.data_ptr() for x in tensors])
+        if place not in self.graphs and place in self.recent and len(self.graphs) < _MOST_PLACES:
+            self.graphs[place] = self._captured(tensors)
+        if place in self.graphs:
+            self.graphs[place].replay()
         else:
             self.launches(*tensors)  # which builds the kernels
-            if len(self.graphs) < _MOST_PLACES:
-                self.graphs[place] = None
+            self.recent.append(place)
 
     def _captured(self, tensors: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -119,6 +119,8 @@ def _attempts(
         _select(device, backend, 1)  # one that cannot run is refused even where there is no work
     most, notes = sys.maxsize, list[str]()
     shelf = None if device == CPU else host_shelf.get()
+    if shelf and not workload.self_contained:  # it reads a model, and has more use for the room
+        shelf.kept.clear()
     for _ in range(_GPU_ATTEMPTS):
         job = Job(device, workload.origin, backend, 0, progress, notes=notes, shelf=shelf)
         try:

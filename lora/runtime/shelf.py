@@ -29,14 +29,17 @@ class Shelf:
         budget: int,
     ) -> Item:
         """What was made of these very layers in this way, or else `make()`, which is then kept
-        if its `size` fits beside the rest."""
-        key = how, *map(id, layers)
+        if its `size` fits. The oldest make room for it."""
+        key, room = (how, *map(id, layers)), _SHARE_OF_BUDGET * budget - size
         if found := self.kept.get(key):
             return found.item
-        item, used = make(), sum(x.size for x in [*self.kept.values()])
-        if used + size <= _SHARE_OF_BUDGET * budget:
-            self.kept[key] = _Kept(item, size, layers)
-        return item
+        if room < 0:
+            return make()
+        for oldest in [*self.kept]:
+            if sum(x.size for x in [*self.kept.values()]) > room:
+                self.kept.pop(oldest, None)
+        self.kept[key] = kept = _Kept(make(), size, layers)
+        return kept.item
 
 
 # Set by a host, which also empties it.

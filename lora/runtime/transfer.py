@@ -8,7 +8,7 @@ The CPU fills or empties one block while another is on the bus.
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 import numpy as np
@@ -58,7 +58,8 @@ def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
 def gather(target: Tensor, places: Sizes, addresses: Sizes, sizes: Sizes) -> None:
     """Copies runs of bytes from the CPU's memory to these places in a flat tensor of bytes.
 
-    By addresses: slicing a tensor takes longer than copying a small one.
+    By addresses: slicing a tensor takes longer than copying a small one. The caller keeps the
+    tensors at those addresses alive.
     """
 
     def write(block: Tensor, begin: int) -> None:
@@ -166,8 +167,15 @@ def download(x: Ragged, device: torch.device) -> Ragged:
 
 
 def _in_threads(move: Callable[[int], None], starts: range) -> None:
-    each = _threads(os.getpid()).map if min(_THREADS, len(starts)) > 1 else map
-    list(each(move, starts))
+    if min(_THREADS, len(starts)) <= 1:
+        list(map(move, starts))
+        return
+    moves = [_threads(os.getpid()).submit(move, start) for start in starts]
+    try:
+        for each in moves:
+            each.result()
+    finally:  # after an error too, none may go on with memory that its caller then frees
+        wait([each for each in moves if not each.cancel()])
 
 
 @cache

@@ -33,22 +33,18 @@ def work(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     device = "cpu" if comfy.model_management.get_torch_device().type == "cpu" else None
     token = free_memory.set(comfy.model_management.free_memory)
     try:
-        with _shelving(comfy.model_management.soft_empty_cache):
+        with _shelving():
             return function(*arguments, **keywords, device=device, progress=progress_bar())
     finally:
         free_memory.reset(token)
+        comfy.model_management.soft_empty_cache()
 
 
 @contextmanager
-def _shelving(give_back: Callable[[], None]) -> Iterator[None]:
+def _shelving() -> Iterator[None]:
     """Factors stay on the GPU for the next node. A node cannot tell whether one follows, so they
-    go a moment after the last: when the run has ended, or has gone on to a sampler."""
+    go a moment after the last."""
     global _clearing
-
-    def clear() -> None:
-        _shelf.kept.clear()
-        give_back()
-
     if _clearing:
         _clearing.cancel()
     token = host_shelf.set(_shelf)
@@ -56,10 +52,18 @@ def _shelving(give_back: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         host_shelf.reset(token)
-        give_back()
         if _shelf.kept:
-            _clearing = Timer(_SHELF_SECONDS, clear)
+            _clearing = Timer(_SHELF_SECONDS, clear_shelf)
             _clearing.start()
+
+
+def clear_shelf() -> None:
+    """Gives back the GPU memory that a chain of nodes has kept, as before a model is loaded."""
+    import comfy.model_management
+
+    if _shelf.kept:
+        _shelf.kept.clear()
+        comfy.model_management.soft_empty_cache()
 
 
 def progress_bar() -> Callable[[int, int], None]:

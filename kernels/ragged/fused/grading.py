@@ -16,7 +16,7 @@ from ...svd.fused.cholesky import MOST_SHRINK, arrange, attempt, scratch_of, wri
 from .table import ADDRESSES, HEIGHT, entry
 
 # How much F⁻ᵀ may amplify rounding: for F to be the root, and for Y to be true to X. The shift
-# keeps it under the second. A larger one would blur the values that are zero.
+# keeps it to 2⁸, and the second allows √2 more. A larger shift would blur the values that are zero.
 _HARMLESS, _MOST_GROWTH, _SHIFT = tl.constexpr(4), tl.constexpr(362), tl.constexpr(2.0**-16)
 # A squared length under this has lost digits, so the column is measured in the second pass.
 _FLOOR = tl.constexpr(2.0**-104)
@@ -46,7 +46,8 @@ def two_pass_kernel(
     height = y_table + (ADDRESSES + 1) * index + HEIGHT
     if first | (tl.load(height) != 0):
         n = tl.load(widths + index).to(tl.int32)
-        arrange(gram, scratch, n, tl.where(first, _FLOOR, 0.0), n < 0, SOLVER)
+        no = n < 0  # these functions take their switches at run time
+        arrange(gram, scratch, n, tl.where(first, _FLOOR, 0.0), no, SOLVER)
         shrink, growth = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         again = True
         while again:
@@ -55,7 +56,7 @@ def two_pass_kernel(
             again = (failed | (first & (growth > _MOST_GROWTH))) & (shrink < MOST_SHRINK)
             shrink = tl.maximum(8 * shrink, tl.where(first, _SHIFT, 16 * epsilon(shrink)))
         if first:
-            write(scratch, factor, 1.0, n < 0, SOLVER)
+            write(scratch, factor, 1.0, no, SOLVER)
             i = tl.arange(0, SOLVER.padded)
             squares = tl.load(gram + i * (SIZE + 1), i < n, other=1.0)
             if (growth > _HARMLESS) | (tl.min(squares) < 2.0**24 * _FLOOR):

@@ -51,6 +51,7 @@ def _in_two_passes(
     _, batch, size, _ = grams.shape
     solver, device = cholesky_solver(size), grams.device
     heights, widths = np.concatenate([(x.heights, x.widths) for x in sides], 1)
+    widths *= heights > 0  # a matrix with no rows can have no second pass, and its root is zero
     graded = Ragged.empty(
         heights,
         np.full(2 * batch, size),

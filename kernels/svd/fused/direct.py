@@ -3,7 +3,12 @@
 The eigenvectors of its Gram matrix are then V to float32's accuracy. They come from `tridiagonal`,
 and matrix products make them orthonormal. A matrix that fails any check is left to Jacobi.
 
-All this takes place in the parts of the workspace that Jacobi would fill anew.
+All this takes place in the parts of the workspace that Jacobi would fill anew:
+
+    ORDER, DITHER   T's diagonal, and the entries beside it
+    FACTOR          R; then the correction to V
+    MAP             G; then T's vectors, still to be multiplied by GAINS; then the map from A to U
+    COLUMNS         pivots; then V
 """
 
 import triton

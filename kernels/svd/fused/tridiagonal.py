@@ -1,6 +1,6 @@
 """The eigenvectors of a symmetric matrix G with a norm near 1, through its tridiagonal form T.
 
-Householder reflections give T = R G Rᵀ, bisection its eigenvalues, and a twisted factorisation
+Householder reflections give T = R G Rᵀ, Sturm counts its eigenvalues, and a twisted factorisation
 each eigenvector (Dhillon and Parlett, 2004). That is a fraction of Jacobi's arithmetic. But the
 vectors of close eigenvalues are not orthogonal, and small eigenvalues have few true digits.
 """
@@ -38,7 +38,11 @@ def _as_column(row: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _places(x: Matrix, i: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The pointers and the mask of a tile. The hints rank the axes for lanes and warps to take."""
+    """The pointers and the mask of a tile.
+
+    The hints are true of the last axis, the only one along which a load is widened. On the others
+    they just rank the axes for lanes and warps to take.
+    """
     pointers = tl.multiple_of(x.pointer + i * x.row_stride + j, (4, 4, 4, 16))
     return tl.max_contiguous(pointers, (1, 2, 4, 8)), (i < x.rows) & (j < x.columns)
 
@@ -54,7 +58,7 @@ def _clear_rows(
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Reflects the first N rows of G and R in place, for each row from `last` up to `least`, and
+    """Reflects the first N rows of G and R in place, for each row from `last` back to `least`, and
     writes that part of T. R is PARTS tiles wide.
 
     A tile's axes are a thread's rows, the warps, the lanes' rows, and a warp's columns. So a warp

@@ -57,8 +57,12 @@ def test_other_layers_and_weights_are_not_taken_for_those_on_the_shelf(shelve):
     assert figures() == figures() == pytest.approx(alone, rel=1e-4)
 
 
-def test_only_what_fits_is_kept():
-    shelf, layers = Shelf(), [[object()], [object()]]
-    first = [shelf.fetch(x, "how", object, size=20, budget=100) for x in layers]
-    again = [shelf.fetch(x, "how", object, size=20, budget=100) for x in layers]
-    assert [x is y for x, y in zip(first, again, strict=True)] == [True, False]
+def test_the_oldest_make_room_and_what_cannot_fit_is_not_kept():
+    shelf, items = Shelf(), [([object()], size) for size in (10, 10, 10, 30)]
+
+    def fetch(layers, size):
+        return shelf.fetch(layers, "how", object, size, budget=100)
+
+    first = [fetch(*x) for x in items]
+    again = [fetch(*x) for x in items[::-1]][::-1]
+    assert [x is y for x, y in zip(first, again, strict=True)] == [False, True, True, False]

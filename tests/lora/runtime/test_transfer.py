@@ -1,4 +1,7 @@
+import time
+from functools import cache
 from random import Random
+from threading import Event
 
 import planted
 import pytest
@@ -47,6 +50,25 @@ def test_neighbours_travel_together_and_arrive_aligned(seed, device, monkeypatch
         assert_same(got, want)
         assert not ((got.addresses - got.buffer.data_ptr()) % 64).any()
     assert pieces[0] <= 4
+
+
+def test_no_thread_goes_on_after_an_error(monkeypatch):
+    monkeypatch.setattr(transfer, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(transfer, "_THREADS", 2)
+    monkeypatch.setattr(transfer, "_threads", cache(transfer._threads.__wrapped__))
+    begun, ended = Event(), []
+
+    def write(block, start):
+        if not start:
+            assert begun.wait(10)
+            raise MemoryError
+        begun.set()
+        time.sleep(0.1)
+        ended.append(start)
+
+    with pytest.raises(MemoryError):
+        transfer.fill(torch.empty(32, dtype=torch.uint8), write)
+    assert ended == [16]
 
 
 def test_there_and_back_in_and_out_of_inference_mode(batch, device):

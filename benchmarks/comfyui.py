@@ -80,6 +80,7 @@ def whole_graph(base: Path) -> None:
         ready = time.time() - started
         del graph["report"]
         seconds = median(run(graph)[0] for _ in range(7))
+        time.sleep(2)
         held = server.get("/system_stats")["devices"][0]["torch_vram_total"] if on_gpu else 0
         saved = max(base.glob("output/**/*.safetensors"))
     assert abs(excess([pairs(lora)], pairs(load(saved)), 8) - 1) < 1e-3

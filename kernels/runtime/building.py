@@ -18,7 +18,7 @@ _seconds_left: ContextVar[float | None] = ContextVar("seconds_left", default=Non
 
 
 class StillBuilding(Exception):
-    """The caller's time to wait is used up. The builds go on."""
+    """The caller's time to wait is used up. The build that is under way goes on."""
 
 
 class KernelFailure(RuntimeError):
@@ -41,15 +41,25 @@ def waiting_at_most(seconds: float | None) -> Iterator[None]:
 
 
 def build(builders: Mapping[Hashable, Callable[[], Any]]) -> None:
-    """Enters each builder's kernel in `built`. One that has been begun is not begun again."""
-    for key in builders.keys() - _begun.keys():
-        _begun[key] = _threads.submit(builders[key])
+    """Enters each builder's kernel in `built`. One that has been begun is not begun again.
+
+    A caller with a limit gets them one at a time. A build often holds Python's lock, so several
+    would hold up whatever that caller goes on to do.
+    """
+    keys = [*builders]
+    for group in [keys] if _seconds_left.get() is None else ([key] for key in keys):
+        for key in set(group) - _begun.keys():
+            _begun[key] = _threads.submit(builders[key])
+        _await([_begun[key] for key in group])
+        for key in group:
+            if error := _begun[key].exception():
+                raise KernelFailure.of(error) from error
+            built[key] = _begun[key].result()
+
+
+def _await(builds: list[Future[Any]]) -> None:
     left, started = _seconds_left.get(), time.monotonic()
-    if wait([_begun[key] for key in builders], left).not_done:
+    if wait(builds, left).not_done:
         raise StillBuilding
     if left is not None:
         _seconds_left.set(left - (time.monotonic() - started))
-    for key in builders:
-        if error := _begun[key].exception():
-            raise KernelFailure.of(error) from error
-        built[key] = _begun[key].result()

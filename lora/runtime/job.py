@@ -29,6 +29,7 @@ Progress = Callable[[int, int], object] | None
 Result = TypeVar("Result")
 
 _GPU_ATTEMPTS = 4
+_REHEARSAL_SECONDS = 3600  # with any limit, kernels are built one at a time
 _CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _BUILDING = "It ran on the CPU, while the GPU's kernels are made ready for the next time."
 
@@ -118,7 +119,7 @@ def _attempts(
     if backend != "auto":
         _select(device, backend, 1)  # one that cannot run is refused even where there is no work
     most, notes = sys.maxsize, list[str]()
-    shelf = None if device == CPU else host_shelf.get()
+    shelf = host_shelf.get() if device.type == "cuda" else None
     if shelf and not workload.self_contained:  # it reads a model, and has more use for the room
         shelf.kept.clear()
     for _ in range(_GPU_ATTEMPTS):
@@ -150,7 +151,8 @@ def _rehearse(work: Callable[[Job], object], gpu: torch.device) -> None:
 
     If that fails, the next such job meets the same fault, and reports it.
     """
-    work(Job(gpu, CPU, budget=min(map(devices.memory_budget, (gpu, CPU)))))
+    with waiting_at_most(_REHEARSAL_SECONDS):
+        work(Job(gpu, CPU, budget=min(map(devices.memory_budget, (gpu, CPU)))))
 
 
 def _select(device: torch.device, request: str, width: int) -> Backend:

@@ -59,11 +59,9 @@ def _shelving() -> Iterator[None]:
 
 def clear_shelf() -> None:
     """Gives back the GPU memory that a chain of nodes has kept, as before a model is loaded."""
-    import comfy.model_management
-
     if _shelf.kept:
         _shelf.kept.clear()
-        comfy.model_management.soft_empty_cache()
+        torch.cuda.empty_cache()
 
 
 def progress_bar() -> Callable[[int, int], None]:

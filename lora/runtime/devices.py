@@ -19,6 +19,8 @@ _GPU_START_SECONDS = 2.0
 _LAUNCH_SECONDS = 0.001
 _COMPILE_SECONDS = 20.0
 _UNLOAD_SECONDS = 0.25
+# Of the CPU's time: a job that takes less does not repay the many calls of plain torch on a GPU.
+_PLAIN_TORCH_SECONDS = 0.05
 # Outside CUDA. On a CPU, larger batches are no faster.
 _FIXED_BUDGET = 160 * 2**20
 # A job may use its budget twice: for the batch at work, and for what it keeps between two passes.
@@ -70,8 +72,9 @@ def choose_device(request: Device, workload: Workload, backend: str) -> torch.de
     _cpu_seconds_spent += seconds
     if not torch.cuda.is_initialized() and _cpu_seconds_spent <= _GPU_START_SECONDS:
         return CPU
-    # Plain torch on a GPU goes layer by layer, which repays only a long job.
     gpu = named_device("cuda")
+    if seconds > _PLAIN_TORCH_SECONDS:
+        return gpu
     try:
         return gpu if backend == "auto" and select_backend(gpu).name == "triton" else CPU
     except torch.cuda.OutOfMemoryError:  # not even Triton's trial fits

@@ -62,10 +62,10 @@ def test_cuda_is_started_for_one_long_job_or_after_many_short_ones(card):
     assert 2 <= places.index(CARD) <= 6
 
 
-def test_a_gpu_without_triton_takes_only_long_jobs(card):
-    assert (chosen(722, 32, "torch"), chosen(722, 128, "torch")) == (CPU, CARD)
+def test_a_gpu_without_triton_leaves_small_files_to_the_cpu(card):
+    assert (chosen(128, 4, "torch"), chosen(722, 32, "torch")) == (CPU, CARD)
     card.has_triton = False
-    assert (chosen(722, 32), chosen(722, 128)) == (CPU, CARD)
+    assert (chosen(128, 4), chosen(722, 32)) == (CPU, CARD)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ def test_work_shows_progress_and_can_be_cancelled(run, load, comfy):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_chain_sends_and_decomposes_once_and_leaves_no_memory_held(run, load, monkeypatch):
+    torch.cuda.init()  # as ComfyUI has
     monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", -1)
     monkeypatch.setattr("lora_spectra.lora.runtime.devices.patience", lambda _: None)
 

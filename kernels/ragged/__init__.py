@@ -133,7 +133,15 @@ class Ragged:
 def runs(x: Ragged, *others: Ragged, most: int = 2**62) -> Iterator[slice]:
     """Neighbours that have one shape in each of these batches, and at most `most` values in `x`."""
     sizes = np.array([x.heights, x.widths, *(other.widths for other in others)])
+    return equal_runs(sizes, x.heights * x.widths, most)
+
+
+def equal_runs(sizes: Sizes, values: Sizes, most: int) -> Iterator[slice]:
+    """Neighbours whose columns in `sizes` are equal: as many as have `most` values, or else one.
+
+    `values` has the count for each matrix, which its sizes decide.
+    """
     edges = (sizes[:, 1:] != sizes[:, :-1]).any(0).nonzero()[0] + 1
-    for first, stop in pairwise([0, *edges.tolist(), len(x)]):
-        step = max(1, most // max(1, int(x.heights[first] * x.widths[first])))
+    for first, stop in pairwise([0, *edges.tolist(), len(values)]):
+        step = max(1, most // max(1, int(values[first])))
         yield from (slice(start, min(start + step, stop)) for start in range(first, stop, step))

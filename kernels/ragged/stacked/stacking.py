@@ -1,14 +1,13 @@
 """From a ragged batch to stacks of matrices and back, in a few calls for each stack."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...runtime.precision import product_dtype
-from .. import Ragged, to_device
+from .. import Ragged, equal_runs, to_device
 
 _MOST_VALUES = 2**26  # of a stack, which bounds the memory that its copies take
 # A float32 sum over this many rows is right to about 1e-7. A library's own longer sum may not be.
@@ -18,10 +17,7 @@ _BLOCK = 256
 def stacks(x: Ragged, *others: Ragged) -> Iterator[slice]:
     """Neighbours of one height, as many as make a stack. The others have the same heights."""
     width = max(batch.width for batch in (x, *others))
-    edges = (x.heights[1:] != x.heights[:-1]).nonzero()[0] + 1
-    for first, stop in pairwise([0, *edges.tolist(), len(x)]):
-        step = max(1, _MOST_VALUES // max(1, int(x.heights[first]) * width))
-        yield from (slice(start, min(start + step, stop)) for start in range(first, stop, step))
+    return equal_runs(x.heights[None], x.heights * width, _MOST_VALUES)
 
 
 def gather(x: Ragged, run: slice) -> Tensor:

@@ -105,7 +105,7 @@ def _gather(tensors: dict[str, Tensor]) -> Tensor:
         parts = [x.cpu().contiguous() for x in parts]
         addresses, sizes = np.array([(x.data_ptr(), x.nbytes) for x in parts], np.int64).T
         run = empty_bytes(int(sizes.sum()), CPU)
-        gather(run, sizes.cumsum() - sizes, addresses, sizes)
+        gather(run, addresses, sizes)
         run = run.view(parts[0].dtype)
     if not all_finite([run]):
         check_finite(tensors)

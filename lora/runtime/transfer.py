@@ -55,12 +55,13 @@ def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
     _in_threads(fill_block, range(0, len(target), step))
 
 
-def gather(target: Tensor, places: Sizes, addresses: Sizes, sizes: Sizes) -> None:
-    """Copies runs of bytes from the CPU's memory to these places in a flat tensor of bytes.
+def gather(target: Tensor, addresses: Sizes, sizes: Sizes) -> None:
+    """Copies runs of bytes from the CPU's memory into a flat tensor of bytes, end to end.
 
     By addresses: slicing a tensor takes longer than copying a small one. The caller keeps the
     tensors at those addresses alive.
     """
+    places = sizes.cumsum() - sizes
 
     def write(block: Tensor, begin: int) -> None:
         lows, highs = np.maximum(places, begin), np.minimum(places + sizes, begin + len(block))
@@ -107,7 +108,7 @@ def packed(batches: Sequence[Ragged], device: torch.device) -> list[Ragged]:
     sizes = np.concatenate([x.heights * x.widths for x in batches]) * dtype.itemsize
     starts, lengths, places = _pieces(addresses, sizes, dtype.itemsize)
     arrived = empty_bytes(int(lengths.sum()) + ALIGNMENT * dtype.itemsize, device)
-    gather(arrived, lengths.cumsum() - lengths, starts, lengths)
+    gather(arrived, starts, lengths)
     by_batch = np.split(places // dtype.itemsize, np.cumsum([len(x) for x in batches[:-1]]))
     return [_arranged(x, arrived.view(dtype), at) for x, at in zip(batches, by_batch, strict=True)]
 

@@ -36,8 +36,9 @@ class Shelf:
         if room < 0:
             return make()
         for oldest in [*self.kept]:
-            if sum(x.size for x in [*self.kept.values()]) > room:
-                self.kept.pop(oldest, None)
+            if sum(x.size for x in [*self.kept.values()]) <= room:
+                break
+            self.kept.pop(oldest, None)
         self.kept[key] = kept = _Kept(make(), size, layers)
         return kept.item
 

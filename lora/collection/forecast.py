@@ -40,7 +40,7 @@ class Forecast(NamedTuple):
         """For the LoRA that `seen` inspects, once it is marked and saved as `dtype`."""
         blank = "0" * 64  # the marks take the same room, whatever they say
         budget = resize_budget(marked(lora, blank, blank, blank), spectra_of(seen), dtype)
-        rounding = float(relative(budget.rounding.expected[:, 0].sum(), budget.lost[:, 0].sum()))
+        rounding = float(relative(budget.rounding.expected[:, 0].sum(), budget.energy))
         curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in size_curve(budget)]
         facts = {
             "name": lora.name,

@@ -7,6 +7,7 @@ import torch
 
 from ...core.errors import LoraError, in_file
 from ...core.value import Lora
+from ...families import rows
 from ...families.model import Model
 from ...families.placing import Placed, placed
 from ...files.checkpoints import Weights
@@ -101,7 +102,7 @@ def _term(part: Placed, weight: float, place: Place, weights: Weights) -> Term:
     stored = place.view(torch.empty(weights.slots[place.key].shape, device="meta"))
     height, width = as_matrix(stored).shape
     spans = spans or [(0, height)]
-    shape = sum(stop - start for start, stop in spans), width
+    shape = rows.count(spans), width
     channels = shape[0], *stored.shape[1:2]  # a DoRA has a magnitude for each output or each input
     magnitude_fits = layer.magnitude is None or layer.magnitude.numel() in channels
     if shape != layer.shape or max(spans)[1] > height or not magnitude_fits:

@@ -99,10 +99,14 @@ def test_a_dora_made_plain_acts_as_in_peft(base):
         assert base.miss(base.loaded(plain), trained) < 1e-4
 
 
+def baked(base, lora):
+    ls.bake("base", [lora], "baked")
+    return type(base.model).from_pretrained("baked").eval()
+
+
 def test_baked_it_acts_as_in_peft(base):
     trained = base.trained("a")
-    ls.bake("base", [ls.load("a")], "baked")
-    assert base.miss(type(base.model).from_pretrained("baked").eval(), trained) < 1e-4
+    assert base.miss(baked(base, ls.load("a")), trained) < 1e-4
 
 
 def test_an_extracted_folder_acts_as_the_tuned_model(base):
@@ -120,11 +124,6 @@ def as_one_file(folder):
     """It has no configuration, and so no `fan_in_fan_out`."""
     ls.save(ls.load(folder), "one.safetensors")
     return ls.load("one.safetensors")
-
-
-def baked(base, lora):
-    ls.bake("base", [lora], "baked")
-    return type(base.model).from_pretrained("baked").eval()
 
 
 @gpt2

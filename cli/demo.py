@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..lora.core.reports import Report
+from ..lora.core.reports import build_report
 from ..lora.presentation.text import remarks
 from .terminal import Outcome
 
@@ -46,6 +46,8 @@ def run(args: Namespace) -> Outcome:
         merged, wanted = dense(load(folder / "merged.safetensors")), dense(a) + 0.5 * dense(b)
     gap = float((merged - wanted).norm() / wanted.norm())
     lines.append(f"Checked against dense matrices: the merged file is a + 0.5 b to {gap:.0e}.")
-    report = {x: report[x] for x in (*Report.__annotations__, "layers", "error")}
+    common = build_report(
+        "demo", report["inputs"], backend=report["backend"], device=report["device"]
+    )
     lines = [line.replace(f"{folder}{os.sep}", "") for line in lines]
-    return {**report, "command": "demo", "notes": [], "steps": steps}, lines
+    return {**common, "layers": report["layers"], "error": report["error"], "steps": steps}, lines

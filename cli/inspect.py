@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..lora.core.reports import Json
+from ..lora.core.reports import Json, with_notes
 from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome, listener
@@ -53,5 +53,5 @@ def run(args: Namespace) -> Outcome:
     if args.html:
         Plan(args.force, [args.file]).add_document(args.html, "page.html")
     report = one(args.file, args.html)
-    report["warnings"].extend(hidden_beside(args.file))
+    report = with_notes(report, hidden_beside(args.file))
     return report, [*text.inspected(report), *wrote]

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..lora.core.reports import with_notes
 from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome, listener
@@ -40,5 +41,5 @@ def run(args: Namespace) -> Outcome:
     if args.total_mb or args.dry_run:
         args.parser.error("--total-mb and --dry-run are for a folder of LoRAs")
     report = resize_file(*settings)
-    report["warnings"].extend(hidden_beside(args.file))
+    report = with_notes(report, hidden_beside(args.file))
     return report, text.written(report)

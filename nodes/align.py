@@ -1,5 +1,7 @@
 """The node for `align`."""
 
+from ..lora.core.notes import warning
+from ..lora.core.reports import build_report
 from ..lora.core.value import Lora
 from ..lora.families import common_form
 from ..lora.operations.align import align
@@ -28,14 +30,9 @@ class Align(Node):
     def run(self, lora: Lora, reference: Lora) -> Result:
         first, second = common_form([lora, reference])
         if first.layers.keys().isdisjoint(second.layers):  # a Merge after this may still want both
-            warning = "They have no layer in common, so both are passed on as they are."
-            said = {
-                "command": "align",
-                "inputs": [lora.name, reference.name],
-                "warnings": [warning],
-            }
-            panel = panels.message("Nothing to align", warnings=[warning])
-            return result(panel, lora, reference, report=said)
+            text = "They have no layer in common, so both are passed on as they are."
+            said = build_report("align", [lora, reference], [warning("nothing_shared", text)])
+            return result(panels.panel_of("Nothing to align", said), lora, reference, report=said)
         aligned, balanced, report = work(align, lora, reference)
         panel = panels.aligned(report, [spectra(each) for each in (lora, reference)])
         return result(panel, aligned, balanced, report=report)

@@ -1,9 +1,10 @@
 """What the nodes have in common: their base class, kinds of input, and the form of a result."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from ..lora.core.errors import LoraError
 from ..lora.files import DTYPES
 from ..lora.presentation.panels import Panel
 
@@ -22,7 +23,7 @@ REPORT = ("STRING", "The full report, as JSON.")
 class Node:
     """A subclass states its inputs and outputs, and its docstring describes it to users."""
 
-    FUNCTION = "run"
+    FUNCTION = "execute"
     HAS_INTERMEDIATE_OUTPUT = True  # so that a cached node sends its panel again
     CATEGORY: ClassVar[str]
     DESCRIPTION: ClassVar[str]
@@ -30,6 +31,7 @@ class Node:
     RETURN_TYPES: ClassVar[tuple[str, ...]]
     OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
 
+    run: ClassVar[Callable[..., Any]]  # takes the inputs by name, and does the node's work
     title: ClassVar[str]
     menu: ClassVar[str] = ""  # the sub-category, if it has one
     required: ClassVar[Inputs] = {}
@@ -46,6 +48,14 @@ class Node:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
         return {"required": cls.required, "optional": cls.optional}
+
+    def execute(self, **inputs: Any) -> Any:
+        """What ComfyUI calls. An error gets the remedy that works in a graph."""
+        try:
+            return self.run(**inputs)
+        except LoraError as error:
+            error.args = (error.message("node"),)
+            raise
 
 
 def field(kind: str | Sequence[str], tooltip: str, **options: Any) -> Input:

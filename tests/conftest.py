@@ -1,8 +1,6 @@
 """Fixtures for every tier: the data folder, the device, and Triton's interpreter."""
 
 import os
-import sys
-from importlib import import_module
 from importlib.util import find_spec
 
 # The workers fill the cores, so each takes one thread. Torch and NumPy read this on import.
@@ -19,10 +17,6 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     if find_spec("triton"):
         interpreter.speed_up()
-
-# `promises/` stays as the first release wrote it, and it imports two private modules that moved.
-for then, now in {"methods": "operations.merge.methods", "names": "families"}.items():
-    sys.modules[f"lora_spectra.lora.{then}"] = import_module(f"lora_spectra.lora.{now}")
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ..core.errors import LoraError
 from ..core.layers import LowRank
+from ..core.notes import Note, first_few, warning
 from ..core.value import Lora
 from ..families import rows
 from .sites import Placement, Site
@@ -18,7 +19,6 @@ from .state import keep_statistics, repeatable, swap
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _WIDE_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_NAMED = 5
 _MOST_VALUES = 2**31  # of all plain factors. Those of a LoKr can be larger than its model.
 
 
@@ -158,16 +158,15 @@ def _add_to_weight(undo: ExitStack, module: nn.Module, name: str, change: Tensor
     return True
 
 
-def unapplied_warnings(lora: Lora, placement: Placement, branches: list[Branch]) -> list[str]:
+def unapplied_warnings(lora: Lora, placement: Placement, branches: list[Branch]) -> list[Note]:
     """Names the layers that had no effect on the runs so far."""
     idle = (x.site.layer for x in branches if not (x.was_called or x.in_weight))
     return left_out(lora, [*placement.lacking, *dict.fromkeys(idle)])
 
 
-def left_out(lora: Lora, names: list[str]) -> list[str]:
+def left_out(lora: Lora, names: list[str]) -> list[Note]:
     """The warning for a run without these layers, if there are any."""
     if not names:
         return []
-    some = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
     cause = f"ran without {len(names):,} of its layers, which the model did not take"
-    return [f"{lora.name} {cause}: {some}."]
+    return [warning("not_applied", f"{lora.name} {cause}: {first_few(names)}.", names)]

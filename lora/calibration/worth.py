@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..core.limits import Floats, Ints
+from ..core.notes import Note, warning
 from .branches import Branch
 from .calls import Call, Recording
 
@@ -38,7 +39,7 @@ _BLOCK = re.compile(r"(.*?\.\d+(?:\..*?\.\d+)?)\.(\D.*)")
 class Effects(NamedTuple):
     squared: Floats  # for each branch
     probes: int  # the passes that it took
-    warnings: list[str]
+    warnings: list[Note]
 
 
 def effects(
@@ -53,11 +54,11 @@ def effects(
     allowed = int(np.clip(_PASSES - _WATCHED_PASS * recording.passes, _LEAST_PROBES, _MOST_PROBES))
     one_by_one = bool(calls) and _repeats(model, calls[-1].of_picture(-1))
     if not (one_by_one or (calls and _repeats(model, calls[-1]))):
-        warning = (
+        text = (
             "The model's calls could not be made again with the same result, as with a cache or "
             "dropout. So the blocks' worth is a guess from their outputs."
         )
-        return Effects(shares, 0, [warning])
+        return Effects(shares, 0, [warning("calls_not_repeatable", text)])
     allowed //= 1 if one_by_one else calls[-1].batch
 
     blocks, kinds = _groups(branches, allowed // _LEAST_STEPS - 2)

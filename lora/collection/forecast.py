@@ -7,10 +7,9 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from ..core.dtypes import DTYPES, dtype_name
 from ..core.limits import Floats, Limits, relative
 from ..core.recipe import compounding, earlier_error
-from ..core.reports import InspectReport, Report
+from ..core.reports import InspectReport, Report, build_report, notes_of, with_notes
 from ..core.value import Lora
 from ..families.blocks import Blocks
 from ..families.stems import dialect_of
@@ -18,6 +17,7 @@ from ..operations.convert import convert
 from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
 from ..operations.save import combined_error
+from ..runtime.dtypes import DTYPES, dtype_name
 from ..runtime.table import Table
 from ..spectral.allocation import allocate
 from ..spectral.budgets import AS_IT_IS, Budget, Kinds
@@ -48,7 +48,7 @@ class Forecast(NamedTuple):
             "fixed_bytes": budget.fixed_bytes,
             "dialect": dialect_of(convert(lora).spelling),
             "layers": {layer["name"]: layer["shape"] for layer in seen["layers"]},
-            "notes": lora.notes,
+            "messages": build_report("resize", [lora])["messages"],
             "earlier_error": earlier_error(lora.recipe),
         }
         return cls(budget, np.array(curve, float).reshape(-1, 2), facts)
@@ -92,10 +92,9 @@ class Forecast(NamedTuple):
         ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
         table = Table((), {}, names, [], ranks[None], shapes)
         report = Ledger(table, Blocks(names), {}, ranks, energy, lost, rounding).report(common)
+        notes = [*notes_of(facts), *compounding(facts["earlier_error"], report["error"])]
         return {
-            **report,
-            "notes": [*facts["notes"]],
-            "warnings": compounding(facts["earlier_error"], report["error"]),
+            **with_notes(report, notes),
             "bytes": plan.bytes,
             "uniform": uniform(budget, limits) if limits.shared else None,
             "dtype": facts["dtype"],

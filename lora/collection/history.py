@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import LoraError, in_file
-from ..core.reports import CompareReport, InspectReport
+from ..core.notes import warning
+from ..core.reports import CompareReport, InspectReport, build_report, notes_of
 from ..core.value import Lora
 from ..files import load
 from ..files.metadata import training_step
@@ -64,14 +65,16 @@ def history(
         # One comparison gives the cosines with the last checkpoint and with the one before.
         likeness = compare([lora, last, *([before] if before else [])], **running)
         steps.append(_step(checkpoint, seen, likeness, steps[-1] if steps else None))
-        warnings += likeness["warnings"]
+        warnings += [x for x in notes_of(likeness) if x.level == "warning"]
         before = lora
         if progress:
             progress(len(steps), len(ordered))
     if ordered_by == "name" and len({_numbers(x.name) for x in ordered}) < len(ordered):
-        warnings.append("Neither metadata nor names tell the order of all: some stay as given.")
-    common: Any = {field: likeness[field] for field in ("version", "backend", "device", "notes")}
-    common |= {"command": "history", "inputs": [x.name for x in ordered], "warnings": warnings}
+        text = "Neither metadata nor names tell the order of all: some stay as given."
+        warnings.append(warning("order_unknown", text))
+    names, notes = [x.name for x in ordered], [*notes_of(likeness), *warnings]
+    where = {"backend": likeness["backend"], "device": likeness["device"]}
+    common: Any = build_report("history", names, notes, **where)
     return common | {"steps": steps, "ordered_by": ordered_by, "settled": _settled(steps)}
 
 

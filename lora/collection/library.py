@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core.dtypes import DTYPES
 from ..core.reports import Report
 from ..core.value import Lora
 from ..families.matching import are_for_one_model
@@ -18,6 +17,7 @@ from ..operations.check import check
 from ..operations.compare import compare
 from ..operations.inspect import inspect
 from ..runtime.devices import CPU, Device
+from ..runtime.dtypes import DTYPES
 from ..runtime.job import Job, Progress
 from .folder_jobs import Failures
 from .forecast import Forecast

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..core.errors import LoraError, in_file
+from ..core.notes import Note, warning
 from ..files import peft
 from ..files.outputs import SUFFIXES
 from ..files.peft import is_adapter
@@ -21,14 +22,15 @@ def is_collection(path: Path) -> bool:
     return os.path.isdir(path) and not is_peft
 
 
-def hidden_beside(lora: Path) -> list[str]:
+def hidden_beside(lora: Path) -> list[Note]:
     """A warning if this is a PEFT folder with other LoRAs in it, which a job on it leaves out."""
     files = sorted(lora.iterdir()) if os.path.isdir(lora) else []
     others = [x.name for x in files if x.suffix.lower() in _BESIDE_AN_ADAPTER and not is_adapter(x)]
     cause = f"With its {peft.CONFIG}, the folder is one LoRA"
-    return (
-        [f"{cause}: {len(others)} more in it, such as {others[0]}, are left out."] if others else []
-    )
+    if not others:
+        return []
+    text = f"{cause}: {len(others)} more in it, such as {others[0]}, are left out."
+    return [warning("beside_peft_adapter", text)]
 
 
 def members(folder: Path, leave_out: Path | None = None) -> list[Path]:

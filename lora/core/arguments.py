@@ -39,11 +39,8 @@ def dora_layers(lora: Lora) -> list[str]:
 def refuse_dora(lora: Lora, done: str) -> None:
     """What a DoRA does is not linear in its factors, and depends on the weights that it is for."""
     if doras := dora_layers(lora):
-        cause = (
-            f"a DoRA cannot be {done} without the base model's weights. "
-            "Make it a plain LoRA first: with --base, the node DoRA to LoRA, or dora_to_lora"
-        )
-        raise LoraError(cause, file=lora.name, layer=doras[0])
+        cause = f"a DoRA cannot be {done} without the base model's weights"
+        raise LoraError(cause, file=lora.name, layer=doras[0], code="needs_base")
 
 
 def check_run(run: object) -> None:

@@ -1,12 +1,14 @@
 """What watching a running model taught about a LoRA. No file holds it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-HOW_TO = "Run the LoRA through Calibrate LoRA in ComfyUI, or calibrate(model, lora, run), first"
 _SAME = 0.05  # of the norm. Half precision repeats itself to 0.01; other noise is 1.4 away.
 
 

@@ -6,13 +6,16 @@ kind has a `scale`, a `kernel` (a convolution's window; () if it is linear or st
 a `magnitude`, of shape (out, 1, …) or (1, channels, …).
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,7 +39,7 @@ class LowRank:
     def dense(self) -> Tensor:
         return (_wide(self.up) * self.scale) @ _wide(self.down)
 
-    def low_rank(self) -> "LowRank":
+    def low_rank(self) -> LowRank:
         """The same ΔW as two factors."""
         return self
 
@@ -63,7 +66,7 @@ class Dense:
 
     def low_rank(self) -> LowRank:
         delta = _wide(self.delta)
-        identity = torch.eye(self.rank, dtype=delta.dtype, device=delta.device)
+        identity = delta.new_ones(self.rank).diag()
         up, down = (identity, delta) if len(delta) == self.rank else (delta, identity)
         return LowRank(up, down, self.scale, self.kernel, self.magnitude)
 
@@ -94,7 +97,7 @@ class Tucker:
         return self.low_rank().dense()
 
     def low_rank(self) -> LowRank:
-        down = torch.einsum("ij...,jc->ic...", _wide(self.core), _wide(self.down))
+        down = _wide(self.down).T @ _wide(self.core).flatten(2)  # (rank, channels, window)
         return LowRank(_wide(self.up), down.flatten(1), self.scale, self.kernel, self.magnitude)
 
 
@@ -190,16 +193,16 @@ _PART_NAMES = {
 def factors(layer: Layer) -> Iterator[Tensor]:
     """The tensors that ΔW is made of. It is linear in each."""
     for _, part in _parts(layer):
-        if isinstance(part, Tensor):
-            yield part
-        else:
+        if isinstance(part, Layer):
             yield from factors(part)
+        else:
+            yield part
 
 
 def map_factors(layer: Kind, change: Callable[[Tensor], Tensor]) -> Kind:
     """The layer with `change` applied to each of its `factors`, in their order."""
     changed: dict[str, Any] = {
-        name: change(part) if isinstance(part, Tensor) else map_factors(part, change)
+        name: map_factors(part, change) if isinstance(part, Layer) else change(part)
         for name, part in _parts(layer)
     }
     return replace(layer, **changed)
@@ -217,9 +220,9 @@ def _parts(layer: Layer) -> Iterator[tuple[str, Tensor | Layer]]:
 
 
 def _kron(a: Tensor, b: Tensor) -> Tensor:
-    return torch.kron(_wide(a).contiguous(), _wide(b).contiguous())
+    return _wide(a).contiguous().kron(_wide(b).contiguous())
 
 
 def _wide(x: Tensor) -> Tensor:
     """In float32, unless it is in float64 for a sum that needs more digits."""
-    return x if x.dtype == torch.float64 else x.float()
+    return x if x.itemsize == 8 else x.float()

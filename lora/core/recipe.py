@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from .notes import Note, warning
+
 Step = Mapping[str, object]
 
 # A merge takes over the steps of all its inputs, so merging related files would double them.
@@ -36,14 +38,14 @@ def earlier_error(steps: Sequence[Step]) -> float:
     return total if any(step["command"] == "resize" for step in lossy) else 0.0
 
 
-def compounding(earlier: float, error: float) -> list[str]:
+def compounding(earlier: float, error: float) -> list[Note]:
     """The warning for a cut with this `error` of a LoRA that has an `earlier_error`."""
     before, total = (math.ceil(1e4 * x) / 1e4 for x in (earlier, earlier + error))
-    warning = (
+    text = (
         f"It was shrunk before, by up to {before:.2%}, so the error against the first original is "
         f"at most {total:.2%}. Shrinking that original loses less."
     )
-    return [warning] if earlier else []
+    return [warning("resized_before", text)] if earlier else []
 
 
 def _stands_for(step: Step) -> int:

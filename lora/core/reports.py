@@ -5,10 +5,24 @@ is the same under a calibration's metric: the estimated change in the model's ou
 LoRA's whole effect.
 """
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, cast
 
-Json = Mapping[str, Any]  # any report or part of one, or some keyword arguments
+from ... import __version__
+from .notes import FrontEnd, Level, Note, with_remedy
+from .value import Lora
+
+Json = Mapping[str, Any]  # any report, or a part of one
+AnyReport = TypeVar("AnyReport", bound=Json)
+
+
+class Message(TypedDict):
+    """A `Note`, as JSON."""
+
+    code: str
+    level: Level
+    text: str
+    layers: list[str]
 
 
 class Report(TypedDict):
@@ -17,8 +31,61 @@ class Report(TypedDict):
     inputs: list[str]  # names without folders
     backend: str  # "triton", "torch", or "triton+torch" when some layers were too wide for Triton
     device: str
-    notes: list[str]
+    messages: list[Message]
+    notes: list[str]  # the texts of the messages of this level
     warnings: list[str]
+
+
+def build_report(
+    command: str,
+    inputs: Sequence[Lora | str],
+    notes: Iterable[Note] = (),
+    *,
+    backend: str = "torch",
+    device: str = "cpu",
+) -> Report:
+    """The fields that every report has. All reports start here, so none loses an input's notes.
+
+    An input is a LoRA, or the name of another kind of file. `notes` are those of the job itself.
+    """
+    inherited = [
+        note._replace(text=f"{lora.name}: {note.text}") if len(inputs) > 1 else note
+        for lora in inputs
+        if isinstance(lora, Lora)
+        for note in lora.messages
+    ]
+    report: Report = {
+        "version": __version__,
+        "command": command,
+        "inputs": [x.name if isinstance(x, Lora) else x for x in inputs],
+        "backend": backend,
+        "device": device,
+        "messages": [],
+        "notes": [],
+        "warnings": [],
+    }
+    return with_notes(report, [*inherited, *notes])
+
+
+def with_notes(report: AnyReport, notes: Iterable[Note]) -> AnyReport:
+    """A copy of the report that also has these notes. A note that it already has is skipped."""
+    every = dict.fromkeys([*notes_of(report), *notes])
+    fields = {
+        "messages": [x._asdict() | {"layers": list(x.layers)} for x in every],
+        "notes": [x.text for x in every if x.level == "note"],
+        "warnings": [x.text for x in every if x.level == "warning"],
+    }
+    return cast(AnyReport, {**report, **fields})
+
+
+def notes_of(report: Json) -> list[Note]:
+    messages = report.get("messages", ())
+    return [Note(x["code"], x["level"], x["text"], tuple(x["layers"])) for x in messages]
+
+
+def worded(report: Json, level: Level, front_end: FrontEnd) -> list[str]:
+    """The report's notes or warnings, each followed by this front end's remedy."""
+    return [with_remedy(x.text, x.code, front_end) for x in notes_of(report) if x.level == level]
 
 
 class Effect(TypedDict, total=False):

@@ -4,11 +4,14 @@ A key is a stem, which says which layer it is, and an ending, which says which p
 `lora_unet_blocks_0_ffn_0` and `.lora_up.weight`. A stem is a prefix and a path.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
 class Pair(NamedTuple):

@@ -1,14 +1,25 @@
 """The one value type that every feature takes and returns."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from .calibration import Calibration
 from .layers import Layer, map_factors
+from .notes import Note
 from .spelling import Spelling
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+def _float32() -> torch.dtype:
+    import torch  # Here, so that `check` can import this module and still start quickly.
+
+    return torch.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +33,19 @@ class Lora:
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     name: str = "lora"  # the file's name without folders, for messages and recipes
-    dtype: torch.dtype = torch.float32  # what it is saved as unless told otherwise
-    notes: tuple[str, ...] = ()  # what reading it had to decide, for the report
+    dtype: torch.dtype = field(default_factory=_float32)  # what it is saved as by default
+    messages: tuple[Note, ...] = ()  # what reading it had to decide; every report repeats these
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
     spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it
     calibration: Calibration = ()  # what a running model fed its layers; it is never saved
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The texts of the `messages`."""
+        return tuple(note.text for note in self.messages)
+
+    def with_notes(self, *notes: Note) -> Lora:
+        return replace(self, messages=(*self.messages, *notes))
 
     def __getstate__(self) -> dict[str, object]:
         """Most tensors are views, and pickle would write the whole buffer for each."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..core.layers import Dense, Layer, LowRank
+from ..core.notes import note
 from ..core.spelling import COMFY, Key, Spelling, Style
 from ..core.value import Lora
 from . import fusion
@@ -35,10 +36,11 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
         layers = {name: x for name, x in layers.items() if name not in regrouped} | moved
         layers = dict(sorted(layers.items())) if moved.keys() != regrouped.keys() else layers
         if stuck := [name for name in moved if _is_stuck(name, spelling)]:
-            notes.append(
+            text = (
                 f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this "
                 "dialect has them; they have other names that ComfyUI takes."
             )
+            notes.append(note("cannot_regroup", text, stuck))
     keys = {name: own.get(name) or layer_key(lora, name, spelling) for name in layers}
     keys |= single_keys(lora, spelling)
     if _needs_one_alpha(layers, keys, spelling):
@@ -49,12 +51,13 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
         if role in _BESIDE_A_LAYER and module in layers and keys[name].stem:
             keys[name] = keys[name]._replace(stem=keys[module].stem)
     if isinstance(dialect, str) and (kept := _unconverted(lora, keys, spelling)):
-        notes.append(
+        text = (
             f"{len(kept)} layers, such as {kept[0]}, keep their names: they are of no known model, "
             f"so their {dialect} names cannot be told."
         )
+        notes.append(note("names_kept", text, kept))
     spelling = replace(spelling, keys=keys, steps_read=None)
-    return replace(lora, layers=layers, spelling=spelling, notes=(*lora.notes, *notes))
+    return replace(lora, layers=layers, spelling=spelling).with_notes(*notes)
 
 
 def target_spelling(lora: Lora, dialect: str | Style | None) -> Spelling:

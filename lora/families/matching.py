@@ -6,6 +6,7 @@ from itertools import combinations
 
 from ..core.errors import LoraError
 from ..core.layers import Dense, factors
+from ..core.notes import Note, note
 from ..core.spelling import KOHYA, Spelling
 from ..core.value import Lora
 from . import fusion
@@ -59,7 +60,7 @@ def are_for_one_model(a: Lora, b: Lora) -> bool:
     return True
 
 
-def regrouping_notes(loras: Sequence[Lora], forms: Sequence[Lora], merged: Lora) -> list[str]:
+def regrouping_notes(loras: Sequence[Lora], forms: Sequence[Lora], merged: Lora) -> list[Note]:
     """Why a merge is larger than its inputs, if `common_form` fused or split them into `forms`."""
 
     def values(lora: Lora) -> int:
@@ -68,10 +69,11 @@ def regrouping_notes(loras: Sequence[Lora], forms: Sequence[Lora], merged: Lora)
     growth = values(merged) / max(sum(map(values, loras)), 1)
     if growth <= 1 or [len(x.layers) for x in loras] == [len(x.layers) for x in forms]:
         return []
-    return [
+    text = (
         f"It is {growth:.2f} times as large as its inputs together: some have q, k and v fused and "
         "some apart, and only ComfyUI loads a file that has both. A limit makes it smaller."
-    ]
+    )
+    return [note("regrouped", text)]
 
 
 def _shared_families(loras: Sequence[Lora]) -> list[Family]:

@@ -1,6 +1,6 @@
 """LoRA files: every spelling in, and one that ComfyUI takes out."""
 
-from ..core.dtypes import DTYPES, dtype_name
+from ..runtime.dtypes import DTYPES, dtype_name
 from .loading import load
 from .parsing import from_state_dict
 from .sizes import SizeModel, size_model

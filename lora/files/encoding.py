@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.dtypes import all_finite, dtype_name, narrow
 from ..core.errors import LoraError
 from ..core.layers import Dense, Layer, LowRank, Tucker, factors
 from ..core.spelling import Manifest
 from ..core.value import Lora
+from ..runtime.dtypes import all_finite, dtype_name, narrow
 from . import kinds
 from .folders import MAGNITUDE as PEFT_MAGNITUDE
 from .metadata import true_metadata

@@ -1,18 +1,18 @@
 """From a path to a LoRA."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..core.arguments import check_path
-from ..core.dtypes import all_finite
 from ..core.errors import LoraError, in_file
+from ..core.notes import note
 from ..core.spelling import Manifest
 from ..core.value import Lora
 from ..runtime.devices import CPU, Device, memory_budget, named_device
+from ..runtime.dtypes import all_finite
 from . import peft
 from .header import Header
 from .keys import check_ranks, sort_keys
@@ -40,20 +40,20 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
             manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata, config)
             if beside:
                 listed = ", ".join(beside)
-                notes.append(
-                    f"Beside its weights it has tensors under {listed}, which are left out."
-                )
+                text = f"Beside its weights it has tensors under {listed}, which are left out."
+                notes.append(note("other_tensors", text))
         else:
             keys, manifest = sort_keys(header.entries.keys()), _of_header(header, config)
             check_ranks(keys, manifest.shapes)
             tensors, runs = read_tensors(source, header, _roomy(device, header.data_size))
             if header.padding:
-                notes.append(f"It has {header.padding:,} zero bytes after its last tensor.")
+                text = f"It has {header.padding:,} zero bytes after its last tensor."
+                notes.append(note("padding", text))
         lora = parse(tensors, keys, name, manifest, all_finite(runs))
         # A difference of two equal models is a LoRA that changes nothing.
         if not tensors and not lora.recipe:
             raise LoraError("it holds no tensors")
-    return replace(lora, notes=(*lora.notes, *notes)) if notes else lora
+    return lora.with_notes(*notes)
 
 
 def read_manifest(path: str | os.PathLike[str]) -> tuple[str, Manifest]:

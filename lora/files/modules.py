@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.dtypes import all_finite
 from ..core.errors import LoraError
 from ..core.layers import Dense, Kronecker, Layer
+from ..core.notes import Note, note
 from ..core.spelling import B_A, EMBEDDING, UP_DOWN, Key, Manifest, Pair
 from ..families.stems import PEFT_PREFIX, split_prefix
+from ..runtime.dtypes import all_finite
 from . import kinds, peft
 from .header import CODES
 from .keys import CARRIED, FACTORS, VECTORS, Keys
@@ -57,7 +58,7 @@ class ModuleReader:
         self._alphas = manifest.alphas
         # In a file with PEFT's prefix, a configuration is of the layers that have that prefix.
         self._has_peft_keys = any(stem.startswith(PEFT_PREFIX) for stem in keys.modules)
-        self._notes: dict[str, None] = {}
+        self._notes: dict[Note, None] = {}
         self._scales: dict[str, peft.Scales] = {}
         self._overruled: peft.Scales | None = None
         self._origin = peft.HEADER_FIELD if peft.HEADER_FIELD in metadata else peft.CONFIG
@@ -69,12 +70,13 @@ class ModuleReader:
             self._scales = {"": peft.Scales(config, self._origin)}
         if any(scales.on_changed_base for scales in self._scales.values()):
             self._note(
+                "loftq_base",
                 "It was initialised by LoftQ, so it belongs to the quantised base that LoftQ saved "
-                "with it. On the original base it gives another model."
+                "with it. On the original base it gives another model.",
             )
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return list(self._notes)
 
     def checked(self, key: str) -> Tensor:
@@ -124,7 +126,10 @@ class ModuleReader:
                 magnitude = magnitude.flatten()  # PEFT's is by output, in whatever shape
             layer = kinds.with_magnitude(layer, magnitude)
             if magnitude.ndim == 1:
-                self._note("Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's.")
+                self._note(
+                    "peft_magnitudes",
+                    "Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's.",
+                )
         pair = EMBEDDING if embedding else LOADED_PAIRS.get(ending, B_A if ending else UP_DOWN)
         return Module(layer, Key(stem, pair, "alpha" in roles or not ending), vectors)
 
@@ -152,25 +157,33 @@ class ModuleReader:
         scale = self._scales[component].scale(module, None if full else rank)
         if self._overruled and not self._overruled.gives(scale, module, None if full else rank):
             self._note(
+                "scales_disagree",
                 f"{peft.CONFIG} states another scale than the header of the weights: "
-                "the header's is applied here, and the other by PEFT."
+                "the header's is applied here, and the other by PEFT.",
             )
         if scale != 1:
-            self._note(f"The scale in {self._origin} is applied, which ComfyUI's loader ignores.")
+            self._note(
+                "peft_scale",
+                f"The scale in {self._origin} is applied, which ComfyUI's loader ignores.",
+            )
         return scale
 
     def _note_lost_scale(self, stem: str, rank: int) -> None:
         stated = self._metadata.get("ss_network_alpha")
         if stated not in (None, "None", "Dynamic", str(rank), str(float(rank))):
-            self._note("It has no alpha tensors; ss_network_alpha is not applied, as in ComfyUI.")
+            self._note(
+                "alpha_ignored",
+                "It has no alpha tensors; ss_network_alpha is not applied, as in ComfyUI.",
+            )
         elif stem.startswith(PEFT_PREFIX) and RECIPE_FIELD not in self._metadata:
             self._note(
+                "scale_assumed",
                 f"It has PEFT's keys but is not the {peft.WEIGHTS} beside an {peft.CONFIG}, "
-                "which holds the scale: 1 is assumed, as in ComfyUI."
+                "which holds the scale: 1 is assumed, as in ComfyUI.",
             )
 
-    def _note(self, text: str) -> None:
-        self._notes[text] = None
+    def _note(self, code: str, text: str) -> None:
+        self._notes[note(code, text)] = None
 
 
 def read_alphas(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, float]:

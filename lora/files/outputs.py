@@ -92,7 +92,7 @@ def check_free(path: Path, force: bool) -> None:
                 Path(next(filter(os.path.isdir, path.parents), ""), path.name).lstat()
             return
         if not force:
-            raise LoraError("it exists already; --force replaces it")
+            raise LoraError("it exists already", code="exists")
         if os.path.exists(path) and not os.path.isfile(path):
             raise LoraError("it is not a regular file")
 

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..core.dtypes import DTYPES, all_finite
 from ..core.errors import LoraError, in_file
 from ..core.layers import Layer, LowRank, factors
+from ..core.notes import note
 from ..core.spelling import COMFY, Key, Manifest, Spelling, Style
 from ..core.value import Lora
 from ..families import rows
 from ..families.fusion import fuse_vectors
 from ..families.stems import Naming, read_stems
+from ..runtime.dtypes import DTYPES, all_finite
 from . import kinds
 from .header import check_count
 from .keys import CARRIED, VECTORS, Keys, sort_keys
@@ -85,21 +86,25 @@ def parse(
     notes = reader.notes
     if shadowed:
         stem = min(shadowed)
-        notes.append(
+        text = (
             f"{len(shadowed)} layers, such as {stem}, are left out, as in ComfyUI: the file has "
             f"their weights under names that it takes too, such as {shadowed[stem]}."
         )
+        notes.append(note("shadowed", text, shadowed))
     if respelled := [key.stem for key in spelled.values() if not key.loads]:
-        notes.append(
+        text = (
             f"ComfyUI does not take {len(respelled)} of its names as they are, such as "
             f"{respelled[0]}; a .safetensors file saved from it has names that it takes."
         )
+        notes.append(note("keys_not_loaded", text))
     if carried:
-        notes.append(f"{len(carried)} tensors, such as {min(carried)}, are carried over unchanged.")
+        text = f"{len(carried)} tensors, such as {min(carried)}, are carried over unchanged."
+        notes.append(note("carried", text, carried))
     if naming.family:
         vectors = fuse_vectors(vectors, naming.family)
     if recipe is None:
-        notes.append("Its recipe is damaged or of a later format; a saved file starts a new one.")
+        text = "Its recipe is damaged or of a later format; a saved file starts a new one."
+        notes.append(note("recipe_unreadable", text))
     return Lora(layers, vectors, carried, fields, name, dtype, tuple(notes), recipe or (), spelling)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.dtypes import all_finite
 from ..runtime.devices import CPU
+from ..runtime.dtypes import all_finite
 from ..runtime.transfer import empty_bytes, fetch, gather
 from .encoding import check_finite
 from .header import CODES, Entry, encode_header

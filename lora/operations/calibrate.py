@@ -15,6 +15,7 @@ from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import Observation, Seen
 from ..core.errors import LoraError
+from ..core.notes import warning
 from ..core.reports import CalibrateReport
 from ..core.value import Lora
 from ..families import rows
@@ -87,8 +88,8 @@ def calibrate_on(
         if shares.any():
             effects = worth.effects(model, [*seen], shares, recording, lambda n: job.advance(1, n))
 
-    job.warnings += effects.warnings
-    job.warnings += [] if in_weights else unapplied_warnings(lora, placement, branches)
+    job.notes += effects.warnings
+    job.notes += [] if in_weights else unapplied_warnings(lora, placement, branches)
     found_layers = {
         branch.site.name: Seen(sample, effect / (own or 1))
         for (branch, sample), effect, own in zip(
@@ -105,9 +106,10 @@ def calibrate_on(
     blocks, unseen = Blocks(names), sorted(lora.layers.keys() - names)
     by_block = zip(blocks.names, blocks.sum(effects.squared / (total or 1)).tolist(), strict=True)
     if not seen:
-        job.warnings.append("No layer was seen. If the model is compiled, calibrate without that.")
+        text = "No layer was seen. If the model is compiled, calibrate without that."
+        job.notes.append(warning("nothing_seen", text))
     return result, {
-        **job.report("calibrate", [lora.name], [*lora.notes, *unseen_notes(unseen)]),
+        **job.report("calibrate", [lora], unseen_notes(unseen)),
         "calls": recording.count,
         "probes": effects.probes,
         "runs": len(result.calibration),

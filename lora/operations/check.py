@@ -8,7 +8,8 @@ from typing import cast
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
-from ..core.reports import CheckedLoader, CheckReport
+from ..core.notes import Note, note, warning
+from ..core.reports import CheckedLoader, CheckReport, build_report
 from ..core.spelling import Manifest
 from ..core.value import Lora
 from ..families.family import Family
@@ -18,8 +19,6 @@ from ..files.loaders import LOADERS, check_loader, choice, findings
 from ..files.loaders.listing import Listing, blank_lora, listings
 from ..files.loaders.shapes import layer_fits
 from ..files.loading import read_manifest
-from ..runtime.devices import CPU
-from ..runtime.job import Job
 from .convert import convert
 
 _NOT_A_FOLDER = "PEFT loads folders, so a single file is checked for it only on request."
@@ -70,8 +69,7 @@ def check(
         own = listings(first.manifest)
         family = own[0].family if len(own) == 1 else None
     return {
-        **Job(CPU, CPU).report("check", [name], [] if found else _doubts(first, family)),
-        "warnings": warnings,
+        **build_report("check", [name], warnings if found else _doubts(first, family)),
         "family": family.name if family else None,
         "families": list(first.families),
         "loaders": {loader: checked(loader) for loader in names},
@@ -86,19 +84,17 @@ def _source(lora: Lora) -> Manifest | None:
     )
 
 
-def _doubts(listing: Listing, family: Family | None) -> list[str]:
+def _doubts(listing: Listing, family: Family | None) -> list[Note]:
     """What only a model could settle."""
     if not listing.families:
         return [choice.NOT_CHECKED]
     if not family or not (others := [name for name in listing.families if name != family.name]):
         return []
-    return [
-        f"It was checked for {family.name}, and fits {' and '.join(others)} too. "
-        "For another model, give its checkpoint with --model."
-    ]
+    text = f"It was checked for {family.name}, and fits {' and '.join(others)} too."
+    return [note("needs_model", text)]
 
 
-def _other_model(listing: Listing) -> list[str]:
+def _other_model(listing: Listing) -> list[Note]:
     """A warning if most layers have no weight of their shape in the model."""
     model, layers = listing.model, [x for x in listing.denoiser if x.layer]
     if model is None:
@@ -110,9 +106,8 @@ def _other_model(listing: Listing) -> list[str]:
     if 2 * fitting >= len(layers):
         return []
     own = f" It looks made for {listing.families[0]}." if listing.families else ""
-    return [
-        f"It is for another model: {fitting:,} of its {len(layers):,} layers fit {model.name}.{own}"
-    ]
+    text = f"It is for another model: {fitting:,} of its {len(layers):,} layers fit {model.name}."
+    return [warning("other_model", text + own)]
 
 
 def _can_mend(listing: Listing, loader: str) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..core.arguments import check_loras, dora_layers
 from ..core.errors import LoraError
 from ..core.limits import Floats
-from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent
+from ..core.notes import note
+from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent, with_notes
 from ..core.value import Lora
 from ..families import common_form
 from ..families.blocks import Blocks
@@ -68,7 +69,8 @@ def compare(
         for i, j in combinations(range(len(loras)), 2)
     ]
     if any(map(dora_layers, loras)):
-        report["notes"].append("DoRAs are compared by their factors, without the magnitudes.")
+        text = "DoRAs are compared by their factors, without the magnitudes."
+        report = with_notes(report, [note("dora_factors_only", text)])
     layers = zip(table.names, table.shapes.tolist(), table.ranks.max(0).tolist(), strict=True)
     return {
         **report,

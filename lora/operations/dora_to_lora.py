@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import check_lora, dora_layers
-from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.layers import map_factors
 from ..core.limits import Limits
-from ..core.reports import CutReport
+from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
 from ..families import rows
 from ..families.model import Model, Part
@@ -21,6 +20,7 @@ from ..files.checkpoints import Checkpoint, Weights, read_model
 from ..files.checkpoints.headers import shape_of
 from ..files.peft import stores_transposed
 from ..runtime.devices import Device
+from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
 from ..spectral.dora import division_notes, rescaled
@@ -78,8 +78,7 @@ def dora_to_lora(
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
     plain, report = run(work, dense.workload(values), device, backend, progress)
     norm = math.hypot(*(layer["norm"] for layer in report["layers"]))
-    report["notes"] += division_notes(distances.values(), norm)
-    return plain, report
+    return plain, with_notes(report, division_notes(distances.values(), norm))
 
 
 def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Part]]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..core.dtypes import all_finite, dtype_name
 from ..core.errors import LoraError
 from ..core.limits import Limits
+from ..core.notes import Note, note, warning
 from ..core.reports import CutReport
 from ..core.spelling import COMFY, Key, Spelling
 from ..core.value import Lora
@@ -21,6 +21,7 @@ from ..files.checkpoints import Checkpoint, Weights
 from ..files.kinds import is_matrix
 from ..files.peft import TRANSPOSED
 from ..runtime.devices import Device
+from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.job import Job, Progress, run
 from ..spectral import dense
 from ..spectral.noise import Noise
@@ -68,17 +69,18 @@ def extract(
             vectors,
             name=pair.tuned.name,
             dtype=pair.dtypes.most_common(1)[0][0],
-            notes=pair.notes(len(search.found.keys() | search.noisy)),
+            messages=pair.notes(len(search.found.keys() | search.noisy)),
             spelling=spelling,
         )
-        job.warnings += pair.warnings()
+        job.notes += pair.warnings()
         if search.noisy:
             empty = len(search.noisy - search.found.keys())
-            job.warnings.append(
+            text = (
                 f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the "
                 f"noise floor, and {empty} of them have nothing above it. The error is of what "
                 "lies above that floor. A checkpoint in 16 bits would show more."
             )
+            job.notes.append(warning("noise_floor", text, sorted(search.noisy)))
         return search.cut(job, names, dtype, all_but_layers, "extract")
 
     return run(work, dense.workload(pair.base.values), device, backend, progress)
@@ -178,31 +180,33 @@ class _Pair:
         spelling = Spelling(style, keys, name_of_family, naming.families, config, wrapper=wrapper)
         return names, spelling, fuse_vectors(vectors, family) if family else vectors
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Note]:
         warnings = [
-            f"{_some(lone)} only in {one.name}, and left out."
+            warning("only_in_one", f"{_some(lone)} only in {one.name}, and left out.", sorted(lone))
             for one, other in ((self.base, self.tuned), (self.tuned, self.base))
             if (lone := one.keys - other.keys)
         ]
         if rounded := [
             k for k in self.shapes if self.base.in_integers(k) or self.tuned.in_integers(k)
         ]:
-            warnings.append(
+            text = (
                 f"{_some(rounded)} stored as integers. The noise of that rounding counts as a part "
                 "of the difference, and so of the error."
             )
+            warnings.append(warning("integer_weights", text, rounded))
         return warnings
 
-    def notes(self, changed: int) -> tuple[str, ...]:
+    def notes(self, changed: int) -> tuple[Note, ...]:
         notes = []
         if same := len(self.shapes) - changed:
-            notes.append(f"{same} layers are the same in both, and are left out.")
+            text = f"{same} layers are the same in both, and are left out."
+            notes.append(note("unchanged_layers", text))
         if self.vectors:
-            notes.append(f"{len(self.vectors)} biases and norms are kept as dense differences.")
+            text = f"{len(self.vectors)} biases and norms are kept as dense differences."
+            notes.append(note("dense_vectors", text))
         if self.tuned.others:
-            notes.append(
-                f"{_some(self.tuned.others)} of no part that a LoRA changes, and left out."
-            )
+            text = f"{_some(self.tuned.others)} of no part that a LoRA changes, and left out."
+            notes.append(note("outside_the_model", text))
         return tuple(notes)
 
 

@@ -7,7 +7,6 @@ of `resize`, `scaling` those of `reweight`, and `running` holds `device`, `backe
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 
 from ..core.arguments import dora_layers
 from ..core.errors import LoraError
+from ..core.notes import note
 from ..core.reports import Json, Report
 from ..core.value import Lora
 from ..files import load
@@ -142,11 +142,11 @@ def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
     if not base or not dora_layers(lora):
         return lora
     lora, report = dora_to_lora(lora, base, **running)
-    note = (
+    text = (
         f"The DoRA was made plain at an error of {report['error']:.2%}, "
         "which the reported error and any limit do not include."
     )
-    return replace(lora, notes=(*lora.notes, note))
+    return lora.with_notes(note("dora_made_plain", text))
 
 
 def _as_scaled(report: Json, lora: Lora) -> Json:

@@ -7,6 +7,7 @@ import numpy as np
 from ..core.arguments import check_lora, dora_layers
 from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses
+from ..core.notes import note
 from ..core.reports import (
     Channel,
     Effect,
@@ -16,6 +17,7 @@ from ..core.reports import (
     Report,
     SizePoint,
     Summary,
+    with_notes,
 )
 from ..core.value import Lora
 from ..families import place
@@ -102,11 +104,10 @@ def inspect(
         entries: list[Effect] = [*layers, *blocks]
         for entry, part in zip(entries, np.r_[shares, index.sum(shares)].tolist(), strict=True):
             entry["effect_share"] = part
-        report["notes"] += source.metric.notes()
+        report = with_notes(report, source.metric.notes())
     if dora_layers(lora):
-        report["notes"].append(
-            "It is a DoRA: the figures are of its factors, without the magnitudes."
-        )
+        text = "It is a DoRA: the figures are of its factors, without the magnitudes."
+        report = with_notes(report, [note("dora_factors_only", text)])
     return {
         **report,
         **whole,

@@ -14,9 +14,10 @@ from ..calibration.state import gpus_of
 from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import is_repeat
 from ..core.errors import LoraError
-from ..core.reports import MeasureReport
+from ..core.notes import Note
+from ..core.reports import MeasureReport, build_report
 from ..core.value import Lora
-from ..runtime.job import Job, Progress
+from ..runtime.job import Progress
 
 
 @torch.no_grad()
@@ -91,7 +92,7 @@ def _check_same_start(starts: list[Tensor]) -> None:
 
 
 def picture_report(
-    pictures: Sequence[Tensor], lora: Lora, reference: Lora, warnings: list[str]
+    pictures: Sequence[Tensor], lora: Lora, reference: Lora, warnings: list[Note]
 ) -> MeasureReport:
     """From the pictures of no LoRA, of the reference and of the candidate."""
     if not all(isinstance(x, Tensor) and x.ndim and x.numel() for x in pictures):
@@ -110,9 +111,8 @@ def picture_report(
         )
         raise LoraError(cause, file=reference.name)
     errors = (got - wanted).norm(dim=1) / effect
-    job = Job(pictures[0].device, pictures[0].device, warnings=warnings)
     return {
-        **job.report("measure", [lora.name, reference.name], ()),
+        **build_report("measure", [lora, reference], warnings, device=str(pictures[0].device)),
         "picture_error": float(errors.mean()),
         "picture_errors": errors.tolist(),
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.reports import Json
+from ..core.reports import Json, notes_of, with_notes
 from ..core.value import Lora
 from ..files.outputs import Destination, Plan, Target
 from ..files.transaction import Transaction
@@ -46,11 +46,10 @@ def write(results: Mapping[Target, Lora], report: Json, output: Output, running:
         reports = [stage(lora, target, transaction, *how) for target, lora in results.items()]
     saved: Json = reports[0]
     lora = next(iter(results.values()))
+    report = with_notes(report, [x for x in notes_of(saved) if x not in lora.messages])
     return {
         **add_rounding(report, saved["error"], {x["name"]: x["error"] for x in saved["layers"]}),
         **{field: saved[field] for field in ("output", "bytes", "dtype", "dialect")},
-        "notes": [*report["notes"], *(x for x in saved["notes"] if x not in lora.notes)],
-        "warnings": [*report["warnings"], *saved["warnings"]],
     }
 
 

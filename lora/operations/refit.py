@@ -17,9 +17,9 @@ from ..calibration.calls import Call
 from ..calibration.lessons import Lesson, Lessons, lessons_of
 from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_loras, refuse_dora
-from ..core.calibration import HOW_TO
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
+from ..core.notes import note
 from ..core.reports import RefitReport
 from ..core.value import Lora
 from ..families.model import Target
@@ -71,8 +71,8 @@ def check_refit(lora: Lora, to: Sequence[Lora], steps: int) -> None:
         raise LoraError("it has no plain low-rank layer to tune: resize it first", file=lora.name)
     for teacher in to:
         if sum(len(run.calls) for run in teacher.calibration) < 2:
-            cause = f"refit needs a calibration of two steps or more. {HOW_TO}"
-            raise LoraError(cause, file=teacher.name)
+            cause = "refit needs a calibration of two steps or more"
+            raise LoraError(cause, file=teacher.name, code="needs_calibration")
 
 
 @torch.inference_mode(False)
@@ -109,12 +109,12 @@ def refit_on(
         factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
         with applied(model, student, placement) as branches:
             first(model, device)
-            job.warnings += unapplied_warnings(lora, placement, branches)
+            job.notes += unapplied_warnings(lora, placement, branches)
             recomputes = _try_a_step(model, lambda: first(model, device), factors, branches, device)
         lessons = []
         for teacher, where in teachers:
             lessons.append(lessons_of(model, teacher, where, device, tick))
-            job.warnings += left_out(teacher, where.lacking)
+            job.notes += left_out(teacher, where.lacking)
         undo.enter_context(applied(model, student, placement))
         before = _error(model, lessons, tick)
         with ExitStack() as saving, torch.enable_grad():
@@ -126,21 +126,25 @@ def refit_on(
 
     improved, notes = after < before, []
     if others := sorted(layers.keys() - tuned.keys()):
-        notes.append(
+        text = (
             f"{len(others):,} of the layers, such as {others[0]}, are no plain low-rank ones, so "
             "they stay as they are. Resize the LoRA first to have them tuned."
         )
+        notes.append(note("not_tuned", text, others))
     if recomputes:
-        notes.append("Memory was short, so each block was computed again in the backward pass.")
+        text = "Memory was short, so each block was computed again in the backward pass."
+        notes.append(note("recomputed", text))
+    if not improved:
+        text = "The steps that were held out got no better, so nothing changed."
+        notes.append(note("not_improved", text))
     report: RefitReport = {
-        **job.report("refit", [lora.name, *(x.name for x in to)], notes),
+        **job.report("refit", [lora, *to], notes),
         "steps": int(steps),
         "improved": improved,
         "prediction_error_before": before,
         "prediction_error": after if improved else before,
     }
     if not improved:
-        report["notes"].append("The steps that were held out got no better, so nothing changed.")
         return lora, report
     result = dict(lora.layers)
     for name, layer in tuned.items():

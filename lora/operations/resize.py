@@ -5,7 +5,7 @@ import torch
 from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
 from ..core.recipe import compounding, earlier_error
-from ..core.reports import CutReport
+from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, run
@@ -58,8 +58,7 @@ def resize(
         return cut(job, source, limits, dtype, lora, _step(lora))
 
     result, report = run(work, source.table.workload, device, backend, progress)
-    report["warnings"] += compounding(earlier_error(lora.recipe), report["error"])
-    return result, report
+    return result, with_notes(report, compounding(earlier_error(lora.recipe), report["error"]))
 
 
 def resize_budget(

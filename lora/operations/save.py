@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ..core.arguments import check_lora
-from ..core.dtypes import dtype_name
 from ..core.errors import in_file
-from ..core.reports import CutReport, SaveReport
+from ..core.notes import Note, warning
+from ..core.reports import CutReport, SaveReport, with_notes
 from ..core.value import Lora
 from ..families.stems import dialect_of
 from ..files import folders
@@ -23,6 +23,7 @@ from ..files.outputs import Plan, Target
 from ..files.transaction import Transaction
 from ..files.writer import write_safetensors
 from ..runtime.devices import Device
+from ..runtime.dtypes import dtype_name
 from ..spectral.rounding import Loss, Rounded, round_lora
 
 _STEPS = 1000
@@ -74,9 +75,7 @@ def stage(
         stored, config, warnings = for_writing(stored, dialect, folder=bool(target.config))
         size = _write(stored, config, target, transaction, half(_STEPS // 2))
     return {
-        **rounded.report,
-        "notes": list(stored.notes),
-        "warnings": rounded.report["warnings"] + _over_budget(lora, size) + warnings,
+        **with_notes(rounded.report, [*stored.messages, *_over_budget(lora, size), *warnings]),
         "output": str(target.path),
         "bytes": size,
         "dtype": stored_as,
@@ -124,15 +123,16 @@ def _with_errors(rounded: Rounded) -> tuple[Lora, float, dict[str, float]]:
     return stored, error, {name: loss.error for name, loss in losses.items()}
 
 
-def _over_budget(lora: Lora, size: int) -> list[str]:
+def _over_budget(lora: Lora, size: int) -> list[Note]:
     made = [step for step in lora.recipe if step.get("command") != "save"]
     asked = made[-1].get("size_mb") if made else None
     if not isinstance(asked, int | float) or size / 1e6 <= asked:
         return []
-    return [
+    text = (
         f"It takes {size / 1e6:g} MB, over the {asked:g} MB that it was cut to: "
         "that counted on another dtype or other keys."
-    ]
+    )
+    return [warning("over_size_limit", text)]
 
 
 def _write(

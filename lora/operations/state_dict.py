@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..core.dtypes import dtype_name
 from ..core.errors import in_file
 from ..core.value import Lora
 from ..families.dialects import respell
 from ..files.encoding import check_finite, encode
+from ..runtime.dtypes import dtype_name
 from ..spectral.rounding import round_lora
 
 

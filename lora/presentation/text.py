@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.reports import Json
+from ..core.reports import Json, worded
 from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks, survival
 
 _LISTED = 5
@@ -23,8 +23,8 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def remarks(report: Json) -> list[str]:
     """The notes and the warnings that follow any report."""
-    kinds = (("Note", "notes"), ("Warning", "warnings"))
-    return [f"{label}: {text}" for label, field in kinds for text in report.get(field, ())]
+    notes = [f"Note: {text}" for text in worded(report, "note", "cli")]
+    return notes + [f"Warning: {text}" for text in worded(report, "warning", "cli")]
 
 
 def inspected(report: Any) -> list[str]:

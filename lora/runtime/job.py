@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Semaphore
@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import torch
 
-from ... import __version__
 from ...kernels.backend import (
     Backend,
     KernelFailure,
@@ -20,7 +19,9 @@ from ...kernels.backend import (
     waiting_at_most,
 )
 from ..core.errors import LoraError
-from ..core.reports import Report
+from ..core.notes import Note, note, warning
+from ..core.reports import Report, build_report
+from ..core.value import Lora
 from . import devices
 from .devices import CPU, Workload
 from .shelf import Shelf, host_shelf
@@ -46,8 +47,7 @@ class Job:
     request: str = "auto"  # the back end that was asked for
     budget: int = 0  # the bytes that one batch of layers may take
     progress: Progress = None
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     backends: dict[int, Backend] = field(default_factory=dict)  # those that ran, by width
     largest_batch: int = 0  # in bytes
     done: int = 0
@@ -65,18 +65,13 @@ class Job:
         if self.progress:
             self.progress(self.done, total)
 
-    def report(self, command: str, inputs: Iterable[str], notes: Iterable[str]) -> Report:
-        """The fields that every report has."""
-        used = {backend.name for backend in self.backends.values()} or {"torch"}
-        return {
-            "version": __version__,
-            "command": command,
-            "inputs": list(inputs),
-            "backend": "+".join(sorted(used, reverse=True)),
-            "device": str(self.device),
-            "notes": [*notes, *self.notes],
-            "warnings": list(self.warnings),
-        }
+    def report(
+        self, command: str, inputs: Sequence[Lora | str], notes: Iterable[Note] = ()
+    ) -> Report:
+        """`build_report`, with this job's notes and the back ends that it used."""
+        used = sorted({backend.name for backend in self.backends.values()}, reverse=True)
+        backend, device = "+".join(used) or "torch", str(self.device)
+        return build_report(command, inputs, [*notes, *self.notes], backend=backend, device=device)
 
 
 @torch.no_grad()
@@ -100,7 +95,16 @@ def run(
             return _attempts(work, workload, chosen, backend, progress)
     except StillBuilding:
         pass
-    result = work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, notes=[_BUILDING]))
+    result = work(
+        Job(
+            CPU,
+            CPU,
+            "torch",
+            devices.memory_budget(CPU),
+            progress,
+            notes=[note("compiling", _BUILDING)],
+        )
+    )
     if _waiting_places.acquire(blocking=False):
         rehearsal = _rehearsals.submit(_rehearse, work, devices.named_device("cuda"))
         rehearsal.add_done_callback(lambda _: _waiting_places.release())
@@ -118,12 +122,12 @@ def _attempts(
     if memory runs out."""
     if backend != "auto":
         _select(device, backend, 1)  # one that cannot run is refused even where there is no work
-    most, notes = sys.maxsize, list[str]()
+    most, notes = sys.maxsize, list[Note]()
     shelf = host_shelf.get() if device.type == "cuda" else None
     if shelf and not workload.self_contained:  # it reads a model, and has more use for the room
         shelf.kept.clear()
     for _ in range(_GPU_ATTEMPTS):
-        job = Job(device, workload.origin, backend, 0, progress, notes=notes, shelf=shelf)
+        job = Job(device, workload.origin, backend, 0, progress, notes=[*notes], shelf=shelf)
         try:
             devices.make_room(device, workload)
             job.budget = min(most, devices.memory_budget(device))
@@ -131,7 +135,8 @@ def _attempts(
         except KernelFailure as error:
             if backend != "auto":
                 raise LoraError(str(error)) from error
-            backend, notes = "torch", [f"Plain torch did the work, more slowly: {error}."]
+            text = f"Plain torch did the work, more slowly: {error}."
+            backend, notes = "torch", [note("kernel_failed", text)]
             continue
         except RuntimeError as error:
             if device == CPU or not _is_out_of_memory(error):
@@ -140,9 +145,10 @@ def _attempts(
         if shelf:
             shelf.kept.clear()
         torch.cuda.empty_cache()
-    warning = f"{device} ran out of memory, so the work was done on the CPU."
-    logging.getLogger(__name__).warning(warning)
-    return work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, [warning]))
+    text = f"{device} ran out of memory, so the work was done on the CPU."
+    logging.getLogger(__name__).warning(text)
+    notes = [warning("out_of_memory", text)]
+    return work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, notes))
 
 
 @torch.no_grad()

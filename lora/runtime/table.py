@@ -42,9 +42,7 @@ class Table(NamedTuple):
 
     def report(self, job: Job, command: str) -> Report:
         """The fields that every report has, with the inputs' names and notes."""
-        many = len(self.loras) > 1
-        notes = (f"{x.name}: {note}" if many else note for x in self.loras for note in x.notes)
-        return job.report(command, (x.name for x in self.loras), notes)
+        return job.report(command, self.loras)
 
     def error(self, cause: str, row: int) -> LoraError:
         return LoraError(cause, file=", ".join(x.name for x in self.loras), layer=self.names[row])

@@ -7,12 +7,11 @@ from decimal import ROUND_CEILING, Context
 import numpy as np
 import torch
 
-from ..core.calibration import HOW_TO
-from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.limits import Floats, Limits, relative
-from ..core.reports import CutReport
+from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
+from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
 from .allocation import allocate
 from .budgets import AS_IT_IS, Budget, Plan
@@ -44,7 +43,8 @@ def cut(
     and metadata. `step` joins its recipe, with the limits and the error added.
     """
     if limits.max_effect_error is not None and not source.metric:
-        raise LoraError(f"max_effect_error needs a calibration. {HOW_TO}", file=template.name)
+        cause = "max_effect_error needs a calibration"
+        raise LoraError(cause, file=template.name, code="needs_calibration")
     saved_as = dtype or template.dtype
     dtype_name(saved_as)  # refuses one that no file can have
     # A promised error must hold for the saved file, so its rounding is measured in any case.
@@ -66,7 +66,7 @@ def cut(
 
     report = ledger.report(source.table.report(job, str(step["command"])))
     if source.metric:
-        report["notes"] += source.metric.notes()
+        report = with_notes(report, source.metric.notes())
     if limits.shared:
         report["bytes"], report["uniform"] = plan.bytes, uniform(budget, limits)
     for name in report["dropped"]:

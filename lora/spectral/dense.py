@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.dtypes import dtype_name
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
 from ..core.limits import Floats, Limits, losses
@@ -22,6 +21,7 @@ from ..core.value import Lora
 from ..families.family import pattern
 from ..runtime.batching import split
 from ..runtime.devices import CPU, Workload
+from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
 from ..runtime.table import tabulate
 from .allocation import allocate

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..core.notes import Note, note
+
 
 def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor]:
     """(W + ΔW) · m / ‖W + ΔW‖ − W in the place of ΔW, with a norm for each output or input channel.
@@ -21,13 +23,14 @@ def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, 
     return moved.mul_(magnitude / (after + tiny)).sub_(weight), distance
 
 
-def division_notes(distances: Iterable[Tensor], norm: float) -> list[str]:
+def division_notes(distances: Iterable[Tensor], norm: float) -> list[Note]:
     """From the distances that `rescaled` gave, and the norm of all changes."""
     distance = math.sqrt(sum(map(float, distances)))
     if not (distance and norm):
         return []
-    return [
+    text = (
         "This divides by the norms of W + ΔW, as the DoRA paper, PEFT and later releases of "
         "ComfyUI do. ComfyUI 0.30 divides by those of W, so what it makes of the DoRA is "
         f"{distance / norm:.1%} away from this one."
-    ]
+    )
+    return [note("dora_norms", text)]

@@ -19,6 +19,7 @@ from ...kernels.ragged import Ragged, to_device
 from ..core.calibration import Calibration, Seen
 from ..core.layers import Layer
 from ..core.limits import Floats
+from ..core.notes import Note, first_few, note
 from ..families.family import flat
 from ..runtime.batching import Batch
 from ..runtime.transfer import upload
@@ -27,7 +28,6 @@ from .forms import Factors, Spectral, singular_values
 # This share of the metric is the weights' own, for the sake of prompts unlike those that were seen.
 PLAIN_SHARE = 0.001
 _ROWS = 128  # of each layer at a time
-_NAMED = 5
 
 
 def sightings(calibration: Calibration, layers: Mapping[str, Layer]) -> dict[str, list[Seen]]:
@@ -43,10 +43,9 @@ def sightings(calibration: Calibration, layers: Mapping[str, Layer]) -> dict[str
     return found
 
 
-def unseen_notes(names: list[str]) -> list[str]:
-    some = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
-    note = f"Calibration did not see {len(names):,} of the layers, so those go by their weights"
-    return [f"{note}: {some}."] if names else []
+def unseen_notes(names: list[str]) -> list[Note]:
+    text = f"Calibration did not see {len(names):,} of the layers, so those go by their weights"
+    return [note("not_calibrated", f"{text}: {first_few(names)}.", names)] if names else []
 
 
 def _weight_of(name: str) -> str:
@@ -69,7 +68,7 @@ class Metric:
         found = sightings(calibration, layers).items()
         return cls({k: [Seen(x.rows, x.worth / unit / len(own)) for x in own] for k, own in found})
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return unseen_notes([name for name, own in self.seen.items() if not own])
 
     def decompose(self, factors: Factors, names: list[str]) -> Spectral:

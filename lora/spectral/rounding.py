@@ -15,13 +15,13 @@ from torch import Tensor
 
 from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
-from ..core.dtypes import narrow
 from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_factors
 from ..core.reports import Report
 from ..core.value import Lora
 from ..files.encoding import vector_dtype
 from ..runtime.batching import Batch, batches
 from ..runtime.devices import CPU, Device, Workload
+from ..runtime.dtypes import narrow
 from ..runtime.job import Job, Progress, run
 from ..runtime.table import tabulate
 from ..runtime.unpacking import unpack
@@ -78,7 +78,7 @@ def _round_lora(job: Job, lora: Lora, dtype: torch.dtype | None) -> Rounded:
             layers[name], losses[name] = round_layer(layers[name], dtype)
             job.advance(1, len(layers))
     stored = replace(lora, layers=layers, vectors=vectors, dtype=dtype)
-    return Rounded(stored, losses, job.report("save", [lora.name], lora.notes))
+    return Rounded(stored, losses, job.report("save", [lora]))
 
 
 def round_factors(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..core.dtypes import dtype_name
 from ..core.layers import LowRank
 from ..core.limits import Floats, Ints, Limits, losses
 from ..runtime.batching import Batch
+from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
 from ..runtime.unpacking import unpack
 from .budgets import AS_IT_IS, Kinds

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from ...lora.core.errors import LoraError
 from ...lora.core.layers import LowRank
+from ...lora.core.notes import note
 from ...lora.core.value import Lora
 from ...lora.files import from_state_dict
 
@@ -38,7 +38,7 @@ def lora_of_patches(model: Any, clip: Any) -> Lora:
     if not tensors:
         raise LoraError(" ".join(["nothing is patched: connect this after a LoRA loader.", *notes]))
     lora = from_state_dict(tensors, name=NAME)
-    return replace(lora, notes=(*lora.notes, *notes))
+    return lora.with_notes(*(note("hooks_left_out", text) for text in notes))
 
 
 def _entries(key: str, shape: torch.Size, patches: list[Any]) -> Iterator[tuple[str, Tensor]]:

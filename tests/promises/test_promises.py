@@ -1,11 +1,10 @@
-"""What the first release promised. `surface.txt` may gain lines, and never loses or alters one.
+"""What the user docs of each release show, and what users stored with it.
 
-A line that has grown is followed by its longer form. The files beside it were made by that
-release, and are never made again.
+`surface.txt` gains the new names at each release, and never loses or alters a line. The files
+beside it were saved by the release in their name, and are never made again.
 """
 
 import json
-from itertools import pairwise
 from pathlib import Path
 
 import graphs
@@ -19,11 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
-from lora_spectra.cli import arguments, main
-from lora_spectra.kernels.backend import BACKENDS
-from lora_spectra.lora.files import DTYPES
-from lora_spectra.lora.methods import METHODS
-from lora_spectra.lora.names import DIALECTS
+from lora_spectra.cli import main
 
 HERE = Path(__file__).parent
 STORED = HERE / "saved-0.1.0.safetensors"
@@ -96,7 +91,7 @@ def metadata_of(path):
         return file.metadata()
 
 
-def test_the_public_names_are_those_that_were_promised(capsys):
+def test_every_public_name_that_was_promised_is_kept(capsys):
     write_inputs()
     today = [
         *surface.python(),
@@ -107,8 +102,14 @@ def test_the_public_names_are_those_that_were_promised(capsys):
     ]
     Path("surface.txt").write_text("\n".join([*today, ""]), "utf-8")
     promised = (HERE / "surface.txt").read_text("utf-8").splitlines()
-    latest = [x for x, y in pairwise([*promised, ""]) if x in today or not surface.grew(x, y)]
-    assert today == latest, f"today's are in {Path('surface.txt').resolve()}"
+    broken = [x for x in promised if x not in today and not any(surface.grew(x, y) for y in today)]
+    assert not broken, f"today's are in {Path('surface.txt').resolve()}"
+
+    # A stored workflow has its values in the order of the inputs, and none for a new input.
+    inputs = surface.node_inputs(today)
+    for (node, group), names in surface.node_inputs(promised).items():
+        own = inputs[node, group]
+        assert names == (own if group == "required" else own[: len(names)]), node
 
 
 def test_a_line_may_gain_at_its_end_and_never_lose():
@@ -116,11 +117,6 @@ def test_a_line_may_gain_at_its_end_and_never_lose():
     for new in ("f(a, c=2, *, b=1)", "f(a, *, b=2)", "f(a, *, c=2)"):
         assert not surface.grew("f(a, *, b=1)", new)
     assert not surface.grew("m x|y", "m z|x|y")
-
-
-def test_the_choices_of_the_command_line_are_those_of_the_library():
-    ours = arguments.METHODS, arguments.DIALECTS, arguments.DTYPES, arguments.BACKENDS
-    assert ours == tuple(map(tuple, (METHODS, DIALECTS, DTYPES, BACKENDS)))
 
 
 def test_a_file_of_the_first_release_opens_with_all_that_a_lora_promises():

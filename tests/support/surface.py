@@ -64,6 +64,15 @@ def nodes():
         yield f"{name} {'always runs, ' * hasattr(node, 'OUTPUT_NODE')}gives {', '.join(outputs)}"
 
 
+def node_inputs(lines):
+    """The names of the inputs in these lines of `nodes()`, by node and group."""
+    found = {}
+    for line in lines:
+        if match := re.match(r"(LoraSpectra\w+) (required|optional) (\w+):", line):
+            found.setdefault(match.group(1, 2), {})[match[3]] = None
+    return {key: list(names) for key, names in found.items()}
+
+
 def fields(place, value, closed=()):
     """A line for this JSON object and for each inside it, but for those in the fields `closed`."""
     yield f"{place}: " + " ".join(f"{key}={_kind(value[key])}" for key in sorted(value))

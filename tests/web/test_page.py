@@ -1,7 +1,6 @@
 """The HTML report in a browser. It runs the views and the arithmetic that the nodes run."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import tiny_loras
@@ -10,6 +9,7 @@ from browser import Section
 
 from lora_spectra import inspect, resize
 from lora_spectra.cli import main
+from lora_spectra.lora.core.notes import note
 from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.presentation.page import render
 
@@ -93,7 +93,7 @@ def test_names_stay_text(show):
     for key in tensors:
         if key.endswith("down.weight"):
             tensors[key][:, 3] *= 50
-    panel = show(replace(from_state_dict(tensors, name=MARKUP), notes=(MARKUP,)))
+    panel = show(from_state_dict(tensors, name=MARKUP).with_notes(note("markup", MARKUP)))
     assert MARKUP in Section(panel, "Map").hover(0.5, 0.5)
     for part in ("title", "note", "table"):
         assert MARKUP in panel.locator(f".spectra-{part}").text_content()

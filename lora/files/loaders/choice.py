@@ -1,8 +1,7 @@
 """Choosing how to write a LoRA, by what the loaders would do with each way."""
 
-from dataclasses import replace
-
 from ...core.errors import LoraError
+from ...core.notes import note
 from ...core.value import Lora
 from ...families.dialects import respell
 from ...families.model import Model
@@ -15,7 +14,10 @@ from .diffusers.writing import own_form, shared_spellings
 from .findings import FAILS, WHOLE
 from .listing import Listing, listings
 
-NOT_CHECKED = "Loading was not checked: the model is of no known family, so the names are kept."
+NOT_CHECKED = note(
+    "not_checked",
+    "Loading was not checked: the model is of no known family, so the names are kept.",
+)
 
 
 def for_loader(lora: Lora, loader: str, model: Model | None = None) -> Lora:
@@ -30,8 +32,8 @@ def for_loader(lora: Lora, loader: str, model: Model | None = None) -> Lora:
     for candidate, found in tried:
         if found.grade is None:
             cause = next(iter(found.doubts))
-            note = f"Loading in {LOADERS[loader].TITLE} was not checked: {cause}."
-            return replace(candidate, notes=(*candidate.notes, note))
+            text = f"Loading in {LOADERS[loader].TITLE} was not checked: {cause}."
+            return candidate.with_notes(note("not_checked", text))
     cause, key = tried[-1][1].first_fault()
     layer = next((x.name for x in readings[0].modules if key in (x.stem, *x.keys)), key)
     raise LoraError(f"{LOADERS[loader].TITLE} cannot apply it whole: {cause}", layer=layer)
@@ -59,8 +61,8 @@ def _for_both(lora: Lora, pipeline: Pipeline) -> Lora:
         if findings(listings_of(own), "diffusers").grade == WHOLE:
             return own
     best, grade = max(graded, key=lambda x: WHOLE if x[1] is None else x[1])
-    note = "No form of it loads whole in both ComfyUI and diffusers: for diffusers, use --for."
-    return best if grade is None else replace(best, notes=(*best.notes, note))
+    text = "No form of it loads completely in both: this one is for ComfyUI, and not diffusers."
+    return best if grade is None else best.with_notes(note("other_loader", text))
 
 
 def listings_of(lora: Lora, model: Model | None = None) -> list[Listing]:

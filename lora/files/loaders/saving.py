@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ...core.errors import LoraError
+from ...core.notes import Note, note, warning
 from ...core.spelling import Manifest
 from ...core.value import Lora
 from ...families.companions import missing_companions
@@ -24,7 +25,7 @@ Config = dict[str, Any]
 class Written(NamedTuple):
     lora: Lora
     config: Config | None  # of a PEFT folder
-    warnings: list[str]
+    warnings: list[Note]
 
 
 def for_writing(lora: Lora, dialect: str | None, *, folder: bool) -> Written:
@@ -41,13 +42,13 @@ def for_writing(lora: Lora, dialect: str | None, *, folder: bool) -> Written:
     # Keys that a user chose stay as they are.
     may_respell = not (folder or dialect or loader) and lora.spelling.steps_read is not None
     stored, warnings = _no_worse(stored, config, may_respell=may_respell)
-    if not stored.spelling.family and not any("was not checked" in x for x in stored.notes):
+    if not stored.spelling.family and not any(x.code == NOT_CHECKED.code for x in stored.messages):
         checked = lora.spelling.matched or not stored.layers
-        stored = stored if checked else replace(stored, notes=(*stored.notes, NOT_CHECKED))
+        stored = stored if checked else stored.with_notes(NOT_CHECKED)
     return Written(stored, config, warnings)
 
 
-def _no_worse(lora: Lora, config: Config | None, *, may_respell: bool) -> tuple[Lora, list[str]]:
+def _no_worse(lora: Lora, config: Config | None, *, may_respell: bool) -> tuple[Lora, list[Note]]:
     """The LoRA, and a warning for each loader that took its inputs better.
 
     With `may_respell`, it may get other keys, which diffusers takes as well as the inputs'.
@@ -74,18 +75,22 @@ def _no_worse(lora: Lora, config: Config | None, *, may_respell: bool) -> tuple[
             other = listings_of(candidate)
             if not loss(other, "diffusers") and not loss(other, "comfyui"):
                 prefix = candidate.spelling.style.prefix
-                note = f"Its keys now start with {prefix}, or diffusers would not load it."
-                lora, readings = replace(candidate, notes=(*lora.notes, note)), other
+                text = f"Its keys now start with {prefix}, or diffusers would not load it."
+                lora, readings = (
+                    replace(candidate, messages=(*lora.messages, note("new_prefix", text))),
+                    other,
+                )
                 break
     warnings = []
     for loader, module in LOADERS.items():
         asked_otherwise = loader == "peft" and config is None
         if not asked_otherwise and (found := loss(readings, loader)):
             cause, key = found.first_fault()
-            warnings.append(
+            text = (
                 f"It loads worse in {module.TITLE} than its input did: {cause}"
-                f"{f' ({key})' if key else ''}. For that loader, use convert --for {loader}."
+                f"{f' ({key})' if key else ''}."
             )
+            warnings.append(warning("other_loader", text))
     return lora, warnings
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from ...core.arguments import check_loras, check_path, weight_list
-from ...core.dtypes import dtype_name
 from ...core.errors import LoraError, in_file
+from ...core.notes import Note, note, warning
 from ...core.reports import BakeReport, Survival
 from ...core.value import Lora
 from ...files.checkpoints import Weights, copies, read_model
@@ -20,6 +20,7 @@ from ...files.outputs import Plan
 from ...files.transaction import Transaction
 from ...files.writer import HASH_FIELDS
 from ...runtime.devices import Device
+from ...runtime.dtypes import dtype_name
 from ...runtime.job import Job, Progress, run
 from ...spectral import dense
 from ...spectral.dora import division_notes
@@ -92,11 +93,11 @@ def bake(
                 with transaction.create(Path(path, name)) as file:
                     file.write(text)
             job.advance(size, size)
-        whole, names = tensors.survival(), [base.name, *(lora.name for lora in loras)]
-        job.warnings += _warnings(whole, [lora for lora, _ in used])
+        whole = tensors.survival()
+        job.notes += _warnings(whole, [lora for lora, _ in used])
         notes = [*_notes(base, changes), *division_notes(tensors.dora_distances, whole["norm"])]
         return {
-            **job.report("bake", names, notes),
+            **job.report("bake", [base.name, *loras], notes),
             **whole,
             "output": str(path),
             "bytes": size,
@@ -108,24 +109,27 @@ def bake(
     return run(work, dense.workload(values), device, backend, progress)
 
 
-def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[str]:
+def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[Note]:
     kinds = [(base.slots[key].kind, change.kind) for key, change in changes.items()]
     if widened := [old for old, new in kinds if isinstance(new, str) and new != old]:
-        yield (
+        yield note(
+            "format_widened",
             f"{len(widened)} tensors in {', '.join(sorted(set(map(str, widened))))} are written as "
-            f"{planning.FOR_K_QUANTS}, which is larger: the gguf package can only read K-quants."
+            f"{planning.FOR_K_QUANTS}, which is larger: the gguf package can only read K-quants.",
         )
     if HASH_FIELDS.keys() & base.quantisation.metadata.keys():
-        yield "The metadata is the base's, and so is the hash in it."
+        yield note("base_hash", "The metadata is the base's, and so is the hash in it.")
 
 
-def _warnings(whole: Survival, loras: Sequence[Lora]) -> Iterator[str]:
+def _warnings(whole: Survival, loras: Sequence[Lora]) -> Iterator[Note]:
     for lora in loras:
         if lora.carried:
             some = f"{len(lora.carried)} tensors, such as {min(lora.carried)},"
-            yield f"{lora.name}: {some} are no change to a weight, and are left out."
+            text = f"{lora.name}: {some} are no change to a weight, and are left out."
+            yield warning("carried_left_out", text, lora.carried)
     if whole["survived"] < _ENOUGH or whole["noise"] > 1:
-        yield (
+        yield warning(
+            "coarse_format",
             f"The format is coarse for this change: {whole['survived']:.0%} of it survived, with "
-            f"noise of {whole['noise']:.2g} times its size. A wider dtype would keep it better."
+            f"noise of {whole['noise']:.2g} times its size. A wider dtype would keep it better.",
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...core.dtypes import DTYPES
 from ...core.errors import LoraError
 from ...core.reports import BakedTensor, Survival
 from ...files.checkpoints import Weights
 from ...files.checkpoints.container import Kind
 from ...files.checkpoints.quantised import rotate
+from ...runtime.dtypes import DTYPES
 from ...runtime.job import Job
 from ...spectral import quantising
 from ...spectral.changes import as_dense, as_factors, as_matrix

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.dtypes import all_finite
 from ...core.layers import Layer, factors, map_factors
 from ...runtime.batching import check_widths
+from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
 from ...runtime.table import Table
 from .distances import Distances

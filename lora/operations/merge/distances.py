@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ...core.limits import Floats, relative
+from ...core.notes import Note, warning
 from ...core.reports import CutReport
 from ...core.value import Lora
 from ...spectral.relations import RELATED
@@ -44,7 +45,7 @@ class Distances:
         alone = sum(x["norm"] ** 2 for x in report["layers"] if x["name"] not in self.names)
         return float(relative(max(self.miss[0], 0), self.miss[1] + alone))
 
-    def warnings(self, loras: Sequence[Lora]) -> list[str]:
+    def warnings(self, loras: Sequence[Lora]) -> list[Note]:
         lengths = np.sqrt(self.energies * self.energies.T)
         pairs = np.argwhere(np.triu((lengths > 0) & (self.products < RELATED * lengths), 1))
         lines = [
@@ -55,4 +56,4 @@ class Distances:
         ]
         if len(pairs) > _NAMED_PAIRS:
             lines.append(f"So do {len(pairs) - _NAMED_PAIRS} more of the pairs that were compared.")
-        return lines
+        return [warning("unrelated_inputs", line) for line in lines]

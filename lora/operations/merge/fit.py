@@ -12,11 +12,12 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from ...core.calibration import HOW_TO, Seen, is_repeat
-from ...core.dtypes import all_finite
+from ...core.calibration import Seen, is_repeat
 from ...core.errors import LoraError
 from ...core.layers import Layer, LowRank, factors, map_factors
+from ...core.notes import Note, note, warning
 from ...core.value import Lora
+from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
 from ...runtime.table import Table
 from ...spectral.effect import sightings
@@ -29,8 +30,8 @@ RIDGE = 0.003
 def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
     for lora in loras:
         if not lora.calibration:
-            cause = f"{needed_by} needs a calibration of each LoRA, on its own trigger. {HOW_TO}"
-            raise LoraError(cause, file=lora.name)
+            cause = f"{needed_by} needs a calibration of each LoRA, on its own trigger"
+            raise LoraError(cause, file=lora.name, code="needs_calibration")
 
 
 def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]:
@@ -55,23 +56,25 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
         layer = narrow_sum(parts, [weights[i] for i in inputs], job.device)
         merged[name] = map_factors(layer, lambda x: x.to(job.origin))
     if unseen:
-        job.notes.append(
+        text = (
             f"{len(unseen):,} of the layers, such as {unseen[0]}, were not seen by each LoRA's "
             "calibration, so they are added up and not fitted."
         )
-    job.warnings += _seed_warnings(table.loras)
+        job.notes.append(note("not_fitted", text, unseen))
+    job.notes += _seed_warnings(table.loras)
     return merged
 
 
-def _seed_warnings(loras: Sequence[Lora]) -> list[str]:
+def _seed_warnings(loras: Sequence[Lora]) -> list[Note]:
     """From one seed, two LoRAs' inputs come in close pairs, which only large weights tell apart."""
     for a, b in combinations(loras, 2):
         starts = ([run.noise for run in x.calibration if run.noise is not None] for x in (a, b))
         if any(is_repeat(y, x) and x.any() for x, y in product(*starts)):
-            return [
+            text = (
                 f"{a.name} and {b.name} were calibrated from the same noise, so the fit may "
                 "fail on other seeds. Calibrate each LoRA with a seed of its own."
-            ]
+            )
+            return [warning("same_seed", text)]
     return []
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from ...core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker, map_factors
+from ...core.notes import Note, warning
 from ...core.value import Lora
 from ...runtime.job import Job
 from ...spectral.source import Source
@@ -51,13 +52,13 @@ def in_own_kinds(job: Job, source: Source, shares: Sequence[float]) -> Source:
     return replace(source.replacing(means), rest=rest) if means else source
 
 
-def kind_warnings(error: float) -> list[str]:
+def kind_warnings(error: float) -> list[Note]:
     """For a mean without a limit, whose error is that of `in_own_kinds` and of the rounding."""
-    warning = (
+    text = (
         f"At the size of its LoKr or LoHa inputs, it is {error:.0%} off their mean. A limit such "
         "as max_error gives plain factors, which are nearer and larger."
     )
-    return [warning] if error > _FAR else []
+    return [warning("inexact_mean", text)] if error > _FAR else []
 
 
 def _kronecker(layers: Sequence[Kronecker], shares: Sequence[float]) -> tuple[Layer, float]:

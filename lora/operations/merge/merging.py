@@ -12,8 +12,9 @@ import torch
 from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
+from ...core.notes import Note, note
 from ...core.recipe import shortened
-from ...core.reports import CutReport, MergeReport
+from ...core.reports import CutReport, MergeReport, with_notes
 from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
@@ -101,19 +102,18 @@ def merge(
     result, report, distances = run(work, table.workload, device, backend, progress)
 
     report["inputs"] = names
-    report["notes"] += _notes(used, result)
+    notes = list(_notes(used, result))
     if not as_they_are and not limits.given():
-        report["notes"] += regrouping_notes(loras, forms, result)
+        notes += regrouping_notes(loras, forms, result)
     distance = None
     if chosen.averages:
         distance = distances.from_mean(report)
-        report["warnings"] += distances.warnings(used)
+        notes += distances.warnings(used)
     if method == "sum":
-        report["warnings"] += copy_warnings(
-            table, strengths, report, device=device, backend=backend
-        )
+        notes += copy_warnings(table, strengths, report, device=device, backend=backend)
     if keeps_kinds:
-        report["warnings"] += kind_warnings(report["error"])
+        notes += kind_warnings(report["error"])
+    report = with_notes(report, notes)
     return result, {**report, "method": method, "weights": weights, "distance": distance}
 
 
@@ -176,17 +176,19 @@ def _all_but_layers(
         carried=merge_carried(used),
         metadata=merge_metadata(used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
-        notes=(),
+        messages=(),
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
         calibration=tuple(dict.fromkeys(chain(*calibrations))) if all(calibrations) else (),
     )
 
 
-def _notes(used: list[Lora], result: Lora) -> Iterator[str]:
+def _notes(used: list[Lora], result: Lora) -> Iterator[Note]:
     if count := len(result.carried):
-        yield f"{count} tensors are no additive change, and were kept without a weight."
+        text = f"{count} tensors are no additive change, and were kept without a weight."
+        yield note("carried_unweighted", text, result.carried)
     if any(lora.calibration for lora in used) and not result.calibration:
-        yield "Only some of the LoRAs are calibrated, so the result is not."
+        text = "Only some of the LoRAs are calibrated, so the result is not."
+        yield note("partly_calibrated", text)
 
 
 def _check_used(used: list[Lora], method: Method, limits: Limits) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ...core.layers import Layer, LowRank
+from ...core.notes import Note, warning
 from ...core.reports import CutReport
 from ...core.value import Lora
 from ...runtime.table import Table
@@ -39,7 +40,7 @@ def matched(loras: Sequence[Lora], weights: Sequence[float], **running: Any) -> 
 
 def copy_warnings(
     table: Table, weights: Sequence[float], report: CutReport, **running: Any
-) -> list[str]:
+) -> list[Note]:
     """For the sum that has this report: a warning if it makes one LoRA stronger than it is."""
     loras, shares = table.loras, np.array(weights)
     if len(loras) < 2 or not table.names or shares[shares > 0].sum() < _MULTIPLIED:
@@ -56,11 +57,11 @@ def copy_warnings(
     alike[i, i] = 0
     pair = [loras[k] for k in sorted((i, int(alike[i].argmax())))]
     cosine = compare(pair, **running)["cosine"][0][1]
-    warning = (
+    text = (
         f"{pair[0].name} and {pair[1].name} are near copies (cosine {cosine:.3f}), and a sum "
         f"multiplies their strength, here by about {strengths[i]:.2g}. Use mean to average them."
     )
-    return [warning] if relation(cosine) == "near copies" else []
+    return [warning("near_copies", text)] if relation(cosine) == "near copies" else []
 
 
 @torch.no_grad()

@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core import reports
-from ...core.reports import AlignReport, CompareReport, CutReport, InspectReport, MergeReport
+from ...core.reports import (
+    AlignReport,
+    CompareReport,
+    CutReport,
+    InspectReport,
+    MergeReport,
+    worded,
+)
 from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
@@ -21,8 +28,11 @@ def message(title: str, *, warnings: Sequence[str] = (), notes: Sequence[str] = 
     return {"title": title, "warnings": [*warnings], "notes": [*notes], "layers": [], "views": []}
 
 
-def panel_of(title: str, report: reports.Report, *shown: View) -> Panel:
-    return message(title, warnings=report["warnings"], notes=report["notes"]) | {"views": [*shown]}
+def panel_of(title: str, report: reports.Report, *shown: View, details: str = "") -> Panel:
+    """A panel with the report's notes and warnings. Any `details` come before the notes."""
+    warnings, notes = worded(report, "warning", "node"), worded(report, "note", "node")
+    notes = [details, *notes] if details else notes
+    return message(title, warnings=warnings, notes=notes) | {"views": [*shown]}
 
 
 def inspected(report: InspectReport, spelling: Spelling | None = None) -> Panel:
@@ -94,13 +104,12 @@ def saved(report: reports.SaveReport, name: str) -> Panel:
     details = f"{megabytes(report['bytes'])}, {report['dtype']}, {report['dialect']} keys."
     if report["error"]:
         details += f" Rounding added {fine_percent(report['error'])} error."
-    return message(f"Saved {name}", warnings=report["warnings"], notes=[details, *report["notes"]])
+    return panel_of(f"Saved {name}", report, details=details)
 
 
 def baked(report: reports.BakeReport, name: str) -> Panel:
     details = f"{count(len(report['layers']), 'tensor')} changed, {megabytes(report['bytes'])}."
-    notes = [f"{details} {survival(report)}", *report["notes"]]
-    return message(f"Saved {name}", warnings=report["warnings"], notes=notes)
+    return panel_of(f"Saved {name}", report, details=f"{details} {survival(report)}")
 
 
 def checked(report: reports.CheckReport) -> Panel:

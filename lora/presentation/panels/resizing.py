@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import DTYPES
 from ...core.limits import Limits
 from ...core.reports import CutReport, InspectReport
 from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...operations.save import combined_error
+from ...runtime.dtypes import DTYPES
 from ...spectral.allocation import allocate
 from ...spectral.budgets import Budget
 from ...spectral.rounding_costs import expected_rounding

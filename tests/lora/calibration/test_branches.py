@@ -121,7 +121,7 @@ def test_layers_without_a_place_are_named_and_a_lora_for_another_model_is_refuse
     ) as branches:
         sampler(model, steps=1)()
     [warning] = unapplied_warnings(lora, found, branches)
-    assert all(name in warning for name in strangers)
+    assert all(name in warning.text and name in warning.layers for name in strangers)
     with pytest.raises(
         LoraError, match=r"toy0.*blocks.9.first: none of its layers is in this model"
     ):

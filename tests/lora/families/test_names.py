@@ -150,7 +150,7 @@ def test_a_clip_without_its_root_module_gets_it_back():
 
 def test_the_diffusers_dialect_keeps_to_comfyui_where_no_form_suits_both():
     found = ls.convert(lora(pair(f"{DM}blocks.0.attn_out", (3072, 3072))), "diffusers")
-    assert found.spelling.family == "CogVideoX" and "use --for" in found.notes[-1]
+    assert found.spelling.family == "CogVideoX" and found.messages[-1].code == "other_loader"
     assert ls.check(found, "comfyui")["loaders"]["comfyui"]["loads"]
 
 

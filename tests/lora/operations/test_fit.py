@@ -54,5 +54,5 @@ def test_each_concept_keeps_its_own_pictures_and_compare_advises_it():
 
     mixed = [loras[0], replace(loras[1], calibration=())]
     assert ["with fit" in ls.compare(x)["advice"][0] for x in (loras, mixed)] == [True, False]
-    with pytest.raises(ls.LoraError, match=r"toy16.*fit needs a calibration.*Calibrate LoRA"):
+    with pytest.raises(ls.LoraError, match=r"toy16.*fit needs a calibration.*Call calibrate"):
         ls.merge(mixed, method="fit")

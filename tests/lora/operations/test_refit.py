@@ -77,7 +77,7 @@ def test_it_says_what_is_wrong_before_the_first_step(model, seen, small, monkeyp
     sealed = Denoiser()
     sealed.register_forward_hook(lambda _, args, y: y.detach())
     refused("cannot be differentiated", sealed)
-    refused(r"toy0.*needs a calibration.*Calibrate LoRA", to=[replace(seen, calibration=())])
+    refused(r"toy0.*needs a calibration.*Call calibrate", to=[replace(seen, calibration=())])
     refused("nothing to refit to", to=[])
     refused(r"to must be a list, such as \[a, b\], not a Lora", to=seen)
     refused("to must be a list.*not a generator", to=(x for x in [seen]))

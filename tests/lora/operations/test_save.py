@@ -41,7 +41,7 @@ def assert_untouched(old):
 
 
 def test_replacing_needs_force(lora, old):
-    with pytest.raises(LoraError, match="--force"):
+    with pytest.raises(LoraError, match="force=True"):
         save(lora, old)
     assert_untouched(old)
     assert save(lora, old, force=True)["bytes"] == old.stat().st_size

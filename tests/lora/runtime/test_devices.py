@@ -112,7 +112,7 @@ def test_the_cpu_does_a_job_while_its_kernels_are_built_for_the_next(card, loras
         may_end.set()
     jobs._rehearsals.submit(int).result()
     assert all(key in building.built for key in keys)
-    assert "made ready" in report["notes"].pop()
+    assert report["notes"].pop() == report["messages"].pop()["text"]
     assert report == wanted_report and (result is None or same_bits(result, wanted))
     assert verb(loras)[1]["backend"] == "triton"
 

@@ -118,7 +118,7 @@ def test_conversion_keeps_it_where_layers_are_split():
 
 
 def test_an_effect_limit_needs_a_calibration_and_stands_alone(lora):
-    with pytest.raises(ls.LoraError, match=r"lora1.*needs a calibration.*Calibrate LoRA"):
+    with pytest.raises(ls.LoraError, match=r"lora1.*needs a calibration.*Call calibrate"):
         ls.resize(planted.lora(1), max_effect_error=0.1)
     for limits in ({"max_effect_error": 1}, {"max_effect_error": 0.1, "size_mb": 1}):
         with pytest.raises(ls.LoraError, match="max_effect_error"):

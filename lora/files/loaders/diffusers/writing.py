@@ -58,5 +58,5 @@ def own_form(lora: Lora, pipeline: Pipeline, loader: str = "diffusers") -> Lora:
             keys[name] = Key(prefix + module, B_A, False, role and f".{role}", loads=False)
     style = Style(prefix, True, B_A, False)
     spelling = replace(lora.spelling, style=style, keys=keys, loader=loader)
-    notes = tuple(x for x in lora.notes if "cannot be fused or split" not in x)
-    return replace(lora, layers=layers, vectors=vectors, spelling=spelling, notes=notes)
+    notes = tuple(x for x in lora.messages if x.code != "cannot_regroup")
+    return replace(lora, layers=layers, vectors=vectors, spelling=spelling, messages=notes)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .errors import LoraError
+from ..core.errors import LoraError
 
 DTYPES = {
     "fp32": torch.float32,

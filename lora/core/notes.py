@@ -1,0 +1,76 @@
+"""What a job tells its user besides the result, and what the user can do about it.
+
+The text of a note or an error says what happened, in words that suit every front end. The remedy
+differs between them: a flag on the command line, a node in ComfyUI, an argument in Python. So each
+front end looks it up in `REMEDIES`, by the code of the note or the error.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+Level = Literal["note", "warning"]
+FrontEnd = Literal["python", "cli", "node"]
+
+
+class Note(NamedTuple):
+    code: str  # A short, fixed name. Code branches on this, and never on the text.
+    level: Level  # A warning is a note that the user should act on.
+    text: str
+    layers: tuple[str, ...] = ()  # The layers or tensors that it is about, if not the whole file.
+
+
+def note(code: str, text: str, layers: Iterable[str] = ()) -> Note:
+    return Note(code, "note", text, tuple(layers))
+
+
+def warning(code: str, text: str, layers: Iterable[str] = ()) -> Note:
+    return Note(code, "warning", text, tuple(layers))
+
+
+class Remedy(NamedTuple):
+    """One sentence for the users of each front end. It is empty where they can do nothing."""
+
+    python: str
+    cli: str
+    node: str
+
+
+REMEDIES = {
+    "exists": Remedy(
+        python="Pass force=True to replace it.",
+        cli="Add --force to replace it.",
+        node="",
+    ),
+    "needs_base": Remedy(
+        python="Make it a plain LoRA first, with dora_to_lora.",
+        cli="Give the base model with --base.",
+        node="Make it a plain LoRA first, with the node DoRA to LoRA.",
+    ),
+    "needs_calibration": Remedy(
+        python="Call calibrate(model, lora, run) first.",
+        cli="Calibration needs a running model: use ComfyUI or Python.",
+        node="Connect the LoRA through Calibrate LoRA first.",
+    ),
+    "needs_model": Remedy(
+        python="Pass the model's checkpoint as model=.",
+        cli="Give the model's checkpoint with --model.",
+        node="Connect the MODEL to Check LoRA.",
+    ),
+    "other_loader": Remedy(
+        python="For that loader, call convert(lora, loader=...).",
+        cli="For that loader, use convert --for.",
+        node="For that loader, choose it as the loader of Save LoRA.",
+    ),
+}
+
+
+def with_remedy(text: str, code: str | None, front_end: FrontEnd) -> str:
+    """The text of a note or an error, followed by this front end's remedy if there is one."""
+    remedy = getattr(REMEDIES[code], front_end) if code in REMEDIES else ""
+    return f"{text.removesuffix('.')}. {remedy}" if remedy else text
+
+
+def first_few(names: Iterable[str], most: int = 5) -> str:
+    """The first names between commas, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

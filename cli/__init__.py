@@ -3,14 +3,13 @@
 import io
 import json
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
 from ..lora.core.errors import explain
 from ..lora.presentation.verdicts import any_fails
 from .arguments import build_parser
-from .terminal import complain, progress_bar, show
+from .terminal import complain, progress_bar, show, write
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,12 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with progress_bar(args.verb) as args.progress:
             report, lines = args.run(args)
         if args.json:
-            print(json.dumps(report, allow_nan=False), flush=True)
+            write(json.dumps(report, allow_nan=False), sys.stdout)
         else:
             show(report, lines)
-    except BrokenPipeError:  # as in `| head`; the interpreter would complain again when it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except Exception as error:
         complain(explain(error))
         return 1

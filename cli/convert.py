@@ -31,7 +31,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from ..lora.files.publishing import published, read_preview
+    from ..lora.files.preview import read_preview
+    from ..lora.files.publishing import published
     from ..lora.operations.file_jobs import convert_file
 
     output, scaling = flags.read_writing(args), flags.read_scaling(args)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ..core.errors import LoraError
 from ..core.recipe import Step
 from ..core.value import Lora
-from ..files.metadata import ORIGINAL_FIELD, RECIPE_FIELD, RUN_FIELD, read_recipe
+from ..files.metadata import RECIPE_FIELD, read_recipe
 from ..files.reader import open_file
 
+ORIGINAL_FIELD, RUN_FIELD = "lora_spectra_original_sha256", "lora_spectra_run"
 _DIGITS = 16
 
 

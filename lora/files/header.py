@@ -102,6 +102,8 @@ def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> 
         fields[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, stop)}
     text = encode_json(fields)
     text += b" " * (-len(text) % _LENGTH)
+    if len(text) > limits.HEADER_BYTES:
+        raise LoraError(f"its header would have {len(text):,} bytes, which no program can open")
     return len(text).to_bytes(_LENGTH, "little") + text
 
 

@@ -48,6 +48,7 @@ class Plan:
                 for place in (file, *linked):
                     self._inputs.setdefault(self._identity(place), set()).add(path)
         self._outputs: dict[Hashable, Path | None] = {}
+        self._new_folders: set[Hashable] = set()
 
     def add_lora(self, destination: Destination, source: Path | None = None) -> Target:
         """The files that a name stands for. `source` is the input that it is made from."""
@@ -73,7 +74,11 @@ class Plan:
         if identity in self._outputs:
             raise LoraError(f"{self._outputs[identity] or 'another output'} also goes to {path}")
         check_free(path, self._force)
+        folders = {self._identity(x) for x in path.parents if not os.path.lexists(x)}
+        if identity in self._new_folders or not folders.isdisjoint(self._outputs):
+            raise LoraError("one output would be both a regular file and a folder", file=str(path))
         self._outputs[identity] = source
+        self._new_folders |= folders
 
     def _identity(self, path: Path) -> Hashable:
         """Equal for two spellings of one name: through linked folders, or where case is ignored."""

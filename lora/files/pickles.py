@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..core.errors import LoraError
 from . import limits
@@ -27,7 +28,12 @@ class Contents(NamedTuple):
 
 
 def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
-    """`mapped` leaves the data on the disk."""
+    """The tensors and plain values of a torch file. `mapped` leaves the data on the disk."""
+    if TorchVersion(torch.__version__) < "2.6":  # CVE-2025-32434
+        raise LoraError(
+            f"it is a torch file, which could run code under torch {torch.__version__}: "
+            "update torch to 2.6 or newer, or use a safetensors file"
+        )
     allowed = max(_SMALL, limits.PICKLE_EXPANSION * os.stat(path).st_size)
     too_large = LoraError(f"it expands to over {limits.PICKLE_EXPANSION} times its size")
     try:

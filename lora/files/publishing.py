@@ -1,37 +1,31 @@
-"""The metadata that model managers show, and what a trainer leaves there that is private.
+"""Which metadata a LoRA takes along when it is published or merged, and which is private."""
 
-The field names are those of Stability AI's ModelSpec and of kohya's scripts.
-"""
-
-from base64 import b64encode
-from collections.abc import Sequence
+import re
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 
-from ..core.errors import LoraError, in_file
+from ..core.recipe import Step
 from ..core.value import Lora
 from . import peft
-from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD
+from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD, trigger_words
+from .preview import data_url
 from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
 
-PREVIEW_BYTES = 2_000_000  # every loader reads the whole header
-_THUMBNAIL = "modelspec.thumbnail"
-_SPEC = ("sai_model_spec", "architecture", "implementation", "resolution", "prediction_type")
-_CREDITS = (
-    "title",
-    "author",
-    "description",
-    "license",
-    "usage_hint",
-    "trigger_phrase",
-    "thumbnail",
-)
-# Each trainer has its own private fields, so stripping lists those that stay.
-_PUBLIC = {
-    *(f"modelspec.{field}" for field in (*_SPEC, *_CREDITS)),
+_LONGEST_CREDIT = 500  # A recipe has little room, and some files hold a whole licence.
+_TITLE, _THUMBNAIL = "modelspec.title", "modelspec.thumbnail"
+_SPEC_VERSION = "modelspec.sai_model_spec"
+_SPEC_REQUIRES = {_TITLE, "modelspec.architecture", "modelspec.implementation"}
+# Each trainer has private fields of its own, so we list the fields that may stay.
+_TECHNICAL = {
     *(*RANK_FIELDS, *HASH_FIELDS, LEGACY_HASH_FIELD, NETWORK_ARGUMENTS, peft.HEADER_FIELD),
     *("format", "ss_network_module", "ss_base_model_version", "ss_v2", "ss_clip_skip"),
+    *(f"modelspec.{x}" for x in ("architecture", "implementation", "resolution")),
+    "modelspec.prediction_type",
 }
+_FOR_READERS = {f"modelspec.{x}" for x in ("author", "description", "license", "usage_hint")}
 
 
 def published(
@@ -47,51 +41,104 @@ def published(
     Args:
         lora: The LoRA. Its tensors are not touched.
         title: Its name in a model manager.
-        triggers: The words that call it up.
-        preview: The bytes of a PNG, JPEG or WebP file.
-        strip_training: Drop all but the fields above, the credits, and what describes the tensors.
+        triggers: Its trigger words.
+        preview: The bytes of a PNG, JPEG or WebP file. Any prompt or workflow in it is removed.
+        strip_training: Remove everything that may be private.
     """
     if strip_training:
         lora = _stripped(lora)
-    phrase = ", ".join(filter(None, map(str.strip, triggers)))
-    thumbnail = "" if preview is None else _data_url(preview)
-    given = {"modelspec.title": title.strip(), TRIGGERS_FIELD: phrase, _THUMBNAIL: thumbnail}
+    given = {
+        _TITLE: title.strip(),
+        TRIGGERS_FIELD: ", ".join(filter(None, map(str.strip, triggers))),
+        _THUMBNAIL: "" if preview is None else data_url(preview),
+    }
     given = {field: value for field, value in given.items() if value}
-    spec = {"modelspec.sai_model_spec": "1.0.0"} if given else {}
-    return replace(lora, metadata={**spec, **lora.metadata, **given})
+    metadata = {**lora.metadata, **given}
+    # A file may declare ModelSpec only if it has all the fields that the standard requires.
+    if given and metadata.keys() >= _SPEC_REQUIRES:
+        metadata.setdefault(_SPEC_VERSION, "1.0.0")
+    elif given:
+        metadata.pop(_SPEC_VERSION, None)
+    return replace(lora, metadata=metadata)
 
 
-def read_preview(path: Path) -> bytes:
-    """An image file's bytes, once they are known to do as a preview."""
-    with in_file(str(path)), path.open("rb") as file:
-        _data_url(picture := file.read(PREVIEW_BYTES + 1))
-    return picture
+def merged_metadata(loras: Sequence[Lora], weights: Sequence[float]) -> tuple[dict[str, str], Step]:
+    """The metadata of a merge, and the fields to add to its step in the recipe.
+
+    A merge is a new work, so it takes only technical fields and the trigger words of the LoRAs
+    that it adds. The authors and licences of all inputs are recorded in the recipe.
+    """
+    metadata: dict[str, str] = {}
+    for lora in reversed(loras):
+        metadata |= _technical(lora.metadata)
+    added = [lora for lora, weight in zip(loras, weights, strict=True) if weight > 0]
+    if words := dict.fromkeys(word for lora in added for word in trigger_words(lora.metadata)):
+        metadata[TRIGGERS_FIELD] = ", ".join(words)
+
+    credits = []
+    for lora in loras:
+        credits += _earlier_credits(lora.recipe)
+        credit = {
+            field: text[:_LONGEST_CREDIT]
+            for field in ("author", "license")
+            if (text := lora.metadata.get(f"modelspec.{field}") or lora.metadata.get(field))
+        }
+        if credit:
+            credits.append({"input": lora.name, **credit})
+    return metadata, {"credits": _distinct(credits)} if credits else {}
+
+
+def without_hashes(metadata: Mapping[str, str]) -> dict[str, str]:
+    """For a file whose tensors have changed. Model managers trust a hash that a file states."""
+    hashes = {*HASH_FIELDS, LEGACY_HASH_FIELD}
+    return {field: text for field, text in metadata.items() if field not in hashes}
 
 
 def _stripped(lora: Lora) -> Lora:
-    """The recipe goes too: it names the files that went in."""
-    metadata = {field: value for field, value in lora.metadata.items() if field in _PUBLIC}
-    if "/" in (arguments := metadata.get(NETWORK_ARGUMENTS, "")) or "\\\\" in arguments:
-        del metadata[NETWORK_ARGUMENTS]
+    """The title goes too, because trainers fill it with the private name of the run."""
+    metadata = _technical(lora.metadata)
+    metadata |= {field: text for field, text in lora.metadata.items() if field in _FOR_READERS}
+    if words := trigger_words(lora.metadata):
+        metadata[TRIGGERS_FIELD] = ", ".join(words)
+    with suppress(ValueError):  # A preview that we cannot clean is left out.
+        encoded = lora.metadata.get(_THUMBNAIL, "").partition(",")[2]
+        metadata[_THUMBNAIL] = data_url(b64decode(encoded))
+
     config = dict(lora.spelling.adapter_config)
-    base = str(config.get("base_model_name_or_path"))
-    # A name on a model hub has one slash at most.
-    if (
-        len(PureWindowsPath(base).parts) > 2
-        or PurePosixPath(base).is_absolute()
-        or base[:1] in ".~"
-    ):
+    if _is_local_path(str(config.get("base_model_name_or_path"))):
         config["base_model_name_or_path"] = None
-    spelling = replace(lora.spelling, adapter_config=config)
-    return replace(lora, metadata=metadata, spelling=spelling, recipe=())
+    # The recipe names the input files. Of all that it says, only the credits stay.
+    credits = _distinct(
+        {field: text for field, text in credit.items() if field != "input"}
+        for credit in _earlier_credits(lora.recipe)
+    )
+    return replace(
+        lora,
+        metadata=metadata,
+        spelling=replace(lora.spelling, adapter_config=config),
+        recipe=({"command": "credits", "credits": credits},) if credits else (),
+    )
 
 
-def _data_url(picture: bytes) -> str:
-    marks = {"png": picture[:4] == b"\x89PNG", "jpeg": picture[:3] == b"\xff\xd8\xff"}
-    marks["webp"] = picture[:4] == b"RIFF" and picture[8:12] == b"WEBP"
-    kind = next((kind for kind, found in marks.items() if found), None)
-    if kind is None:
-        raise LoraError("the preview must be a PNG, JPEG or WebP image")
-    if len(picture) > PREVIEW_BYTES:
-        raise LoraError(f"the preview must be under {PREVIEW_BYTES / 1e6:g} MB: make it smaller")
-    return f"data:image/{kind};base64,{b64encode(picture).decode()}"
+def _technical(metadata: Mapping[str, str]) -> dict[str, str]:
+    """The fields that describe the base model and the tensors, unless they hold a path."""
+    fields = {field: text for field, text in metadata.items() if field in _TECHNICAL}
+    if re.search(r"/|\\\\", fields.get(NETWORK_ARGUMENTS, "")):
+        del fields[NETWORK_ARGUMENTS]
+    return fields
+
+
+def _is_local_path(model: str) -> bool:
+    """A name on a model hub, such as `org/model`, is not one."""
+    has_folders = len(PureWindowsPath(model).parts) > 2 or "\\" in model
+    return has_folders or PurePosixPath(model).is_absolute() or model.startswith((".", "~"))
+
+
+def _earlier_credits(recipe: Sequence[Step]) -> Iterator[dict[str, str]]:
+    for step in recipe:
+        if isinstance(credits := step.get("credits"), list):
+            yield from (credit for credit in credits if isinstance(credit, dict))
+
+
+def _distinct(credits: Iterable[dict[str, str]]) -> list[dict[str, str]]:
+    return [*{str(credit): credit for credit in credits}.values()]

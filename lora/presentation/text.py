@@ -1,5 +1,6 @@
 """Reports as lines of text and tables, for a terminal."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ from ..core.reports import Json, worded
 from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks, survival
 
 _LISTED = 5
+# Control codes, line breaks, marks that reverse the text, and bytes that are no text.
+_CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: object) -> str:
     """Names come from files, so their control characters are shown and not obeyed."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -44,6 +44,7 @@ class Quantisation:
         return {weight: key for weight, key in found.items() if weight in self.tensors}
 
     def weight_keys(self) -> list[str]:
+        """The keys of all tensors except scales and settings. Refuses formats we cannot read."""
         for pattern, kind in _REFUSED.items():
             if key := next(filter(re.compile(pattern).search, self.tensors), None):
                 raise LoraError(f"it is quantised with {kind} ({key}), which cannot be read")
@@ -51,7 +52,7 @@ class Quantisation:
         return [key for key in self.tensors if key not in scales and not key.endswith(others)]
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        """A weight, in float32 if it has a scale. Never to be changed in place without one."""
+        """A weight, dequantised to float32 if it has a scale. Do not change it in place."""
         weight = self.tensors[key](device)
         if not weight.is_floating_point() and key.endswith(".weight"):
             group = self.rotation(key, weight.dtype)
@@ -60,7 +61,7 @@ class Quantisation:
         return self._scaled(key, weight) if key in self.scales and weight.itemsize == 1 else weight
 
     def rotation(self, key: str, dtype: torch.dtype) -> int:
-        """The `group` with which a weight was rotated, or 1. Refuses all integers but ComfyUI's."""
+        """The group size for `rotate`, or 1 if unrotated. Only ComfyUI's integers are accepted."""
         if dtype.is_floating_point:
             return 1
         try:
@@ -78,10 +79,14 @@ class Quantisation:
         """The tensors that a weight no longer needs once it is stored without a scale."""
         return {_module(key) + end for end in (*_SCALES, *_BESIDE_A_WEIGHT)} & self.tensors.keys()
 
+    @cached_property
+    def _stated_layers(self) -> dict[str, dict]:
+        return json.loads(self.metadata[_FIELD])["layers"]
+
     def _configuration(self, module: str) -> dict:
         if _FIELD in self.metadata:
-            layers = json.loads(self.metadata[_FIELD])["layers"]
-            return next((x for name, x in layers.items() if _is_named(module, name)), {})
+            layers = self._stated_layers
+            return next((layers[name] for name in _names(module) if name in layers), {})
         fetch = self.tensors.get(module + _CONFIGURATION)
         return json.loads(fetch(torch.device("cpu")).numpy().tobytes()) if fetch else {}
 
@@ -95,7 +100,7 @@ class Quantisation:
 
 @dataclass(frozen=True)
 class Scales:
-    """One for a whole matrix, for each row, or for each block of rows and columns."""
+    """A weight's scales: one in all, one for each row, or one for each block of the matrix."""
 
     grid: Tensor  # float32, (blocks down, blocks across)
     block: tuple[int, int]
@@ -142,12 +147,9 @@ def without_configurations(metadata: Mapping[str, str], keys: list[str]) -> Mapp
     """The metadata of a file in which these weights are no longer quantised."""
     if _FIELD not in metadata or not keys:
         return metadata
-    stated, modules = json.loads(metadata[_FIELD]), [*map(_module, keys)]
-    stated["layers"] = {
-        name: x
-        for name, x in stated["layers"].items()
-        if not any(_is_named(m, name) for m in modules)
-    }
+    stated = json.loads(metadata[_FIELD])
+    changed = {name for key in keys for name in _names(_module(key))}
+    stated["layers"] = {name: x for name, x in stated["layers"].items() if name not in changed}
     return {**metadata, _FIELD: json.dumps(stated)}
 
 
@@ -155,6 +157,6 @@ def _module(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _is_named(module: str, name: str) -> bool:
-    """The metadata may name a layer without the model's prefix."""
-    return module == name or module.partition("diffusion_model.")[2] == name
+def _names(module: str) -> tuple[str, str]:
+    """The names that the metadata may use for a layer: with the model's prefix, and without."""
+    return module, module.split("diffusion_model.", 1)[-1]

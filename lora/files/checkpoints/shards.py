@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import LoraError, in_file
+from .. import limits
 from ..pickles import read_pickle
 from ..reader import Source, open_file
 from .container import Container, safetensors_container
@@ -19,22 +21,25 @@ from .gguf_container import MAGIC, gguf_container
 
 Fetch = Callable[[torch.device], Tensor]
 
+# Such as model-00001-of-00004.safetensors.
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\..+)")
 
 
 class Stored(NamedTuple):
+    """A checkpoint whose headers have been read."""
+
     tensors: dict[str, Fetch]  # how to read each
-    containers: list[Container]  # its files, but for those that torch wrote
+    containers: list[Container]  # its files, except those that torch wrote
     size: int  # in bytes
 
     def shape_of(self, key: str) -> tuple[int, ...]:
-        """Reads no values from a file."""
+        """A tensor's shape, without reading its values."""
         slot = next((file.slots[key] for file in self.containers if key in file.slots), None)
         return tuple((slot or self.tensors[key](torch.device("meta"))).shape)
 
 
 def stored_tensors(path: Path) -> Stored:
-    """Of a file, a folder or an index of shards."""
+    """Opens a checkpoint, given a file, a folder or an index of shards."""
     tensors: dict[str, Fetch] = {}
     containers, size = [], 0
     for shard in shard_paths(path):
@@ -53,7 +58,7 @@ def stored_tensors(path: Path) -> Stored:
 
 
 def open_container(path: Path) -> Container | None:
-    """None for a file that torch wrote."""
+    """Reads the header of a safetensors or GGUF file. Returns None for a torch file."""
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(MAGIC)) == MAGIC:
@@ -63,26 +68,38 @@ def open_container(path: Path) -> Container | None:
 
 
 def shard_paths(path: Path) -> list[Path]:
-    """The files of the checkpoint that this file, folder or index is, or is a part of."""
+    """All files of a checkpoint, given its folder, its index, or any one of its files."""
     if path.is_dir():
-        sets = {tuple(shard_paths(file)) for file in _weight_files(path)}
-        if len(sets) != 1:
-            what = "several checkpoints: name one" if sets else "no checkpoint of its own"
+        checkpoints = {tuple(shard_paths(file)) for file in _weight_files(path)}
+        if len(checkpoints) != 1:
+            what = "several checkpoints: name one" if checkpoints else "no checkpoint of its own"
             raise LoraError(f"it is a folder with {what}")
-        return list(sets.pop())
+        return list(checkpoints.pop())
     if path.suffix.lower() == ".json":
-        try:
-            names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-            return [path.with_name(name) for name in names]
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise LoraError("it is no index of shards in its own folder") from error
+        return _listed_shards(path)
     if match := _SHARD.fullmatch(path.name):
-        numbers = (str(n + 1).zfill(len(match[2])) for n in range(int(match[4])))
-        return [path.with_name(match[1] + number + match[3]) for number in numbers]
+        start, number, end, count = match.groups()
+        numbers = range(1, max(int(count), 1) + 1)
+        return [path.with_name(f"{start}{n:0{len(number)}}{end}") for n in numbers]
     return [path]
 
 
+def _listed_shards(index: Path) -> list[Path]:
+    if not stat.S_ISREG(index.stat().st_mode) or index.stat().st_size > limits.HEADER_BYTES:
+        raise LoraError(
+            f"an index of shards must be a file of at most {limits.HEADER_BYTES:,} bytes"
+        )
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not names or any(b"\0" in os.fsencode(name) for name in names):
+            raise ValueError("it names no files")
+        return [index.with_name(name) for name in names]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LoraError("it is no index of shards in its own folder") from error
+
+
 def _weight_files(folder: Path) -> list[Path]:
+    """The files of the most preferred kind that the folder has."""
     files = sorted(folder.iterdir())
     for ending in (".safetensors.index.json", ".safetensors", ".index.json", "model.bin"):
         if found := [file for file in files if file.name.lower().endswith(ending)]:

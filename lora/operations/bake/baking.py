@@ -18,7 +18,6 @@ from ...files.checkpoints import Weights, copies, read_model
 from ...files.checkpoints.rewriting import rewrite
 from ...files.outputs import Plan
 from ...files.transaction import Transaction
-from ...files.writer import HASH_FIELDS
 from ...runtime.devices import Device
 from ...runtime.dtypes import dtype_name
 from ...runtime.job import Job, Progress, run
@@ -117,8 +116,6 @@ def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[Note]
             f"{len(widened)} tensors in {', '.join(sorted(set(map(str, widened))))} are written as "
             f"{planning.FOR_K_QUANTS}, which is larger: the gguf package can only read K-quants.",
         )
-    if HASH_FIELDS.keys() & base.quantisation.metadata.keys():
-        yield note("base_hash", "The metadata is the base's, and so is the hash in it.")
 
 
 def _warnings(whole: Survival, loras: Sequence[Lora]) -> Iterator[Note]:

@@ -16,6 +16,7 @@ from ...files.checkpoints.gguf_container import GgufContainer
 from ...files.checkpoints.layout import Place
 from ...files.checkpoints.quantised import without_configurations
 from ...files.peft import stores_transposed
+from ...files.publishing import without_hashes
 from ...spectral.changes import Term, as_matrix
 from ...spectral.quantising import BLOCK_TYPES, NEAREST_TYPES
 
@@ -61,7 +62,7 @@ def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> Ou
         for key, slot in file.slots.items()
         if key not in dropped
     }
-    return file.outline(kinds, without_configurations(file.metadata, retyped))
+    return file.outline(kinds, without_hashes(without_configurations(file.metadata, retyped)))
 
 
 def _places(lora: Lora, parts: Sequence[Placed], weights: Weights) -> list[Place]:

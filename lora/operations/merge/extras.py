@@ -1,15 +1,12 @@
-"""Merging what is no layer: biases and norms, carried tensors, and metadata."""
+"""Merging what is no layer: biases, norms and carried tensors."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
 from ...core.value import Lora
-from ...files.metadata import ORIGINAL_FIELD, RUN_FIELD, TAGS_FIELD, TRIGGERS_FIELD, stated_triggers
 
 
 def merge_vectors(loras: Sequence[Lora], weights: Sequence[float], mean: bool) -> dict[str, Tensor]:
@@ -38,25 +35,4 @@ def merge_carried(loras: Sequence[Lora]) -> dict[str, Tensor]:
             if kept is not tensor and not torch.equal(kept.cpu().double(), tensor.cpu().double()):
                 cause = f"{name} is no additive change, and differs from an earlier input's"
                 raise LoraError(cause, file=lora.name)
-    return merged
-
-
-def merge_metadata(loras: Sequence[Lora]) -> dict[str, str]:
-    """The first input's fields, and those that it lacks; with the trigger words and tags of all."""
-    merged: dict[str, str] = {}
-    for lora in reversed(loras):
-        merged.update(lora.metadata)
-    for field in (ORIGINAL_FIELD, RUN_FIELD):  # a merge is no longer that file
-        merged.pop(field, None)
-    if words := dict.fromkeys(word for lora in loras for word in stated_triggers(lora.metadata)):
-        merged[TRIGGERS_FIELD] = ", ".join(words)
-    tagged = [lora.metadata[TAGS_FIELD] for lora in loras if TAGS_FIELD in lora.metadata]
-    if len(tagged) > 1:
-        folders: dict[str, dict[str, object]] = {}
-        for text in tagged:
-            with suppress(ValueError, TypeError, AttributeError):  # free text in some trainers
-                for folder, counts in json.loads(text).items():
-                    folders[folder] = {**counts, **folders.get(folder, {})}
-        if folders:
-            merged[TAGS_FIELD] = json.dumps(folders, ensure_ascii=False)
     return merged

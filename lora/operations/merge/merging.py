@@ -18,6 +18,7 @@ from ...core.reports import CutReport, MergeReport, with_notes
 from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
+from ...files.publishing import merged_metadata
 from ...runtime.batching import Batch
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, run
@@ -28,7 +29,7 @@ from ...spectral.forms import Factors
 from ...spectral.source import Source
 from .crowded import merge_crowded
 from .distances import Distances
-from .extras import merge_carried, merge_metadata, merge_vectors
+from .extras import merge_carried, merge_vectors
 from .fit import check_calibrated, fitted
 from .inputs import Inputs
 from .mean import in_own_kinds, kind_warnings
@@ -88,11 +89,12 @@ def merge(
     _check_used(used, chosen, limits)
 
     table = tabulate(used)
-    template = _all_but_layers(forms[0], used, strengths, chosen, names)
+    metadata, credits = merged_metadata(used, strengths)
+    template = replace(_all_but_layers(forms[0], used, strengths, chosen, names), metadata=metadata)
     metric = Metric.of(template.calibration, table.layers)
     keeps_kinds = chosen.normalises and not limits.given()
     merging = _Merging(table, strengths, chosen, density, metric, keeps_kinds)
-    step = {"command": "merge", "inputs": names, "weights": weights, "method": method}
+    step = {"command": "merge", "inputs": names, "weights": weights, "method": method, **credits}
     options = {"density": density} if chosen.takes_density else {}
 
     def work(job: Job) -> tuple[Lora, CutReport, Distances]:
@@ -174,7 +176,6 @@ def _all_but_layers(
         layers={},
         vectors=merge_vectors(used, strengths, method.averages),
         carried=merge_carried(used),
-        metadata=merge_metadata(used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         messages=(),
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),

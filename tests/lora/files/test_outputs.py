@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, load, save
 from lora_spectra.cli import main
-from lora_spectra.lora.operations import save as saving
+from lora_spectra.lora.files import transaction
 
 ALIGN = "align a.safetensors --to b.safetensors"
 
@@ -21,6 +21,7 @@ ALIGN = "align a.safetensors --to b.safetensors"
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transaction, "_RETRY_SECONDS", (0, 0, 0))
     write("a.safetensors", 1)
     write("b.safetensors", 2)
 
@@ -127,21 +128,71 @@ def test_a_pair_that_breaks_at_the_last_moment_is_named(run, monkeypatch):
     assert "a.safetensors is new and does not match" in said
 
 
+def refuse(*_):
+    raise PermissionError(13, "Access is denied")
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
 @pytest.mark.parametrize("name", ["new.safetensors", "new"])
-def test_of_two_runs_for_one_name_the_later_fails(monkeypatch, name):
-    a, b, encode, written = load("a.safetensors"), load("b.safetensors"), saving.encode, {}
+def test_of_two_runs_for_one_name_the_later_fails(monkeypatch, name, hard_links):
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    commit, written = transaction.Transaction._commit, {}
 
-    def other_run_ends_first(*arguments, **keywords):
-        monkeypatch.setattr(saving, "encode", encode)
-        save(b, name)
-        written.update({p.name: x for p, x in contents().items() if "new" in str(p)})
-        return encode(*arguments, **keywords)
+    def other_run_ends_first(self):
+        monkeypatch.setattr(transaction.Transaction, "_commit", commit)
+        save(load("b.safetensors"), name)
+        written.update({p: x for p, x in contents().items() if p.suffix != ".partial"})
+        commit(self)
 
-    monkeypatch.setattr(saving, "encode", other_run_ends_first)
-    with pytest.raises(LoraError, match="exists already"):
-        save(a, name)
-    assert {p.name: x for p, x in contents().items() if "new" in str(p)} == written
-    assert not list(Path().rglob("*.partial"))
+    monkeypatch.setattr(transaction.Transaction, "_commit", other_run_ends_first)
+    with pytest.raises(LoraError, match=r"exists already.* kept as"):
+        save(load("a.safetensors"), name)
+    assert written.items() <= contents().items() and not list(Path().rglob("*.partial"))
+    assert any("new" in str(path) for path in written)
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_a_rename_that_must_not_replace(monkeypatch, hard_links):
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    before = contents()
+    with pytest.raises(FileExistsError):
+        transaction.rename_new(Path("a.safetensors"), Path("b.safetensors"))
+    assert contents() == before
+
+
+@pytest.mark.parametrize("locked_for", [2, 99])
+def test_a_locked_file_is_tried_again_and_the_result_is_never_thrown_away(monkeypatch, locked_for):
+    tries, replace = iter(range(99)), os.replace
+    monkeypatch.setattr(os, "replace", lambda *x: (refuse, replace)[next(tries) >= locked_for](*x))
+    a, result = load("a.safetensors"), "b.safetensors"
+    if locked_for == 2:
+        save(a, result, force=True)
+    else:
+        with pytest.raises(LoraError, match="Access is denied") as caught:
+            save(a, result, force=True)
+        result = caught.value.cause.split()[-1]
+    assert gap(load(result), a) < 1e-6
+
+
+def test_data_is_on_the_disk_before_it_replaces_a_file_even_where_chmod_fails(monkeypatch):
+    events, replace = [], os.replace
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fsync", lambda file: events.append(os.fstat(file).st_size))
+    monkeypatch.setattr(os, "replace", lambda *x: events.append("replace") or replace(*x))
+    report = save(load("a.safetensors"), "b.safetensors", force=True)
+    assert events == [report["bytes"], "replace"]
+
+
+def test_a_torch_file_is_not_opened_where_that_could_run_code(monkeypatch):
+    write("old.pt", 3)
+    monkeypatch.setattr(torch, "__version__", "2.10.0")
+    assert load("old.pt").layers
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cu124")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was opened"))
+    with pytest.raises(LoraError, match=r"old\.pt: .*update torch to 2\.6"):
+        load("old.pt")
 
 
 def test_a_bare_adapter_file_hides_none_of_its_neighbours(run):

@@ -1,14 +1,17 @@
 import json
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from dataclasses import replace
+from io import BytesIO
 
 import pytest
 import tiny_loras
+import torch
 
-from lora_spectra import LoraError, load, reweight, save
+from lora_spectra import LoraError, load, merge, reweight, save
 from lora_spectra.cli import main
 from lora_spectra.lora.files import from_state_dict
-from lora_spectra.lora.files.publishing import PREVIEW_BYTES, published
+from lora_spectra.lora.files.preview import PREVIEW_BYTES
+from lora_spectra.lora.files.publishing import published
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
 PRIVATE = {
@@ -18,6 +21,7 @@ PRIVATE = {
     "ss_network_args": json.dumps({"preset": "C:\\secret\\preset.toml"}),
     "another_trainers_config": "secret",
     "modelspec.tags": "secret",
+    "modelspec.title": "secret_run_3",
 }
 PUBLIC = {"modelspec.author": "me", "modelspec.trigger_phrase": "ink", "ss_network_dim": "8"}
 LORA = replace(from_state_dict(tiny_loras.tensors(0)), metadata=PRIVATE | PUBLIC)
@@ -62,4 +66,70 @@ def test_convert_publishes(tmp_path, monkeypatch, capsys):
     assert not main([*command, "--preview", "p.png", "--triggers", "a", "b c", "--strip-training"])
     metadata = load("b.safetensors").metadata
     assert (metadata["modelspec.title"], metadata["modelspec.trigger_phrase"]) == ("Ink", "a, b c")
-    assert "modelspec.thumbnail" in metadata and not metadata.keys() & PRIVATE.keys()
+    assert "modelspec.thumbnail" in metadata and "secret" not in str(metadata)
+
+
+def image_with_secrets(kind):
+    pil = pytest.importorskip("PIL.Image")
+    from PIL.PngImagePlugin import PngInfo
+
+    noise = torch.randint(256, (40, 40, 3), generator=torch.Generator().manual_seed(0)).byte()
+    file, exif, texts = BytesIO(), pil.Exif(), PngInfo()
+    exif[0x010F] = "workflow: secret"
+    texts.add_text("prompt", "secret")
+    texts.add_itxt("workflow", "secret")
+    hidden = {"exif": exif, "pnginfo": texts, "comment": "secret", "xmp": b"<secret/>"}
+    pil.fromarray(noise.numpy()).save(file, kind, progressive=True, **hidden)
+    return file.getvalue() + b"secret trailer", lambda data: pil.open(BytesIO(data)).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
+def test_a_preview_keeps_its_pixels_and_loses_its_prompt(kind):
+    image, pixels = image_with_secrets(kind)
+    stored = {"modelspec.thumbnail": f"data:image/{kind};base64,{b64encode(image).decode()}"}
+    stripped = published(replace(LORA, metadata=stored), strip_training=True)
+    for lora in (published(LORA, preview=image), stripped):
+        clean = b64decode(lora.metadata["modelspec.thumbnail"].partition(",")[2])
+        assert image.count(b"secret") > 2 and b"secret" not in clean
+        assert pixels(clean) == pixels(image)
+
+
+def test_stripping_keeps_the_trigger_word_of_the_tags_and_no_preview_that_it_cannot_clean():
+    tags = {"ss_tag_frequency": '{"10_secret": {"ohwx": 9, "secret": 2}}'}
+    lora = replace(LORA, metadata=tags | {"modelspec.thumbnail": "data:image/svg+xml,secret"})
+    assert published(lora, strip_training=True).metadata == {"modelspec.trigger_phrase": "ohwx"}
+
+
+def test_modelspec_is_declared_only_with_the_fields_that_it_requires():
+    version = "modelspec.sai_model_spec"
+    required = {"modelspec.architecture": "flux-1-dev/lora", "modelspec.implementation": "x"}
+    assert version not in published(LORA, title="Ink").metadata
+    complete = published(replace(LORA, metadata=required), title="Ink")
+    assert version in complete.metadata
+    assert version not in published(complete, strip_training=True).metadata
+
+
+def test_a_merge_is_a_new_work_that_credits_its_inputs(tmp_path):
+    first = replace(LORA, name="a", metadata=PRIVATE | PUBLIC | {"ss_epoch": "3"})
+    theirs = {
+        "modelspec.author": "Bob",
+        "modelspec.license": "CC-BY-NC",
+        "modelspec.thumbnail": "x",
+    }
+    second = replace(LORA, name="b", metadata=theirs | {"ss_tag_frequency": '{"x": {"fox": 1}}'})
+    assert merge([first, second], [1, -1])[0].metadata["modelspec.trigger_phrase"] == "ink"
+    merged, _ = merge([first, second])
+    assert merged.metadata == {"modelspec.trigger_phrase": "ink, fox", "ss_network_dim": "8"}
+
+    save(merge([merged, second])[0], tmp_path / "again.safetensors")
+    again, bob = load(tmp_path / "again.safetensors"), {"author": "Bob", "license": "CC-BY-NC"}
+    assert again.recipe[1]["credits"] == [{"input": "a", "author": "me"}, {"input": "b", **bob}]
+    stripped = published(again, strip_training=True)
+    assert stripped.recipe == ({"command": "credits", "credits": [{"author": "me"}, bob]},)
+
+
+def test_no_header_is_written_that_could_not_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("lora_spectra.lora.files.limits.HEADER_BYTES", 10_000)
+    with pytest.raises(LoraError, match=r"a\.safetensors: its header would have"):
+        save(published(LORA, title="x" * 10_000), tmp_path / "a.safetensors")
+    assert not list(tmp_path.iterdir())

@@ -224,17 +224,3 @@ def test_vectors_add_up_and_other_tensors_are_carried():
     torch.testing.assert_close(mean.vectors["n.bias"], 0.75 * x + 0.25 * y.half().float())
     with pytest.raises(LoraError, match=r"lora2.* c is no additive change"):
         merge([a, replace(b, carried={"c": y})])
-
-
-def test_the_trigger_words_of_all_inputs_are_kept():
-    def tagged(seed, word, **more):
-        tags = json.dumps({"images": {word: 3}})
-        fields = {"modelspec.trigger_phrase": word, "ss_tag_frequency": tags, "title": word, **more}
-        return planted.lora(seed, metadata=fields)
-
-    metadata = merge([tagged(1, "ink"), tagged(2, "fox", author="b")])[0].metadata
-    assert metadata["modelspec.trigger_phrase"] == "ink, fox"
-    assert json.loads(metadata["ss_tag_frequency"]) == {"images": {"ink": 3, "fox": 3}}
-    assert (metadata["title"], metadata["author"]) == ("ink", "b")
-    metadata = merge([tagged(1, "ink, wash"), tagged(2, "fox, ink")])[0].metadata
-    assert metadata["modelspec.trigger_phrase"] == "ink, wash, fox"

@@ -73,12 +73,20 @@ def test_every_kind_of_layer_and_a_bias_from_two_loras(baked):
 
 def test_the_header_and_all_other_tensors_keep_their_bytes(baked, tmp_path):
     base = OTHERS | {KEY: randn(0, 256, 512).half()}
-    _, report = baked(base, small(0.1), metadata={"z": "é", "modelspec.hash_sha256": "0x1"})
+    _, report = baked(base, small(0.1), metadata={"z": "é"})
     old, new = ((tmp_path / f"{x}.safetensors").read_bytes() for x in ("base", "out"))
     start = old.index(base[KEY].numpy().tobytes())
     stop = start + base[KEY].nbytes
     assert old != new and (old[:start], old[stop:]) == (new[:start], new[stop:])
-    assert report["bytes"] == len(new) and "hash" in report["notes"][0]
+    assert report["bytes"] == len(new)
+
+
+def test_the_hash_of_the_base_is_not_kept(baked):
+    hashes = {"modelspec.hash_sha256": "0x1", "sshs_model_hash": "1", "sshs_legacy_hash": "2"}
+    out, _ = baked(OTHERS | {KEY: randn(0, 256, 512)}, small(0.1), metadata={"z": "é"} | hashes)
+    assert all(out[key].tolist() == x.tolist() for key, x in OTHERS.items())
+    with safe_open("out.safetensors", "pt") as file:
+        assert file.metadata() == {"z": "é"}
 
 
 @pytest.mark.parametrize("axis", [0, 1])

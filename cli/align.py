@@ -23,6 +23,6 @@ def run(args: Namespace) -> Outcome:
         args.parser.error("-o and --reference-out name the same file")
     from ..lora.operations.file_jobs import align_files
 
-    output, running = flags.read_writing(args), flags.read_running(args)
+    output, running = flags.read_writing(args), flags.read_run(args)
     report = align_files(args.file, args.to, output, args.reference_out, running)
     return report, text.written(report)

@@ -25,6 +25,6 @@ def run(args: Namespace) -> Outcome:
     weights = flags.read_weights(args)
     from ..lora.operations.file_jobs import bake_files
 
-    output, running = flags.read_writing(args), flags.read_running(args)
+    output, running = flags.read_writing(args), flags.read_run(args)
     report = bake_files(args.checkpoint, args.files, weights, output, args.seed, running)
     return report, text.baked(report)

@@ -23,7 +23,7 @@ def run(args: Namespace) -> Outcome:
     from ..lora.files import load
     from ..lora.operations.compare import compare
 
-    running = flags.read_running(args)
+    running = vars(flags.read_run(args))
     if any(map(is_collection, args.files)):
         report = compare_folder(args.files, listener(args, text.compared), **running)
         return report, text.near_duplicates(report)

@@ -43,7 +43,7 @@ def run(args: Namespace) -> Outcome:
         preview=args.preview and read_preview(args.preview),
         strip_training=args.strip_training,
     )
-    running = flags.read_running(args)
+    running = flags.read_run(args)
     report = convert_file(
         args.file, output, scaling, args.base, running, args.loader, args.model, finish=publish
     )

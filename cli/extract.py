@@ -17,9 +17,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    options = flags.read_limits(args) | {"seed": args.seed}
+    limits = flags.read_limits(args)
     from ..lora.operations.file_jobs import extract_file
 
-    output, running = flags.read_writing(args), flags.read_running(args)
-    report = extract_file(args.base, args.tuned, output, options, running)
+    output, running = flags.read_writing(args), flags.read_run(args)
+    report = extract_file(args.base, args.tuned, output, limits, args.seed, running)
     return report, text.written(report)

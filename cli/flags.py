@@ -6,7 +6,13 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..lora.core.limits import Limits
+    from ..lora.operations.file_jobs import Output
+    from ..lora.operations.reweight import Strengths
+    from ..lora.runtime.job import Run
 
 # Spelled out because their tables import torch; a test holds them equal.
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
@@ -21,11 +27,12 @@ def add_running(parser: Parser) -> None:
     group.add_argument("--json", action="store_true", help="print the report as one JSON object")
 
 
-def read_running(args: Namespace) -> dict[str, Any]:
+def read_run(args: Namespace) -> "Run":
     from ..lora.runtime.devices import named_device
+    from ..lora.runtime.job import Run
 
     device = None if args.device == "auto" else named_device(args.device)
-    return {"device": device, "backend": args.backend, "progress": args.progress}
+    return Run(device, args.backend, args.progress)
 
 
 def add_writing(parser: Parser) -> None:
@@ -36,9 +43,9 @@ def add_writing(parser: Parser) -> None:
     group.add_argument("--force", action="store_true", help="replace an existing file")
 
 
-def read_writing(args: Namespace) -> Any:
+def read_writing(args: Namespace) -> "Output":
     from ..lora.files import DTYPES
-    from ..lora.operations.output import Output
+    from ..lora.operations.file_jobs import Output
 
     return Output(args.out, DTYPES.get(args.dtype), getattr(args, "dialect", None), args.force)
 
@@ -69,11 +76,13 @@ def add_limits(parser: Parser) -> None:
     )
 
 
-def read_limits(args: Namespace, *, required: bool = True) -> dict[str, Any]:
+def read_limits(args: Namespace, *, required: bool = True) -> "Limits":
     limits = {name: getattr(args, name) for name in ("rank", "energy", "max_error", "size_mb")}
     if required and all(value is None for value in limits.values()):
         args.parser.error("give a limit: --rank, --energy, --max-error or --size-mb")
-    return limits
+    from ..lora.core.limits import Limits
+
+    return Limits(**limits)
 
 
 def add_scaling(parser: Parser) -> None:
@@ -84,11 +93,10 @@ def add_scaling(parser: Parser) -> None:
         group.add_argument(flag, type=float, default=1.0, metavar="W", help=f"on the {side}")
 
 
-def read_scaling(args: Namespace) -> dict[str, Any]:
-    """The keywords of `reweight` that differ from their defaults."""
-    given = {x: getattr(args, x) for x in ("strength_model", "strength_clip")}
-    scaling = {name: value for name, value in given.items() if value != 1}
-    return scaling | ({"blocks": args.blocks} if args.blocks else {})
+def read_scaling(args: Namespace) -> "Strengths":
+    from ..lora.operations.reweight import Strengths
+
+    return Strengths(args.strength_model, args.strength_clip, args.blocks)
 
 
 def add_weights(parser: Parser) -> None:

@@ -24,7 +24,7 @@ def run(args: Namespace) -> Outcome:
 
     if args.html:
         Plan(args.force, args.files).add_document(args.html, "history.html")
-    report = history(args.files, **flags.read_running(args))
+    report = history(args.files, **vars(flags.read_run(args)))
     if args.html:
         write_text(args.html, render(report), args.force)
     return report, [*text.trained(report), *([f"Wrote {args.html}."] if args.html else [])]

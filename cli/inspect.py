@@ -26,7 +26,7 @@ def run(args: Namespace) -> Outcome:
     from ..lora.operations.inspect import inspect
     from ..lora.presentation.page import render, render_index
 
-    running = flags.read_running(args)
+    running = vars(flags.read_run(args))
     pages: dict[Path, Json] = {}
 
     def one(path: Path, page: Path | None) -> Json:

@@ -38,10 +38,12 @@ def run(args: Namespace) -> Outcome:
     if args.ema and args.method != "mean":
         args.parser.error("--ema is for --method mean")
     from ..lora.operations.file_jobs import merge_files
+    from ..lora.operations.merge.merging import MergeOptions
 
-    own = ("method", "density", "ema", "match_strengths")
-    options = {"weights": weights} | {x: getattr(args, x) for x in own if getattr(args, x)}
-    options |= flags.read_limits(args, required=False)
-    output, running = flags.read_writing(args), flags.read_running(args)
-    report = merge_files(args.files, output, options, args.base, running, args.model)
+    options = MergeOptions(args.method, args.density or 0.2, args.ema, args.match_strengths)
+    limits = flags.read_limits(args, required=False)
+    output, running = flags.read_writing(args), flags.read_run(args)
+    report = merge_files(
+        args.files, weights, options, output, limits, args.base, args.model, running
+    )
     return report, text.written(report)

@@ -29,10 +29,11 @@ def run(args: Namespace) -> Outcome:
     from ..lora.collection.resize_folder import resize_folder
     from ..lora.collection.resize_tasks import Settings
     from ..lora.operations.file_jobs import resize_file
+    from ..lora.operations.reweight import Strengths
 
     output, scaling = flags.read_writing(args), flags.read_scaling(args)
-    settings = args.file, output, limits, scaling, args.base, flags.read_running(args)
-    if args.total_mb and (scaling or args.base or any(x is not None for x in limits.values())):
+    settings = args.file, output, limits, scaling, args.base, flags.read_run(args)
+    if args.total_mb and (scaling != Strengths() or args.base or limits.given()):
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):
         tell = listener(args, lambda report: text.resized_file(report, args.dry_run))

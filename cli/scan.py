@@ -27,7 +27,7 @@ def run(args: Namespace) -> Outcome:
     plan, outputs = Plan(args.force, filter(None, [args.index])), [x for x in asked if x[0]]
     for path, example, _ in outputs:
         plan.add_document(path, example)
-    report = scan(args.folder, index=args.index, **flags.read_running(args))
+    report = scan(args.folder, index=args.index, **vars(flags.read_run(args)))
     for failure in report["failed"]:
         complain(failure["message"])
     for path, _, make in outputs:

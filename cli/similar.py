@@ -18,5 +18,5 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.similar import similar
 
-    report = similar(args.file, args.folder, index=args.index, **flags.read_running(args))
+    report = similar(args.file, args.folder, index=args.index, **vars(flags.read_run(args)))
     return report, library.matched(report)

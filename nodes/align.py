@@ -4,9 +4,9 @@ from ..lora.core.notes import warning
 from ..lora.core.reports import build_report
 from ..lora.core.value import Lora
 from ..lora.families import common_form
-from ..lora.operations.align import align
+from ..lora.operations.align import align_lora
 from ..lora.presentation import panels
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Node, Result, field, result
 
 
@@ -33,6 +33,7 @@ class Align(Node):
             text = "They have no layer in common, so both are passed on as they are."
             said = build_report("align", [lora, reference], [warning("nothing_shared", text)])
             return result(panels.panel_of("Nothing to align", said), lora, reference, report=said)
-        aligned, balanced, report = work(align, lora, reference)
+        with host_run() as run:
+            aligned, balanced, report = align_lora(lora, reference, run)
         panel = panels.aligned(report, [spectra(each) for each in (lora, reference)])
         return result(panel, aligned, balanced, report=report)

@@ -7,7 +7,7 @@ from ..lora.files import DTYPES
 from ..lora.operations.bake.baking import bake
 from ..lora.presentation import panels
 from .host.folders import checkpoint_names, checkpoint_path, new_output_path, stamp
-from .host.work import work
+from .host.work import host_run
 from .host.written import Written
 from .schema import REPORT, Inputs, Result, dtype_input, field, prefix_input, result
 from .several import WEIGHTS, SeveralLoras, stack_stamps
@@ -54,7 +54,8 @@ class Bake(SeveralLoras):
 
         def write() -> tuple[Path, Result]:
             path, name = new_output_path(folder, prefix, suffix)
-            report = work(bake, base, loras, path, factors, dtype=DTYPES.get(dtype))
+            with host_run() as run:
+                report = bake(base, loras, path, factors, dtype=DTYPES.get(dtype), **vars(run))
             return path, result(panels.baked(report, name), report=report)
 
         files = str(stamp(base)), stack_stamps(lora_stack)

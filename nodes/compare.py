@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..lora.operations.compare import compare
+from ..lora.operations.compare import compare_loras
 from ..lora.presentation import panels
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import REPORT, Result, result
 from .several import SeveralLoras
 
@@ -18,6 +18,7 @@ class Compare(SeveralLoras):
 
     def run(self, lora_stack: Any = None, **sockets: Any) -> Result:
         loras = [*self.connected(sockets).values(), *(lora for lora, _ in self.stacked(lora_stack))]
-        report = work(compare, loras)
+        with host_run() as run:
+            report = compare_loras(loras, run)
         panel = panels.compared(report, [spectra(lora) for lora in loras])
         return result(panel, report=report)

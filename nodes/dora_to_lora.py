@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..lora.core.value import Lora
-from ..lora.operations.dora_to_lora import dora_to_lora
+from ..lora.operations.dora_to_lora import plain_lora
 from ..lora.presentation import panels
 from .host.weights import PatchedWeights
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Node, Result, field, limit_inputs, limits, result
 
 
@@ -31,7 +31,6 @@ class DoraToLora(Node):
     outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}
 
     def run(self, lora: Lora, model: Any, clip: Any = None, **limit: Any) -> Result:
-        chosen = limits(**limit)
-        chosen |= {"dtype": lora.dtype} if chosen else {}  # a limit counts the rounding
-        plain, report = work(dora_to_lora, lora, PatchedWeights(model, clip), **chosen)
+        with host_run() as run:
+            plain, report = plain_lora(lora, PatchedWeights(model, clip), limits(**limit), run)
         return result(panels.extracted(report, spectra(plain)), plain, report=report)

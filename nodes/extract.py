@@ -3,17 +3,18 @@
 from typing import Any
 
 from ..lora.core.errors import LoraError
-from ..lora.operations.extract import extract
-from ..lora.operations.save import round_result
+from ..lora.core.limits import Limits
+from ..lora.operations.extract import extract_lora
 from ..lora.presentation import panels
 from .host.folders import checkpoint_names, checkpoint_path, stamp
 from .host.weights import PatchedWeights
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
 
 
-def _extract(base: Any, tuned: Any, limit: dict[str, Any], **options: Any) -> Result:
-    lora, report = round_result(*work(extract, base, tuned, **limits(**limit), **options))
+def _extract(base: Any, tuned: Any, chosen: Limits) -> Result:
+    with host_run() as run:
+        lora, report = extract_lora(base, tuned, chosen, run)
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 
@@ -39,7 +40,7 @@ class ExtractFiles(Node):
         return str([stamp(checkpoint_path(name)) for name in (base, tuned) if name])
 
     def run(self, base: str, tuned: str, **limit: Any) -> Result:
-        return _extract(checkpoint_path(base), checkpoint_path(tuned), limit)
+        return _extract(checkpoint_path(base), checkpoint_path(tuned), limits(**limit))
 
 
 class ExtractModels(Node):
@@ -69,4 +70,6 @@ class ExtractModels(Node):
         base.drop_shared(tuned)
         if not tuned:
             raise LoraError("the base and the tuned model are the same: nothing to extract")
-        return _extract(base, tuned, inputs, dtype=None if base_model is None else base.dtype)
+        return _extract(
+            base, tuned, limits(**inputs, dtype=None if base_model is None else base.dtype)
+        )

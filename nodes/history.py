@@ -7,7 +7,7 @@ from ..lora.collection.history import history
 from ..lora.core.errors import LoraError
 from ..lora.presentation.panels import collections
 from .host.folders import lora_paths, stamp
-from .host.work import work
+from .host.work import host_run
 from .schema import REPORT, Node, Result, field, result
 
 
@@ -33,7 +33,8 @@ class History(Node):
         paths = _matching(files)
         if not files.strip() or len(paths) < 2:
             raise LoraError(f"files must be part of two or more LoRAs' names, not {files!r}")
-        report = work(history, paths)
+        with host_run() as run:
+            report = history(paths, **vars(run))
         return result(collections.trained(report), report=report)
 
 

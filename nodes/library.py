@@ -3,7 +3,7 @@
 from ..lora.collection.similar import browse
 from ..lora.presentation.panels import collections
 from .host.folders import lora_paths, stamp
-from .host.work import work
+from .host.work import host_run
 from .load import Load, load_listed
 from .schema import LORA, REPORT, Result, result
 
@@ -22,6 +22,7 @@ class Library(Load):
         return str({name: stamp(path) for name, path in lora_paths().items()})
 
     def run(self, lora_name: str) -> Result:
-        report = work(browse, lora_paths(), lora_name)
+        with host_run() as run:
+            report = browse(lora_paths(), lora_name, **vars(run))
         lora = load_listed(lora_name)
         return result(collections.scanned(report, lora_name), lora, report=report)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..lora.operations.merge.merging import merge
+from ..lora.operations.merge.merging import MergeOptions, merge_loras
 from ..lora.operations.merge.methods import METHODS
 from ..lora.presentation import panels
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Result, field, limit_inputs, limits, result
 from .several import WEIGHTS, SeveralLoras
 
@@ -44,15 +44,23 @@ class Merge(SeveralLoras):
     outputs = {"lora": (LORA, "The merged LoRA."), "report": REPORT}
 
     def run(
-        self, weights: str, method: str, density: float, lora_stack: Any = None, **others: Any
+        self,
+        weights: str,
+        method: str,
+        density: float,
+        limit: str,
+        value: float,
+        max_rank: int,
+        lora_stack: Any = None,
+        ema: float = 1.0,
+        match_strengths: bool = False,
+        **sockets: Any,
     ) -> Result:
-        chosen = limits(*map(others.pop, limit_inputs()))
-        ema = others.pop("ema", 1.0)
-        options = {"match_strengths": others.pop("match_strengths", False)}
-        options |= {"method": method, "density": density, "ema": ema if method == "mean" else None}
-        loras, factors = self.weighted(others, weights, lora_stack)
-        # A limit must hold for the saved file, so it counts the rounding. Without one, all is kept.
-        chosen |= {"dtype": loras[0].dtype} if chosen and loras else {}
-        merged, report = work(merge, loras, factors, **options, **chosen)
+        options = MergeOptions(method, density, ema if method == "mean" else None, match_strengths)
+        loras, factors = self.weighted(sockets, weights, lora_stack)
+        with host_run() as run:
+            merged, report = merge_loras(
+                loras, factors, options, limits(limit, value, max_rank), run
+            )
         panel = panels.merged(report, [spectra(lora) for lora in loras], spectra(merged))
         return result(panel, merged, report=report)

@@ -4,9 +4,9 @@ from typing import Any
 
 from ..lora.core.value import Lora
 from ..lora.files import DTYPES
-from ..lora.operations.resize import resize
+from ..lora.operations.resize import resize_lora
 from ..lora.presentation.panels.resizing import resized
-from .host.work import spectra, work
+from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Node, Result, dtype_input, field, limit_inputs, limits, result
 
 
@@ -25,8 +25,9 @@ class Resize(Node):
     outputs = {"lora": (LORA, "The smaller LoRA."), "report": REPORT}
 
     def run(self, lora: Lora, dtype: str, **limit: Any) -> Result:
-        stored_as, chosen = DTYPES.get(dtype, lora.dtype), limits(**limit)
-        smaller, report = work(resize, lora, **chosen, dtype=stored_as)
-        before = spectra(lora, stored_as)
+        chosen = limits(**limit, dtype=DTYPES.get(dtype))
+        with host_run() as run:
+            smaller, report = resize_lora(lora, chosen, run)
+        before = spectra(lora, smaller.dtype)
         panel = resized(report, lora, before, chosen, widgets=limit | {"dtype": dtype})
         return result(panel, smaller, report=report)

@@ -14,7 +14,7 @@ from ..lora.operations.save import save
 from ..lora.presentation import panels
 from .host.folders import new_output_path
 from .host.pictures import thumbnail
-from .host.work import work
+from .host.work import host_run
 from .host.written import Written
 from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, prefix_input, result
 
@@ -75,7 +75,8 @@ class Save(Node):
             )
             made = made if loader == KEEP else convert(made, spelling, loader=loader)
             path, name = new_output_path("loras", prefix)
-            report = work(save, made, path, dtype=DTYPES.get(dtype), dialect=spelling)
+            with host_run() as run:
+                report = save(made, path, dtype=DTYPES.get(dtype), dialect=spelling, **vars(run))
             verdicts = check(path, ["comfyui" if loader == KEEP else loader])
             panel = panels.with_verdicts(panels.saved(report, name), verdicts)
             return path, result(panel, report=report)

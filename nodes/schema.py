@@ -4,7 +4,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
+
 from ..lora.core.errors import LoraError
+from ..lora.core.limits import Limits
 from ..lora.files import DTYPES
 from ..lora.presentation.panels import Panel
 
@@ -71,7 +74,7 @@ def limit_inputs(*, optional: bool = False, effect: bool = False) -> Inputs:
     """`optional` adds the choice of no limit, and `effect` the limit for a calibrated LoRA."""
     by_effect = " max_effect_error: as max_error, but of the effect of a calibrated LoRA."
     cap = "A cap on each layer's rank, beside the limit"
-    cap += ". It cuts with the limit none too. 0 sets no cap." if optional else ". 0 is no cap."
+    cap += ". Also applies when limit is none. 0 is no cap." if optional else ". 0 is no cap."
     return {
         "limit": field(
             [NO_LIMIT] * optional + _LIMITS + ["max_effect_error"] * effect,
@@ -84,14 +87,17 @@ def limit_inputs(*, optional: bool = False, effect: bool = False) -> Inputs:
     }
 
 
-def limits(limit: str, value: float, max_rank: int) -> dict[str, Any]:
-    """The library's keywords for `limit_inputs`."""
+def limits(limit: str, value: float, max_rank: int, dtype: torch.dtype | None = None) -> Limits:
+    """The `Limits` for the values of `limit_inputs`.
+
+    A limit must hold for the saved file, so the result is rounded. With no limit it stays exact.
+    """
     chosen: dict[str, Any] = {"rank": max_rank} if max_rank else {}
     if limit == "rank":
-        chosen["rank"] = min(round(value), chosen.get("rank", round(value)))
+        chosen["rank"] = min(round(value), max_rank or round(value))
     elif limit != NO_LIMIT:
         chosen[limit] = value
-    return chosen
+    return Limits(**chosen).for_file(dtype) if chosen else Limits()
 
 
 def prefix_input(default: str) -> Input:

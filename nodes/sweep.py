@@ -3,12 +3,12 @@
 import numpy as np
 
 from ..lora.core.value import Lora
-from ..lora.operations.resize import resize
+from ..lora.operations.resize import resize_lora
 from ..lora.operations.reweight import reweight
 from ..lora.operations.sweep import block_variants
 from ..lora.presentation import panels
 from ..lora.presentation.words import error_of
-from .host.work import work
+from .host.work import host_run
 from .schema import LORA, Node, Result, field, limits, result
 
 _BY_BLOCK = ["each block off", "each block alone"]
@@ -54,6 +54,7 @@ class Sweep(Node):
 def _at(lora: Lora, vary: str, value: float) -> tuple[Lora, str]:
     if vary == "strength":
         return reweight(lora, strength_model=value, strength_clip=value), f"strength {value:g}"
-    smaller, report = work(resize, lora, **limits(vary, value, 0), dtype=lora.dtype)
+    with host_run() as run:
+        smaller, report = resize_lora(lora, limits(vary, value, 0), run)
     limit = f"rank {value:g}" if vary == "rank" else f"{value:g} MB"
     return smaller, f"{limit}, {error_of(report)}"

@@ -27,12 +27,6 @@ def pytest_configure(config):
     config.pluginmanager.register(Tiers(config))
 
 
-@pytest.fixture(autouse=torch.cuda.is_available())
-def small_jobs_stay_on_the_cpu(monkeypatch):
-    """Unless a test names the device. Or where they ran would turn on what is compiled by then."""
-    monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", 0.005)
-
-
 @pytest.fixture(scope="session")
 def data():
     """The folder of real LoRA files and key layouts."""

@@ -1,7 +1,6 @@
 """A batch of tall matrices that differ in height and width. `interface` has its operations."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from functools import cached_property
 from itertools import pairwise
 
@@ -37,7 +36,8 @@ class Ragged:
     transposed: bool
     dtype: torch.dtype
     device: torch.device
-    # Only for matrices made by `empty`: the flat tensor that holds them, and where each starts.
+    tensors: list[Tensor]  # the matrices as they are stored
+    # Only an `InBuffer` has these: the flat tensor that holds the matrices, and where each starts.
     buffer: Tensor
     starts: Sizes
 
@@ -54,9 +54,8 @@ class Ragged:
         self.width = max(1, int(self.widths.max())) if width is None else width
         self.transposed, self.dtype, self.device = transposed, tensors[0].dtype, tensors[0].device
 
-    @classmethod
+    @staticmethod
     def empty(
-        cls,
         heights: Sizes,
         widths: Sizes,
         *,
@@ -66,22 +65,14 @@ class Ragged:
         device: torch.device,
     ) -> "Ragged":
         """Uninitialised matrices in one buffer."""
-        self = cls.__new__(cls)
         spans = -(-heights * widths // ALIGNMENT) * ALIGNMENT
-        self.starts = np.cumsum(spans) - spans
-        self.buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
-        self.addresses = self.buffer.data_ptr() + self.starts * dtype.itemsize
-        self.heights, self.widths, self.width = heights, widths, width
-        self.transposed, self.dtype, self.device = transposed, dtype, device
-        return self
+        buffer = torch.empty(int(spans.sum()), dtype=dtype, device=device)
+        return InBuffer(buffer, np.cumsum(spans) - spans, heights, widths, width, transposed)
 
-    @classmethod
-    def prefixes(cls, vector: Tensor, heights: Sizes) -> "Ragged":
+    @staticmethod
+    def prefixes(vector: Tensor, heights: Sizes) -> "Ragged":
         """Single columns: the first `heights[i]` entries of one vector."""
-        self = cls.__new__(cls)
-        self.heights, self.widths, self.width = heights, np.ones_like(heights), 1
-        self.starts, self.transposed = np.zeros_like(heights), True
-        return self.over(vector)
+        return InBuffer(vector, np.zeros_like(heights), heights, np.ones_like(heights), 1, True)
 
     def like(self, widths: Sizes, width: int, dtype: torch.dtype) -> "Ragged":
         """Uninitialised matrices of these heights, stored the same way on the same device."""
@@ -96,19 +87,7 @@ class Ragged:
 
     def over(self, buffer: Tensor) -> "Ragged":
         """The matrices that lie in another flat tensor where these lie in their own `buffer`."""
-        other = copy(self)
-        vars(other).pop("tensors", None)
-        other.buffer, other.dtype, other.device = buffer, buffer.dtype, buffer.device
-        other.addresses = buffer.data_ptr() + self.starts * buffer.dtype.itemsize
-        return other
-
-    @cached_property
-    def tensors(self) -> list[Tensor]:
-        """The matrices as they are stored."""
-        rows, columns = self.stored_shape
-        view, starts = self.buffer.as_strided, self.starts + int(self.buffer.storage_offset())
-        places = zip(rows.tolist(), columns.tolist(), starts.tolist(), strict=True)
-        return [view((m, n), (n, 1), start) for m, n, start in places]
+        return InBuffer(buffer, self.starts, self.heights, self.widths, self.width, self.transposed)
 
     @property
     def stored_shape(self) -> tuple[Sizes, Sizes]:
@@ -128,6 +107,43 @@ class Ragged:
 
     def __len__(self) -> int:
         return len(self.heights)
+
+
+class InBuffer(Ragged):
+    """Matrices that lie in one flat tensor, as all results do."""
+
+    def __init__(
+        self,
+        buffer: Tensor,
+        starts: Sizes,
+        heights: Sizes,
+        widths: Sizes,
+        width: int,
+        transposed: bool,
+    ) -> None:
+        self.buffer, self.starts, self.dtype, self.device = (
+            buffer,
+            starts,
+            buffer.dtype,
+            buffer.device,
+        )
+        self.addresses = buffer.data_ptr() + starts * buffer.dtype.itemsize
+        self.heights, self.widths, self.width, self.transposed = heights, widths, width, transposed
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:  # type: ignore[override]
+        """Making views is slow, so neighbours that form one tall matrix come from one split."""
+        (rows, columns), starts = self.stored_shape, self.starts + int(self.buffer.storage_offset())
+        apart = (columns[1:] != columns[:-1]) | (starts[1:] != (starts + rows * columns)[:-1])
+        edges = (apart.nonzero()[0] + 1).tolist()
+        rows_of, columns_of, start_of = rows.tolist(), columns.tolist(), starts.tolist()
+        tensors: list[Tensor] = []
+        for first, stop in pairwise([0, *edges, len(self)]):
+            heights, n = rows_of[first:stop], columns_of[first]
+            tall = self.buffer.as_strided((sum(heights), n), (n, 1), start_of[first])
+            # "Unsafe" only skips autograd's records for views that are changed in place.
+            tensors += tall.unsafe_split_with_sizes(heights) if len(heights) > 1 else [tall]
+        return tensors
 
 
 def runs(x: Ragged, *others: Ragged, most: int = 2**62) -> Iterator[slice]:

@@ -1,24 +1,25 @@
-"""Building kernels side by side in other threads, for a caller who may not wait for them."""
+"""Compiling kernels in other threads, for a caller who waits for them and for one who does not."""
 
 import os
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-# Each kernel that is ready to launch, by all that its code depends on.
+# Each kernel that is ready to launch. The key is everything that its code depends on.
 built: dict[Hashable, Any] = {}
 
-# A build that failed stays here, so that it fails at once the next time.
-_begun: dict[Hashable, Future[Any]] = {}
-_threads = ThreadPoolExecutor(os.cpu_count(), "lora-spectra-build")
-_seconds_left: ContextVar[float | None] = ContextVar("seconds_left", default=None)
+# Every build that was started. One that failed stays here, so it fails at once the next time.
+_started: dict[Hashable, Future[Any]] = {}
+_side_by_side = ThreadPoolExecutor(os.cpu_count(), "lora-spectra-build")
+# A build often holds Python's lock, so several at once would slow down a caller who has gone on.
+_one_at_a_time = ThreadPoolExecutor(1, "lora-spectra-background-build")
+_waits: ContextVar[bool] = ContextVar("waits", default=True)
 
 
 class StillBuilding(Exception):
-    """The caller's time to wait is used up. The build that is under way goes on."""
+    """Raised only inside `without_waiting`. The build goes on in the background."""
 
 
 class KernelFailure(RuntimeError):
@@ -31,35 +32,24 @@ class KernelFailure(RuntimeError):
 
 
 @contextmanager
-def waiting_at_most(seconds: float | None) -> Iterator[None]:
-    """Within this, all waiting for builds adds up to at most this long. None is no limit."""
-    token = _seconds_left.set(seconds)
+def without_waiting() -> Iterator[None]:
+    """Inside this, a kernel that is not ready raises `StillBuilding`."""
+    token = _waits.set(False)
     try:
         yield
     finally:
-        _seconds_left.reset(token)
+        _waits.reset(token)
 
 
 def build(builders: Mapping[Hashable, Callable[[], Any]]) -> None:
-    """Enters each builder's kernel in `built`. One that has been begun is not begun again.
-
-    A caller with a limit gets them one at a time. A build often holds Python's lock, so several
-    would hold up whatever that caller goes on to do.
-    """
-    keys = [*builders]
-    for group in [keys] if _seconds_left.get() is None else ([key] for key in keys):
-        for key in set(group) - _begun.keys():
-            _begun[key] = _threads.submit(builders[key])
-        _await([_begun[key] for key in group])
-        for key in group:
-            if error := _begun[key].exception():
-                raise KernelFailure.of(error) from error
-            built[key] = _begun[key].result()
-
-
-def _await(builds: list[Future[Any]]) -> None:
-    left, started = _seconds_left.get(), time.monotonic()
-    if wait(builds, left).not_done:
-        raise StillBuilding
-    if left is not None:
-        _seconds_left.set(left - (time.monotonic() - started))
+    """Puts each builder's kernel into `built`. No build is started twice."""
+    threads = _side_by_side if _waits.get() else _one_at_a_time
+    for key, builder in builders.items():
+        if key not in _started:
+            _started[key] = threads.submit(builder)
+    for key in builders:
+        if not (_waits.get() or _started[key].done()):
+            raise StillBuilding
+        if error := _started[key].exception():
+            raise KernelFailure.of(error) from error
+        built[key] = _started[key].result()

@@ -16,13 +16,13 @@ from ..families.stems import dialect_of
 from ..operations.convert import convert
 from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
-from ..operations.save import combined_error
 from ..runtime.dtypes import DTYPES, dtype_name
 from ..runtime.table import Table
 from ..spectral.allocation import allocate
 from ..spectral.budgets import AS_IT_IS, Budget, Kinds
 from ..spectral.curves import size_curve, uniform
 from ..spectral.ledger import Ledger
+from ..spectral.rounding import combined_error
 from ..spectral.rounding_costs import RoundingCosts
 from .marks import marked
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ... import __version__
-from ..core.limits import Limits
 from ..core.reports import Json
 from ..files.outputs import EXTENSION, Target
 from ..files.transaction import copy_files, remove_abandoned
 from ..operations.file_jobs import resize_file
+from ..operations.reweight import Strengths
 from ..runtime.devices import CPU
 from ..runtime.job import Job
 from .folder_jobs import Failures, Listener, check_folder, place
@@ -28,7 +28,7 @@ def resize_folder(settings: Settings, tell: Listener) -> Json:
         return _run(settings, None, tell)
 
     def work(index: Index) -> Json:
-        return _run(settings, Library(index, **settings.running), tell)
+        return _run(settings, Library(index, **vars(settings.run)), tell)
 
     return with_index(settings.index, work)
 
@@ -61,14 +61,20 @@ def _resized(settings: Settings, path: Path, task: Task, library: Library | None
     """Cuts one file, or in a dry run tells what that would give."""
     result, entry = settings.result(path), task.entry
     extras = {"output": str(result), "action": RESIZED}
-    if settings.dry_run and library and entry and not settings.scaling and not settings.base:
+    if (
+        settings.dry_run
+        and library
+        and entry
+        and settings.scaling == Strengths()
+        and not settings.base
+    ):
         forecast = library.forecast(entry, settings.output.dtype)
         common = library.report("resize", [forecast.budget.name])
-        if report := forecast.report(Limits(**task.limits), common):
+        if report := forecast.report(task.limits, common):
             return report | extras
     sha256, content = (entry.sha256, entry.content) if entry else hashes_of(files_of(path))
     mark = partial(marked, settings=settings.digest, sha256=sha256, content=content)
-    how = task.limits, settings.scaling, settings.base, settings.running, mark
+    how = task.limits, settings.scaling, settings.base, settings.run, mark
     if not settings.dry_run:
         return {**resize_file(path, settings.output._replace(path=Target(result)), *how), **extras}
     with TemporaryDirectory() as trial:  # the index cannot tell

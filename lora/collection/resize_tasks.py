@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import LoraError
-from ..core.reports import Json
+from ..core.limits import Limits
 from ..files.outputs import EXTENSION, Plan, Target
-from ..operations.output import Output
+from ..operations.file_jobs import Output
+from ..operations.reweight import Strengths
+from ..runtime.job import Run
 from .allotment import allot
 from .folder_jobs import Failures, place
 from .index import IndexPath
@@ -29,10 +31,10 @@ class Settings:
 
     folder: Path
     output: Output  # its path is a folder
-    limits: Json
-    scaling: Json
+    limits: Limits
+    scaling: Strengths
     base: Path | None
-    running: Json
+    run: Run
     total_mb: float | None = None  # in place of `limits`
     dry_run: bool = False  # report, and write nothing but the index
     index: IndexPath = None
@@ -44,7 +46,9 @@ class Settings:
     @cached_property
     def digest(self) -> str:
         """Of all that decides a result, for its mark."""
-        return digest([self.limits, self.total_mb, self.output.dtype, self.scaling, self.base])
+        return digest(
+            [self.limits.given(), self.total_mb, self.output.dtype, self.scaling, self.base]
+        )
 
     def result(self, lora: Path) -> Path:
         """Never a PEFT folder, which would hide the files beside it."""
@@ -57,7 +61,7 @@ class Task:
 
     action: str
     entry: Entry | None = None  # where the run uses the index, and the file could be read
-    limits: Json = field(default_factory=dict)  # for `RESIZED`
+    limits: Limits = field(default_factory=Limits)  # for `RESIZED`
     mark: Mark | None = None  # for `KEPT`: that of the earlier result
     copies: Mapping[Path, Path] = field(default_factory=dict)  # for `COPIED`: new and old names
     is_sidecar: bool = False
@@ -131,7 +135,7 @@ def _within_total(
         cause = f"cannot fit in {settings.total_mb:g} MB: the least possible is {least:.12g} MB"
         raise LoraError(cause, file=str(settings.folder))
     return {
-        entry.path: Task(RESIZED, entry, {"size_mb": size / 1e6})
+        entry.path: Task(RESIZED, entry, Limits(size_mb=size / 1e6))
         if size < entry.bytes
         else Task(COPIED, entry)
         for entry, size in zip(entries, sizes, strict=True)
@@ -158,7 +162,7 @@ def _claim_outputs(settings: Settings, path: Path, task: Task, outputs: Plan) ->
 def _would_make(task: Task, path: Path, mark: Mark) -> bool:
     """Whether the result with this mark is of the same input, and has the same share of a total."""
     content = task.entry.content if task.entry else hashes_of(files_of(path))[1]
-    return mark.step.get("size_mb") == task.limits.get("size_mb") and mark.is_from(content)
+    return mark.step.get("size_mb") == task.limits.size_mb and mark.is_from(content)
 
 
 def _same(old: Path, new: Path) -> bool:

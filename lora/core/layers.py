@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Nothing changes a layer in place. This class is not `frozen` only because a job makes thousands of
+# them, and a frozen dataclass takes four times as long to make.
+@dataclass(slots=True, eq=False)
 class LowRank:
     """ΔW = scale · up @ down."""
 

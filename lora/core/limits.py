@@ -1,19 +1,26 @@
-"""How much of a spectrum to keep."""
+"""The limits that say how much of each layer to keep, and what its result is rounded to."""
+
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import LoraError
 
+if TYPE_CHECKING:
+    import torch
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-# Singular values are float32, so a share that is met on paper may be missed by this much.
+# Singular values are float32, so a share that is met exactly may seem missed by this much.
 _SLACK = 1e-5
+_NAMES = "rank", "energy", "max_error", "size_mb", "max_effect_error"
 
 
 @dataclass(frozen=True)
@@ -25,31 +32,40 @@ class Limits:
     max_error: float | None = None
     size_mb: float | None = None
     max_effect_error: float | None = None  # for a calibrated LoRA
+    dtype: torch.dtype | None = None  # The result is rounded to this, and the error includes that.
+    # Whether the result is rounded even without a `dtype`, to the one that it will be saved as.
+    always_round: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_effect_error is not None:
-            if len(self.given().keys() - {"rank"}) > 1:
-                raise LoraError("beside max_effect_error, give no other limit than rank")
-            if not 0 <= self.max_effect_error < 1:
-                raise LoraError(
-                    f"max_effect_error must be from 0 to below 1, not {self.max_effect_error}"
-                )
-        if len(self.given().keys() - {"rank"}) > 1:
-            raise LoraError("give only one of energy, max_error and size_mb")
+        if len(others := [name for name in self.given() if name != "rank"]) > 1:
+            raise LoraError(f"give only one of {' and '.join(others)}; rank may stand beside it")
         if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
             raise LoraError(f"rank must be a whole number from 1 up, not {self.rank}")
         if self.energy is not None and not 0 < self.energy <= 1:
             raise LoraError(f"energy must be above 0 and at most 1, not {self.energy}")
-        if self.max_error is not None and not 0 <= self.max_error < 1:
-            raise LoraError(f"max_error must be from 0 to below 1, not {self.max_error}")
+        if self.promised is not None and not 0 <= self.promised < 1:
+            raise LoraError(f"{others[0]} must be from 0 to below 1, not {self.promised}")
         if self.size_mb is not None and not 0 < self.size_mb < math.inf:
             raise LoraError(f"size_mb must be a finite number above 0, not {self.size_mb}")
 
     def given(self) -> dict[str, float]:
         """The limits that are set, as plain numbers for a recipe."""
-        return {name: np.asarray(x).item() for name, x in vars(self).items() if x is not None}
+        values = {name: getattr(self, name) for name in _NAMES}
+        return {name: np.asarray(x).item() for name, x in values.items() if x is not None}
 
-    def required(self) -> "Limits":
+    def for_file(self, dtype: torch.dtype | None = None) -> Limits:
+        """These limits for a result that will be saved, as `dtype` or else as its first input was.
+
+        The result is rounded at once, so its reported error is the error of the file.
+        """
+        return replace(self, dtype=dtype, always_round=True)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the result is rounded. If not, it stays in float32."""
+        return self.always_round or self.dtype is not None
+
+    def required(self) -> Limits:
         """These limits, for a job that cannot do without one."""
         if not self.given():
             raise LoraError("give a limit: rank, energy, max_error or size_mb")
@@ -57,18 +73,18 @@ class Limits:
 
     @property
     def shared(self) -> bool:
-        """Whether all layers draw on one budget, which `allocation.allocate` shares out."""
+        """Whether all layers share one budget, so that `allocate` must choose their ranks."""
         return self.promised is not None or self.size_mb is not None
 
     @property
     def promised(self) -> float | None:
-        """The most error of either kind, which must hold for the saved file."""
+        """The limit on the error or the effect error, which must hold for the saved file."""
         return self.max_error if self.max_effect_error is None else self.max_effect_error
 
     def ranks(self, lost: Floats) -> Ints:
         """Each layer's rank under `rank` and `energy`, from its `losses`.
 
-        Null components go, but no layer does: one that is all zero keeps a rank of 1.
+        Components of zero are dropped. No layer is: one that is all zero keeps a rank of 1.
         """
         share = 0.0 if self.energy is None else (1 - self.energy) * (1 + _SLACK)
         allowed = np.maximum(share * lost[:, :1], lost[:, -1:])

@@ -28,7 +28,7 @@ def write_safetensors(
     file: BinaryIO,
     tensors: Mapping[str, Tensor],
     metadata: Mapping[str, str],
-    progress: Callable[[int, int], None] | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> int:
     """Returns the file's size. Refuses values that are not finite, and makes hash fields true."""
     entries, end = {}, 0

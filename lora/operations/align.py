@@ -1,4 +1,9 @@
-"""Bringing the factors of two LoRAs into one frame, without changing what either does."""
+"""Rotating one LoRA's factors to match another's, without changing what either LoRA does.
+
+For any orthogonal R, (up · R) · (Rᵀ · down) is the same change as up · down. So two runs of one
+concept can have factors that look unrelated. Alignment first balances both LoRAs, as U√s and √s·Vᵀ.
+It then finds the R that brings the first nearest to the second: an orthogonal Procrustes problem.
+"""
 
 from dataclasses import replace
 
@@ -7,21 +12,21 @@ import torch
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError
-from ..core.layers import Layer
 from ..core.limits import Floats, Ints
 from ..core.reports import Agreement, AlignReport, Report
 from ..core.value import Lora
 from ..families import common_form
 from ..families.blocks import Blocks
-from ..runtime.batching import Batch, batches
+from ..runtime.batching import Batch, batches, unpack
 from ..runtime.devices import Device
-from ..runtime.job import Job, Progress, run
-from ..runtime.table import Table, tabulate
-from ..runtime.unpacking import unpack
-from ..spectral import to_device
+from ..runtime.job import Job, Progress, Run, run_job
+from ..runtime.table import tabulate
+from ..spectral import Ragged, to_device
 from ..spectral.forms import Spectral, crosses, entry_sum, load, singular_values
 from ..spectral.rotation import best_rotation, polar
 from ..spectral.source import Source
+
+Sides = tuple[Ragged, Ragged]  # the `up` and the `down` factors of a batch of layers
 
 
 def align(
@@ -32,88 +37,96 @@ def align(
     backend: str = "auto",
     progress: Progress = None,
 ) -> tuple[Lora, Lora, AlignReport]:
-    """`lora` rotated towards `to`, and `to` itself, both as balanced float32 factors.
+    """Returns `lora` rotated towards `to`, `to` itself, and a report.
 
-    Where their ranks differ, both get the higher one. No delta changes. The report says how
-    well their factors agree, before and after. The keyword arguments are as for `resize`.
+    Both results have balanced float32 factors. Where their ranks differ, both get the higher one.
+    The report says how well the factors agree, before and after. The keyword arguments are as for
+    `resize`.
     """
+    return align_lora(lora, to, Run(device, backend, progress))
+
+
+def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]:
     check_lora(lora)
     check_lora(to, "to")
     pair = common_form([lora, to])
     if pair[0].layers.keys().isdisjoint(pair[1].layers):
         raise LoraError(f"it has no layer in common with {to.name}", file=lora.name)
-    table = tabulate(pair)
+    table, step = tabulate(pair), {"command": "align", "inputs": [lora.name, to.name]}
 
-    def work(job: Job) -> tuple[Report, list[dict[str, Layer]], Floats]:
-        made = [dict(x.layers) for x in pair]
-        # For each row: tr(XᵀY) of the stacked factors before and after, and Σs of each input.
-        figures = np.zeros((len(table.names), 4))
+    def work(job: Job) -> tuple[Lora, Lora, AlignReport]:
+        new_layers = [dict(x.layers) for x in pair]
+        sums = np.zeros((len(table.names), 4))  # for each layer, the sums that `_agreement` takes
         for batch in batches(job, table):
-            if len(batch.inputs) == 1:
+            if len(batch.inputs) == 2:
+                moved, fixed = (part.decompose() for part in load(job, batch))
+                results, sums[batch.rows] = _align_batch(batch, moved, fixed)
+            else:  # Only one of the LoRAs has these layers, so they are balanced and not rotated.
                 form = Source(table, weights=(1, 1)).decompose(job, batch)
-                sides = [form.balanced(_live(singular_values(batch, form.s)))]
-            else:
-                forms = [part.decompose() for part in load(job, batch)]
-                sides, figures[batch.rows] = _align_batch(job, batch, *forms)
-            for i, like, result in zip(batch.inputs, batch.layers, sides, strict=True):
-                made[i].update(zip(batch.names, unpack(result, like, job.origin), strict=True))
+                results = [form.balanced(_nonzero_ranks(singular_values(batch, form.s)))]
+            for i, old, sides in zip(batch.inputs, batch.layers, results, strict=True):
+                new_layers[i].update(zip(batch.names, unpack(sides, old, job.origin), strict=True))
             job.advance(len(batch.rows), len(table.names))
-        return table.report(job, "align"), made, figures
+        aligned, reference = (
+            replace(x, layers=layers, recipe=(*x.recipe, step))
+            for x, layers in zip(pair, new_layers, strict=True)
+        )
+        return aligned, reference, _report(job.report("align", pair), aligned, table.names, sums)
 
-    common, made, figures = run(work, table.workload, device, backend, progress)
-    step = {"command": "align", "inputs": [lora.name, to.name]}
-    aligned, reference = (
-        replace(x, layers=layers, recipe=(*x.recipe, step))
-        for x, layers in zip(pair, made, strict=True)
-    )
-    return aligned, reference, _report(common, table, aligned, figures)
+    return run_job(work, table.workload, run)
 
 
-def _align_batch(job: Job, batch: Batch, moved: Spectral, fixed: Spectral) -> tuple[list, Floats]:
-    """The new sides of both inputs, and the batch's rows of `figures`."""
+def _align_batch(batch: Batch, moved: Spectral, fixed: Spectral) -> tuple[list[Sides], Floats]:
+    """The new factors of both LoRAs, and for each layer the sums that `_agreement` takes."""
     backend = batch.backend
     spectra = [singular_values(batch, form.s) for form in (moved, fixed)]
-    ranks = np.maximum(*map(_live, spectra))
+    ranks = np.maximum(*map(_nonzero_ranks, spectra))
     reference = fixed.balanced(ranks)
+    # With X and Y the two LoRAs' factors, `up` stacked on `downᵀ`, this is XᵀY.
     cross = torch.add(*crosses(backend, moved.balanced(ranks), reference))
-    size = moved.s[:, 0].sqrt() * fixed.s[:, 0].sqrt()
-    rotation = best_rotation(backend, cross, size, to_device(ranks, job.device))
-    # "Before" is each LoRA balanced but not rotated: in the frame nearest to its factors as stored.
-    stored = [polar(backend, form.to_v * form.s.sqrt()[:, None, :]) for form in (moved, fixed)]
-    unrotated = backend.matmul(stored[0].mT, stored[1])
-    traces = torch.stack([entry_sum(backend, cross * r) for r in (unrotated, rotation)], 1)
-    figures = np.column_stack([traces.cpu().numpy(), *(values.sum(1) for values in spectra)])
-    return [moved.balanced(ranks, rotation=rotation), reference], figures
+    largest = moved.s[:, 0].sqrt() * fixed.s[:, 0].sqrt()
+    rotation = best_rotation(backend, cross, largest, to_device(ranks, cross.device))
+
+    # Balancing has already rotated each LoRA. The agreement "before" must not count that, so it
+    # is measured with each rotated back to the frame that is nearest to its stored factors.
+    frames = [polar(backend, form.to_v * form.s.sqrt()[:, None, :]) for form in (moved, fixed)]
+    as_stored = backend.matmul(frames[0].mT, frames[1])
+    products = torch.stack([entry_sum(backend, cross * r) for r in (as_stored, rotation)], 1)
+    sums = np.column_stack([products.cpu().numpy(), *(values.sum(1) for values in spectra)])
+    return [moved.balanced(ranks, rotation=rotation), reference], sums
 
 
-def _live(spectra: Floats) -> Ints:
-    """Each layer's count of components that are not null, and at least 1."""
+def _nonzero_ranks(spectra: Floats) -> Ints:
+    """Each layer's number of singular values above zero, and at least 1."""
     return np.maximum((spectra > 0).sum(1), 1)
 
 
-def _report(common: Report, table: Table, aligned: Lora, figures: Floats) -> AlignReport:
-    blocks = Blocks(table.names)
-    # The aligned LoRA's layers come first among the table's.
-    rows = zip(aligned.layers.items(), figures, strict=False)
+def _agreement(sums: Floats) -> Agreement:
+    """The cosine between the two LoRAs' factors, before and after the rotation.
+
+    `sums` has the inner product of the factors before and after, and then Σs of each LoRA. They can
+    be added over layers. Balanced factors have a squared norm of 2·Σs.
+    """
+    before, after, first, second = sums.tolist()
+    norms = 2 * (first * second) ** 0.5
+    if not norms:
+        return {"agreement_before": None, "agreement_after": None}
+    after = min(after / norms, 1.0)
+    return {"agreement_before": max(min(before / norms, after), -1.0), "agreement_after": after}
+
+
+def _report(common: Report, aligned: Lora, names: list[str], sums: Floats) -> AlignReport:
+    blocks, by_name = Blocks(names), dict(zip(names, map(_agreement, sums), strict=True))
     return {
         **common,
-        **_agreement(figures.sum(0)),
+        **_agreement(sums.sum(0)),
         "error": 0.0,
         "layers": [
-            {"name": name, "shape": [*x.shape], "rank": x.rank, "error": 0.0, **_agreement(row)}
-            for (name, x), row in rows
+            {"name": name, "shape": [*x.shape], "rank": x.rank, "error": 0.0, **by_name[name]}
+            for name, x in aligned.layers.items()
         ],
         "blocks": [
             {"name": name, **_agreement(row)}
-            for name, row in zip(blocks.names, blocks.sum(figures), strict=True)
+            for name, row in zip(blocks.names, blocks.sum(sums), strict=True)
         ],
     }
-
-
-def _agreement(figures: Floats) -> Agreement:
-    before, after, first, second = figures.tolist()
-    most = 2 * (first * second) ** 0.5
-    if not most:
-        return {"agreement_before": None, "agreement_after": None}
-    after = min(after / most, 1.0)
-    return {"agreement_before": max(min(before / most, after), -1.0), "agreement_after": after}

@@ -19,7 +19,7 @@ from ..families import common_form
 from ..families.blocks import Blocks
 from ..runtime.batching import Batch, batches
 from ..runtime.devices import Device
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import tabulate
 from ..spectral.forms import crosses, load, singular_values
 from ..spectral.relations import advice, cosines, relation
@@ -44,6 +44,10 @@ def compare(
 
     Returns the report. The keyword arguments are as for `resize`.
     """
+    return compare_loras(loras, Run(device, backend, progress))
+
+
+def compare_loras(loras: Sequence[Lora], run: Run) -> CompareReport:
     check_loras(loras)
     if len(loras) < 2:
         raise LoraError("comparing takes at least two LoRAs")
@@ -55,9 +59,9 @@ def compare(
         for batch in batches(job, table):
             found.measure(job, batch)
             job.advance(len(batch.rows), len(table.names))
-        return table.report(job, "compare"), found
+        return job.report("compare", table.loras), found
 
-    report, found = run(work, table.workload, device, backend, progress)
+    report, found = run_job(work, table.workload, run)
     whole = _likeness(found.sums.sum(0))
     pairs: list[Pair] = [
         {

@@ -21,7 +21,7 @@ from ..files.checkpoints.headers import shape_of
 from ..files.peft import stores_transposed
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import dense
 from ..spectral.dora import division_notes, rescaled
 
@@ -48,14 +48,20 @@ def dora_to_lora(
     some of it. With none given, the rank is at most 128, or twice the DoRA's if that is more.
     `base`, the other arguments and the result are as for `extract`.
     """
+    limits = Limits(rank, energy, max_error, size_mb, dtype=dtype)
+    return plain_lora(lora, base, limits, Run(device, backend, progress), seed)
+
+
+def plain_lora(
+    lora: Lora, base: Checkpoint, limits: Limits, run: Run, seed: int = 0
+) -> tuple[Lora, CutReport]:
     check_lora(lora)
     if not dora_layers(lora):
         raise LoraError("it is no DoRA, and needs no base weights", file=lora.name)
-    dtype_name(dtype or lora.dtype)
-    limits = Limits(rank, energy, max_error, size_mb)
+    dtype_name(limits.dtype or lora.dtype)
     if not limits.given():
         highest = max(layer.rank for layer in lora.layers.values())
-        limits = Limits(max(_LEAST_DEFAULT_RANK, 2 * highest))
+        limits = replace(limits, rank=max(_LEAST_DEFAULT_RANK, 2 * highest))
     weights = Weights.open(base, "the base")
     parts = _parts(lora, base, weights)
     distances: dict[str, Tensor] = {}  # of each change from what ComfyUI makes of that layer
@@ -73,10 +79,10 @@ def dora_to_lora(
 
     def work(job: Job) -> tuple[Lora, CutReport]:
         search.first_pass(job, lora.layers)
-        return search.cut(job, {name: name for name in lora.layers}, dtype, lora, "dora_to_lora")
+        return search.cut(job, {name: name for name in lora.layers}, lora, "dora_to_lora")
 
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
-    plain, report = run(work, dense.workload(values), device, backend, progress)
+    plain, report = run_job(work, dense.workload(values), run)
     norm = math.hypot(*(layer["norm"] for layer in report["layers"]))
     return plain, with_notes(report, division_notes(distances.values(), norm))
 

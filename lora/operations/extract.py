@@ -22,7 +22,7 @@ from ..files.kinds import is_matrix
 from ..files.peft import TRANSPOSED
 from ..runtime.devices import Device
 from ..runtime.dtypes import all_finite, dtype_name
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import dense
 from ..spectral.noise import Noise
 
@@ -47,8 +47,14 @@ def extract(
     one weight at a time. `seed` fixes the random search for the components. The other arguments are
     as for `resize`. Returns the LoRA and a report, whose error is against the dense difference.
     """
-    limits = Limits(rank, energy, max_error, size_mb).required()
-    dtype_name(dtype or torch.float32)
+    limits = Limits(rank, energy, max_error, size_mb, dtype=dtype)
+    return extract_lora(base, tuned, limits, Run(device, backend, progress), seed)
+
+
+def extract_lora(
+    base: Checkpoint, tuned: Checkpoint, limits: Limits, run: Run, seed: int = 0
+) -> tuple[Lora, CutReport]:
+    dtype_name(limits.required().dtype or torch.float32)
     old, new = Weights.open(base, "the base"), Weights.open(tuned, "the tuned model")
     pair = _Pair(old.stored_like(new), new.stored_like(old))
     keys = pair.common_keys()
@@ -81,9 +87,9 @@ def extract(
                 "lies above that floor. A checkpoint in 16 bits would show more."
             )
             job.notes.append(warning("noise_floor", text, sorted(search.noisy)))
-        return search.cut(job, names, dtype, all_but_layers, "extract")
+        return search.cut(job, names, all_but_layers, "extract")
 
-    return run(work, dense.workload(pair.base.values), device, backend, progress)
+    return run_job(work, dense.workload(pair.base.values), run)
 
 
 @dataclass

@@ -1,101 +1,114 @@
-"""The verbs from files to a file: read, call the function of the same name, write.
+"""The verbs from files to a file: each one reads, calls the verb of its name, and writes.
 
-Each returns that function's report, with the output and its rounding added. `limits` are keywords
-of `resize`, `scaling` those of `reweight`, and `running` holds `device`, `backend` and `progress`.
-`base` is a checkpoint, with which a DoRA is made a plain LoRA first.
+Each returns that verb's report, with the output file and the error of its rounding added. Where one
+takes `base`, that is a checkpoint, with which a DoRA is first made a plain LoRA.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import torch
 
 from ..core.arguments import dora_layers
 from ..core.errors import LoraError
+from ..core.limits import Limits
 from ..core.notes import note
-from ..core.reports import Json, Report
+from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
 from ..files import load
 from ..files.checkpoints import read_model
-from ..files.outputs import Plan
+from ..files.outputs import Destination, Plan, Target
 from ..files.transaction import Transaction
-from .align import align
+from ..runtime.job import Run
+from ..spectral.rounding import combined_error
+from .align import align_lora
 from .bake.baking import bake
 from .convert import convert, matched_to
-from .dora_to_lora import dora_to_lora
-from .extract import extract
-from .merge.merging import merge
-from .output import Output, cut_and_write, write
-from .resize import resize
-from .reweight import reweight
-from .save import stage
+from .dora_to_lora import plain_lora
+from .extract import extract_lora
+from .merge.merging import MergeOptions, merge_loras
+from .resize import resize_lora
+from .reweight import Strengths
+from .save import save, stage
+
+
+class Output(NamedTuple):
+    """Where and how a result is saved. The fields are arguments of `save`."""
+
+    path: Destination
+    dtype: torch.dtype | None = None
+    dialect: str | None = None
+    force: bool = False
 
 
 def resize_file(
     path: Path,
     output: Output,
-    limits: Json,
-    scaling: Json,
+    limits: Limits,
+    strengths: Strengths,
     base: Path | None,
-    running: Json,
+    run: Run,
     prepare: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
-    """`prepare` may change the LoRA as it is read, such as its metadata."""
+    """`prepare` may change the LoRA after it is read, for example its metadata."""
 
-    def cut(dtype: torch.dtype | None, **limits: Any) -> tuple[Lora, Json]:
-        lora = prepare(load(path, device=running.get("device")))
-        keywords = {**limits, "dtype": dtype or lora.dtype, **running}
-        if base and dora_layers(lora) and not scaling:
-            # In one step, the limit and the error are against the DoRA's own change.
-            return dora_to_lora(lora, base, **keywords)
-        return resize(reweight(_plain(lora, base, running), **scaling), **keywords)
+    def make(limits: Limits) -> tuple[Lora, Json]:
+        lora = prepare(load(path, device=run.device))
+        if base and dora_layers(lora) and strengths == Strengths():
+            # Done in one step, the limit and the error refer to the DoRA's own change.
+            return plain_lora(lora, base, limits, run)
+        return resize_lora(strengths.apply(_without_dora(lora, base, run)), limits, run)
 
-    return {**cut_and_write(cut, limits, output, running), "command": "resize"}
+    return {**_make_and_write(make, limits, output, run), "command": "resize"}
 
 
 def merge_files(
     paths: Sequence[Path],
+    weights: Sequence[float] | None,
+    options: MergeOptions,
     output: Output,
-    options: Json,
+    limits: Limits,
     base: Path | None,
-    running: Json,
-    model: Path | None = None,
+    model: Path | None,
+    run: Run,
 ) -> Json:
-    """`options` are keywords of `merge`, any limits among them. `model` is as for `convert`."""
-    found = model and read_model(model)
+    """With `model`, the inputs first get that checkpoint's names, as in `convert`."""
+    names = model and read_model(model)
 
-    def cut(dtype: torch.dtype | None, **options: Any) -> tuple[Lora, Json]:
-        loras = [_plain(load(path, device=running.get("device")), base, running) for path in paths]
-        loras = [matched_to(lora, found) for lora in loras] if found else loras
-        return merge(loras, **options, dtype=dtype or loras[0].dtype, **running)
+    def make(limits: Limits) -> tuple[Lora, Json]:
+        loras = [_without_dora(load(path, device=run.device), base, run) for path in paths]
+        loras = [matched_to(lora, names) for lora in loras] if names else loras
+        return merge_loras(loras, weights, options, limits, run)
 
-    return cut_and_write(cut, options, output, running)
-
-
-def extract_file(base: Path, tuned: Path, output: Output, options: Json, running: Json) -> Json:
-    """`options` are keywords of `extract`, its limits among them."""
-    return cut_and_write(partial(extract, base, tuned, **running), options, output, running)
+    return _make_and_write(make, limits, output, run)
 
 
-def align_files(path: Path, to: Path, output: Output, second: str | None, running: Json) -> Json:
-    """`second` is where the reference is saved, if anywhere."""
+def extract_file(
+    base: Path, tuned: Path, output: Output, limits: Limits, seed: int, run: Run
+) -> Json:
+    return _make_and_write(lambda x: extract_lora(base, tuned, x, run, seed), limits, output, run)
+
+
+def align_files(path: Path, to: Path, output: Output, reference_out: str | None, run: Run) -> Json:
+    """The balanced reference is saved too if `reference_out` names a file for it."""
     plan = Plan(output.force)
-    targets = [plan.add_lora(name) for name in filter(None, (output.path, second))]
-    lora, reference = (load(file, device=running.get("device")) for file in (path, to))
-    aligned, reference, found = align(lora, reference, **running)
-    report = write(dict(zip(targets, (aligned, reference), strict=False)), found, output, running)
-    return {**report, "reference_output": second and str(targets[1].path)}
+    targets = [plan.add_lora(name) for name in filter(None, (output.path, reference_out))]
+    lora, reference = (load(file, device=run.device) for file in (path, to))
+    aligned, reference, report = align_lora(lora, reference, run)
+    written = _write(dict(zip(targets, (aligned, reference), strict=False)), report, output, run)
+    return {**written, "reference_output": reference_out and str(targets[1].path)}
 
 
 def convert_file(
     path: Path,
     output: Output,
-    scaling: Json,
+    strengths: Strengths,
     base: Path | None,
-    running: Json,
+    run: Run,
     loader: str | None = None,
     model: Path | None = None,
     *,
@@ -104,22 +117,21 @@ def convert_file(
     """`loader` and `model` are as for `convert`. `finish` may change the metadata before saving."""
     target, lora = Plan(output.force).add_lora(output.path), load(path)
     if target.config and loader not in (None, "peft"):
-        raise LoraError(
-            f"a folder is for PEFT: for {loader}, give a name that ends in .safetensors"
-        )
+        cause = f"a folder is for PEFT: for {loader}, give a name that ends in .safetensors"
+        raise LoraError(cause)
 
     def changed(lora: Lora) -> Lora:
-        lora = finish(reweight(lora, **scaling))
+        lora = finish(strengths.apply(lora))
         return convert(lora, loader=loader, model=model) if loader or model else lora
 
     if base and dora_layers(lora):
-        lora, report = dora_to_lora(lora, base, **running)
+        lora, report = plain_lora(lora, base, Limits(), run)
         lora = changed(lora)
-        saved = write({target: lora}, _as_scaled(report, lora), output, running)
-    else:  # saving is all the work
+        saved = _write({target: lora}, _after_scaling(report, lora), output, run)
+    else:
         lora = changed(lora)
         with Transaction(output.force) as transaction:
-            saved = stage(lora, target, transaction, output.dtype, output.dialect, **running)
+            saved = stage(lora, target, transaction, output.dtype, output.dialect, run)
     return {**saved, "command": "convert"}
 
 
@@ -129,19 +141,61 @@ def bake_files(
     weights: Sequence[float] | None,
     output: Output,
     seed: int,
-    running: Json,
+    run: Run,
 ) -> Json:
     out = str(output.path)
     if Path(out).is_file():
-        Plan(output.force, paths).add_file(Path(out))  # it must not be one of the LoRAs
-    options = {"dtype": output.dtype, "seed": seed, "force": output.force, **running}
-    return bake(checkpoint, [*map(load, paths)], out, weights, **options)
+        Plan(output.force, paths).add_file(Path(out))  # This refuses to replace one of the LoRAs.
+    loras, dtype, force = [load(path) for path in paths], output.dtype, output.force
+    return bake(checkpoint, loras, out, weights, dtype=dtype, seed=seed, force=force, **vars(run))
 
 
-def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
+def _make_and_write(
+    make: Callable[[Limits], tuple[Lora, Json]], limits: Limits, output: Output, run: Run
+) -> Json:
+    """Saves the LoRA that `make` gives, so that the limits hold for what is on the disk."""
+    target = Plan(output.force).add_lora(output.path)
+    limits, wanted_mb = limits.for_file(output.dtype), limits.size_mb
+    lora, report = make(limits)
+    # A size limit counts one file. A PEFT folder has longer keys, and a configuration file too.
+    while target.config and wanted_mb and limits.size_mb and (size := _folder_mb(lora)) > wanted_mb:
+        limits = replace(limits, size_mb=limits.size_mb * wanted_mb / size * 0.9995)
+        lora, report = make(limits)
+    return _write({target: lora}, report, output, run)
+
+
+def _folder_mb(lora: Lora) -> float:
+    with TemporaryDirectory() as trial:
+        save(lora, trial)
+        return sum(file.stat().st_size for file in Path(trial).iterdir()) / 1e6
+
+
+def _write(results: Mapping[Target, Lora], report: Json, output: Output, run: Run) -> Json:
+    """Saves all results or none. The report gains the first one's file, and its rounding error."""
+    # The results are rounded where they lie, which may be on another device than the job's.
+    run = Run(backend="torch" if run.backend == "torch" else "auto", progress=run.progress)
+    with Transaction(output.force) as transaction:
+        reports = [
+            stage(lora, target, transaction, output.dtype, output.dialect, run)
+            for target, lora in results.items()
+        ]
+    saved, first = reports[0], next(iter(results.values()))
+    rounding = {layer["name"]: layer["error"] for layer in saved["layers"]}
+    return {
+        **with_notes(report, [x for x in notes_of(saved) if x not in first.messages]),
+        **{field: saved[field] for field in ("output", "bytes", "dtype", "dialect")},
+        "error": combined_error(report["error"], saved["error"]),
+        "layers": [
+            {**layer, "error": combined_error(layer["error"], rounding.get(layer["name"], 0.0))}
+            for layer in report["layers"]
+        ],
+    }
+
+
+def _without_dora(lora: Lora, base: Path | None, run: Run) -> Lora:
     if not base or not dora_layers(lora):
         return lora
-    lora, report = dora_to_lora(lora, base, **running)
+    lora, report = plain_lora(lora, base, Limits(), run)
     text = (
         f"The DoRA was made plain at an error of {report['error']:.2%}, "
         "which the reported error and any limit do not include."
@@ -149,8 +203,8 @@ def _plain(lora: Lora, base: Path | None, running: Json) -> Lora:
     return lora.with_notes(note("dora_made_plain", text))
 
 
-def _as_scaled(report: Json, lora: Lora) -> Json:
-    """The report of making a DoRA plain, once its layers have their weights as their scales."""
+def _after_scaling(report: Json, lora: Lora) -> Json:
+    """The report of making a DoRA plain, corrected for the strengths that `lora` got afterwards."""
     layers = [
         {**x, "norm": x["norm"] * abs(lora.layers[x["name"]].scale)}
         for x in report["layers"]

@@ -25,7 +25,7 @@ from ..families.blocks import Blocks
 from ..files import dtype_name
 from ..runtime.batching import batches
 from ..runtime.devices import Device
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import Table, tabulate
 from ..spectral.allocation import allocate
 from ..spectral.budgets import Budget
@@ -59,6 +59,10 @@ def inspect(
     Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
     `device`, `backend` and `progress` are as for `resize`. Returns the report.
     """
+    return inspect_lora(lora, Run(device, backend, progress), channels=channels)
+
+
+def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectReport:
     check_lora(lora)
     table = tabulate([lora])
     source = Source(table, metric=Metric.of(lora.calibration, lora.layers))
@@ -67,9 +71,7 @@ def inspect(
         measured = _measure(job, table, channels)
         return measured, survey(job, source) if source.metric else (measured[1], None)
 
-    (report, spectra, dominant), (weights, effects) = run(
-        work, table.workload, device, backend, progress
-    )
+    (report, spectra, dominant), (weights, effects) = run_job(work, table.workload, run)
     figures, ranks = _figures(spectra), table.ranks[0]
     counts = np.minimum(ranks, table.shapes.min(1))
     layers: list[InspectedLayer] = [
@@ -150,8 +152,8 @@ def _measure(job: Job, table: Table, channels: bool) -> _Measured:
                 dominant[batch.rows[i]] = found
         job.advance(len(batch.rows), len(table.names))
     if cancelling:
-        return _measure(job, Source(table).condensed(job, cancelling).table, channels)
-    return table.report(job, "inspect"), spectra, dominant
+        return _measure(job, Source(table).with_exact_sums(job, cancelling).table, channels)
+    return job.report("inspect", table.loras), spectra, dominant
 
 
 def _figures(spectra: Floats) -> Floats:
@@ -184,7 +186,10 @@ def _named(values: list[float]) -> Summary:
 
 
 def _suggestion(budget: Budget) -> SizePoint | None:
-    limit = "max_error" if budget.effect is None else "max_effect_error"
-    plan = allocate(budget, Limits(None, **{limit: _SUGGESTED_ERROR}))  # fp8 may round by more
+    by_weights, by_effect = (
+        Limits(max_error=_SUGGESTED_ERROR),
+        Limits(max_effect_error=_SUGGESTED_ERROR),
+    )
+    plan = allocate(budget, by_weights if budget.effect is None else by_effect)
     worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.uncut_bytes()
     return plan.point() if worth_it else None

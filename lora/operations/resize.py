@@ -8,7 +8,7 @@ from ..core.recipe import compounding, earlier_error
 from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
 from ..runtime.devices import Device
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import tabulate
 from ..spectral.budgets import Budget
 from ..spectral.cut import cut
@@ -50,14 +50,19 @@ def resize(
     Returns:
         The smaller LoRA, and a report with the error of the whole, of each block and of each layer.
     """
+    limits = Limits(rank, energy, max_error, size_mb, max_effect_error, dtype)
+    return resize_lora(lora, limits, Run(device, backend, progress))
+
+
+def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, CutReport]:
     check_lora(lora)
-    limits = Limits(rank, energy, max_error, size_mb, max_effect_error).required()
+    limits.required()
     source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> tuple[Lora, CutReport]:
-        return cut(job, source, limits, dtype, lora, _step(lora))
+        return cut(job, source, limits, lora, _step(lora))
 
-    result, report = run(work, source.table.workload, device, backend, progress)
+    result, report = run_job(work, source.table.workload, run)
     return result, with_notes(report, compounding(earlier_error(lora.recipe), report["error"]))
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..core.arguments import check_lora, refuse_dora
 from ..core.errors import LoraError
@@ -15,6 +16,18 @@ from ..families.patterns import matching, vector_patterns
 # Numbers between commas or line breaks, after any name that a list of presets gives them.
 _NUMBER = r"-?(?:\d+(?:\.\d*)?|\.\d+)"
 _VECTOR = re.compile(rf"\s*(?:[\w.-]+:\s*)?((?:{_NUMBER}[ \t\r]*(?:[,\n][,\s]*|\Z)){{2,}})")
+
+
+class Strengths(NamedTuple):
+    """The arguments of `reweight`, as one value."""
+
+    model: float = 1.0
+    clip: float = 1.0
+    blocks: str = ""
+
+    def apply(self, lora: Lora) -> Lora:
+        model, clip, blocks = self
+        return reweight(lora, strength_model=model, strength_clip=clip, blocks=blocks)
 
 
 def reweight(

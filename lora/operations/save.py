@@ -1,9 +1,7 @@
 """Saving a LoRA."""
 
 import json
-import math
 import os
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +10,7 @@ import torch
 from ..core.arguments import check_lora
 from ..core.errors import in_file
 from ..core.notes import Note, warning
-from ..core.reports import CutReport, SaveReport, with_notes
+from ..core.reports import SaveReport, with_notes
 from ..core.value import Lora
 from ..families.stems import dialect_of
 from ..files import folders
@@ -24,6 +22,7 @@ from ..files.transaction import Transaction
 from ..files.writer import write_safetensors
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
+from ..runtime.job import Progress, Run
 from ..spectral.rounding import Loss, Rounded, round_lora
 
 _STEPS = 1000
@@ -38,7 +37,7 @@ def save(
     force: bool = False,
     device: Device = None,
     backend: str = "auto",
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = None,
 ) -> SaveReport:
     """Write a safetensors file, or a PEFT folder if `path` has no extension.
 
@@ -49,28 +48,26 @@ def save(
     check_lora(lora)
     target = Plan(force).add_lora(path)
     with Transaction(force) as transaction:
-        return stage(lora, target, transaction, dtype, dialect, device, backend, progress)
+        return stage(lora, target, transaction, dtype, dialect, Run(device, backend, progress))
 
 
 def stage(
     lora: Lora,
     target: Target,
     transaction: Transaction,
-    dtype: torch.dtype | None = None,
-    dialect: str | None = None,
-    device: Device = None,
-    backend: str = "auto",
-    progress: Callable[[int, int], None] | None = None,
+    dtype: torch.dtype | None,
+    dialect: str | None,
+    run: Run,
 ) -> SaveReport:
     """`save` as one part of a transaction, to a target that a `Plan` gave."""
 
-    def half(first: int) -> Callable[[int, int], None] | None:
-        report = progress
+    def half(first: int) -> Progress:
+        report = run.progress
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
     with in_file(target.path.name):
         stored_as = dtype_name(dtype or lora.dtype)
-        rounded = round_lora(lora, dtype, device, backend, half(0))
+        rounded = round_lora(lora, dtype, replace(run, progress=half(0)))
         stored, error, errors = _with_errors(rounded)
         stored, config, warnings = for_writing(stored, dialect, folder=bool(target.config))
         size = _write(stored, config, target, transaction, half(_STEPS // 2))
@@ -86,27 +83,6 @@ def stage(
             for name, x in lora.layers.items()
         ],
     }
-
-
-def round_result(lora: Lora, report: CutReport) -> tuple[Lora, CutReport]:
-    """A cut's result rounded as `save` would round it, and its report with that loss added."""
-    with in_file(lora.name):
-        stored, error, errors = _with_errors(round_lora(lora, None))
-    return stored, add_rounding(report, error, errors)
-
-
-def add_rounding(report: Any, error: float, errors: Mapping[str, float]) -> Any:
-    """A verb's report, with the error of rounding its result: in all, and by layer's name."""
-    layers = [
-        {**layer, "error": combined_error(layer["error"], errors.get(layer["name"], 0.0))}
-        for layer in report["layers"]
-    ]
-    return {**report, "error": combined_error(report["error"], error), "layers": layers}
-
-
-def combined_error(cut: float, rounding: float) -> float:
-    """Rounding acts on what the cut kept, at right angles to what it lost."""
-    return math.hypot(cut, rounding * math.sqrt(max(1 - cut**2, 0)))
 
 
 def _with_errors(rounded: Rounded) -> tuple[Lora, float, dict[str, float]]:
@@ -140,7 +116,7 @@ def _write(
     config: dict[str, Any] | None,
     target: Target,
     transaction: Transaction,
-    progress: Callable[[int, int], None] | None,
+    progress: Progress,
 ) -> int:
     tensors = encode(lora, magnitude=folders.MAGNITUDE) if config else encode(lora)
     metadata = true_metadata(lora, folder=config is not None)

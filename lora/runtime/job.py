@@ -1,66 +1,61 @@
-"""Running some work: on one device, within a memory budget, and another way if that one fails."""
+"""Running a verb's work once, on one device, with one retry if a kernel fails or memory is full."""
 
-import logging
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from threading import Semaphore
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 
-from ...kernels.backend import (
-    Backend,
-    KernelFailure,
-    StillBuilding,
-    select_backend,
-    waiting_at_most,
-)
+from ...kernels.backend import Backend, KernelFailure, select_backend, select_without_waiting
 from ..core.errors import LoraError
 from ..core.notes import Note, note, warning
 from ..core.reports import Report, build_report
 from ..core.value import Lora
 from . import devices
-from .devices import CPU, Workload
-from .shelf import Shelf, host_shelf
+from .devices import CPU, Device, Workload
 
 Progress = Callable[[int, int], object] | None
 Result = TypeVar("Result")
 
-_GPU_ATTEMPTS = 4
-_REHEARSAL_SECONDS = 3600  # with any limit, kernels are built one at a time
-_CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_BUILDING = "It ran on the CPU, while the GPU's kernels are made ready for the next time."
+# A process cannot end while a kernel compiles. So a job that starts CUDA for itself, as a single
+# command does, uses Triton only if a CPU would need longer for the job than compiling takes.
+_COMPILE_SECONDS = 20.0
+_CUDA_OUT_OF_MEMORY = 2  # CUDA's code cudaErrorMemoryAllocation
 
-_rehearsals = ThreadPoolExecutor(1, "lora-spectra-rehearsal")
-_waiting_places = Semaphore(3)  # each rehearsal keeps its LoRAs in memory until its turn is over
+
+@dataclass(frozen=True)
+class Run:
+    """How the user wants a verb to run. `resize` explains these three arguments."""
+
+    device: Device = None
+    backend: str = "auto"
+    progress: Progress = None
 
 
 @dataclass
 class Job:
-    """One attempt at some work: where it runs, and what it has used so far."""
+    """One attempt at some work: where it runs, and what it has used and noted so far."""
 
     device: torch.device
     origin: torch.device  # where the inputs came from, and where the results go
     request: str = "auto"  # the back end that was asked for
     budget: int = 0  # the bytes that one batch of layers may take
     progress: Progress = None
+    waits_for_kernels: bool = True  # If False, torch does each step whose kernels are not ready.
     notes: list[Note] = field(default_factory=list)
-    backends: dict[int, Backend] = field(default_factory=dict)  # those that ran, by width
-    largest_batch: int = 0  # in bytes
-    done: int = 0
-    shelf: Shelf | None = None
+    done: int = 0  # the steps of progress so far
+    _backends: dict[int, Backend] = field(default_factory=dict)  # by the width of their matrices
+    _compiling: list[int] = field(default_factory=list)  # the widths whose kernels were not ready
 
     def backend(self, width: int) -> Backend:
-        """The back end for matrices this wide. The report will name it."""
-        if width not in self.backends:
-            self.backends[width] = _select(self.device, self.request, width)
-        return self.backends[width]
+        """The back end for matrices of this width. The report will name it."""
+        if width not in self._backends:
+            self._backends[width] = self.select(width)
+        return self._backends[width]
 
     def advance(self, steps: int, total: int) -> None:
-        """Tell the caller of progress, which is also its chance to cancel."""
+        """Reports progress to the caller, who may raise an exception to cancel the job."""
         self.done = min(self.done + steps, total)
         if self.progress:
             self.progress(self.done, total)
@@ -69,108 +64,69 @@ class Job:
         self, command: str, inputs: Sequence[Lora | str], notes: Iterable[Note] = ()
     ) -> Report:
         """`build_report`, with this job's notes and the back ends that it used."""
-        used = sorted({backend.name for backend in self.backends.values()}, reverse=True)
-        backend, device = "+".join(used) or "torch", str(self.device)
-        return build_report(command, inputs, [*notes, *self.notes], backend=backend, device=device)
+        notes, used = [*notes, *self.notes], {x.name for x in self._backends.values()}
+        if self._compiling or not used:
+            used.add("torch")
+        if self._compiling:
+            notes.append(
+                note("compiling", "Plain torch did the steps whose kernels still compile.")
+            )
+        backend = "+".join(sorted(used, reverse=True))
+        return build_report(command, inputs, notes, backend=backend, device=str(self.device))
 
-
-@torch.no_grad()
-def run(
-    work: Callable[[Job], Result],
-    workload: Workload,
-    device: devices.Device,
-    backend: str,
-    progress: Progress,
-) -> Result:
-    """`work(job)`, which may be called several times: see `_attempts` and `_rehearse`.
-
-    `device`, `backend` and `progress` are the arguments that every verb takes.
-    """
-    if backend == "triton":  # asking for it is asking for the GPU
-        workload = workload._replace(cpu_seconds=math.inf)
-    is_free = device is None or device == "auto"
-    try:
-        with waiting_at_most(devices.patience(workload) if is_free else None):
-            chosen = devices.choose_device(device, workload, backend)
-            return _attempts(work, workload, chosen, backend, progress)
-    except StillBuilding:
-        pass
-    result = work(
-        Job(
-            CPU,
-            CPU,
-            "torch",
-            devices.memory_budget(CPU),
-            progress,
-            notes=[note("compiling", _BUILDING)],
-        )
-    )
-    if _waiting_places.acquire(blocking=False):
-        rehearsal = _rehearsals.submit(_rehearse, work, devices.named_device("cuda"))
-        rehearsal.add_done_callback(lambda _: _waiting_places.release())
-    return result
-
-
-def _attempts(
-    work: Callable[[Job], Result],
-    workload: Workload,
-    device: torch.device,
-    backend: str,
-    progress: Progress,
-) -> Result:
-    """Begins again with torch if a kernel fails; with smaller batches, and at last on the CPU,
-    if memory runs out."""
-    if backend != "auto":
-        _select(device, backend, 1)  # one that cannot run is refused even where there is no work
-    most, notes = sys.maxsize, list[Note]()
-    shelf = host_shelf.get() if device.type == "cuda" else None
-    if shelf and not workload.self_contained:  # it reads a model, and has more use for the room
-        shelf.kept.clear()
-    for _ in range(_GPU_ATTEMPTS):
-        job = Job(device, workload.origin, backend, 0, progress, notes=[*notes], shelf=shelf)
+    def select(self, width: int) -> Backend:
+        """Like `backend`, but the report does not count it as used."""
         try:
-            devices.make_room(device, workload)
-            job.budget = min(most, devices.memory_budget(device))
-            return work(job)
-        except KernelFailure as error:
-            if backend != "auto":
-                raise LoraError(str(error)) from error
-            text = f"Plain torch did the work, more slowly: {error}."
-            backend, notes = "torch", [note("kernel_failed", text)]
-            continue
-        except RuntimeError as error:
-            if device == CPU or not _is_out_of_memory(error):
+            if self.waits_for_kernels or self.request != "auto":
+                return select_backend(self.device, self.request, width)
+            compiling = self._compiling  # A reference to `self` would keep the job's tensors alive.
+            return select_without_waiting(self.device, width, lambda: compiling.append(width))
+        except (RuntimeError, ValueError) as error:
+            if _is_out_of_memory(error):
                 raise
-        most = min(job.budget, job.largest_batch) // 4
-        if shelf:
-            shelf.kept.clear()
-        torch.cuda.empty_cache()
-    text = f"{device} ran out of memory, so the work was done on the CPU."
-    logging.getLogger(__name__).warning(text)
-    notes = [warning("out_of_memory", text)]
-    return work(Job(CPU, CPU, "torch", devices.memory_budget(CPU), progress, notes))
+            raise LoraError(str(error)) from error
 
 
 @torch.no_grad()
-def _rehearse(work: Callable[[Job], object], gpu: torch.device) -> None:
-    """Builds a job's kernels by doing it again, in small batches and for no one.
+def run_job(work: Callable[[Job], Result], workload: Workload, run: Run) -> Result:
+    """Calls `work(job)`. After a failure it is called again, so it must be safe to repeat.
 
-    If that fails, the next such job meets the same fault, and reports it.
+    If a kernel fails, plain torch does the job. If the GPU runs out of memory, the CPU does it.
     """
-    with waiting_at_most(_REHEARSAL_SECONDS):
-        work(Job(gpu, CPU, budget=min(map(devices.memory_budget, (gpu, CPU)))))
+    if run.backend == "triton":  # Asking for Triton is asking for the GPU.
+        workload = workload._replace(cpu_seconds=math.inf)
+    cuda_was_running = torch.cuda.is_initialized()
+    device = devices.choose_device(run.device, workload)
+    # Where the user chose the device, every run takes the same route and so gives the same bytes.
+    user_chose = run.device not in (None, "auto") or device == workload.origin
+    short = workload.cpu_seconds < _COMPILE_SECONDS
+    if run.backend == "auto" and short and not (user_chose or cuda_was_running):
+        run = replace(run, backend="torch")
 
+    def attempt(device: torch.device, backend: str, *notes: Note) -> Result:
+        origin, budget = CPU if device == CPU else workload.origin, devices.memory_budget(device)
+        job = Job(device, origin, backend, budget, run.progress, user_chose, list(notes))
+        if backend != "auto":
+            job.select(1)  # A back end that cannot run is refused, even if there is no work.
+        return work(job)
 
-def _select(device: torch.device, request: str, width: int) -> Backend:
     try:
-        return select_backend(device, request, width)
-    except (RuntimeError, ValueError) as error:
-        if _is_out_of_memory(error):
+        try:
+            return attempt(device, run.backend)
+        except KernelFailure as error:
+            if run.backend != "auto":
+                raise LoraError(str(error)) from error
+            failure = note("kernel_failed", f"Plain torch did the work, more slowly: {error}.")
+        return attempt(device, "torch", failure)
+    except RuntimeError as error:
+        if device == CPU or not _is_out_of_memory(error):
             raise
-        raise LoraError(str(error)) from error
+    torch.cuda.empty_cache()
+    text = f"{device} ran out of memory, so the work was done on the CPU."
+    return attempt(CPU, "torch", warning("out_of_memory", text))
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """In torch's allocator, or in a call to CUDA itself, whose error carries CUDA's code."""
+    """Torch's allocator raises a class of its own. A direct call to CUDA gives CUDA's code."""
     code = getattr(error, "error_code", None)
     return isinstance(error, torch.cuda.OutOfMemoryError) or code == _CUDA_OUT_OF_MEMORY

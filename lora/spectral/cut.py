@@ -5,7 +5,6 @@ from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 
 import numpy as np
-import torch
 
 from ..core.errors import LoraError
 from ..core.limits import Floats, Limits, relative
@@ -32,7 +31,6 @@ def cut(
     job: Job,
     source: Source,
     limits: Limits,
-    dtype: torch.dtype | None,
     template: Lora,
     step: Mapping[str, object],
 ) -> tuple[Lora, CutReport]:
@@ -45,26 +43,28 @@ def cut(
     if limits.max_effect_error is not None and not source.metric:
         cause = "max_effect_error needs a calibration"
         raise LoraError(cause, file=template.name, code="needs_calibration")
-    saved_as = dtype or template.dtype
+    saved_as = limits.dtype or template.dtype
     dtype_name(saved_as)  # refuses one that no file can have
     # A promised error must hold for the saved file, so its rounding is measured in any case.
-    measured = saved_as if limits.promised is not None else dtype
+    measured = saved_as if limits.rounds or limits.promised is not None else None
     batches = source.batches(job, limits.rank)
-    truncation = Truncation(job, source, batches, limits, measured, keep_rounded=bool(dtype))
+    truncation = Truncation(job, source, batches, limits, measured, keep_rounded=limits.rounds)
     if limits.shared:
         spectra, effect = _survey(truncation)
     else:
         ledger = truncation.run()
     if rows := sorted(truncation.cancelling):
         del truncation  # and the forms that it holds
-        return cut(job, source.condensed(job, rows), limits, dtype, template, step)
+        return cut(job, source.with_exact_sums(job, rows), limits, template, step)
     if limits.shared:
-        budget = Budget.of(template, step, source.outlines(), spectra, source.rest, dtype, effect)
+        budget = Budget.of(
+            template, step, source.outlines(), spectra, source.rest, limits.dtype, effect
+        )
         ledger, plan = _within_budget(truncation, budget)
-    if dtype is None:
+    if not limits.rounds:
         ledger.rounding[:] = 0
 
-    report = ledger.report(source.table.report(job, str(step["command"])))
+    report = ledger.report(job.report(str(step["command"]), source.table.loras))
     if source.metric:
         report = with_notes(report, source.metric.notes())
     if limits.shared:
@@ -81,7 +81,7 @@ def survey(job: Job, source: Source) -> tuple[Floats, Floats | None]:
     truncation = Truncation(job, source, source.batches(job, None), Limits(), None, False)
     found = _survey(truncation)
     rows = sorted(truncation.cancelling)
-    return survey(job, source.condensed(job, rows)) if rows else found
+    return survey(job, source.with_exact_sums(job, rows)) if rows else found
 
 
 def _survey(truncation: Truncation) -> tuple[Floats, Floats | None]:

@@ -93,7 +93,6 @@ class Search:
         self,
         job: Job,
         names: Mapping[str, str],
-        dtype: torch.dtype | None,
         template: Lora,
         command: str,
     ) -> tuple[Lora, CutReport]:
@@ -106,15 +105,15 @@ class Search:
         while True:
             found = {key: self.found[key] for key in keys}
             whole = replace(template, layers={names[key]: x.layer for key, x in found.items()})
-            if wanted := self._wanting_more(found, whole, step, dtype):
+            if wanted := self._wanting_more(found, whole, step):
                 self._look_deeper(job, wanted)
                 continue
             source = Source(tabulate([whole]), rest=np.array([x.rest for x in found.values()]))
             try:
                 silent = replace(job, progress=None)
-                lora, report = cut(silent, source, self.limits, dtype, template, step)
+                lora, report = cut(silent, source, self.limits, template, step)
             except OutOfReach as error:  # rounding has cost more than was planned for
-                self._look_deeper(job, self._still_open(error, dtype or template.dtype))
+                self._look_deeper(job, self._still_open(error, self.limits.dtype or template.dtype))
                 continue
             uniform = self._uniform_if_known(report)
             return lora, {**report, "inputs": self.inputs, "uniform": uniform}
@@ -124,7 +123,6 @@ class Search:
         found: Mapping[str, Found],
         whole: Lora,
         step: Mapping[str, object],
-        dtype: torch.dtype | None,
     ) -> dict[str, int]:
         """The layers that may deserve more components than were found, each with how many.
 
@@ -132,7 +130,8 @@ class Search:
         """
         spectra, rest = _stacked([x.at_best(self.limits) for x in found.values()])
         if self.limits.shared and found:
-            plan = allocate(Budget.of(whole, step, whole.layers, spectra, rest, dtype), self.limits)
+            budget = Budget.of(whole, step, whole.layers, spectra, rest, self.limits.dtype)
+            plan = allocate(budget, self.limits)
             if not plan.feasible:
                 return {}  # the cut will measure whether it truly is not
             ranks = plan.ranks
@@ -197,7 +196,7 @@ class Search:
         # A CPU gains nothing from a batch. On a GPU, stacking one takes as much room again.
         room = min(_MOST_BATCH_BYTES, job.budget // 2) if job.device.type == "cuda" else 0
         probe = probes(self.seed)
-        for run in split(job, made(), room):
+        for run in split(made(), room):
             groups: dict[tuple[torch.Size, int], list[str]] = {}
             for key in run:
                 groups.setdefault((changes[key].shape, ranks[key]), []).append(key)

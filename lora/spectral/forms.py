@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.backend import Backend, ProductValues
 from ...kernels.ragged import Ragged, to_device
-from ..core.layers import Layer, LowRank, map_factors
+from ..core.layers import Layer, map_factors
 from ..core.limits import Floats, Ints
 from ..runtime.batching import Batch
 from ..runtime.job import Job
@@ -93,39 +92,16 @@ class Spectral:
         return multiply(self.up, to_u, widths), multiply(self.down, to_v, widths)
 
 
-class _Shelved(Factors):
-    """Factors that later jobs may find again, so their whole form is worked out once for all."""
-
-    @cached_property
-    def _form(self) -> Spectral:
-        return super().decompose()
-
-    def overview(self) -> Overview:
-        form = self._form
-        return Overview(form.s, form.size, *(x * form.s[:, None] for x in (form.to_u, form.to_v)))
-
-    def decompose(self, keep: int | None = None) -> Spectral:
-        return self._form
-
-
 def load(job: Job, batch: Batch) -> list[Factors]:
     """The batch's factors on the job's device, for each input that has them."""
     if not batch.plain:
         return [expand(job, layers, batch.backend, batch.part_width) for layers in batch.layers]
-    return [_loaded(job, batch, *each) for each in zip(batch.inputs, batch.layers, strict=True)]
-
-
-def _loaded(job: Job, batch: Batch, column: int, layers: list[LowRank]) -> Factors:
-    def made(kind: type[Factors]) -> Factors:
+    loaded = []
+    for column, layers in zip(batch.inputs, batch.layers, strict=True):
         sides = batch.table.columns[column].sides(batch.rows, layers, batch.part_width)
         up, down = upload(sides, job.device)
-        return kind(batch.backend, up, down, _scales(job, layers))
-
-    if job.shelf is None:
-        return made(Factors)
-    how = job.device, batch.backend, batch.part_width
-    size = batch.held_bytes // len(batch.inputs)
-    return job.shelf.fetch(layers, how, partial(made, _Shelved), size, job.budget)
+        loaded.append(Factors(batch.backend, up, down, _scales(job, layers)))
+    return loaded
 
 
 def expand(job: Job, layers: Sequence[Layer], backend: Backend, width: int) -> Factors:

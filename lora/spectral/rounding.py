@@ -19,14 +19,13 @@ from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_
 from ..core.reports import Report
 from ..core.value import Lora
 from ..files.encoding import vector_dtype
-from ..runtime.batching import Batch, batches
-from ..runtime.devices import CPU, Device, Workload
+from ..runtime.batching import Batch, batches, unpack
+from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import narrow
-from ..runtime.job import Job, Progress, run
+from ..runtime.job import Job, Run, run_job
 from ..runtime.table import tabulate
-from ..runtime.unpacking import unpack
 from .forms import entry_sum, load
-from .sums import cancels, condense
+from .sums import cancels, sum_in_float64
 
 # A squared length under this may have lost digits in float32, or vanished.
 _LEAST_SQUARE = 1e-30
@@ -48,17 +47,16 @@ class Rounded(NamedTuple):
     report: Report  # says where it was done
 
 
-def round_lora(
-    lora: Lora,
-    dtype: torch.dtype | None,
-    device: Device = None,
-    backend: str = "auto",
-    progress: Progress = None,
-) -> Rounded:
+def round_lora(lora: Lora, dtype: torch.dtype | None, run: Run | None = None) -> Rounded:
     """The LoRA as a file of this dtype holds it. By default it is rounded where its tensors are."""
     first = next(iter(lora.layers.values()), None)
     workload = Workload(next(factors(first)).device if first else CPU, cpu_seconds=0)
-    return run(lambda job: _round_lora(job, lora, dtype), workload, device, backend, progress)
+    return run_job(lambda job: _round_lora(job, lora, dtype), workload, run or Run())
+
+
+def combined_error(truncation: float, rounding: float) -> float:
+    """The error of both steps. Rounding changes what was kept, at right angles to what was lost."""
+    return math.hypot(truncation, rounding * math.sqrt(max(1 - truncation**2, 0)))
 
 
 def _round_lora(job: Job, lora: Lora, dtype: torch.dtype | None) -> Rounded:
@@ -151,7 +149,9 @@ def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[L
         if is_measured or not all(x.float().any() for x in factors(layer)):
             yield result, loss
             continue
-        anew, loss = round_layer(layer if is_stored_as(layer, dtype) else condense([layer]), dtype)
+        anew, loss = round_layer(
+            layer if is_stored_as(layer, dtype) else sum_in_float64([layer]), dtype
+        )
         yield map_factors(anew, lambda x: x.to(job.origin)), loss
 
 

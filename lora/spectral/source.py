@@ -11,7 +11,7 @@ from ..runtime.table import Table
 from . import kronecker
 from .effect import Metric
 from .forms import Factors, Spectral, load
-from .sums import condense
+from .sums import sum_in_float64
 
 Form = Spectral | kronecker.KroneckerForm
 
@@ -55,14 +55,13 @@ class Source:
             return self
         return replace(self, table=self.table.replacing(layers), weights=(*self.weights, 1.0))
 
-    def condensed(self, job: Job, rows: Iterable[int]) -> "Source":
+    def with_exact_sums(self, job: Job, rows: Iterable[int]) -> "Source":
         """The source in which these rows, whose terms all but cancel, are summed in float64."""
         layers: dict[str, Layer] = {}
         for row in rows:
             job.advance(0, max(job.done, len(self.table.names)))  # a chance to cancel
-            inputs = self.table.ranks[:, row].nonzero()[0].tolist()
-            terms = [self.table.columns[i].layers[row] for i in inputs]
-            layer = condense(terms, [self.weights[i] for i in inputs])
+            terms = self.table.row(row)
+            layer = sum_in_float64([*terms.values()], [self.weights[i] for i in terms])
             layers[self.table.names[row]] = map_factors(layer, lambda x: x.to(job.origin))
         return self.replacing(layers)
 

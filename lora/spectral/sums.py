@@ -21,16 +21,16 @@ _NOTHING = 1e-13
 
 
 def cancels(norms: Floats | float, sizes: Floats | float) -> np.ndarray:
-    """Whether sums of these norms, from terms of these sizes, need `condense`."""
+    """Whether sums of these norms, from terms of these sizes, need `sum_in_float64`."""
     return np.less(norms, _CANCELLING * sizes)
 
 
-def exact(x: Tensor) -> Tensor:
+def for_exact_products(x: Tensor) -> Tensor:
     """x in float32, or in float64 where a switch such as TF32 may make products less exact."""
     return x.float() if has_plain_float32(x.device) else precise(x)
 
 
-def condense(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -> LowRank:
+def sum_in_float64(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -> LowRank:
     """The weighted sum, worked out in float64, as factors on the CPU whose terms do not cancel.
 
     One factor is orthonormal and the other has a norm of 1, so the `scale` is the sum's norm.
@@ -53,7 +53,7 @@ def condense(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -> LowR
 
 def narrow_sum(layers: Sequence[Layer], weights: Sequence[float], device: torch.device) -> LowRank:
     """The weighted sum as float32 factors, of a rank that is at most the layer's size."""
-    plain = [map_factors(x, lambda t: exact(t.to(device))).low_rank() for x in layers]
+    plain = [map_factors(x, lambda t: for_exact_products(t.to(device))).low_rank() for x in layers]
     # The largest weight stays in the scale, which is a Python float and does not overflow.
     scale = max(abs(x.scale * w) for x, w in zip(plain, weights, strict=True)) or 1.0
     whole = side_by_side(plain, [weight / scale for weight in weights])
@@ -62,7 +62,7 @@ def narrow_sum(layers: Sequence[Layer], weights: Sequence[float], device: torch.
         return LowRank(up.float(), down.float(), scale, layers[0].kernel)
     delta = up @ down
     if cancels(float(delta.norm()), _size(whole)):
-        return condense(layers, weights)
+        return sum_in_float64(layers, weights)
     return Dense(delta.float(), scale, layers[0].kernel).low_rank()
 
 

@@ -10,10 +10,9 @@ from torch.nn.functional import pad
 
 from ..core.layers import LowRank
 from ..core.limits import Floats, Ints, Limits, losses
-from ..runtime.batching import Batch
+from ..runtime.batching import Batch, unpack
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
-from ..runtime.unpacking import unpack
 from .budgets import AS_IT_IS, Kinds
 from .effect import effects
 from .forms import Spectral, cancelling_rows, singular_values
@@ -39,7 +38,7 @@ class Truncation:
     dtype: torch.dtype | None  # the rounding to this is measured
     keep_rounded: bool  # or else the layers stay in float32
     held: dict[int, Form] = field(default_factory=dict)  # decomposed already, by batch number
-    cancelling: set[int] = field(default_factory=set)  # the rows that need `Source.condensed`
+    cancelling: set[int] = field(default_factory=set)  # the rows that need `Source.with_exact_sums`
 
     def run(self, planned: Ints | None = None) -> Ledger:
         """Truncates to the ranks planned for the table's rows, or else as the limits have it."""

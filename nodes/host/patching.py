@@ -13,7 +13,6 @@ from ...lora.families.model import Model, match
 from ...lora.operations.state_dict import to_state_dict
 from ...lora.presentation.words import count
 from .models import described
-from .work import clear_shelf
 
 
 class Patched(NamedTuple):
@@ -29,7 +28,6 @@ def patch(
     """Apply what fits, as ComfyUI's loader does. It is an error if nothing does."""
     import comfy.sd
 
-    clear_shelf()  # a sampler comes next
     names = [*lora.layers, *lora.vectors]
     if names and clip is None and all(map(is_text_encoder, names)):
         raise LoraError("it changes only text encoders: connect a CLIP", file=lora.name)
@@ -69,7 +67,6 @@ def hooks_of(lora: Lora, strength_model: float, strength_clip: float, earlier: A
     """ComfyUI's HookGroup for the LoRA, after the `earlier` hooks if there are any."""
     import comfy.hooks
 
-    clear_shelf()
     tensors = to_state_dict(_as_looked_up(lora), dtype=torch.float32)
     hooks = comfy.hooks.create_hook_lora(tensors, strength_model, strength_clip)
     return hooks if earlier is None else earlier.clone_and_combine(hooks)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ...lora.core.errors import LoraError
-from .work import clear_shelf
 
 T = TypeVar("T")
 
@@ -66,7 +65,6 @@ def for_training(model: Any) -> Iterator[tuple[nn.Module, torch.device]]:
     """A MODEL's module, loaded without other clones' patches, and where it runs."""
     import comfy.model_management as management
 
-    clear_shelf()
     management.unload_all_models()  # gradients need all the memory that can be had
     if getattr(model, "cached_patcher_init", None) and model.is_dynamic():
         # Weights that ComfyUI pages in and out of the GPU would be copied for every backward pass.

@@ -28,7 +28,7 @@ def run_node(kind, **inputs):
     """Runs one of ours as ComfyUI does. Gives its outputs by name, and its `panel`."""
     node_class = NODE_CLASS_MAPPINGS[f"LoraSpectra{kind}"]
     with torch.inference_mode():
-        returned = node_class().run(**node(kind, **inputs)["inputs"])
+        returned = node_class().execute(**node(kind, **inputs)["inputs"])
     values = returned["result"] if isinstance(returned, dict) else returned
     outputs = dict(zip(node_class.RETURN_NAMES, values, strict=True))
     if "report" in outputs:

@@ -66,6 +66,7 @@ def _model_management():
         interrupt_current_processing=lambda: pending.append(InterruptProcessingException()),
         throw_exception_if_processing_interrupted=throw_exception_if_processing_interrupted,
         get_torch_device=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        get_free_memory=lambda device: 2**34,
         free_memory=lambda needed, device: None,
         soft_empty_cache=lambda: None,
     )

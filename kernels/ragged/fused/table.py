@@ -6,10 +6,12 @@ tall one last.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,6 +31,12 @@ class SideBySide(Ragged):
         self.parts, self.width = parts, width
         self.heights, self.widths = first.heights, len(parts) * first.widths
         self.transposed, self.dtype, self.device = first.transposed, first.dtype, first.device
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:  # type: ignore[override]
+        """Joined copies, for plain torch to work on while a kernel compiles."""
+        pieces = zip(*(part.tensors for part in self.parts), strict=True)
+        return [torch.cat(each, 0 if self.transposed else 1) for each in pieces]
 
     @staticmethod
     def takes(parts: Sequence[Ragged], width: int) -> bool:

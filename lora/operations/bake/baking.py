@@ -20,7 +20,7 @@ from ...files.outputs import Plan
 from ...files.transaction import Transaction
 from ...runtime.devices import Device
 from ...runtime.dtypes import dtype_name
-from ...runtime.job import Job, Progress, run
+from ...runtime.job import Job, Progress, Run, run_job
 from ...spectral import dense
 from ...spectral.dora import division_notes
 from . import planning
@@ -105,7 +105,7 @@ def bake(
         }
 
     values = sum(math.prod(base.slots[key].shape) for key in changes)
-    return run(work, dense.workload(values), device, backend, progress)
+    return run_job(work, dense.workload(values), Run(device, backend, progress))
 
 
 def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[Note]:

@@ -39,15 +39,13 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
     seen = [sightings(lora.calibration, lora.layers) for lora in table.loras]
     merged: dict[str, Layer] = {}
     unseen = []
-    for row, name in enumerate(table.names):
-        inputs = table.ranks[:, row].nonzero()[0].tolist()
-        if len(inputs) < 2:
-            continue
+    for row in table.shared_rows():
+        name, inputs = table.names[row], table.row(row)
         if not all(seen[i][name] for i in inputs):
             unseen.append(name)
             continue
-        job.advance(0, len(table.names))  # a chance to cancel
-        layers = [table.columns[i].layers[row].low_rank() for i in inputs]
+        job.advance(0, len(table.names))  # This gives the user a chance to cancel.
+        layers = [layer.low_rank() for layer in inputs.values()]
         if not all_finite(x for layer in layers for x in factors(layer)):
             raise table.not_finite(row)
         rows = [_rows(seen[i][name], job.device) for i in inputs]

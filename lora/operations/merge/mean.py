@@ -8,7 +8,6 @@ layers become one layer of their own size that is near to the mean.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,20 +29,19 @@ _CLOSE = 0.02
 _FAR = 0.1
 
 
-@torch.no_grad()
 def in_own_kinds(job: Job, source: Source, shares: Sequence[float]) -> Source:
     """The source with one layer for each row of LoKr or LoHa layers, and what that leaves out."""
     table, means = source.table, {}
     rest = np.zeros(len(table.names))
-    for row in np.flatnonzero((table.ranks > 0).sum(0) > 1).tolist():
-        inputs = np.flatnonzero(table.ranks[:, row]).tolist()
-        layers: list[Any] = [table.columns[i].layers[row] for i in inputs]
+    for row in table.shared_rows():
+        inputs = table.row(row)
+        layers = list(inputs.values())
         kind = type(layers[0])
         if kind not in (Kronecker, Hadamard) or any(type(x) is not kind for x in layers):
             continue
         if kind is Kronecker and len({layer.outer.shape for layer in layers}) > 1:
             continue
-        job.advance(0, len(table.names))  # a chance to cancel
+        job.advance(0, len(table.names))  # This gives the user a chance to cancel.
         average = _kronecker if kind is Kronecker else _hadamard
         try:
             means[table.names[row]], rest[row] = average(layers, [shares[i] for i in inputs])

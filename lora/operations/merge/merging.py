@@ -5,38 +5,43 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import PurePath
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
 from ...core.notes import Note, note
 from ...core.recipe import shortened
-from ...core.reports import CutReport, MergeReport, with_notes
+from ...core.reports import MergeReport, with_notes
 from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
 from ...files.publishing import merged_metadata
-from ...runtime.batching import Batch
 from ...runtime.devices import Device
-from ...runtime.job import Job, Progress, run
-from ...runtime.table import Table, tabulate
+from ...runtime.job import Job, Progress, Run, run_job
+from ...runtime.table import tabulate
 from ...spectral.cut import cut
 from ...spectral.effect import Metric
-from ...spectral.forms import Factors
-from ...spectral.source import Source
-from .crowded import merge_crowded
-from .distances import Distances
-from .extras import merge_carried, merge_vectors
-from .fit import check_calibrated, fitted
-from .inputs import Inputs
-from .mean import in_own_kinds, kind_warnings
-from .methods import METHODS, Method
-from .strengths import copy_warnings, matched
+from ..inspect import inspect_lora
+from ..reweight import Strengths
+from .fit import check_calibrated
+from .mean import kind_warnings
+from .methods import METHODS, Method, merged_source
 
-_LONGEST_NAME = 200  # merging merges would double it
+_LONGEST_NAME = 200  # Without a limit, each merge of merges would double the name's length.
+
+
+class MergeOptions(NamedTuple):
+    """The method of a merge and its settings. `merge` explains them."""
+
+    method: str = "sum"
+    density: float = 0.2
+    ema: float | None = None
+    match_strengths: bool = False
 
 
 def merge(
@@ -57,13 +62,13 @@ def merge(
     backend: str = "auto",
     progress: Progress = None,
 ) -> tuple[Lora, MergeReport]:
-    """Merge by `sum`, `mean`, `procrustes`, `tsv`, `ties` or `fit`, and cut as `resize` does.
+    """Merge by `sum`, `mean`, `procrustes`, `tsv`, `ties` or `fit`, and resize as `resize` does.
 
     Args:
         loras: Any number of LoRAs for one model, in any spellings.
         weights: One for each LoRA, 1 by default. Only `sum` and `mean` take negative ones.
-        method: A key of `METHODS`. Each is explained in the file of its name. `fit` takes LoRAs
-            from `calibrate`. Where all are calibrated, so are the cut and the result.
+        method: How to merge; docs/choosing.md compares the methods. `fit` takes LoRAs from
+            `calibrate`. If all inputs are calibrated, so is the result.
         density: The share of entries that `ties` keeps.
         ema: For `mean` of checkpoints, the oldest first: each counts this many times as much as
             the next, on top of its weight.
@@ -72,87 +77,82 @@ def merge(
     The other arguments are as for `resize`, but no limit is needed. Returns the merged LoRA and a
     report, whose error is what the limit and the dtype cost.
     """
+    options = MergeOptions(method, density, ema, match_strengths)
+    limits = Limits(rank, energy, max_error, size_mb, max_effect_error, dtype)
+    return merge_loras(loras, weights, options, limits, Run(device, backend, progress))
+
+
+def merge_loras(
+    loras: Sequence[Lora],
+    weights: Sequence[float] | None,
+    options: MergeOptions,
+    limits: Limits,
+    run: Run,
+) -> tuple[Lora, MergeReport]:
     check_loras(loras)
-    limits = Limits(rank, energy, max_error, size_mb, max_effect_error)
-    weights = _weights(len(loras), weights, method, ema)
-    _check(loras, weights, method, density)
-    if match_strengths:
-        loras = matched(loras, weights, device=device, backend=backend)
-    chosen, names = METHODS[method], [lora.name for lora in loras]
+    weights = _weights(len(loras), weights, options.method, options.ema)
+    _check(loras, weights, options.method, options.density)
+    if options.match_strengths:
+        loras = _at_mean_norm(loras, weights, replace(run, progress=None))
+    method, names = METHODS[options.method], [lora.name for lora in loras]
 
-    # The inputs get one name for each weight, and those with a weight of 0 are left out.
-    as_they_are = all(weights) and _named_alike(loras)
-    forms = loras if as_they_are else common_form(loras, fuse=not chosen.linear)
-    used = [x for x, weight in zip(forms, weights, strict=True) if weight]
-    divisor = math.fsum(weights) if chosen.normalises else 1.0
+    # The inputs get the same name for the same weight. Those with a weight of 0 are left out.
+    alike = all(weights) and _named_alike(loras)
+    renamed = loras if alike else common_form(loras, fuse=not method.linear)
+    used = [lora for lora, weight in zip(renamed, weights, strict=True) if weight]
+    divisor = math.fsum(weights) if method.normalises else 1.0
     strengths = [weight / divisor for weight in weights if weight]
-    _check_used(used, chosen, limits)
+    for lora in used:
+        refuse_dora(lora, "merged")
+    if method.calibrated or limits.max_effect_error is not None:
+        check_calibrated(used, "fit" if method.calibrated else "max_effect_error")
 
-    table = tabulate(used)
-    metadata, credits = merged_metadata(used, strengths)
-    template = replace(_all_but_layers(forms[0], used, strengths, chosen, names), metadata=metadata)
-    metric = Metric.of(template.calibration, table.layers)
-    keeps_kinds = chosen.normalises and not limits.given()
-    merging = _Merging(table, strengths, chosen, density, metric, keeps_kinds)
-    step = {"command": "merge", "inputs": names, "weights": weights, "method": method, **credits}
-    options = {"density": density} if chosen.takes_density else {}
+    table, (metadata, credits) = tabulate(used), merged_metadata(used, strengths)
+    template = replace(
+        _without_layers(renamed[0], used, strengths, method, names), metadata=metadata
+    )
+    step = {
+        "command": "merge",
+        "inputs": names,
+        "weights": weights,
+        "method": options.method,
+        **credits,
+    }
+    if method.takes_density:
+        step["density"] = options.density
+    keep_kinds = method.normalises and not limits.given()
 
-    def work(job: Job) -> tuple[Lora, CutReport, Distances]:
-        source, distances = merging.source(job)
-        return *cut(job, source, limits, dtype, template, {**step, **options}), distances
+    def work(job: Job) -> tuple[Lora, MergeReport]:
+        source, distances = merged_source(
+            job, table, strengths, method, options.density, keep_kinds
+        )
+        source = replace(source, metric=Metric.of(template.calibration, table.layers))
+        merged, report = cut(job, source, limits, template, step)
+        notes = list(_notes(used, merged))
+        if method.averages:
+            notes += distances.warnings(used)
+        if not alike and not limits.given():
+            notes += regrouping_notes(loras, renamed, merged)
+        if keep_kinds:
+            notes += kind_warnings(report["error"])
+        return merged, {
+            **with_notes(report, notes),
+            "inputs": names,
+            "method": options.method,
+            "weights": weights,
+            "distance": distances.from_mean(report) if method.averages else None,
+        }
 
-    result, report, distances = run(work, table.workload, device, backend, progress)
-
-    report["inputs"] = names
-    notes = list(_notes(used, result))
-    if not as_they_are and not limits.given():
-        notes += regrouping_notes(loras, forms, result)
-    distance = None
-    if chosen.averages:
-        distance = distances.from_mean(report)
-        notes += distances.warnings(used)
-    if method == "sum":
-        notes += copy_warnings(table, strengths, report, device=device, backend=backend)
-    if keeps_kinds:
-        notes += kind_warnings(report["error"])
-    report = with_notes(report, notes)
-    return result, {**report, "method": method, "weights": weights, "distance": distance}
+    return run_job(work, table.workload, run)
 
 
-class _Merging(NamedTuple):
-    """The layers to merge, and how."""
-
-    table: Table
-    strengths: list[float]  # of the table's inputs
-    method: Method
-    density: float
-    metric: Metric | None
-    keeps_kinds: bool  # whether a mean of LoKr or LoHa layers is of that kind too
-
-    def source(self, job: Job) -> tuple[Source, Distances]:
-        """The merged layers for `cut`, and the distances that are filled in as those are made.
-
-        Most are merged batch by batch when the cut asks for them. Those that need another way are
-        merged here, and take the place of their inputs.
-        """
-        table, strengths, method, density, metric, keeps_kinds = self
-        distances = Distances.empty(len(strengths))
-
-        def combine(batch: Batch, parts: list[Factors]) -> Factors:
-            own = [strengths[i] for i in batch.inputs]
-            merged = method.merge(Inputs(batch.backend, parts, own, batch.width, density))
-            distances.add(batch.names, batch.inputs, merged.inner, merged.miss)
-            return merged.factors
-
-        # The weight of a layer that only one input has.
-        alone = [1.0] * len(strengths) if method.averages else strengths
-        source = Source(table, alone, combine, method.same_input_size, method.linear, metric=metric)
-        if method.calibrated:
-            source = source.replacing(fitted(job, table, strengths))
-        if keeps_kinds:
-            source = in_own_kinds(job, source, strengths)
-        crowded = merge_crowded(job, source.table, method, strengths, density, distances)
-        return source.replacing(crowded), distances
+def _at_mean_norm(loras: Sequence[Lora], weights: list[float], run: Run) -> list[Lora]:
+    """Each LoRA scaled to the mean norm of those that have a weight and change anything."""
+    norms = [
+        inspect_lora(x, run)["norm"] if w else 0.0 for x, w in zip(loras, weights, strict=True)
+    ]
+    gains = [fmean(filter(None, norms)) / norm if norm else 1.0 for norm in norms]
+    return [Strengths(gain, gain).apply(lora) for lora, gain in zip(loras, gains, strict=True)]
 
 
 def _weights(
@@ -166,7 +166,7 @@ def _weights(
     return [w * float(ema) ** (len(weights) - n) for n, w in enumerate(weights, 1)]
 
 
-def _all_but_layers(
+def _without_layers(
     first: Lora, used: list[Lora], strengths: list[float], method: Method, names: list[str]
 ) -> Lora:
     """The result without its layers. It has the spelling and the dtype of the first input."""
@@ -174,13 +174,43 @@ def _all_but_layers(
     return replace(
         first,
         layers={},
-        vectors=merge_vectors(used, strengths, method.averages),
-        carried=merge_carried(used),
+        vectors=_merged_vectors(used, strengths, method.averages),
+        carried=_merged_carried(used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         messages=(),
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
         calibration=tuple(dict.fromkeys(chain(*calibrations))) if all(calibrations) else (),
     )
+
+
+def _merged_vectors(loras: list[Lora], weights: list[float], mean: bool) -> dict[str, Tensor]:
+    """The weighted sum of each bias or norm, or its weighted mean over the inputs that have it."""
+    merged = {}
+    for name in dict.fromkeys(name for lora in loras for name in lora.vectors):
+        terms = [
+            (x.vectors[name], w) for x, w in zip(loras, weights, strict=True) if name in x.vectors
+        ]
+        first, divisor = terms[0][0], sum(w for _, w in terms) if mean else 1.0
+        total = torch.zeros_like(first, dtype=torch.float32)
+        for vector, weight in terms:
+            if vector.numel() != first.numel():
+                shapes = f"{list(first.shape)} and {list(vector.shape)}"
+                raise LoraError(f"the inputs have the shapes {shapes}", layer=name)
+            total += vector.to(total).view_as(total) * (weight / divisor)
+        merged[name] = total
+    return merged
+
+
+def _merged_carried(loras: list[Lora]) -> dict[str, Tensor]:
+    """Tensors that are not additive changes cannot be combined, so the inputs must agree."""
+    merged: dict[str, Tensor] = {}
+    for lora in loras:
+        for name, tensor in lora.carried.items():
+            kept = merged.setdefault(name, tensor)
+            if kept is not tensor and not torch.equal(kept.cpu().double(), tensor.cpu().double()):
+                cause = f"{name} is no additive change, and differs from an earlier input's"
+                raise LoraError(cause, file=lora.name)
+    return merged
 
 
 def _notes(used: list[Lora], result: Lora) -> Iterator[Note]:
@@ -190,14 +220,6 @@ def _notes(used: list[Lora], result: Lora) -> Iterator[Note]:
     if any(lora.calibration for lora in used) and not result.calibration:
         text = "Only some of the LoRAs are calibrated, so the result is not."
         yield note("partly_calibrated", text)
-
-
-def _check_used(used: list[Lora], method: Method, limits: Limits) -> None:
-    """What only the LoRAs with a weight other than 0 must be."""
-    for lora in used:
-        refuse_dora(lora, "merged")
-    if method.calibrated or limits.max_effect_error is not None:
-        check_calibrated(used, "fit" if method.calibrated else "max_effect_error")
 
 
 def _check(loras: Sequence[Lora], weights: list[float], method: str, density: float) -> None:

@@ -10,23 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.layers import LowRank
 from ...spectral import NULL, Ragged, to_device
 from ...spectral.forms import Factors
-from .inputs import Crowd, Inputs, Merged, MergedCrowd
+from .inputs import BatchInputs, LayerInputs
 
 
-def merge(inputs: Inputs) -> Merged:
+def merge_batch(inputs: BatchInputs) -> Factors:
     """All layers of the batch must have one input size."""
-    backend, width, (u, s, v) = inputs.backend, inputs.width, inputs.stacked()
+    backend, width, (u, s, v) = inputs.backend, inputs.width, inputs.joined_svds()
     batch, size = len(v), int(v.heights[0])
     # [ΔW₁ … ΔWₙ] has the left singular vectors Q of U·diag(s), and Qᵀ·U·diag(s) = σ·Rᵀ.
     identity = Ragged([torch.eye(width, dtype=s.dtype, device=s.device)] * batch, width=width)
     sigma, to_q, r, _ = backend.product_svd(u, identity, s)
-    masks = [inputs.owned_by(part) for part in range(len(inputs.parts))]
+    masks = [inputs.comes_from(part) for part in range(len(inputs.parts))]
+    # A layer that only one input changes has no conflict, so all of its entries are kept.
     changing = reduce(torch.add, [(mask[:, :, 0] & (s > 0)).any(1).int() for mask in masks])
     counts = (sigma > 0).sum(1).cpu().numpy() * size
     kept = np.where(changing.cpu().numpy() > 1, np.round(inputs.density * counts), counts)
 
+    # Each input in the shared basis: Qᵀ·ΔWᵢ, with all of its entries in one row for each layer.
     sides = [backend.multiply(v, r * sigma[:, None, :] * mask) for mask in masks]
     entries = [side.buffer.view(batch, -1)[:, : width * size] for side in sides]
     for x in entries:
@@ -34,26 +37,26 @@ def merge(inputs: Inputs) -> Merged:
     sign = reduce(torch.add, entries).sign()
     agreeing = reduce(torch.add, [(x * sign > 0).float() for x in entries])
     mean = reduce(torch.add, [x * (x * sign > 0) for x in entries]) / agreeing.clamp(min=1)
-    entries[0].copy_(mean)
-    return Merged(Factors(backend, backend.multiply(u, to_q), sides[0], torch.ones_like(s)))
+    entries[0].copy_(mean)  # This is a view of `sides[0]`, which becomes the result's `down`.
+    return Factors(backend, backend.multiply(u, to_q), sides[0], torch.ones_like(s))
 
 
-def merge_crowd(crowd: Crowd) -> MergedCrowd:
-    components, unit = crowd.components()
-    if len(components) < 2:
-        return MergedCrowd(crowd.plain_sum())
-    basis, sigma, _ = torch.linalg.svd(torch.cat([u * s for u, s, _ in components], 1), False)
+def merge_layer(inputs: LayerInputs) -> LowRank:
+    svds, scale = inputs.svds()
+    if len(svds) < 2:
+        return inputs.weighted_sum()
+    basis, sigma, _ = torch.linalg.svd(torch.cat([u * s for u, s, _ in svds], 1), False)
     basis = basis[:, sigma > NULL * sigma.norm()]
     # For each coordinate, the sum and the count of the positive entries, and of the negative.
-    sums, counts = basis.new_zeros(2, 2, basis.shape[1], len(components[0][2]))
-    for u, s, v in components:
+    sums, counts = basis.new_zeros(2, 2, basis.shape[1], len(svds[0][2]))
+    for u, s, v in svds:
         x = basis.T @ (u * s) @ v.T
-        _trim(x.view(1, -1), np.array([max(1, round(crowd.density * x.numel()))]))
+        _trim(x.view(1, -1), np.array([max(1, round(inputs.density * x.numel()))]))
         for side, part in enumerate((x.clamp(min=0), x.clamp(max=0))):
             sums[side] += part
             counts[side] += part != 0
     means, sign = sums / counts.clamp(min=1), sums.sum(0)
-    return MergedCrowd(crowd.result(basis, (means[0] * (sign > 0) + means[1] * (sign < 0)).T, unit))
+    return inputs.as_layer(basis, (means[0] * (sign > 0) + means[1] * (sign < 0)).T, scale)
 
 
 def _trim(x: Tensor, kept: np.ndarray) -> None:

@@ -8,18 +8,19 @@ that weak components give way most, and G = XᵀX with a floor under its eigenva
 import torch
 from torch import Tensor
 
+from ...core.layers import LowRank
 from ...spectral import Ragged
 from ...spectral.forms import Factors
 from ...spectral.inverse_root import inverse_root_terms
 from ...spectral.rotation import polar
-from .inputs import Crowd, Inputs, Merged, MergedCrowd
+from .inputs import BatchInputs, LayerInputs
 
 # Directions that inputs share give small eigenvalues, whose inverse would inflate their noise.
 _FLOOR = 0.3
 
 
-def merge(inputs: Inputs) -> Merged:
-    backend, (u, s, v) = inputs.backend, inputs.stacked()
+def merge_batch(inputs: BatchInputs) -> Factors:
+    backend, (u, s, v) = inputs.backend, inputs.joined_svds()
 
     def orthogonal(x: Ragged) -> Ragged:
         p, eigenvalues, _ = backend.svd(backend.cross(x, x))
@@ -27,15 +28,15 @@ def merge(inputs: Inputs) -> Merged:
         rotation = polar(backend, s.sqrt()[:, :, None] * p * root)
         return backend.multiply(x, backend.matmul(p / root, rotation.mT), x.widths)
 
-    return Merged(Factors(backend, orthogonal(u), orthogonal(v), s))
+    return Factors(backend, orthogonal(u), orthogonal(v), s)
 
 
-def merge_crowd(crowd: Crowd) -> MergedCrowd:
-    components, unit = crowd.components()
-    if not components:
-        return MergedCrowd(crowd.plain_sum())
-    u, s, v = (torch.cat(parts, -1) for parts in zip(*components, strict=True))
-    return MergedCrowd(crowd.result(_orthogonal(u, s) * s, _orthogonal(v, s), unit))
+def merge_layer(inputs: LayerInputs) -> LowRank:
+    svds, scale = inputs.svds()
+    if not svds:
+        return inputs.weighted_sum()
+    u, s, v = (torch.cat(parts, -1) for parts in zip(*svds, strict=True))
+    return inputs.as_layer(_orthogonal(u, s) * s, _orthogonal(v, s), scale)
 
 
 def _orthogonal(x: Tensor, s: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from ...core.reports import CutReport, InspectReport
 from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
-from ...operations.save import combined_error
 from ...runtime.dtypes import DTYPES
 from ...spectral.allocation import allocate
 from ...spectral.budgets import Budget
+from ...spectral.rounding import combined_error
 from ...spectral.rounding_costs import expected_rounding
 from ..words import count, error_of, megabytes, ranks
 from . import Panel, panel_of, views
@@ -28,11 +28,11 @@ def resized(
     report: CutReport,
     lora: Lora,
     before: InspectReport,
-    limits: dict[str, Any],
+    limits: Limits,
     widgets: dict[str, Any],
 ) -> Panel:
-    """`before` inspects `lora` as if it had the result's dtype. `limits` are the keywords that
-    `resize` was given, and `widgets` the node's values that they came from."""
+    """`before` inspects `lora` as if it had the result's dtype. `widgets` are the node's values
+    that the `limits` came from."""
     spectra, typed = spectra_of(before), replace(lora, dtype=DTYPES[before["dtype"]])
     # Only a budget reports a size. Other limits are priced as the curves are.
     size = report["bytes"] or _size(report, resize_budget(typed, spectra), limits)
@@ -55,11 +55,11 @@ def resized(
     return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
 
 
-def _size(report: CutReport, budget: Budget, limits: dict[str, Any]) -> int:
+def _size(report: CutReport, budget: Budget, limits: Limits) -> int:
     if "effect_error" not in report:
-        return allocate(budget, Limits(**limits)).bytes
+        return allocate(budget, limits).bytes
     kept = np.array([layer["rank"] for layer in report["layers"]], np.int64)
-    return budget.priced(budget.kinds.prefer(kept, limits.get("rank"))).bytes
+    return budget.priced(budget.kinds.prefer(kept, limits.rank)).bytes
 
 
 def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) -> float:

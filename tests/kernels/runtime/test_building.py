@@ -13,7 +13,7 @@ def test_a_build_goes_on_without_its_caller_and_is_not_begun_twice():
     key, may_end, calls = object(), threading.Event(), []
     builders = {key: lambda: calls.append(1) or (may_end.wait(30) and "kernel")}
     for _ in range(2):
-        with building.waiting_at_most(0.01), pytest.raises(StillBuilding):
+        with building.without_waiting(), pytest.raises(StillBuilding):
             building.build(builders)
     assert key not in building.built
     may_end.set()
@@ -21,22 +21,16 @@ def test_a_build_goes_on_without_its_caller_and_is_not_begun_twice():
     assert (building.built.pop(key), calls) == ("kernel", [1])
 
 
-def test_a_caller_that_gives_up_leaves_one_build_running():
+def test_builds_that_no_one_waits_for_run_one_at_a_time():
     may_end, begun = threading.Event(), []
     builders = {object(): lambda: begun.append(1) or may_end.wait(30) for _ in range(3)}
-    with building.waiting_at_most(0.2), pytest.raises(StillBuilding):
+    with building.without_waiting(), pytest.raises(StillBuilding):
         building.build(builders)
+    threading.Event().wait(0.1)
     assert begun == [1]
     may_end.set()
-    with building.waiting_at_most(30):
-        building.build(builders)
+    building.build(builders)
     assert [building.built.pop(key) for key in builders] == [True] * len(begun) == [True] * 3
-
-
-def test_the_time_to_wait_is_for_all_builds_together():
-    with building.waiting_at_most(0.3), pytest.raises(StillBuilding):
-        for _ in range(4):
-            building.build({object(): lambda: threading.Event().wait(0.1)})
 
 
 def test_a_failed_build_names_its_cause_and_is_not_tried_again():

@@ -40,7 +40,7 @@ def models(prefix="model.diffusion_model.", dtype=torch.float32):
 def in_one_batch(monkeypatch):
     """As on a GPU."""
     split = dense.split
-    monkeypatch.setattr(dense, "split", lambda job, costs, budget: split(job, costs, 2**30))
+    monkeypatch.setattr(dense, "split", lambda costs, budget: split(costs, 2**30))
 
 
 def differences(base, tuned):

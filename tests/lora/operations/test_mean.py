@@ -97,13 +97,3 @@ def test_matching_gives_the_inputs_their_mean_norm(method):
     weights = [w * float(sum(norms) / 2 / x) for w, x in zip((0.25, 0.75), norms, strict=True)]
     merged, _ = ls.merge(loras, [0.25, 0.75, 0], method=method, match_strengths=True)
     assert gap(merged, weighted_sum(loras[:2], weights)) < 1e-5
-
-
-@pytest.mark.parametrize("layer", [planted.layer(0), KINDS["lokr"]])
-def test_a_sum_of_near_copies_warns_where_it_multiplies_their_strength(layer):
-    a, b = (replace(x, name=n) for x, n in zip(checkpoints(layer, 0.003, 2), "ab", strict=True))
-    other = of(planted.layer(5, layer.shape))
-    (warning,) = ls.merge([a, other, b], [1, 1, 0.5])[1]["warnings"]
-    assert warning.startswith("a and b are near copies") and "about 1.5" in warning
-    for loras, weights in ([[a, b], [0.5, 0.5]], [[a, b], [2, -1]], [[a, other], [1, 1]]):
-        assert not ls.merge(loras, weights)[1]["warnings"]

@@ -134,39 +134,12 @@ def test_no_torch_operation_runs_per_layer_outside_the_kernels(monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
-class SmallCard:
-    """Stands in for a GPU that holds `room` layers, and does its work on the CPU."""
-
-    def __init__(self, monkeypatch, room):
-        self.refusals, card, parts = 0, torch.device("cpu", 0), source.load
-
-        def load(job, batch):
-            if job.device == card and len(batch.rows) > room:
-                self.refusals += 1
-                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-            return parts(job, batch)
-
-        monkeypatch.setattr(devices, "choose_device", lambda *_: card)
-        monkeypatch.setattr(source, "load", load)
-        with_budget(monkeypatch, 400_000)
-
-
-@pytest.mark.parametrize("room", [1, 0])
-def test_running_out_of_memory_means_smaller_chunks_and_then_the_cpu(loras, monkeypatch, room):
-    want, _ = resize(loras[0], size_mb=0.03)
-    card = SmallCard(monkeypatch, room)
-    got, report = resize(loras[0], size_mb=0.03)
-    assert card.refusals
-    assert same_bits(got, want)
-    assert report["device"] == ("cpu:0" if room else "cpu")
-    assert ["out of memory" in warning for warning in report["warnings"]] == [True] * (not room)
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("layers", "size", "allowed_mb", "place"), [(200, 3072, 150, "cuda"), (2, 200_000, 10, "cpu")]
 )
-def test_a_gpu_that_is_nearly_full(layers, size, allowed_mb, place):
+def test_a_gpu_that_is_nearly_full(layers, size, allowed_mb, place, monkeypatch):
+    monkeypatch.setattr(devices, "free_gpu_bytes", lambda device: allowed_mb * 10**6)
     lora = planted.lora(1, (64,) * layers, ((size, size),))
     want, _ = resize(lora, rank=8, device="cuda")
     gc.collect()

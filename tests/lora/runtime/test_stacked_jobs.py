@@ -7,7 +7,9 @@ from planted import deltas, gap, on, truncated, weighted_sum
 
 from lora_spectra import align, compare, inspect, merge, resize
 from lora_spectra.kernels import backend
+from lora_spectra.kernels.runtime.building import StillBuilding
 from lora_spectra.lora.runtime import devices
+from lora_spectra.lora.runtime.job import Job
 
 RANKS = (6, 7, 3, 9, 5, 8, 20, 12, 1, 4, 2, 14)
 WEIGHTS = [1.0, -0.6, 1.3]
@@ -73,3 +75,27 @@ def test_align_changes_no_delta_and_reports_agree_with_the_cpu(loras, stacked):
     ):
         assert numbers(got) == pytest.approx(numbers(want), rel=1e-4, abs=1e-5)
         assert numbers(got)
+
+
+@pytest.mark.parametrize("ready", [(), ("multiply",), ("cross", "matmul", "join")])
+def test_torch_can_take_over_any_step_from_triton(device, monkeypatch, ready):
+    """The steps get Triton's padding, and its batches that are joined without a copy."""
+    pytest.importorskip("triton")
+    triton = backend.select_backend(device, "triton")
+
+    class Compiling:
+        name = "triton"
+
+        def __getattr__(self, step):
+            if step not in ("bucket", "side_by_side", *ready):
+                raise StillBuilding
+            return getattr(triton, step)
+
+    mixed = backend._TritonOrTorch(Compiling(), backend.StackedBackend("torch"), lambda: None)
+    monkeypatch.setattr(Job, "select", lambda job, width: mixed)
+    for ranks in ((32, 32), (5, 3)):
+        loras = [on(device, planted.lora(i, ranks, ((96, 80),)), torch.float16) for i in (1, 2)]
+        merged, report = merge(loras, WEIGHTS[:2], rank=6, dtype=torch.float16)
+        whole = weighted_sum(loras, WEIGHTS[:2])
+        assert gap(merged, {name: truncated(x, 6) for name, x in whole.items()}) < 2e-3
+        assert report["error"] == pytest.approx(gap(merged, whole), abs=1e-5)

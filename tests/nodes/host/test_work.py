@@ -1,11 +1,8 @@
-from unittest.mock import patch
-
 import pytest
 import torch
 
-from lora_spectra import inspect
-from lora_spectra.kernels.backend import Backend
-from lora_spectra.lora.spectral import forms
+from lora_spectra.kernels.runtime import building
+from lora_spectra.lora.operations.inspect import inspect_lora
 from lora_spectra.nodes.host import work
 
 
@@ -20,37 +17,42 @@ def test_work_shows_progress_and_can_be_cancelled(run, load, comfy):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_chain_sends_and_decomposes_once_and_leaves_no_memory_held(run, load, monkeypatch):
+def test_a_chain_runs_on_the_gpu_and_leaves_no_memory_held(run, load, monkeypatch):
     torch.cuda.init()  # as ComfyUI has
-    monkeypatch.setattr("lora_spectra.lora.runtime.devices._LAUNCH_SECONDS", -1)
-    monkeypatch.setattr("lora_spectra.lora.runtime.devices.patience", lambda _: None)
+    monkeypatch.setattr("lora_spectra.lora.runtime.devices._GPU_CALL_SECONDS", -1)
 
     def chain():
         lora = load("a")
         run("Analyse", lora=lora)
-        assert run("Resize", lora=lora, value=2).report["backend"] == "triton"
-        work._clearing.join()
+        report = run("Resize", lora=lora, value=2).report
+        building._one_at_a_time.submit(int).result()
+        return report["backend"], report["device"]
 
-    chain()  # libraries keep their workspaces
-    before = torch.cuda.memory_allocated()
-    with (
-        patch.object(forms, "upload", wraps=forms.upload) as sent,
-        patch.object(Backend, "_core", autospec=True, side_effect=Backend._core) as decomposed,
-    ):
-        chain()
-    assert sent.call_count == decomposed.call_count == 1
-    decomposed.reset_mock()  # which holds its arguments
+    assert [chain() for _ in range(4)][-1] == ("triton", "cuda:0")
+    before = torch.cuda.memory_allocated()  # Libraries keep their workspaces.
+    chain()
     assert torch.cuda.memory_allocated() == before
+
+
+def test_comfyui_is_asked_for_memory_only_if_the_card_is_full(comfy, monkeypatch):
+    asked, management, card = [], comfy.model_management, torch.device("cuda")
+    monkeypatch.setattr(management, "get_torch_device", lambda: card)
+    monkeypatch.setattr(management, "free_memory", lambda *request: asked.append(request))
+    for free in (2**30, 2**20):
+        monkeypatch.setattr(management, "get_free_memory", lambda device, free=free: free)
+        with work.host_run() as run:
+            assert run.device is None
+    assert asked == [(400 * 2**20, card)]
 
 
 def test_a_chain_of_nodes_analyses_each_lora_once_for_each_dtype(run, load, monkeypatch):
     a, analysed = load("a"), []
 
-    def counted(lora, **options):
+    def counted(lora, run, **options):
         analysed.append((lora.name, lora.dtype))
-        return inspect(lora, **options)
+        return inspect_lora(lora, run, **options)
 
-    monkeypatch.setattr("lora_spectra.nodes.host.work.inspect", counted)
+    monkeypatch.setattr("lora_spectra.nodes.host.work.inspect_lora", counted)
     alone = run("Resize", lora=load("a"), value=2).panel
     analysed.clear()
     run("Analyse", lora=a)

@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import pickle
 
 import numpy as np
@@ -11,7 +10,7 @@ from planted import same_bits
 from lora_spectra import resize
 from lora_spectra.kernels.ragged import Ragged
 from lora_spectra.lora.core.layers import LowRank
-from lora_spectra.lora.runtime.unpacking import unpack
+from lora_spectra.lora.runtime.batching import unpack
 
 
 @pytest.mark.parametrize("odd", [(64, 4), (33, 4), (64, 3), (64, 0)])
@@ -23,13 +22,13 @@ def test_each_layer_is_its_own_part_of_the_buffers(odd):
         torch.arange(len(side.buffer), out=side.buffer)
     like = [LowRank(up.buffer, up.buffer, 2.0, (i,), torch.ones(1)) for i in range(len(up))]
     layers = list(unpack((up, down), like, how["device"]))
-    for got, *sides, old in zip(layers, up.tensors, down.tensors, like, strict=True):
+    for i, (got, old) in enumerate(zip(layers, like, strict=True)):
+        shapes = [[int(n[i]) for n in side.stored_shape] for side in (up, down)]
+        sides = [(torch.arange(m * n) + up.starts[i]).view(m, n).float() for m, n in shapes]
         assert type(got) is LowRank
         assert torch.equal(got.up, sides[0]) and torch.equal(got.down, sides[1])
         assert got.up.is_contiguous() and got.down.is_contiguous()
         assert (got.scale, got.kernel) == (1, old.kernel) and got.magnitude is old.magnitude
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        layers[0].scale = 2
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

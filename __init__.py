@@ -8,59 +8,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from .lora.collection.history import history
-    from .lora.collection.scan import scan
-    from .lora.collection.similar import similar
-    from .lora.core.errors import LoraError
-    from .lora.core.value import Lora
-    from .lora.files import load
-    from .lora.operations.align import align
-    from .lora.operations.bake.baking import bake
-    from .lora.operations.calibrate import calibrate
-    from .lora.operations.check import check
-    from .lora.operations.compare import compare
-    from .lora.operations.convert import convert
-    from .lora.operations.dora_to_lora import dora_to_lora
-    from .lora.operations.extract import extract
-    from .lora.operations.inspect import inspect
-    from .lora.operations.measure import measure
-    from .lora.operations.merge.merging import merge
-    from .lora.operations.refit import refit
-    from .lora.operations.resize import resize
-    from .lora.operations.reweight import reweight
-    from .lora.operations.save import save
+    from .lora.collection.history import history as history
+    from .lora.collection.scan import scan as scan
+    from .lora.collection.similar import similar as similar
+    from .lora.core.errors import LoraError as LoraError
+    from .lora.core.value import Lora as Lora
+    from .lora.files import load as load
+    from .lora.operations.align import align as align
+    from .lora.operations.bake.baking import bake as bake
+    from .lora.operations.calibrate import calibrate as calibrate
+    from .lora.operations.check import check as check
+    from .lora.operations.compare import compare as compare
+    from .lora.operations.convert import convert as convert
+    from .lora.operations.dora_to_lora import dora_to_lora as dora_to_lora
+    from .lora.operations.extract import extract as extract
+    from .lora.operations.inspect import inspect as inspect
+    from .lora.operations.measure import measure as measure
+    from .lora.operations.merge.merging import merge as merge
+    from .lora.operations.refit import refit as refit
+    from .lora.operations.resize import resize as resize
+    from .lora.operations.reweight import reweight as reweight
+    from .lora.operations.save import save as save
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "Lora",
-    "LoraError",
-    "align",
-    "bake",
-    "calibrate",
-    "check",
-    "compare",
-    "convert",
-    "dora_to_lora",
-    "extract",
-    "history",
-    "inspect",
-    "load",
-    "measure",
-    "merge",
-    "refit",
-    "resize",
-    "reweight",
-    "save",
-    "scan",
-    "similar",
-]
-
 WEB_DIRECTORY = "./web"
 
+# Every public name, with the module that defines it.
 _HOMES = {
-    "NODE_CLASS_MAPPINGS": ".nodes",
-    "NODE_DISPLAY_NAME_MAPPINGS": ".nodes",
     "Lora": ".lora.core.value",
     "LoraError": ".lora.core.errors",
     "load": ".lora.files",
@@ -83,9 +58,12 @@ _HOMES = {
     "similar": ".lora.collection.similar",
     "history": ".lora.collection.history",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
+        return getattr(import_module(".nodes", __name__), name)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)

@@ -114,7 +114,7 @@ def _effect(lora: ls.Lora, calibrated: ls.Lora) -> float:
         up, down = layer.scale * layer.up.float(), layer.down.float()
         total += (
             (1 - effect.PLAIN_SHARE)
-            * seen.worth
+            * seen.sensitivity
             * (seen.rows.float() @ down.T @ up.T).square().sum()
         )
         total += effect.PLAIN_SHARE * (up @ down).square().sum()

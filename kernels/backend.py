@@ -1,6 +1,7 @@
 """Choosing the `Backend` that runs the ragged operations: Triton, or plain torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -62,7 +63,7 @@ class _TritonOrTorch:
     """Has every method of a `Backend`. Each tries Triton first, and then plain torch."""
 
     def __init__(self, triton: Backend, plain: Backend, on_compiling: Callable[[], object]) -> None:
-        self.name, self._triton, self._plain = triton.name, triton, plain
+        self.name, self._triton, self._plain = triton.name, triton, replace(plain, pads_like=triton)
         self._on_compiling = on_compiling
 
     def __getattr__(self, method: str) -> Callable[..., Any]:

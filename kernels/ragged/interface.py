@@ -52,10 +52,11 @@ class Backend(ABC):
     """The operations, and the steps of them that each back end supplies."""
 
     name: str  # "triton" or "torch"
+    pads_like: "Backend | None" = None  # Set where this back end takes over steps from another.
 
     def bucket(self, width: int) -> int:
         """The `Ragged.width` for a matrix this wide. Matrices of one bucket make one batch."""
-        return self._bucket(max(1, width))
+        return (self.pads_like or self)._bucket(max(1, width))
 
     @abstractmethod
     def cross(self, x: Ragged, y: Ragged) -> Tensor:

@@ -1,1 +1,1 @@
-"""Watching a running model: a LoRA beside its modules, what they are fed, what each is worth."""
+"""Watching a running model: a LoRA beside its modules, their inputs, and their sensitivity."""

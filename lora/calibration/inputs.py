@@ -71,7 +71,7 @@ class Inputs:
         return float(self.output_energy) / self.count
 
     def rows(self) -> Tensor:
-        """The `rows` of a `Seen`, in float32 on the device of the inputs."""
+        """The `rows` of a `LayerSample`, in float32 on the device of the inputs."""
         assert isinstance(self.output_energy, Tensor)
         self._fetch()
         sample = self.sample[np.isfinite(self.draws)].to(self.output_energy.device)

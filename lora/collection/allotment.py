@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..core.limits import Floats, Limits
-from ..spectral.allocation import allocate
+from ..spectral.rank_allocation import allocate
 from .forecast import Forecast
 
 _HALVINGS = 40

@@ -18,12 +18,10 @@ from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
 from ..runtime.dtypes import DTYPES, dtype_name
 from ..runtime.table import Table
-from ..spectral.allocation import allocate
-from ..spectral.budgets import AS_IT_IS, Budget, Kinds
-from ..spectral.curves import size_curve, uniform
+from ..spectral.budget import UNCHANGED, Budget, Kinds, RoundingCosts
 from ..spectral.ledger import Ledger
+from ..spectral.rank_allocation import allocate, size_curve, uniform
 from ..spectral.rounding import combined_error
-from ..spectral.rounding_costs import RoundingCosts
 from .marks import marked
 
 _TABLES = ("required", "companions", "bytes", "lost")
@@ -84,7 +82,7 @@ class Forecast(NamedTuple):
         if not plan.feasible:
             return None
         names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
-        as_it_is, energy = plan.ranks == AS_IT_IS, budget.lost[:, 0]
+        as_it_is, energy = plan.ranks == UNCHANGED, budget.lost[:, 0]
         lost = budget.lost[np.arange(len(names)), plan.ranks]
         as_factors, in_own_kind = budget.rounding.expected.T
         kept_share = 1 - relative(lost, energy) ** 2

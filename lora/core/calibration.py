@@ -12,22 +12,22 @@ if TYPE_CHECKING:
 _SAME = 0.05  # of the norm. Half precision repeats itself to 0.01; other noise is 1.4 away.
 
 
-class Seen(NamedTuple):
-    """One layer's inputs. A change D to the layer moves the output by `worth` · ‖rows · Dᵀ‖²."""
+class LayerSample(NamedTuple):
+    """A layer's inputs. A change D to it moves the output by `sensitivity` · ‖rows · Dᵀ‖²."""
 
     # (samples, in), such that rowsᵀ · rows is about the inputs' covariance, and just that in the
     # directions which the layer read. It holds however the layer is scaled, factored or fused.
     rows: Tensor
-    worth: float
+    sensitivity: float
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
     """Of one run of the model. A calibration is a tuple of these, one for each prompt."""
 
-    layers: Mapping[str, Seen]  # by name; a layer that was never seen is missing
-    # What a unit of weight energy was worth, over all of them: the measure of any other layer.
-    plain_worth: float
+    layers: Mapping[str, LayerSample]  # by name; a layer that was never seen is missing
+    # The mean sensitivity to a unit of weight energy. It stands in for layers that were not seen.
+    plain_sensitivity: float
     calls: tuple[Any, ...] = ()  # some of the model's calls, which `refit` makes again
     noise: Tensor | None = None  # some values of the model's very first input, to know its seed by
 

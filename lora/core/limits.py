@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -89,6 +90,14 @@ class Limits:
         share = 0.0 if self.energy is None else (1 - self.energy) * (1 + _SLACK)
         allowed = np.maximum(share * lost[:, :1], lost[:, -1:])
         return np.maximum((lost[:, : self.rank] > allowed).sum(1), 1)
+
+
+def padded_spectra(spectra: Sequence[Sequence[float] | Floats]) -> Floats:
+    """A row of singular values for each layer, padded with zeros."""
+    rows = np.zeros((len(spectra), max(map(len, spectra), default=1)))
+    for row, values in zip(rows, spectra, strict=True):
+        row[: len(values)] = values
+    return rows
 
 
 def losses(spectra: Floats, rest: Floats | None = None) -> Floats:

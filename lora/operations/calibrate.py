@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..calibration import worth
+from ..calibration import sensitivity
 from ..calibration.branches import Branch, applied, unapplied_warnings
 from ..calibration.calls import Recording
 from ..calibration.inputs import Inputs, sample_size
 from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_run, refuse_dora
-from ..core.calibration import Observation, Seen
+from ..core.calibration import LayerSample, Observation
 from ..core.errors import LoraError
 from ..core.notes import warning
 from ..core.reports import CalibrateReport
@@ -84,22 +84,24 @@ def calibrate_on(
                     raise LoraError(cause, file=lora.name, layer=branch.site.layer)
         weight, change, output = np.reshape(figures, (-1, 3)).T
         shares = change / np.where(output > 0, output, np.inf)
-        effects = worth.Effects(shares, 0, [])
+        effects = sensitivity.Effects(shares, 0, [])
         if shares.any():
-            effects = worth.effects(model, [*seen], shares, recording, lambda n: job.advance(1, n))
+            effects = sensitivity.effects(
+                model, [*seen], shares, recording, lambda n: job.advance(1, n)
+            )
 
     job.notes += effects.warnings
     job.notes += [] if in_weights else unapplied_warnings(lora, placement, branches)
     found_layers = {
-        branch.site.name: Seen(sample, effect / (own or 1))
+        branch.site.name: LayerSample(sample, effect / (own or 1))
         for (branch, sample), effect, own in zip(
             seen.items(), effects.squared.tolist(), change.tolist(), strict=True
         )
     }
     if not np.isfinite(total := float(effects.squared.sum())):
         raise LoraError("without parts of it, the model's output is not finite", file=lora.name)
-    plain_worth = total / float(weight.sum() or 1)
-    observation = Observation(found_layers, plain_worth, recording.calls, recording.noise)
+    plain_sensitivity = total / float(weight.sum() or 1)
+    observation = Observation(found_layers, plain_sensitivity, recording.calls, recording.noise)
     result = replace(lora, calibration=(*lora.calibration, observation))
 
     names = [branch.site.layer for branch in seen]

@@ -79,7 +79,7 @@ def plain_lora(
 
     def work(job: Job) -> tuple[Lora, CutReport]:
         search.first_pass(job, lora.layers)
-        return search.cut(job, {name: name for name in lora.layers}, lora, "dora_to_lora")
+        return search.truncate(job, {name: name for name in lora.layers}, lora, "dora_to_lora")
 
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
     plain, report = run_job(work, dense.workload(values), run)

@@ -64,7 +64,7 @@ def extract_lora(
 
     def work(job: Job) -> tuple[Lora, CutReport]:
         search.first_pass(job, keys)
-        if not search.found and not pair.vectors:
+        if not search.layers and not pair.vectors:
             cause = "their weights are the same: there is nothing to extract"
             if search.noisy:
                 cause = "they differ by no more than the rounding of the one in fp8"
@@ -75,19 +75,19 @@ def extract_lora(
             vectors,
             name=pair.tuned.name,
             dtype=pair.dtypes.most_common(1)[0][0],
-            messages=pair.notes(len(search.found.keys() | search.noisy)),
+            messages=pair.notes(len(search.layers.keys() | search.noisy)),
             spelling=spelling,
         )
         job.notes += pair.warnings()
         if search.noisy:
-            empty = len(search.noisy - search.found.keys())
+            empty = len(search.noisy - search.layers.keys())
             text = (
                 f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the "
                 f"noise floor, and {empty} of them have nothing above it. The error is of what "
                 "lies above that floor. A checkpoint in 16 bits would show more."
             )
             job.notes.append(warning("noise_floor", text, sorted(search.noisy)))
-        return search.cut(job, names, all_but_layers, "extract")
+        return search.truncate(job, names, all_but_layers, "extract")
 
     return run_job(work, dense.workload(pair.base.values), run)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.arguments import check_lora, dora_layers
 from ..core.layers import Kronecker
-from ..core.limits import Floats, Limits, losses
+from ..core.limits import Floats, Limits, losses, padded_spectra
 from ..core.notes import note
 from ..core.reports import (
     Channel,
@@ -27,15 +27,14 @@ from ..runtime.batching import batches
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import Table, tabulate
-from ..spectral.allocation import allocate
-from ..spectral.budgets import Budget
+from ..spectral.budget import Budget
 from ..spectral.channels import dominant_channels
-from ..spectral.curves import rank_curve, size_curve
-from ..spectral.cut import survey
 from ..spectral.effect import Metric
 from ..spectral.forms import cancelling_rows, load, singular_values
 from ..spectral.kronecker import load_parts, products
+from ..spectral.rank_allocation import allocate, rank_curve, size_curve
 from ..spectral.source import Source
+from ..spectral.truncation import find_spectra
 from .resize import resize_budget
 
 _SUGGESTED_ERROR = 0.05
@@ -69,7 +68,7 @@ def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectRepo
 
     def work(job: Job) -> tuple[_Measured, tuple[Floats, Floats | None]]:
         measured = _measure(job, table, channels)
-        return measured, survey(job, source) if source.metric else (measured[1], None)
+        return measured, find_spectra(job, source) if source.metric else (measured[1], None)
 
     (report, spectra, dominant), (weights, effects) = run_job(work, table.workload, run)
     figures, ranks = _figures(spectra), table.ranks[0]
@@ -115,7 +114,7 @@ def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectRepo
         **whole,
         "dtype": dtype_name(lora.dtype),
         "rank": int(ranks.max(initial=0)),
-        "bytes": budget.uncut_bytes(),
+        "bytes": budget.full_bytes(),
         "layers": layers,
         "blocks": blocks,
         "size_curve": size_curve(budget),
@@ -126,11 +125,7 @@ def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectRepo
 
 def spectra_of(report: InspectReport) -> Floats:
     """A row of singular values for each layer, padded with zeros."""
-    values = [layer["singular_values"] for layer in report["layers"]]
-    rows = np.zeros((len(values), max(map(len, values), default=1)))
-    for row, own in zip(rows, values, strict=True):
-        row[: len(own)] = own
-    return rows
+    return padded_spectra([layer["singular_values"] for layer in report["layers"]])
 
 
 def _measure(job: Job, table: Table, channels: bool) -> _Measured:
@@ -191,5 +186,5 @@ def _suggestion(budget: Budget) -> SizePoint | None:
         Limits(max_effect_error=_SUGGESTED_ERROR),
     )
     plan = allocate(budget, by_weights if budget.effect is None else by_effect)
-    worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.uncut_bytes()
+    worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.full_bytes()
     return plan.point() if worth_it else None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..calibration import gradients
 from ..calibration.branches import Branch, applied, left_out, unapplied_warnings
 from ..calibration.calls import Call
-from ..calibration.lessons import Lesson, Lessons, lessons_of
+from ..calibration.examples import Example, Examples, examples_of
 from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_loras, refuse_dora
 from ..core.errors import LoraError
@@ -111,18 +111,18 @@ def refit_on(
             first(model, device)
             job.notes += unapplied_warnings(lora, placement, branches)
             recomputes = _try_a_step(model, lambda: first(model, device), factors, branches, device)
-        lessons = []
+        examples = []
         for teacher, where in teachers:
-            lessons.append(lessons_of(model, teacher, where, device, tick))
+            examples.append(examples_of(model, teacher, where, device, tick))
             job.notes += left_out(teacher, where.lacking)
         undo.enter_context(applied(model, student, placement))
-        before = _error(model, lessons, tick)
+        before = _error(model, examples, tick)
         with ExitStack() as saving, torch.enable_grad():
             if recomputes:
                 saving.enter_context(gradients.recomputed(model, placement.sites))
-            for _ in _descend(model, factors, lessons, steps, RATE * min(before, 1) ** 0.5):
+            for _ in _descend(model, factors, examples, steps, RATE * min(before, 1) ** 0.5):
                 job.advance(1, steps)
-        after = _error(model, lessons, tick)
+        after = _error(model, examples, tick)
 
     improved, notes = after < before, []
     if others := sorted(layers.keys() - tuned.keys()):
@@ -201,24 +201,24 @@ def _try_a_step(
     return recomputes
 
 
-def _error(model: nn.Module, lessons: list[Lessons], tick: Callable[[], None]) -> float:
+def _error(model: nn.Module, examples: list[Examples], tick: Callable[[], None]) -> float:
     """The mean over the full LoRAs, on the calls that are held out."""
 
-    def loss(lesson: Lesson) -> float:
+    def loss(example: Example) -> float:
         tick()
-        return float(lesson.loss(model))
+        return float(example.loss(model))
 
-    return fmean(math.sqrt(sum(map(loss, x.held_out)) / x.held_out_effect) for x in lessons)
+    return fmean(math.sqrt(sum(map(loss, x.held_out)) / x.held_out_effect) for x in examples)
 
 
 def _descend(
-    model: nn.Module, factors: list[Tensor], lessons: list[Lessons], steps: int, rate: float
+    model: nn.Module, factors: list[Tensor], examples: list[Examples], steps: int, rate: float
 ) -> Iterator[None]:
     """Adam, with a cosine schedule. Yields after each step."""
     sizes = [float(x.detach().square().mean().sqrt()) for x in factors]
     optimiser = torch.optim.Adam([{"params": [x]} for x in factors], betas=(0.9, 0.99), eps=1e-12)
     random = np.random.default_rng(0)
-    orders = [_shuffled(x.taught, random) for x in lessons]
+    orders = [_shuffled(x.training, random) for x in examples]
     for step in range(steps):
         share = min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
         for group, size in zip(optimiser.param_groups, sizes, strict=True):
@@ -232,6 +232,6 @@ def _descend(
         yield
 
 
-def _shuffled(lessons: list[Lesson], random: np.random.Generator) -> Iterator[Lesson]:
+def _shuffled(examples: list[Example], random: np.random.Generator) -> Iterator[Example]:
     while True:
-        yield from (lessons[index] for index in random.permutation(len(lessons)))
+        yield from (examples[index] for index in random.permutation(len(examples)))

@@ -10,10 +10,10 @@ from ..core.value import Lora
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import tabulate
-from ..spectral.budgets import Budget
-from ..spectral.cut import cut
+from ..spectral.budget import Budget
 from ..spectral.effect import Metric
 from ..spectral.source import Source
+from ..spectral.truncation import truncate
 
 
 def resize(
@@ -60,7 +60,7 @@ def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, CutReport]:
     source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> tuple[Lora, CutReport]:
-        return cut(job, source, limits, lora, _step(lora))
+        return truncate(job, source, limits, lora, _step(lora))
 
     result, report = run_job(work, source.table.workload, run)
     return result, with_notes(report, compounding(earlier_error(lora.recipe), report["error"]))

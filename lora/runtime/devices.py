@@ -13,7 +13,8 @@ CPU = torch.device("cpu")
 # A job goes to the GPU if it would take a CPU longer than this. The first figure is about the cost
 # of many small calls to a GPU, and the second is about the cost of starting CUDA.
 _GPU_CALL_SECONDS = 0.05
-GPU_START_SECONDS = 2.0
+_GPU_START_SECONDS = 2.0
+_CPU_BYTES_PER_SECOND = 2e8  # about how fast a CPU resizes LoRA files
 
 # The bytes that one batch may take on other devices than CUDA. Larger batches are no faster there.
 _FIXED_BUDGET = 160 * 2**20
@@ -35,10 +36,16 @@ def choose_device(request: Device, workload: Workload) -> torch.device:
     """
     if request is not None and request != "auto":
         return named_device(request)
-    threshold = _GPU_CALL_SECONDS if torch.cuda.is_initialized() else GPU_START_SECONDS
+    threshold = _GPU_CALL_SECONDS if torch.cuda.is_initialized() else _GPU_START_SECONDS
     if workload.origin == CPU and workload.cpu_seconds > threshold and torch.cuda.is_available():
         return named_device("cuda")
     return workload.origin
+
+
+def start_cuda_for(total_bytes: int) -> None:
+    """For a job on many files: each may be too small to be worth starting CUDA, but not all."""
+    if total_bytes / _CPU_BYTES_PER_SECOND > _GPU_START_SECONDS and torch.cuda.is_available():
+        torch.cuda.init()
 
 
 def named_device(device: torch.device | str) -> torch.device:

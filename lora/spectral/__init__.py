@@ -1,4 +1,4 @@
-"""The spectral form of a layer, what to keep of it under a limit, and the one cut.
+"""The spectral form of a layer, what to keep of it under a limit, and the truncation to that.
 
 The verbs work on batches through these names, and import nothing of the kernels themselves.
 """

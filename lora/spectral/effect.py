@@ -1,6 +1,6 @@
 """The spectral form under a calibration: the components that matter most to the model come first.
 
-It is that of ΔW · C^½, where C is the covariance of the layer's inputs times the layer's worth. A
+It is that of ΔW · C^½, where C is the covariance of the layer's inputs times the sensitivity. A
 cut keeps U·Uᵀ·ΔW for the first columns of its U, so both the weight and the effect that it loses
 are sums over components.
 """
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.ragged import Ragged, to_device
-from ..core.calibration import Calibration, Seen
+from ..core.calibration import Calibration, LayerSample
 from ..core.layers import Layer
 from ..core.limits import Floats
 from ..core.notes import Note, first_few, note
@@ -30,11 +30,13 @@ PLAIN_SHARE = 0.001
 _ROWS = 128  # of each layer at a time
 
 
-def sightings(calibration: Calibration, layers: Mapping[str, Layer]) -> dict[str, list[Seen]]:
+def samples_by_layer(
+    calibration: Calibration, layers: Mapping[str, Layer]
+) -> dict[str, list[LayerSample]]:
     """For each layer, what every run saw of it, or else of a fused weight that it is a part of."""
-    found: dict[str, list[Seen]] = {name: [] for name in layers}
+    found: dict[str, list[LayerSample]] = {name: [] for name in layers}
     for run in calibration:
-        by_weight: dict[str, list[Seen]] = {}
+        by_weight: dict[str, list[LayerSample]] = {}
         for name, seen in run.layers.items():
             by_weight.setdefault(_weight_of(name), []).append(seen)
         for name, layer in layers.items():
@@ -56,17 +58,23 @@ def _weight_of(name: str) -> str:
 class Metric:
     """A calibration for some layers, in units in which the weights' own metric is 1."""
 
-    seen: dict[
-        str, list[Seen]
-    ]  # C is the sum over these; a layer with none has its weights' metric
+    # By layer. C is the sum over these samples. A layer with none is judged by its weights.
+    seen: dict[str, list[LayerSample]]
 
     @classmethod
     def of(cls, calibration: Calibration, layers: Mapping[str, Layer]) -> "Metric | None":
         if not calibration:
             return None
-        unit = fmean([run.plain_worth for run in calibration if run.plain_worth] or [1.0])
-        found = sightings(calibration, layers).items()
-        return cls({k: [Seen(x.rows, x.worth / unit / len(own)) for x in own] for k, own in found})
+        unit = fmean(
+            [run.plain_sensitivity for run in calibration if run.plain_sensitivity] or [1.0]
+        )
+        found = samples_by_layer(calibration, layers).items()
+        return cls(
+            {
+                k: [LayerSample(x.rows, x.sensitivity / unit / len(own)) for x in own]
+                for k, own in found
+            }
+        )
 
     def notes(self) -> list[Note]:
         return unseen_notes([name for name, own in self.seen.items() if not own])
@@ -92,16 +100,22 @@ class Metric:
         identity = torch.eye(down.width, device=down.device).expand(len(down), -1, -1)
         down = backend.multiply(down, identity, down.widths)  # `cross` takes no joined sides
         pieces = [
-            [Seen(rows, x.worth) for x in self.seen[name] for rows in x.rows.split(_ROWS)]
+            [
+                LayerSample(rows, x.sensitivity)
+                for x in self.seen[name]
+                for rows in x.rows.split(_ROWS)
+            ]
             for name in names
         ]
-        nothing = [Seen(torch.empty(0, n, dtype=torch.bfloat16), 0.0) for n in down.heights]
+        nothing = [LayerSample(torch.empty(0, n, dtype=torch.bfloat16), 0.0) for n in down.heights]
         blocks = []
         for row in zip_longest(*pieces):
             found = [x or blank for x, blank in zip(row, nothing, strict=True)]
             sampled = Ragged([x.rows for x in found], width=_ROWS, transposed=True)
             (rows,) = upload([sampled], down.device)
-            gains = np.array([math.sqrt((1 - PLAIN_SHARE) * x.worth) for x in found], np.float32)
+            gains = np.array(
+                [math.sqrt((1 - PLAIN_SHARE) * x.sensitivity) for x in found], np.float32
+            )
             blocks.append(backend.cross(rows, down) * to_device(gains, down.device)[:, None, None])
         return blocks
 

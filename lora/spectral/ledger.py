@@ -1,4 +1,4 @@
-"""What a cut kept and lost, and its report."""
+"""What a truncation kept and lost in each layer, and the report of that."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,24 +21,30 @@ class Ledger:
     blocks: Blocks
     layers: dict[str, Layer]  # in the table's order
     ranks: Ints  # 0 for a layer that is dropped
-    energy: Floats  # before the cut
+    energy: Floats  # before truncation
     truncation: Floats  # the energy of the components that are left out
     rounding: Floats  # the energy of what the dtype changes in the rest
-    # Under a calibration, (2, rows): the squared effect before the cut, and that which is left out.
+    # Under a calibration, (2, rows): the squared effect before truncation, and what it lost.
     effect: Floats | None = None
 
     @classmethod
-    def empty(cls, table: Table) -> "Ledger":
-        ranks, energies = np.zeros(len(table.names), np.int64), np.zeros((3, len(table.names)))
-        return cls(table, Blocks(table.names), dict(table.layers), ranks, *energies)
+    def empty(cls, table: Table, *, calibrated: bool) -> "Ledger":
+        effect = np.zeros((2, len(table.names))) if calibrated else None
+        ranks, (energy, lost, rounding) = (
+            np.zeros(len(table.names), np.int64),
+            np.zeros((3, len(table.names))),
+        )
+        return cls(
+            table, Blocks(table.names), dict(table.layers), ranks, energy, lost, rounding, effect
+        )
 
     def error(self) -> float:
-        # fsum: the order of the layers must not show in the recipe.
+        # `fsum` gives the same sum in any order, so the order of layers does not change the recipe.
         lost = math.fsum((self.truncation + self.rounding).tolist())
         return float(relative(lost, math.fsum(self.energy.tolist())))
 
     def of_effect(self) -> "Ledger":
-        """The ledger whose energies are squared effects. Rounding costs either the same share."""
+        """The ledger whose energies are squared effects. Rounding costs the same share of both."""
         assert self.effect is not None
         effect, lost = self.effect
         rounding = effect * relative(self.rounding, self.energy) ** 2

@@ -17,7 +17,7 @@ _ADVICE = {
     "opposed": "pull against each other{}: in a sum, they partly cancel.",
     "unrelated": "are unrelated{}: merge them with sum, or with tsv for less interference.",
 }
-FIT_ADVICE = "If each has its own trigger and one is wanted at a time, merge them with fit."
+_FIT_ADVICE = "If each has its own trigger and one is wanted at a time, merge them with fit."
 
 
 def cosines(inner: Floats) -> Floats:
@@ -45,9 +45,8 @@ def advice(
     told = [pair for pair in pairs if relation(pair[2]) != "unrelated"]
     if len(pairs) - len(told) < 2:
         told = pairs
-    lines = [
-        f"{a} and {b} " + _ADVICE[relation(c)].format(f" (cosine {c:.3f})") for a, b, c in told
-    ]
+    texts = _ADVICE | ({"unrelated": f"{_ADVICE['unrelated']} {_FIT_ADVICE}"} if calibrated else {})
+    lines = [f"{a} and {b} " + texts[relation(c)].format(f" (cosine {c:.3f})") for a, b, c in told]
     if len(told) < len(pairs):
-        lines.append(f"All {'other ' * bool(told)}pairs " + _ADVICE["unrelated"].format(""))
-    return [f"{x} {FIT_ADVICE}" if calibrated and x.endswith("interference.") else x for x in lines]
+        lines.append(f"All {'other ' * bool(told)}pairs " + texts["unrelated"].format(""))
+    return lines

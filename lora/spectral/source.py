@@ -65,7 +65,7 @@ class Source:
             layers[self.table.names[row]] = map_factors(layer, lambda x: x.to(job.origin))
         return self.replacing(layers)
 
-    def uncut(self, row: int) -> Layer:
+    def whole_layer(self, row: int) -> Layer:
         """The layer of a row that only one input has, at its weight."""
         owner = int(self.table.ranks[:, row].argmax())
         layer, weight = self.table.layers[self.table.names[row]], self.weights[owner]

@@ -1,6 +1,13 @@
-"""One pass over a source's batches, which makes each layer anew from its first components."""
+"""The one road from factors to a smaller LoRA: decompose, choose ranks, truncate, round, report.
 
-from dataclasses import dataclass, field
+Under a limit on the rank or the energy, each layer's rank follows from that layer alone, so one
+pass over the batches is enough. Under a limit on the file's size or error, the layers share a
+budget: a first pass finds all singular values, and a second truncates to the ranks allocated.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
 import numpy as np
@@ -8,50 +15,124 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..core.errors import LoraError
 from ..core.layers import LowRank
-from ..core.limits import Floats, Ints, Limits, losses
+from ..core.limits import Floats, Ints, Limits, losses, relative
+from ..core.notes import Note, note
+from ..core.reports import CutReport
+from ..core.value import Lora
 from ..runtime.batching import Batch, unpack
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
-from .budgets import AS_IT_IS, Kinds
+from .budget import UNCHANGED, Allocation, Budget, Kinds
 from .effect import effects
 from .forms import Spectral, cancelling_rows, singular_values
 from .ledger import Ledger
+from .rank_allocation import allocate, uniform
 from .rounding import round_factors, round_layer
 from .source import Form, Source
 
 
-class _Made(NamedTuple):
-    """A batch's new layers, which a GPU may still be filling."""
+class OutOfReach(LoraError):
+    """No choice of ranks is within `max_error`."""
+
+    rounding = 0.0  # the error of rounding alone, in the attempt that came nearest
+
+
+def truncate(
+    job: Job, source: Source, limits: Limits, template: Lora, step: Mapping[str, object]
+) -> tuple[Lora, CutReport]:
+    """The source's layers within the limits, and the report.
+
+    Everything else in the result comes from `template`, such as its vectors and its metadata.
+    `step` is added to its recipe, together with the limits and the error.
+    """
+    if limits.max_effect_error is not None and not source.metric:
+        cause = "max_effect_error needs a calibration"
+        raise LoraError(cause, file=template.name, code="needs_calibration")
+    saved_as = limits.dtype or template.dtype
+    dtype_name(saved_as)  # This refuses a dtype that no file can have.
+    # A limit on the error must hold for the saved file, so its rounding is measured in any case.
+    measures_rounding = limits.rounds or limits.promised is not None
+    passes = _Passes(job, source, limits, saved_as if measures_rounding else None)
+    if limits.shared:
+        spectra, effect = passes.find_spectra()
+    else:
+        ledger = passes.truncate()
+    if rows := sorted(passes.cancelling):
+        del passes  # This frees the spectral forms that it holds.
+        return truncate(job, source.with_exact_sums(job, rows), limits, template, step)
+    if limits.shared:
+        outlines = source.outlines()
+        budget = Budget.of(template, step, outlines, spectra, source.rest, limits.dtype, effect)
+        ledger, allocation = _within_budget(passes, budget)
+    if not limits.rounds:
+        ledger.rounding[:] = 0
+
+    notes = _unchanged_notes(ledger, limits) + (source.metric.notes() if source.metric else [])
+    report = ledger.report(job.report(str(step["command"]), source.table.loras, notes))
+    if limits.shared:
+        report["bytes"], report["uniform"] = allocation.bytes, uniform(budget, limits)
+    for name in report["dropped"]:
+        del ledger.layers[name]
+    step = {**step, **limits.given(), "error": float(f"{report['error']:.6g}")}
+    recipe = (*template.recipe, step)
+    return replace(template, layers=ledger.layers, dtype=saved_as, recipe=recipe), report
+
+
+def find_spectra(job: Job, source: Source) -> tuple[Floats, Floats | None]:
+    """What `truncate` chooses from: each component's weight, and its effect if it is calibrated."""
+    passes = _Passes(job, source, Limits(), None)
+    spectra = passes.find_spectra()
+    rows = sorted(passes.cancelling)
+    return find_spectra(job, source.with_exact_sums(job, rows)) if rows else spectra
+
+
+class _Truncated(NamedTuple):
+    """A batch's new layers. A GPU may still be filling their tensors."""
 
     ranks: Ints
     layers: list[LowRank]
-    rounding: Tensor | None  # each one's squared error, over its squared largest singular value
+    rounding: Tensor | None  # each layer's squared error, over its squared largest singular value
 
 
 @dataclass
-class Truncation:
+class _Passes:
+    """The passes over a source's batches, and what one pass leaves for the next."""
+
     job: Job
     source: Source
-    batches: list[Batch]
     limits: Limits
-    dtype: torch.dtype | None  # the rounding to this is measured
-    keep_rounded: bool  # or else the layers stay in float32
-    held: dict[int, Form] = field(default_factory=dict)  # decomposed already, by batch number
-    cancelling: set[int] = field(default_factory=set)  # the rows that need `Source.with_exact_sums`
+    dtype: torch.dtype | None  # The error of rounding to this is measured.
+    held: dict[int, Form] = field(default_factory=dict)  # spectral forms, by the batch's number
+    cancelling: set[int] = field(default_factory=set)  # rows that need `Source.with_exact_sums`
 
-    def run(self, planned: Ints | None = None) -> Ledger:
-        """Truncates to the ranks planned for the table's rows, or else as the limits have it."""
-        early = {}
-        if planned is None:
-            self._queue_decompositions()
-            early = self._queue_layers()
-        ledger = Ledger.empty(self.source.table)  # while a GPU works
-        ledger.effect = np.zeros((2, len(ledger.ranks))) if self.source.metric else None
-        total = len(ledger.ranks) * (1 if planned is None else 2)  # planning was a pass too
+    def __post_init__(self) -> None:
+        self.batches = self.source.batches(self.job, self.limits.rank)
+
+    def find_spectra(self) -> tuple[Floats, Floats | None]:
+        """Every layer's singular values and effects. Forms are held for as long as memory lasts."""
+        count, room = len(self.source.table.names), self.job.budget
+        spectra = np.zeros((count, max((batch.width for batch in self.batches), default=1)))
+        effect = np.zeros_like(spectra) if self.source.metric else None
+        for number, batch in enumerate(self.batches):
+            form = self._decompose(batch)
+            spectra[batch.rows, : form.s.shape[1]] = self._values(batch, form)
+            if effect is not None:
+                effect[batch.rows, : form.s.shape[1]] = effects(batch, form)
+            if batch.held_bytes <= room:
+                self.held[number], room = form, room - batch.held_bytes
+            self.job.advance(len(batch.rows), 2 * count)
+        return spectra, effect
+
+    def truncate(self, allocated: Ints | None = None) -> Ledger:
+        """Truncates each row to its `allocated` rank, or else to the rank that the limits give."""
+        early = self._start_early() if allocated is None else {}
+        ledger = Ledger.empty(self.source.table, calibrated=bool(self.source.metric))
+        total = len(ledger.ranks) * (1 if allocated is None else 2)
         for number, batch in enumerate(self.batches):
             form = self.held.pop(number, None) or self._decompose(batch)
-            self._enter(ledger, batch, form, planned, early.pop(number, None))
+            self._record(ledger, batch, form, allocated, early.pop(number, None))
             del form
             self.job.advance(len(batch.rows), total)
         for row in (~np.isfinite(ledger.rounding)).nonzero()[0]:
@@ -59,77 +140,113 @@ class Truncation:
             raise self.source.table.error(cause, int(row))
         return ledger
 
-    def values(self, batch: Batch, form: Form) -> Floats:
-        """The batch's singular values on the CPU. Notes the rows in which they are not true."""
-        values = singular_values(batch, form.s)
-        if isinstance(form, Spectral) and (self.source.linear or len(batch.inputs) == 1):
-            self.cancelling.update(cancelling_rows(batch, values, form.size))
-        return values
+    def _start_early(self) -> dict[int, _Truncated]:
+        """Queues as much work on a GPU as its memory holds, so that it does not wait for Python.
 
-    def _decompose(self, batch: Batch) -> Form:
-        keep = None if self.limits.shared else self.limits.rank
-        return self.source.decompose(self.job, batch, keep)
-
-    def _queue_decompositions(self) -> None:
-        """Gives a GPU as many batches as memory holds, without waiting for any."""
+        Under a limit on the rank alone, the ranks are known before the singular values are, unless
+        some are zero. So the new layers are queued too, and `_record` redoes any wrong batch.
+        """
         room = self.job.budget
         for number, batch in enumerate(self.batches):
             room -= batch.held_bytes
             if room < 0 or batch.backend.name != "triton":
                 break
             self.held[number] = self._decompose(batch)
-
-    def _queue_layers(self) -> dict[int, _Made]:
-        """The new layers of the held batches, by number, where the ranks can be told beforehand.
-
-        Waiting for the singular values would leave the GPU idle. Without a limit on the energy,
-        only a null component can change a layer's rank, and `_enter` then makes its batch again.
-        """
-        if self.limits.energy is not None:
-            return {}
-        if self.job.origin != self.job.device:  # copying the layers back would wait in any case
-            return {}
-        made = {}
+        if self.limits.energy is not None or self.job.origin != self.job.device:
+            return {}  # The ranks are not known yet, or copying the layers back would wait anyway.
+        early = {}
         for number, form in self.held.items():
             batch = self.batches[number]
             if isinstance(form, Spectral) and batch.plain:
                 full = np.minimum(np.minimum(form.up.heights, form.down.heights), form.up.widths)
                 cap = min(self.limits.rank or batch.width, batch.width)
-                made[number] = self._make(batch, form, np.minimum(full, cap))
-        return made
+                early[number] = self._new_layers(batch, form, np.minimum(full, cap))
+        return early
 
-    def _enter(
-        self, ledger: Ledger, batch: Batch, form: Form, planned: Ints | None, made: _Made | None
+    def _decompose(self, batch: Batch) -> Form:
+        keep = None if self.limits.shared else self.limits.rank
+        return self.source.decompose(self.job, batch, keep)
+
+    def _values(self, batch: Batch, form: Form) -> Floats:
+        """The batch's singular values on the CPU. Rows where they are unreliable are remembered."""
+        values = singular_values(batch, form.s)
+        if isinstance(form, Spectral) and (self.source.linear or len(batch.inputs) == 1):
+            self.cancelling.update(cancelling_rows(batch, values, form.size))
+        return values
+
+    def _record(
+        self,
+        ledger: Ledger,
+        batch: Batch,
+        form: Form,
+        allocated: Ints | None,
+        new: _Truncated | None,
     ) -> None:
-        rows, rest, values = batch.rows, self.source.rest, self.values(batch, form)
+        """Truncates one batch, unless `new` already has it, and enters it into the ledger."""
+        rows, rest, values = batch.rows, self.source.rest, self._values(batch, form)
         lost = losses(values, None if rest is None else rest[rows])
-        effect = losses(effects(batch, form)) if self.source.metric else lost
-        ranks = self.limits.ranks(effect) if planned is None else planned[rows]
-        if planned is None and not batch.plain and len(batch.inputs) == 1:
-            ranks = Kinds.of(batch.layers[0]).prefer(ranks, self.limits.rank)
-        if made is None or (made.ranks != ranks).any():
-            made = self._make(batch, form, np.maximum(ranks, 0))
-        ledger.layers.update(zip(batch.names, made.layers, strict=True))
+        lost_effect = losses(effects(batch, form)) if self.source.metric else lost
+        ranks = self.limits.ranks(lost_effect) if allocated is None else allocated[rows]
+        if allocated is None and not batch.plain and len(batch.inputs) == 1:
+            ranks = Kinds.of(batch.layers[0]).unchanged_where_smaller(ranks)
+        if new is None or (new.ranks != ranks).any():
+            new = self._new_layers(batch, form, np.maximum(ranks, 0))
+        ledger.layers.update(zip(batch.names, new.layers, strict=True))
         ledger.ranks[rows], ledger.energy[rows] = ranks, lost[:, 0]
         ledger.truncation[rows] = lost[np.arange(len(rows)), ranks]
         if ledger.effect is not None:
-            ledger.effect[:, rows] = effect[:, 0], effect[np.arange(len(rows)), ranks]
-        if made.rounding is not None:
-            ledger.rounding[rows] = made.rounding.cpu().numpy() * values[:, 0] ** 2
-        for row in rows[ranks == AS_IT_IS].tolist():
-            layer = rounded = self.source.uncut(row)
+            ledger.effect[:, rows] = lost_effect[:, 0], lost_effect[np.arange(len(rows)), ranks]
+        if new.rounding is not None:
+            ledger.rounding[rows] = new.rounding.cpu().numpy() * values[:, 0] ** 2
+        for row in rows[ranks == UNCHANGED].tolist():
+            layer = rounded = self.source.whole_layer(row)
             if self.dtype:
                 rounded, (ledger.rounding[row], _) = round_layer(layer, self.dtype)
-            ledger.layers[ledger.table.names[row]] = rounded if self.keep_rounded else layer
+            ledger.layers[ledger.table.names[row]] = rounded if self.limits.rounds else layer
             ledger.ranks[row] = layer.rank
 
-    def _make(self, batch: Batch, form: Form, ranks: Ints) -> _Made:
+    def _new_layers(self, batch: Batch, form: Form, ranks: Ints) -> _Truncated:
         sides, rounding = form.balanced(ranks, cap=self.limits.rank), None
         if self.dtype and self.dtype != torch.float32:
             width = sides[0].width
-            gram = pad(form.s, (0, width - form.s.shape[1])).diag_embed()  # of either side
-            backend, unit = self.job.backend(width), form.s[:, 0]
+            backend = self.job.backend(width)
+            # The Gram matrix of a balanced factor is diag(s), except for V under a calibration.
+            gram = pad(form.s, (0, width - form.s.shape[1])).diag_embed()
             grams = gram, backend.cross(sides[1], sides[1]) if self.source.metric else gram
-            rounded, rounding = round_factors(backend, sides, grams, self.dtype, unit)
-            sides = rounded if self.keep_rounded else sides
-        return _Made(ranks, unpack(sides, batch.layers[0], self.job.origin), rounding)
+            rounded, rounding = round_factors(backend, sides, grams, self.dtype, form.s[:, 0])
+            sides = rounded if self.limits.rounds else sides
+        return _Truncated(ranks, unpack(sides, batch.layers[0], self.job.origin), rounding)
+
+
+def _within_budget(passes: _Passes, budget: Budget) -> tuple[Ledger, Allocation]:
+    """Truncates to the best ranks. If rounding costs more than expected, it allocates again."""
+    limits = passes.limits
+    tried: dict[bytes, tuple[float, float]] = {}  # each attempt's error, and that of its rounding
+    while (allocation := allocate(budget, limits)).ranks.tobytes() not in tried:
+        ledger = passes.truncate(allocation.ranks)
+        judged = ledger if limits.max_effect_error is None else ledger.of_effect()
+        if limits.promised is None or judged.error() <= limits.promised:
+            return ledger, allocation
+        rounding = float(relative(judged.rounding.sum(), judged.energy.sum()))
+        tried[allocation.ranks.tobytes()] = judged.error(), rounding
+        costs = budget.rounding.having_measured(ledger.rounding, allocation.ranks == UNCHANGED)
+        budget = replace(budget, rounding=costs)
+    least, rounding = min(tried.values())
+    error = OutOfReach(
+        f"cannot keep the error within {limits.promised:g} in {dtype_name(budget.dtype)}"
+        f"{f' at rank {limits.rank}' if limits.rank else ''}: "
+        f"the least possible is {Context(3, ROUND_CEILING).create_decimal(least):f}",
+        file=budget.name,
+    )
+    error.rounding = rounding
+    raise error
+
+
+def _unchanged_notes(ledger: Ledger, limits: Limits) -> list[Note]:
+    """Names the layers that kept their kind, and with it a higher rank than the limit."""
+    rows = np.flatnonzero(ledger.ranks > (limits.rank or np.inf))
+    text = (
+        f"{len(rows):,} LoHa, LoKr or dense layers stay as they are. As plain factors of rank "
+        f"{limits.rank} they would be larger, and less exact."
+    )
+    return [note("kept_kind", text, (ledger.table.names[row] for row in rows))] if len(rows) else []

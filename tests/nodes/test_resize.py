@@ -65,7 +65,8 @@ def test_resize_draws_its_curves_with_the_rounding(run, load):
         assert point["error"] == pytest.approx(report["error"], rel=0.1)
 
 
-def test_resize_says_when_plain_factors_outgrow_a_lokr(run):
+def test_resize_says_when_a_lokr_stays_as_it_is(run):
     lora = run("FromLoraModel", lora_model=tiny_loras.lokr()).lora
-    assert run("Resize", lora=lora, value=16.0).panel["title"].endswith("larger than before")
+    panel = run("Resize", lora=lora, value=16.0).panel
+    assert panel["title"].endswith(" 0.0% error") and "stay as they are" in panel["notes"][-1]
     assert run("Resize", lora=lora, limit="max_error", value=0.1).panel["title"].endswith("error")

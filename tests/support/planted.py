@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from lora_spectra.lora.core.calibration import Observation, Seen
+from lora_spectra.lora.core.calibration import LayerSample, Observation
 from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, Tucker, map_factors
 from lora_spectra.lora.core.value import Lora
 
@@ -68,7 +68,7 @@ def calibrated(x, seed=0, samples=40, unseen=()):
     for i, (key, layer) in enumerate(x.layers.items()):
         spread = (0.9 ** torch.arange(layer.shape[1])).roll(7 * seed)
         rows = (randn(50 * seed + i, samples, layer.shape[1]) * spread).bfloat16()
-        seen |= {} if key in unseen else {key: Seen(rows, 5.0 ** (i % 3))}
+        seen |= {} if key in unseen else {key: LayerSample(rows, 5.0 ** (i % 3))}
     return replace(x, calibration=(*x.calibration, Observation(seen, 30.0)))
 
 

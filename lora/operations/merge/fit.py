@@ -12,7 +12,7 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from ...core.calibration import Seen, is_repeat
+from ...core.calibration import LayerSample, is_repeat
 from ...core.errors import LoraError
 from ...core.layers import Layer, LowRank, factors, map_factors
 from ...core.notes import Note, note, warning
@@ -20,7 +20,7 @@ from ...core.value import Lora
 from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
 from ...runtime.table import Table
-from ...spectral.effect import sightings
+from ...spectral.effect import samples_by_layer
 from ...spectral.sums import narrow_sum
 
 # Of each covariance's mean eigenvalue. It stands for the inputs that the sample lacks.
@@ -36,7 +36,7 @@ def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
 
 def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]:
     """The merged layer of each row that several inputs have, and that each of those has seen."""
-    seen = [sightings(lora.calibration, lora.layers) for lora in table.loras]
+    seen = [samples_by_layer(lora.calibration, lora.layers) for lora in table.loras]
     merged: dict[str, Layer] = {}
     unseen = []
     for row in table.shared_rows():
@@ -76,7 +76,7 @@ def _seed_warnings(loras: Sequence[Lora]) -> list[Note]:
     return []
 
 
-def _rows(seen: list[Seen], device: torch.device) -> Tensor:
+def _rows(seen: list[LayerSample], device: torch.device) -> Tensor:
     """R, in float64, with RᵀR the mean covariance of these runs."""
     device = torch.device("cpu") if device.type == "mps" else device
     return torch.cat([x.rows.to(device).double() for x in seen]) / math.sqrt(len(seen))

@@ -24,8 +24,8 @@ from ...files.publishing import merged_metadata
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, Run, run_job
 from ...runtime.table import tabulate
-from ...spectral.cut import cut
 from ...spectral.effect import Metric
+from ...spectral.truncation import truncate
 from ..inspect import inspect_lora
 from ..reweight import Strengths
 from .fit import check_calibrated
@@ -127,7 +127,7 @@ def merge_loras(
             job, table, strengths, method, options.density, keep_kinds
         )
         source = replace(source, metric=Metric.of(template.calibration, table.layers))
-        merged, report = cut(job, source, limits, template, step)
+        merged, report = truncate(job, source, limits, template, step)
         notes = list(_notes(used, merged))
         if method.averages:
             notes += distances.warnings(used)

@@ -76,10 +76,11 @@ def merged(report: MergeReport, inputs: Sequence[InspectReport], result: Inspect
 
 def compared(report: CompareReport, inputs: Sequence[InspectReport]) -> Panel:
     names = report["inputs"]
+    calibrated = all("effect_share" in block for x in inputs for block in x["blocks"])
     return panel_of(
         " and ".join(names) if len(names) == 2 else count(len(names), "LoRA"),
         report,
-        views.matrix(report),
+        views.matrix(report, calibrated),
         views.likeness_by_block(report),
         views.likeness(report),
         views.shared_components(report),

@@ -12,10 +12,9 @@ from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...runtime.dtypes import DTYPES
-from ...spectral.allocation import allocate
-from ...spectral.budgets import Budget
+from ...spectral.budget import Budget, expected_rounding
+from ...spectral.rank_allocation import allocate
 from ...spectral.rounding import combined_error
-from ...spectral.rounding_costs import expected_rounding
 from ..words import count, error_of, megabytes, ranks
 from . import Panel, panel_of, views
 from .spectra import pack
@@ -37,7 +36,7 @@ def resized(
     # Only a budget reports a size. Other limits are priced as the curves are.
     size = report["bytes"] or _size(report, resize_budget(typed, spectra), limits)
     if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
-        before = {**before, "bytes": resize_budget(lora, spectra).uncut_bytes()}
+        before = {**before, "bytes": resize_budget(lora, spectra).full_bytes()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
     title += error_of(report)
     if size > _GROWN * before["bytes"]:
@@ -59,7 +58,7 @@ def _size(report: CutReport, budget: Budget, limits: Limits) -> int:
     if "effect_error" not in report:
         return allocate(budget, limits).bytes
     kept = np.array([layer["rank"] for layer in report["layers"]], np.int64)
-    return budget.priced(budget.kinds.prefer(kept, limits.rank)).bytes
+    return budget.priced(budget.kinds.unchanged_where_smaller(kept)).bytes
 
 
 def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) -> float:

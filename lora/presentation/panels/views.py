@@ -17,7 +17,7 @@ from ...core.reports import (
 from ...families import is_text_encoder
 from ...families.blocks import block_of
 from ...families.patterns import matching
-from ...spectral.relations import FIT_ADVICE, advice
+from ...spectral.relations import advice
 from ..words import count, dominant_channels, error_of, megabytes, percent
 from .spectra import band
 
@@ -184,11 +184,11 @@ def _pair_name(report: CompareReport, pair: Pair) -> str:
     return " and ".join(report["inputs"][index] for index in pair["inputs"])
 
 
-def matrix(report: CompareReport) -> View:
+def matrix(report: CompareReport, calibrated: bool) -> View:
     names, cosine = report["inputs"], report["cosine"]
-    pairs, can_fit = [], any(FIT_ADVICE in line for line in report["advice"])
+    pairs = []
     for i, j in (pair["inputs"] for pair in report["pairs"]):
-        [words] = advice([names[i], names[j]], [[1, cosine[i][j]], [cosine[i][j], 1]], can_fit)
+        [words] = advice([names[i], names[j]], [[1, cosine[i][j]], [cosine[i][j], 1]], calibrated)
         pairs.append({"inputs": [i, j], "advice": words})
     answer = "How alike their changes are. Click a pair for advice on merging it."
     return view("matrix", "Matrix", answer, names=names, cosine=cosine, pairs=pairs)

@@ -91,13 +91,13 @@ def test_a_small_sample_has_the_exact_covariance_of_what_the_layer_reads(options
 
 
 def test_one_huge_channel_does_not_make_its_layer_look_worthless():
-    def worth(bias):
+    def sensitivity(bias):
         model = Denoiser(gains=(1.0, 1.0, 1.0))
         model.blocks[1].first.bias.data[0] = bias  # its tanh is 1 either way
         seen, _ = ls.calibrate(model, lora_for(model), sampler(model))
-        return seen.calibration[0].layers["blocks.1.first"].worth
+        return seen.calibration[0].layers["blocks.1.first"].sensitivity
 
-    assert worth(1000.0) == pytest.approx(worth(10.0), rel=0.05)
+    assert sensitivity(1000.0) == pytest.approx(sensitivity(10.0), rel=0.05)
 
 
 def test_layers_that_are_never_called_are_reported_and_kept():

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import planted
@@ -8,7 +9,7 @@ import torch
 from planted import deltas, gap, name, of, on
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.core.layers import Kronecker, LowRank, factors
+from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, factors
 from lora_spectra.lora.operations.resize import resize
 
 
@@ -121,8 +122,10 @@ def test_every_kind_of_layer_is_cut_at_the_least_error(device, rank):
     lora, whole = planted.every_kind()
     small, report = resize(on(device, lora), rank=rank)
     for key, layer in small.layers.items():
-        assert gap({0: planted.dense(layer)}, {0: planted.truncated(whole[key], rank)}) < 3e-5
-        assert layer.rank <= rank
+        stays = rank * sum(layer.shape) >= sum(x.numel() for x in factors(lora.layers[key]))
+        wanted = whole[key] if stays else planted.truncated(whole[key], rank)
+        assert gap({0: planted.dense(layer)}, {0: wanted}) < 3e-5
+        assert stays or layer.rank <= rank
         assert layer.kernel == lora.layers[key].kernel
     assert report["error"] == pytest.approx(gap(small, whole), abs=1e-6)
 
@@ -143,11 +146,11 @@ def test_a_large_lokr_is_never_expanded(device, monkeypatch):
     monkeypatch.delattr(Kronecker, "low_rank")
     outer, inner = planted.layer(0, (40, 40), 40, 0.9), planted.layer(1, (60, 60), 60, 0.9)
     outer, inner = replace(outer, scale=1.0), replace(inner, scale=1.0)
-    small, report = resize(on(device, of(Kronecker(outer, inner))), rank=8)
+    small, report = resize(on(device, of(Kronecker(outer, inner))), rank=2)
     values = torch.outer(*(torch.linalg.svdvals(planted.dense(x)) for x in (outer, inner)))
     values = values.flatten().sort(descending=True).values
     assert small.layers[name(0)].shape == (2400, 2400)
-    assert report["error"] == pytest.approx(float(values[8:].norm() / values.norm()), abs=1e-6)
+    assert report["error"] == pytest.approx(float(values[2:].norm() / values.norm()), abs=1e-6)
 
 
 def test_everything_else_goes_through_and_the_input_stays(device):
@@ -181,3 +184,28 @@ def test_everything_else_goes_through_and_the_input_stays(device):
 def test_a_wrong_limit_is_refused(limits):
     with pytest.raises(LoraError, match=r"rank|energy|max_error|size_mb|dtype"):
         resize(planted.lora(1), **limits)
+
+
+@pytest.mark.parametrize("other", [{}, {"energy": 0.99}, {"max_error": 0.3}, {"size_mb": 1}])
+def test_a_layer_is_never_made_both_larger_and_worse(device, other):
+    """Each of these has fewer values than factors of rank 16, and a higher rank."""
+    r = partial(planted.randn, 0)
+    pair = LowRank(r(64, 6), r(6, 64))
+    kinds = (
+        Kronecker(Dense(r(16, 16)), Dense(r(16, 16))),
+        Hadamard(pair, LowRank(r(64, 6) + 1, r(6, 64) - 1)),
+        Dense(r(20, 24)),
+    )
+    lora = on(device, of(*kinds))
+    small, report = resize(lora, rank=16, **other)
+    for key, layer in small.layers.items():
+        old = lora.layers[key]
+        assert layer is old or sum(x.numel() for x in factors(layer)) < sum(
+            x.numel() for x in factors(old)
+        )
+    assert report["error"] == pytest.approx(gap(small, lora), abs=1e-5)
+    if not other:
+        assert report["error"] == 0
+        assert [(x["code"], x["layers"]) for x in report["messages"]] == [
+            ("kept_kind", [*lora.layers])
+        ]

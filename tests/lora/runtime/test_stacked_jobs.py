@@ -87,7 +87,7 @@ def test_torch_can_take_over_any_step_from_triton(device, monkeypatch, ready):
         name = "triton"
 
         def __getattr__(self, step):
-            if step not in ("bucket", "side_by_side", *ready):
+            if step not in ("bucket", "_bucket", "side_by_side", *ready):
                 raise StillBuilding
             return getattr(triton, step)
 

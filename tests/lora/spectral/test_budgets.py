@@ -13,8 +13,8 @@ from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Kronecker
 from lora_spectra.lora.core.limits import Limits
 from lora_spectra.lora.files import from_state_dict, size_model
-from lora_spectra.lora.spectral.allocation import allocate
-from lora_spectra.lora.spectral.budgets import Budget
+from lora_spectra.lora.spectral.budget import Budget
+from lora_spectra.lora.spectral.rank_allocation import allocate
 
 SHAPES = ((320, 320), (320, 768), (1280, 320), (640, 640))
 

@@ -6,8 +6,8 @@ import planted
 import pytest
 import torch
 
-from lora_spectra.lora.spectral.budgets import Budget
-from lora_spectra.lora.spectral.curves import size_curve
+from lora_spectra.lora.spectral.budget import Budget
+from lora_spectra.lora.spectral.rank_allocation import size_curve
 
 
 @pytest.mark.parametrize("seed", range(4))

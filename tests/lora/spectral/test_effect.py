@@ -19,7 +19,7 @@ def roots(lora):
         seen = [run.layers[key] for run in lora.calibration if key in run.layers]
         metric = torch.eye(layer.shape[1], dtype=torch.float64)
         if seen:
-            covariance = sum(x.worth * x.rows.double().T @ x.rows.double() for x in seen)
+            covariance = sum(x.sensitivity * x.rows.double().T @ x.rows.double() for x in seen)
             metric = PLAIN_SHARE * metric + (1 - PLAIN_SHARE) * covariance / len(seen) / 30
         found[key] = torch.linalg.cholesky(metric)
     return found
@@ -59,7 +59,9 @@ def test_a_cut_is_the_best_under_the_metric_and_reports_both_errors(lora, device
 def test_every_kind_and_any_factoring_give_the_same_cut(lora):
     kinds, whole = planted.every_kind()
     kinds = calibrated(kinds)
-    assert gap(ls.resize(kinds, rank=1)[0], best(whole, roots(kinds), 1)) < 1e-4
+    small = ls.resize(kinds, rank=1)[0]
+    lokr = planted.name(4)  # It is smaller than factors of rank 1, and so stays as it is.
+    assert gap(small, best(whole, roots(kinds), 1) | {lokr: whole[lokr]}) < 1e-4
     assert gap(*(ls.resize(x, rank=2)[0] for x in (lora, planted.refactored(lora)))) < 1e-4
 
 

@@ -10,7 +10,7 @@ from planted import deltas, gap, name, of, on, randn, weighted_sum
 
 from lora_spectra import LoraError, extract, inspect, load, merge, resize, save
 from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank
-from lora_spectra.lora.spectral.inverse_root import inverse_root_terms
+from lora_spectra.lora.operations.merge.tsv import _inverse_root_terms
 
 FP8 = torch.float8_e4m3fn
 OTHER_KINDS = {
@@ -132,5 +132,5 @@ def test_a_huge_change(device, tmp_path, kind, scale):
 @pytest.mark.parametrize("least", [1.0, 0.3, 1e-4, 1e-10, 1e-16])
 def test_the_terms_of_an_inverse_root(least):
     x = torch.logspace(0, torch.tensor(least).log10(), 200, dtype=torch.float64)
-    root = sum(weight / (x + shift) for shift, weight in inverse_root_terms(least, 1.0))
+    root = sum(weight / (x + shift) for shift, weight in _inverse_root_terms(least, 1.0))
     assert (root * x.sqrt() - 1).abs().max() < 1e-6

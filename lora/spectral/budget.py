@@ -1,6 +1,6 @@
-"""What each choice of rank costs each layer of a file, in bytes and in energy.
+"""What each possible rank would cost each layer of a file, in bytes and in lost energy.
 
-`allocation.py` chooses from these tables, and `curves.py` draws on them for reports.
+Energy is the squared Frobenius norm, Σs². `rank_allocation.py` chooses ranks from these tables.
 """
 
 import math
@@ -11,25 +11,31 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ..core.layers import Layer, LowRank, Outline, factors
+from ..core.layers import Layer, LowRank, Outline, factors, is_stored_as
 from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import SizePoint
 from ..core.value import Lora
 from ..families.companions import companions
 from ..families.stems import family_of
 from ..files import size_model
-from .rounding_costs import RoundingCosts
 
-# In place of a rank: the layer keeps its own kind, which loses nothing and is smaller than plain
-# factors would be. It also indexes that choice in a budget's tables.
-AS_IT_IS = -1
+# This stands in place of a rank for a LoHa, LoKr, LoCon or dense layer that stays as it is. It is
+# also the index of that choice in a budget's tables.
+UNCHANGED = -1
+
+# Rounding both factors costs about this many times a dtype's epsilon, as a relative error.
+_EXPECTED_ROUNDING = 0.31
+# A second attempt keeps other components, whose rounding may cost this many times as much energy.
+_ROUNDING_MARGIN = 1.04
 
 
-class Plan(NamedTuple):
+class Allocation(NamedTuple):
+    """A rank for each layer, and the file that those ranks give."""
+
     ranks: Ints  # 0 drops a layer
     bytes: int
     error: float  # without rounding
-    feasible: bool = True  # False if `max_error` seems out of reach: this is then the nearest
+    feasible: bool = True  # False if `max_error` seems out of reach; this is then the nearest
     effect_error: float | None = None  # under a calibration
 
     def point(self) -> SizePoint:
@@ -40,10 +46,10 @@ class Plan(NamedTuple):
 
 
 class Kinds(NamedTuple):
-    """Which layers may stay a LoHa, LoKr, LoCon or dense change, and from what rank that pays."""
+    """For each layer, its rank, and the rank from which its own kind is smaller than factors."""
 
     ranks: Ints
-    break_even: Floats  # the rank at which plain factors are as large; infinite for plain factors
+    break_even: Floats  # infinite for a layer that already is plain factors
 
     @classmethod
     def of(cls, layers: Collection[Layer | Outline]) -> "Kinds":
@@ -55,18 +61,50 @@ class Kinds(NamedTuple):
         ]
         return cls(np.array([layer.rank for layer in layers], np.int64), np.array(break_even))
 
-    def within(self, cap: int | Ints | None) -> np.ndarray:
-        """The layers that have a kind of their own, and may keep it under this cap."""
-        return np.isfinite(self.break_even) & (cap is None or self.ranks <= cap)
+    def may_stay(self, cap: int | None) -> np.ndarray:
+        """The layers that may stay unchanged: within the cap, or no larger than factors at it."""
+        within = cap is None or np.minimum(self.ranks, self.break_even) <= cap
+        return np.isfinite(self.break_even) & within
 
-    def prefer(self, ranks: Ints, cap: int | Ints | None) -> Ints:
-        """The ranks, with `AS_IT_IS` where a layer's own kind is no larger than they are."""
-        return np.where(self.within(cap) & (ranks >= self.break_even), AS_IT_IS, ranks)
+    def unchanged_where_smaller(self, ranks: Ints) -> Ints:
+        """These ranks, with `UNCHANGED` where plain factors would be no smaller than the layer."""
+        return np.where(ranks >= self.break_even, UNCHANGED, ranks)
+
+
+def expected_rounding(dtype: torch.dtype) -> float:
+    """The typical relative error of saving plain factors in this dtype."""
+    return 0.0 if dtype.itemsize >= 4 else _EXPECTED_ROUNDING * torch.finfo(dtype).eps
+
+
+class RoundingCosts(NamedTuple):
+    """The energy that rounding costs, as (layers, 2): for plain factors, and for `UNCHANGED`."""
+
+    expected: Floats  # from the dtype alone
+    measured: Floats  # the most in any attempt so far
+
+    @classmethod
+    def of(
+        cls, layers: Collection[Layer | Outline], energies: Floats, dtype: torch.dtype
+    ) -> "RoundingCosts":
+        needs_rounding = [
+            not (isinstance(x, LowRank | Outline) or is_stored_as(x, dtype)) for x in layers
+        ]
+        rounded = np.column_stack([energies, energies * needs_rounding])
+        return cls(expected_rounding(dtype) ** 2 * rounded, np.zeros((len(layers), 2)))
+
+    def having_measured(self, costs: Floats, unchanged: np.ndarray) -> "RoundingCosts":
+        """With the costs of one more attempt, in which the `unchanged` layers kept their kind."""
+        measured = costs[:, None] * np.column_stack([~unchanged, unchanged])
+        return self._replace(measured=np.maximum(self.measured, measured))
+
+    def cautious(self) -> Floats:
+        """The costs that the next attempt should leave room for."""
+        return np.maximum(self.expected, _ROUNDING_MARGIN * self.measured)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Tables with a row for each layer, a column for each rank, and a last one for `AS_IT_IS`."""
+    """Tables with a row for each layer, a column for each rank, and a last one for `UNCHANGED`."""
 
     name: str  # of the LoRA, for messages
     dtype: torch.dtype
@@ -75,7 +113,7 @@ class Budget:
     companions: Ints  # (pairs, 2): a loader that gets the first layer needs the second too
     fixed_bytes: int  # of the file, whatever the ranks
     bytes: Floats
-    lost: Floats  # the energy that is cut off
+    lost: Floats  # the energy that truncation loses
     rounding: RoundingCosts
     effect: Floats | None = None  # under a calibration: like `lost`, the squared effect
 
@@ -125,28 +163,29 @@ class Budget:
     @property
     def lost_by_rank(self) -> Floats:
         """`lost` without its last column, as `losses` gives it."""
-        return self.lost[:, :AS_IT_IS]
+        return self.lost[:, :UNCHANGED]
 
     @property
     def energy(self) -> float:
         return float(self.lost[:, 0].sum())
 
     def barred(self, cap: int | None) -> Floats:
-        """A table that is infinite for the choices that are not open under this cap, else zero."""
-        open_ = np.arange(self.lost.shape[1]) <= Limits(cap).ranks(self.lost_by_rank)[:, None]
-        open_[:, 0], open_[:, AS_IT_IS] = ~self.required, self.kinds.within(cap)
-        return np.where(open_, 0, np.inf)
+        """A table that is infinite for each choice that this cap rules out, and otherwise zero."""
+        allowed = np.arange(self.lost.shape[1]) <= Limits(cap).ranks(self.lost_by_rank)[:, None]
+        allowed[:, 0], allowed[:, UNCHANGED] = ~self.required, self.kinds.may_stay(cap)
+        return np.where(allowed, 0, np.inf)
 
     def by_effect(self) -> "Budget":
         """The budget that ranks are chosen by: under a calibration, its energies are effects."""
         if self.effect is None:
             return self
         gains = relative(self.effect[:, :1], self.lost[:, :1]) ** 2
-        return replace(self, lost=self.effect, rounding=self.rounding.scaled(gains), effect=None)
+        rounding = RoundingCosts(*(gains * costs for costs in self.rounding))
+        return replace(self, lost=self.effect, rounding=rounding, effect=None)
 
-    def points(self, plans: Ints) -> list[SizePoint]:
+    def points(self, allocations: Ints) -> list[SizePoint]:
         """The size and the errors of each row of ranks."""
-        chosen = np.arange(plans.shape[1]), plans
+        chosen = np.arange(allocations.shape[1]), allocations
         columns = {
             "bytes": self.fixed_bytes + self.bytes[chosen].sum(1).astype(np.int64),
             "error": relative(self.lost[chosen].sum(1), self.energy),
@@ -156,10 +195,11 @@ class Budget:
         rows = zip(*(x.tolist() for x in columns.values()), strict=True)
         return [cast(SizePoint, dict(zip(columns, row, strict=True))) for row in rows]
 
-    def priced(self, ranks: Ints) -> Plan:
-        """The plan that gives each layer this rank, or this column of the tables."""
+    def priced(self, ranks: Ints) -> Allocation:
+        """The allocation that gives each layer this rank, or this column of the tables."""
         [point] = self.points(ranks[None])
-        return Plan(np.where(ranks == self.lost.shape[1] - 1, AS_IT_IS, ranks), **point)
+        return Allocation(np.where(ranks == self.lost.shape[1] - 1, UNCHANGED, ranks), **point)
 
-    def uncut_bytes(self) -> int:
-        return self.priced(np.where(self.kinds.within(None), AS_IT_IS, self.kinds.ranks)).bytes
+    def full_bytes(self) -> int:
+        """The size of the file with every layer as it is."""
+        return self.priced(np.where(self.kinds.may_stay(None), UNCHANGED, self.kinds.ranks)).bytes

@@ -56,7 +56,7 @@ def effects(
     if not (one_by_one or (calls and _repeats(model, calls[-1]))):
         text = (
             "The model's calls could not be made again with the same result, as with a cache or "
-            "dropout. So the blocks' worth is a guess from their outputs."
+            "dropout. So the blocks' importance is estimated from their outputs."
         )
         return Effects(shares, 0, [warning("calls_not_repeatable", text)])
     allowed //= 1 if one_by_one else calls[-1].batch

@@ -18,7 +18,7 @@ _HELD_OUT = 5  # one call in this many
 _EVENING = 0.5
 
 
-class Lesson(NamedTuple):
+class Example(NamedTuple):
     call: Call
     device: torch.device
     wanted: Tensor  # the full LoRA's prediction, on the CPU
@@ -29,19 +29,19 @@ class Lesson(NamedTuple):
         return self.weight * miss.square().sum()
 
 
-class Lessons(NamedTuple):
-    taught: list[Lesson]
-    held_out: list[Lesson]
+class Examples(NamedTuple):
+    training: list[Example]
+    held_out: list[Example]
     held_out_effect: float  # the bare model's loss on those
 
 
-def lessons_of(
+def examples_of(
     model: nn.Module,
     lora: Lora,
     placement: Placement,
     device: torch.device,
     tick: Callable[[], None],
-) -> Lessons:
+) -> Examples:
     """They are weighted so that the bare model's mean loss is 1. `tick` follows every call."""
     calls: list[Call] = [call for run in lora.calibration for call in run.calls]
 
@@ -59,7 +59,7 @@ def lessons_of(
     weights = [(effect + 0.01 * fmean(effects)) ** -_EVENING for effect in effects]
     losses = [weight * effect for weight, effect in zip(weights, effects, strict=True)]
     found = zip(calls, wanted, weights, strict=True)
-    taught = [Lesson(call, device, y, weight / fmean(losses)) for call, y, weight in found]
-    held_out = taught[first::_HELD_OUT]
-    del taught[first::_HELD_OUT]
-    return Lessons(taught, held_out, sum(losses[first::_HELD_OUT]) / fmean(losses))
+    training = [Example(call, device, y, weight / fmean(losses)) for call, y, weight in found]
+    held_out = training[first::_HELD_OUT]
+    del training[first::_HELD_OUT]
+    return Examples(training, held_out, sum(losses[first::_HELD_OUT]) / fmean(losses))

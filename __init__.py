@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors and type checkers
     from .lora.collection.history import history as history
     from .lora.collection.scan import scan as scan
-    from .lora.collection.similar import similar as similar
+    from .lora.collection.scan import similar as similar
     from .lora.core.errors import LoraError as LoraError
     from .lora.core.value import Lora as Lora
     from .lora.files import load as load
@@ -55,7 +55,7 @@ _HOMES = {
     "measure": ".lora.operations.measure",
     "refit": ".lora.operations.refit",
     "scan": ".lora.collection.scan",
-    "similar": ".lora.collection.similar",
+    "similar": ".lora.collection.scan",
     "history": ".lora.collection.history",
 }
 __all__ = sorted(_HOMES)

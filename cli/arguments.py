@@ -22,6 +22,7 @@ from . import (
     inspect,
     merge,
     resize,
+    restore,
     scan,
     similar,
 )
@@ -42,6 +43,7 @@ _VERBS = (
     extract,
     bake,
     scan,
+    restore,
     similar,
     history,
     demo,

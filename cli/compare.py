@@ -25,7 +25,7 @@ def run(args: Namespace) -> Outcome:
 
     running = vars(flags.read_run(args))
     if any(map(is_collection, args.files)):
-        report = compare_folder(args.files, listener(args, text.compared), **running)
+        report = compare_folder(args.files, listener(args, text.compared), flags.read_run(args))
         return report, text.near_duplicates(report)
     report = compare([load(path, device=running["device"]) for path in args.files], **running)
     return report, text.compared(report)

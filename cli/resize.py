@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..lora.core.reports import with_notes
-from ..lora.presentation import text
+from ..lora.presentation import library, text
 from . import flags
 from .terminal import Outcome, listener
 
@@ -20,6 +20,11 @@ def add_flags(parser: ArgumentParser) -> None:
         help="for a folder, in place of a limit: fit it all into N million bytes",
     )
     parser.add_argument("--dry-run", action="store_true", help="for a folder: only report")
+    parser.add_argument(
+        "--discard-originals",
+        action="store_true",
+        help="for a folder that is resized in place: delete the originals for good",
+    )
     flags.add_index(parser)
 
 
@@ -36,11 +41,13 @@ def run(args: Namespace) -> Outcome:
     if args.total_mb and (scaling != Strengths() or args.base or limits.given()):
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):
-        tell = listener(args, lambda report: text.resized_file(report, args.dry_run))
-        report = resize_folder(Settings(*settings, args.total_mb, args.dry_run, args.index), tell)
-        return report, text.resized_folder(report, args.dry_run)
-    if args.total_mb or args.dry_run:
-        args.parser.error("--total-mb and --dry-run are for a folder of LoRAs")
+        job = Settings(*settings, args.total_mb, args.dry_run, args.index, args.discard_originals)
+        tell = listener(args, lambda file: library.resized_file(file, args.dry_run, job.in_place))
+        report = resize_folder(job, tell)
+        lines = library.resized_folder(report, args.dry_run)
+        return report, [*lines, *library.about_originals(report, job.out)]
+    if args.total_mb or args.dry_run or args.discard_originals:
+        args.parser.error("--total-mb, --dry-run and --discard-originals are for a folder of LoRAs")
     report = resize_file(*settings)
     report = with_notes(report, hidden_beside(args.file))
     return report, text.written(report)

@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from ..lora.collection.similar import similar
+    from ..lora.collection.scan import similar
 
     report = similar(args.file, args.folder, index=args.index, **vars(flags.read_run(args)))
     return report, library.matched(report)

@@ -1,6 +1,6 @@
 """The node for `scan` and `similar`, on ComfyUI's LoRA folders."""
 
-from ..lora.collection.similar import browse
+from ..lora.collection.scan import browse
 from ..lora.presentation.panels import collections
 from .host.folders import lora_paths, stamp
 from .host.work import host_run
@@ -9,8 +9,8 @@ from .schema import LORA, REPORT, Result, result
 
 
 class Library(Load):
-    """Lists all your LoRAs with their duplicates, shows those nearest to the chosen one, and loads
-    it. Only the first run reads every file."""
+    """Lists all your LoRAs with their copies and relatives, shows those nearest to the chosen
+    one, and loads it. Only the first run reads every file."""
 
     title = "LoRA Library"
     menu = "inspect"
@@ -23,6 +23,6 @@ class Library(Load):
 
     def run(self, lora_name: str) -> Result:
         with host_run() as run:
-            report = browse(lora_paths(), lora_name, **vars(run))
+            report = browse(lora_paths(), lora_name, run)
         lora = load_listed(lora_name)
         return result(collections.scanned(report, lora_name), lora, report=report)

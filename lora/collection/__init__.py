@@ -1,1 +1,1 @@
-"""Many files at once: the LoRAs in a folder, and jobs on them all."""
+"""Jobs on a folder of LoRAs: resizing them all, finding copies, and following a training run."""

@@ -1,52 +1,41 @@
-"""`compare` for a folder: every pair of LoRAs for one model, and the near copies among them."""
+"""`compare` for a folder: the cosine of every pair of LoRAs that are for the same model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
-from typing import Any
 
-from ... import __version__
-from ..core.reports import Json
+from ..core.reports import Json, build_report
 from ..core.value import Lora
 from ..families.matching import are_for_one_model
 from ..files import load
-from ..operations.compare import compare
+from ..operations.compare import compare_loras
+from ..runtime.job import Run
 from .folder_jobs import Failures, Listener
 from .members import is_collection, members
 
 
-def compare_folder(paths: Sequence[Path], tell: Listener, **running: Any) -> Json:
-    """The report for these files and folders. `running` holds keywords of `compare`."""
+def compare_folder(paths: Sequence[Path], tell: Listener, run: Run) -> Json:
+    """The report for these files and folders, with a report of `compare` for each model."""
     failed = Failures(tell)
     loras = _load_all(paths, failed)
     names = [lora.name for lora in loras]
-    cosine: list[list[float | None]] = [[None] * len(loras) for _ in loras]
-    groups: list[Json] = []
-    near: list[Json] = []
+    cosines: dict[tuple[str, str], float] = {}
+    reports, near = [], []
     for group in _by_model(loras):
-        cosine[group[0]][group[0]] = 1.0
-        while len(group) > 1:
-            try:
-                groups.append(compare([loras[i] for i in group], **running))
-            except Exception as error:
-                # An error that names no file, such as a lack of memory, fails the whole group.
-                blamed = [i for i in group if names[i] == getattr(error, "file", None)]
-                for i in blamed or [*group]:
-                    failed.add(names[i], error)
-                    group.remove(i)
-                continue
-            for i, row in zip(group, groups[-1]["cosine"], strict=True):
-                for j, value in zip(group, row, strict=True):
-                    cosine[i][j] = value
-            near += [
-                {"inputs": [names[i], names[j]], "cosine": cosine[i][j]}
-                for (i, j), pair in zip(combinations(group, 2), groups[-1]["pairs"], strict=True)
-                if pair["relation"] == "near copies"
-            ]
-            break
-    report = {"version": __version__, "command": "compare", "inputs": names, "cosine": cosine}
-    return {**report, "near_duplicates": near, "groups": groups, "failed": [*failed]}
+        cosines[group[0].name, group[0].name] = 1.0
+        if report := _compare_group(group, failed, run):
+            reports.append(report)
+            values = (value for row in report["cosine"] for value in row)
+            cosines.update(zip(product(report["inputs"], repeat=2), values, strict=True))
+            for (a, b), pair in zip(
+                combinations(report["inputs"], 2), report["pairs"], strict=True
+            ):
+                if pair["relation"] == "near copies":
+                    near.append({"inputs": [a, b], "cosine": cosines[a, b]})
+    matrix = [[cosines.get((a, b)) for b in names] for a in names]
+    fields = {"cosine": matrix, "near_duplicates": near, "groups": reports, "failed": [*failed]}
+    return {**build_report("compare", names), **fields}
 
 
 def _load_all(paths: Sequence[Path], failed: Failures) -> list[Lora]:
@@ -59,13 +48,27 @@ def _load_all(paths: Sequence[Path], failed: Failures) -> list[Lora]:
     return loras
 
 
-def _by_model(loras: Sequence[Lora]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for i, lora in enumerate(loras):
+def _by_model(loras: Sequence[Lora]) -> list[list[Lora]]:
+    groups: list[list[Lora]] = []
+    for lora in loras:
         for group in groups:
-            if all(are_for_one_model(loras[member], lora) for member in group):
-                group.append(i)
+            if all(are_for_one_model(member, lora) for member in group):
+                group.append(lora)
                 break
         else:
-            groups.append([i])
+            groups.append([lora])
     return groups
+
+
+def _compare_group(group: list[Lora], failed: Failures, run: Run) -> Json | None:
+    """Compares the LoRAs, and tries again without one that causes an error."""
+    while len(group) > 1:
+        try:
+            return compare_loras(group, run)
+        except Exception as error:
+            # An error that names no file, such as a lack of memory, fails the whole group.
+            blamed = [x for x in group if x.name == getattr(error, "file", None)] or group
+            for lora in blamed:
+                failed.add(lora.name, error)
+            group = [x for x in group if x not in blamed]
+    return None

@@ -1,4 +1,4 @@
-"""One job for each LoRA in a folder. It goes on past a bad file."""
+"""What all jobs on many files share: they go on past a bad file, and mirror the folder's layout."""
 
 import os
 import sqlite3
@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ... import __version__
 from ..core.errors import LoraError, explain
-from ..core.reports import Json
+from ..core.reports import Json, build_report
 from ..files.outputs import Plan, check_free
 from .members import members, stem_of
 
-# Is given each file's report, or its entry in `failed`, as soon as that is known.
+# It is called with each file's report, or with its entry in `failed`, as soon as that is known.
 Listener = Callable[[Json], None]
 
 
 class Failures(list[Json]):
-    """A report's `failed`: an entry for each file that could not be done."""
+    """A report's field `failed`: a `file` and a `message` for each file that could not be done."""
 
     def __init__(self, tell: Listener = lambda _: None) -> None:
         self._tell = tell
@@ -33,61 +31,58 @@ class Failures(list[Json]):
 
     @contextmanager
     def of(self, file: Path | str) -> Iterator[None]:
-        """Whatever goes wrong inside is this file's failure, and ends no more than its own work."""
+        """Records any error inside the block as this file's failure, and lets the job go on."""
         try:
             yield
-        except sqlite3.Error:  # the index's fault, not the file's
+        except sqlite3.Error:  # The index is at fault, so every other file would fail too.
             raise
         except Exception as error:
             self.add(file, error)
 
     def each(self, jobs: Iterable[tuple[Path | str, Callable[[], Json]]]) -> list[Json]:
-        """The reports of the files whose jobs succeed. The listener is told of each at once."""
+        """Runs each file's job, and returns the reports of those that succeed."""
         reports = []
         for file, job in jobs:
-            report = None
             with self.of(file):
-                report = job()
-            if report:
-                reports.append(report)
-                self._tell(report)
+                reports.append(job())
+                self._tell(reports[-1])
         return reports
 
 
-def check_folder(out: Path, suffix: str) -> None:
-    """Refuses an `out` that cannot be a folder, or that looks like a name for one result."""
+def check_output_folder(out: Path, suffix: str) -> None:
+    """Refuses an `out` that cannot be a folder, or that ends in the suffix of a single result."""
     if not os.path.isdir(out):
         if os.path.lexists(out) or out.suffix.lower() == suffix:
             raise LoraError("the output for a folder must be a folder", file=str(out))
         check_free(out, force=False)
 
 
-def place(path: Path, folder: Path, out: Path, suffix: str | None = None) -> Path:
-    """Where a file of `folder` goes in `out`: under its own name, or under one with `suffix`."""
+def mirrored(path: Path, folder: Path, out: Path, suffix: str | None = None) -> Path:
+    """The place in `out` for a file of `folder`. It keeps its name, or gets a new `suffix`."""
     name = stem_of(path) + suffix if suffix else path.name
-    return out.joinpath(*path.parts[len(folder.parts) : -1], name)
+    return out / path.parent.relative_to(folder) / name
 
 
 def for_each(
     command: str,
     folder: Path,
-    work: Callable[[Path, Any], Json],
+    work: Callable[[Path, Path | None], Json],
     pages: Path | None,
     force: bool,
     tell: Listener,
 ) -> Json:
-    """Calls `work(file, page)` for each LoRA, and returns their reports as one of `command`.
+    """Calls `work(lora, page)` for each LoRA in the folder, and returns one report for them all.
 
-    The pages lie in the folder `pages` as the files lie in theirs. Without it, they are None.
+    `page` is the name of that LoRA's page in the folder `pages`, or None without that folder.
     """
     paths, failed = members(folder, pages), Failures(tell)
-    targets: dict[Path, Path | None] = {} if pages else dict.fromkeys(paths)
     if pages:
-        check_folder(pages, ".html")
-        plan = Plan(force, paths)
-        for path in paths:
-            with failed.of(path):
-                plan.add_file(page := place(path, folder, pages, ".html"), source=path)
-                targets[path] = page
-    done = failed.each((path, partial(work, path, page)) for path, page in targets.items())
-    return {"version": __version__, "command": command, "files": done, "failed": [*failed]}
+        check_output_folder(pages, ".html")
+    outputs, jobs = Plan(force, paths), []
+    for path in paths:
+        with failed.of(path):
+            if page := pages and mirrored(path, folder, pages, ".html"):
+                outputs.add_file(page)
+            jobs.append((path, partial(work, path, page)))
+    files = failed.each(jobs)
+    return {**build_report(command, [folder.name]), "files": files, "failed": [*failed]}

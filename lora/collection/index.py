@@ -1,136 +1,120 @@
-"""The SQLite file that remembers what is known of LoRA files. It is a cache, and safe to delete.
+"""The index: an SQLite file that caches what we have computed about LoRA files.
 
-Each statement is a transaction of its own, so runs can share it and a killed one breaks nothing.
+It is only a table of keys and values, and is safe to delete. Each write is a transaction of its
+own, so several runs can share it and a killed run breaks nothing.
 """
 
-import json
+import hashlib
 import os
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from ... import __version__
 from ..core.errors import LoraError, in_file
+from ..families.rules import DATA
 from ..files.outputs import SUFFIXES
 
-T = TypeVar("T")
 IndexPath = str | os.PathLike[str] | None
 
-# Raise it whenever anything stored would come out differently: a fact, a sketch or a budget.
-FORMAT = 2
-_APPLICATION = int.from_bytes(b"LoRA", "big")
-_WAIT_SECONDS = 120
-# A `content` is a hash of all that a LoRA is read from.
-_TABLES = {
-    "files": "stamp TEXT PRIMARY KEY, sha256 TEXT, content TEXT",
-    "records": "content TEXT, topic TEXT, value BLOB, PRIMARY KEY (content, topic)",
-    "paired": "content TEXT PRIMARY KEY",  # its sketch has met all that were here before
-    "candidates": "first TEXT, second TEXT, estimate REAL, PRIMARY KEY (first, second)",
-}
+_APPLICATION_ID = b"LoRA"  # SQLite keeps it at byte 68 of the file.
+_LOCK_TIMEOUT_SECONDS = 120
+_CHECKSUM_BYTES = 32
 
 
 class Index:
-    """Hashes by a file's stamp, records by content and topic, and pairs of contents."""
+    """A value that is damaged, or that another release wrote, counts as missing."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self._run = connection, connection.execute
+    def __init__(self, path: Path) -> None:
+        self._path, self._release = path, _release_hash()
+        self._connection: sqlite3.Connection | None = None
 
-    def hashes(self, stamp: str) -> tuple[str, str] | None:
-        """The SHA-256 and the content of the file that had this stamp."""
-        return self._run("SELECT sha256, content FROM files WHERE stamp = ?", [stamp]).fetchone()
+    def get(self, key: str) -> bytes | None:
+        row = self._execute("SELECT CAST(value AS BLOB) FROM cache WHERE key = ?", ascii(key))
+        stored = (row and row[0]) or b""
+        checksum, value = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return zlib.decompress(value) if checksum == self._checksum(key, value) else None
 
-    def add_hashes(self, stamp: str, sha256: str, content: str) -> None:
-        self._run("REPLACE INTO files VALUES (?, ?, ?)", [stamp, sha256, content])
+    def put(self, key: str, value: bytes) -> None:
+        value = zlib.compress(value, 1)
+        stored = self._checksum(key, value) + value
+        self._execute("REPLACE INTO cache VALUES (?, ?)", ascii(key), stored)
 
-    def read(self, content: str, topic: str) -> bytes | None:
-        query = "SELECT value FROM records WHERE content = ? AND topic = ?"
-        row = self._run(query, [content, topic]).fetchone()
-        return row and _unpacked(row[0])
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
-    def read_all(self, topic: str) -> dict[str, bytes]:
-        rows = self._run("SELECT content, value FROM records WHERE topic = ?", [topic]).fetchall()
-        return {content: _unpacked(value) for content, value in rows}
+    def _checksum(self, key: str, value: bytes) -> bytes:
+        """It covers the key too, because damage could attach a value to another file's key."""
+        return hashlib.sha256(self._release + ascii(key).encode() + value).digest()
 
-    def write(self, content: str, topic: str, value: bytes) -> None:
-        # zlib's checksum is what shows a damaged record.
-        self._run(
-            "REPLACE INTO records VALUES (?, ?, ?)", [content, topic, zlib.compress(value, 1)]
-        )
+    def _execute(self, statement: str, *values: object) -> Any:
+        """Returns the first row. If the file proves to be damaged, it is started anew."""
+        try:
+            return self._connect().execute(statement, values).fetchone()
+        except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
+            if "locked" in str(error):
+                raise
+        self.close()
+        with suppress(OSError):
+            self._path.unlink()
+        return self._connect().execute(statement, values).fetchone()
 
-    def read_json(self, content: str, topic: str) -> Any:
-        return json.loads(self.read(content, topic) or "null")
-
-    def write_json(self, content: str, topic: str, value: Any) -> None:
-        self.write(content, topic, json.dumps(value).encode())
-
-    def paired(self) -> set[str]:
-        return {content for (content,) in self._run("SELECT content FROM paired")}
-
-    def candidates(self) -> list[tuple[str, str]]:
-        """The pairs whose sketches are alike, the most alike first."""
-        return self._run("SELECT first, second FROM candidates ORDER BY estimate DESC").fetchall()
-
-    def add_candidates(
-        self, paired: Iterable[str], pairs: Iterable[tuple[str, str, float]]
-    ) -> None:
-        """`pairs` are all that the contents in `paired` are a part of."""
-        with self._connection as connection:
-            connection.execute("BEGIN IMMEDIATE")
-            connection.executemany("REPLACE INTO candidates VALUES (?, ?, ?)", pairs)
-            connection.executemany("REPLACE INTO paired VALUES (?)", zip(paired))
+    def _connect(self) -> sqlite3.Connection:
+        if not self._connection:
+            self._connection = sqlite3.connect(
+                self._path, _LOCK_TIMEOUT_SECONDS, isolation_level=None
+            )
+            run, release = self._connection.execute, int.from_bytes(self._release[:3], "big")
+            run("PRAGMA synchronous = OFF")  # Damage from a power cut only costs time.
+            with self._connection:
+                run("BEGIN IMMEDIATE")
+                if run("PRAGMA user_version").fetchone() != (release,):
+                    for (table,) in run(
+                        "SELECT name FROM sqlite_master WHERE type = 'table'"
+                    ).fetchall():
+                        run(f'DROP TABLE "{table}"')
+                    run("CREATE TABLE cache (key TEXT PRIMARY KEY, value BLOB)")
+                    run(f"PRAGMA application_id = {int.from_bytes(_APPLICATION_ID, 'big')}")
+                    run(f"PRAGMA user_version = {release}")
+        return self._connection
 
 
-def default_path() -> Path:
+@contextmanager
+def open_index(name: IndexPath) -> Iterator[Index]:
+    """The index of this name, or the one in the user's cache folder. It is made if needed."""
+    path = Path(name or _default_path())
+    with in_file(str(path)):
+        if path.suffix.lower() in SUFFIXES or (path.exists() and not _is_index(path)):
+            raise LoraError("it is not an index: move it away, or give the index another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(Index(path)) as index:
+            yield index
+    except sqlite3.Error as error:
+        cause = f"cannot use the index ({error}): delete it, or give the index another name"
+        raise LoraError(cause, file=str(path)) from error
+
+
+def _default_path() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
     return Path(cache or Path.home() / ".cache", "lora-spectra", "index.sqlite")
 
 
-def with_index(name: IndexPath, work: Callable[[Index], T]) -> T:
-    """What `work` returns for this index. If that proves damaged, it runs again on a new one."""
-    path = Path(name or default_path())
-    with in_file(str(path)):
-        if path.suffix.lower() in SUFFIXES or (path.exists() and not path.is_file()):
-            raise LoraError("give the index a name of its own, such as index.sqlite")
-        path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        try:
-            return _open_and_run(path, work)
-        except sqlite3.DatabaseError as error:
-            if type(error) is not sqlite3.DatabaseError:  # it is locked, or the disk is full
-                raise
-        # It is kept, in case it was never an index but a file that was named by mistake.
-        path.replace(path.with_name(f"{path.name}.damaged"))
-        return _open_and_run(path, work)
-    except sqlite3.Error as error:
-        cause = f"cannot use the index ({error}): delete it, or name another with --index"
-        raise LoraError(cause, file=str(path)) from error
+def _is_index(path: Path) -> bool:
+    """An empty file counts as one, because another run may just have created it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(72)
+    return not start or (start.startswith(b"SQLite format 3") and start[68:] == _APPLICATION_ID)
 
 
-def _open_and_run(path: Path, work: Callable[[Index], T]) -> T:
-    with closing(sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None)) as connection:
-        run = connection.execute
-        run("PRAGMA synchronous = OFF")  # only a power cut can then damage it
-        with connection:
-            run("BEGIN IMMEDIATE")
-            tables = {
-                name for (name,) in run("SELECT name FROM sqlite_master WHERE type = 'table'")
-            }
-            if tables and run("PRAGMA application_id").fetchone() != (_APPLICATION,):
-                raise LoraError("it is another program's database, not an index", file=str(path))
-            if run("PRAGMA user_version").fetchone() != (FORMAT,) or tables != _TABLES.keys():
-                for name in tables:
-                    run(f'DROP TABLE "{name}"')
-                for name, columns in _TABLES.items():
-                    run(f"CREATE TABLE {name} ({columns})")
-                run(f"PRAGMA application_id = {_APPLICATION}")
-                run(f"PRAGMA user_version = {FORMAT}")
-        return work(Index(connection))
-
-
-def _unpacked(value: bytes) -> bytes:
-    try:
-        return zlib.decompress(value)
-    except (zlib.error, TypeError) as error:
-        raise sqlite3.DatabaseError("a record is damaged") from error
+def _release_hash() -> bytes:
+    """It changes with the release and with the model families, which both decide the values."""
+    families = b"".join(path.read_bytes() for path in sorted(DATA.rglob("*.json")))
+    return hashlib.sha256(__version__.encode() + families).digest()

@@ -1,138 +1,175 @@
-"""LoRA files as the index knows them. A file is read only for what the index lacks."""
+"""What we know about a collection of LoRA files. A file is read only for what the index lacks.
 
-from collections.abc import Mapping
+Results are cached under a file's content hash, so they stay valid when it is moved or copied.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..core.reports import Report
+from ..core.errors import LoraError, in_file
+from ..core.recipe import earlier_error
+from ..core.reports import InspectReport, Report, build_report
 from ..core.value import Lora
-from ..families.matching import are_for_one_model
-from ..files import load
+from ..files.loading import load_files
 from ..files.metadata import trigger_words
-from ..files.reader import hashing
 from ..operations.check import check
-from ..operations.compare import compare
-from ..operations.inspect import inspect
-from ..runtime.devices import CPU, Device
+from ..operations.inspect import inspect_lora
+from ..runtime.devices import Device, start_cuda_for
 from ..runtime.dtypes import DTYPES
-from ..runtime.job import Job, Progress
+from ..runtime.job import Run
 from .folder_jobs import Failures
 from .forecast import Forecast
 from .index import Index
-from .members import files_of, hashes_of
-from .sketch import Sketch, sketch
-
-_FACTS, SKETCH = "facts", "sketch"
+from .members import Member
+from .similarity import Sketch, are_copies, inner_product, sketch
 
 
 class Entry(NamedTuple):
     """One LoRA of a library."""
 
-    name: str  # as reports give it
-    path: Path
-    bytes: int  # of all its files
-    sha256: str  # of its weights file
-    content: str  # equal for exact copies; a PEFT folder's configuration counts in it
-    facts: Mapping[str, Any]
+    name: str  # As reports show it.
+    member: Member
+    stamp: str  # It changes whenever one of its files does.
+    bytes: int
+    sha256: str  # Of its weights file.
+    content: str  # The hash of all its files.
+    facts: Mapping[str, Any]  # What `Library._analyse` found.
+
+
+def load_member(member: Member, device: Device = None) -> Lora:
+    return load_files(member.files[0], member.config, member.path.name, device)
 
 
 class Library:
-    """`device` and `backend` are for whatever has to be worked out anew."""
+    """Answers questions about LoRAs from the index. `run` says how to compute what is missing."""
 
-    def __init__(self, index: Index, device: Device, backend: str, progress: Progress) -> None:
-        self.index, self._progress = index, progress
-        self._running: dict[str, Any] = {"device": device, "backend": backend}
-        self._last: Report = Job(CPU, CPU).report("", (), ())  # of the last work on a file
+    def __init__(self, index: Index, run: Run) -> None:
+        self._index, self._run = index, run
+        self._inspected_bytes = 0
+        self._last_used: dict[str, Any] = {"backend": "torch", "device": "cpu"}
+        # One file is usually compared with several others in a row.
+        self._load = lru_cache(maxsize=2)(_load_unchanged)
 
-    def entries(self, paths: Mapping[str, Path], failed: Failures) -> list[Entry]:
-        """For paths by their names. Those that cannot be read go to `failed`."""
-        entries = []
-        for done, (name, path) in enumerate(paths.items(), 1):
+    def entries(self, loras: Mapping[str, Path | Member], failed: Failures) -> dict[str, Entry]:
+        """The entry for each name. LoRAs that cannot be read go to `failed`."""
+        entries = {}
+        for done, (name, lora) in enumerate(loras.items(), 1):
             with failed.of(name):
-                entries.append(self.entry(name, path))
-            self.advance(done, len(paths))
+                entries[name] = self.entry(name, lora)
+            self.advance(done, len(loras))
         return entries
 
-    def entry(self, name: str, path: Path) -> Entry:
-        files = files_of(path)
-        states = [file.stat() for file in files]
-        # The change time tells a new file from an old one whose number and dates it has taken over.
-        marks = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in states]
-        stamp = ascii([path.name, *marks])
-        hashes = self.index.hashes(stamp)
-        facts = hashes and self.index.read_json(hashes[1], _FACTS)
-        if not hashes or not facts:
-            with hashing() as sha256:  # it stays empty for a torch file
-                lora = load(path)
-            hashes = hashes_of(files, *sha256)
-            # A file that was moved or copied is known by its content.
-            facts = self.index.read_json(hashes[1], _FACTS) or self._learn(lora, path, hashes[1])
-            self.index.add_hashes(stamp, *hashes)
-        return Entry(name, path, sum(x.st_size for x in states), *hashes, facts)
+    def entry(self, name: str, lora: Path | Member) -> Entry:
+        with in_file(Path(name).name):
+            member = Member.at(lora) if isinstance(lora, Path) else lora
+            stamp = _stamp(member)
+            sha256, content = self._cached(f"hashes {stamp}", member.hashes)
+            entry = Entry(name, member, stamp, member.size(), sha256, content, {})
+            facts = self._cached(f"facts {content}", lambda: self._analyse(entry))
+        return entry._replace(facts=facts)
 
     def sketch(self, entry: Entry) -> Sketch:
-        return np.frombuffer(self.index.read(entry.content, SKETCH) or b"", np.float32)
+        key = f"sketch {entry.content}"
+        if not (stored := self._index.get(key)):
+            self._index.put(key, stored := sketch(self._lora(entry)).tobytes())
+        return np.frombuffer(stored, np.float32)
 
     def forecast(self, entry: Entry, dtype: torch.dtype | None) -> Forecast:
-        """For resizing it to `dtype`, by default its own. Another one takes one more reading."""
-        topic = _forecast_topic(entry.path, dtype or DTYPES[entry.facts["dtype"]])
-        if stored := self.index.read(entry.content, topic):
+        """What resizing would give, if the result has this dtype or else the file's own."""
+        dtype = dtype or DTYPES[entry.facts["dtype"]]
+        if stored := self._index.get(_forecast_key(entry, dtype)):
             return Forecast.decode(stored)
-        lora = load(entry.path)
-        self._last = seen = inspect(lora, channels=False, **self._running)
-        forecast = Forecast.of(lora, seen, dtype or lora.dtype)
-        self.index.write(entry.content, topic, forecast.encode())
-        return forecast
+        return self._add_forecast(entry, self._inspect(entry), dtype)
 
-    def cosine(self, first: Entry, second: Entry, failed: Failures) -> float | None:
-        """The exact cosine of two LoRAs' changes; None if they are for different models."""
-        pair = sorted((first, second), key=lambda entry: entry.content)
-        place = pair[0].content, f"cosine {pair[1].content}"
-        if known := self.index.read_json(*place):
-            return known["cosine"]
-        cosine = None
-        with failed.of(second.name):
-            loras = [load(entry.path) for entry in pair]
-            if are_for_one_model(*loras):
-                self._last = report = compare(loras, **self._running)
-                cosine = report["cosine"][0][1]
-            self.index.write_json(*place, {"cosine": cosine})
-        return cosine
+    def cosine(self, first: Entry, second: Entry) -> float | None:
+        """The exact cosine of two LoRAs' changes, or None if they are for different models."""
+        if first.content == second.content:
+            return 1.0
+        product = self._compare(inner_product, first, second)
+        norms = first.facts["norm"] * second.facts["norm"]
+        return product and max(-1.0, min(product / (norms or np.inf), 1.0))
+
+    def are_copies(self, first: Entry, second: Entry) -> bool:
+        return first.content == second.content or self._compare(are_copies, first, second)
 
     def advance(self, done: int, total: int) -> None:
-        if self._progress:
-            self._progress(done, total)
+        if self._run.progress:
+            self._run.progress(done, total)
 
     def report(self, command: str, inputs: list[str]) -> Report:
-        """The fields of every report. The back end is that of the last file worked on."""
-        report = Job(CPU, CPU).report(command, inputs, ())
-        return {**report, "backend": self._last["backend"], "device": self._last["device"]}
+        """The start of a report. Its back end is that of the last file that was analysed."""
+        return build_report(command, inputs, **self._last_used)
 
-    def _learn(self, lora: Lora, path: Path, content: str) -> dict[str, Any]:
-        self._last = report = inspect(lora, channels=False, **self._running)
-        facts = {
+    def _cached(self, key: str, compute: Callable[[], Any]) -> Any:
+        """A JSON value from the index. If it is missing, it is computed and stored."""
+        if not (stored := self._index.get(key)):
+            self._index.put(key, stored := json.dumps(compute()).encode())
+        return json.loads(stored)
+
+    def _compare(self, function: Callable[[Lora, Lora], Any], first: Entry, second: Entry) -> Any:
+        key = " ".join([function.__name__, *sorted([first.content, second.content])])
+        return self._cached(key, lambda: function(self._lora(first), self._lora(second)))
+
+    def _lora(self, entry: Entry) -> Lora:
+        return self._load(entry.member, entry.stamp)
+
+    def _inspect(self, entry: Entry) -> InspectReport:
+        self._inspected_bytes += entry.bytes
+        if self._run.device is None:
+            start_cuda_for(self._inspected_bytes)
+        run = replace(self._run, progress=None)  # Progress counts the files.
+        report = inspect_lora(self._lora(entry), run)
+        self._last_used = {"backend": report["backend"], "device": report["device"]}
+        return report
+
+    def _add_forecast(self, entry: Entry, report: InspectReport, dtype: torch.dtype) -> Forecast:
+        forecast = Forecast.of(self._lora(entry), report, dtype)
+        self._index.put(_forecast_key(entry, dtype), forecast.encode())
+        return forecast
+
+    def _analyse(self, entry: Entry) -> dict[str, Any]:
+        """The facts of a new file. While it is in memory, we store its sketch and forecast too."""
+        self._load.cache_clear()  # Only comparisons need two files in memory.
+        lora, report = self._lora(entry), self._inspect(entry)
+        self.sketch(entry)
+        self._add_forecast(entry, report, lora.dtype)
+        return {
             "family": lora.spelling.family,
             "rank": report["rank"],
             "dtype": report["dtype"],
             "triggers": trigger_words(lora.metadata),
-            "loads": _loads(lora),
+            "loads": check(lora, "comfyui")["loaders"]["comfyui"]["loads"],
             "norm": report["norm"],
             "suggestion": report["suggestion"],
+            "earlier_error": earlier_error(lora.recipe),
         }
-        forecast = Forecast.of(lora, report, lora.dtype)
-        self.index.write(content, _forecast_topic(path, lora.dtype), forecast.encode())
-        self.index.write(content, SKETCH, sketch(lora).tobytes())
-        self.index.write_json(content, _FACTS, facts)  # last, since it vouches for the others
-        return facts
 
 
-def _forecast_topic(path: Path, dtype: torch.dtype) -> str:
-    return f"forecast {dtype} {path.name!a}"  # the name takes room in the result's recipe
+def _load_unchanged(member: Member, stamp: str) -> Lora:
+    """Without this check, the index could keep a new file's figures under the old file's hash."""
+    lora = load_member(member)
+    if _stamp(member) != stamp:
+        raise LoraError("it changed during the run", file=member.path.name)
+    return lora
 
 
-def _loads(lora: Lora) -> bool | None:
-    """Whether ComfyUI takes all its keys; None where the model is not known."""
-    return check(lora, "comfyui")["loaders"]["comfyui"]["loads"]
+def _stamp(member: Member) -> str:
+    """It leaves out the folder, so that renaming a folder costs nothing, unless it has no inode."""
+    stats = {file: file.stat() for file in member.files}
+    states = [
+        (x.st_ino or str(file.absolute()), x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+        for file, x in stats.items()
+    ]
+    return str([member.path.name, *states])
+
+
+def _forecast_key(entry: Entry, dtype: torch.dtype) -> str:
+    """The file's name is a part of it, because the name takes room in the result's recipe."""
+    return f"forecast {entry.content} {dtype} {entry.member.path.name}"

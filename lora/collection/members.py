@@ -1,109 +1,153 @@
-"""Finding the LoRAs in a folder."""
+"""The members of a folder: which LoRAs it holds, and which files belong to each."""
 
 import hashlib
 import os
+import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, warning
 from ..files import peft
-from ..files.outputs import SUFFIXES
-from ..files.peft import is_adapter
+from ..files.outputs import SAFETENSORS_SUFFIXES, SUFFIXES
 
-# Beside PEFT's weights, torch files are a trainer's state, such as optimizer.pt.
-_BESIDE_AN_ADAPTER = (".safetensors", ".sft")
+# Torch files that trainers save beside their checkpoints, in order to resume a run.
+_TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|.*rank_.*_states)"
+    r"(_\d+)?\.(pt|pth|bin)"
+)
+
+
+class Member(NamedTuple):
+    """One LoRA on the disk."""
+
+    path: Path  # The name by which its user knows it: a file, or a PEFT folder.
+    files: tuple[Path, ...]  # The weights come first, and PEFT's configuration last.
+
+    @classmethod
+    def at(cls, path: Path) -> "Member":
+        weights, config = peft.files_read(path)
+        if not stat.S_ISREG(weights.stat().st_mode):
+            raise LoraError("it is not a regular file")
+        # A PEFT folder may have its weights in two formats.
+        all_weights = [file for file in peft.possible_files(path)[0] if file.is_file()]
+        return cls(path, (*all_weights, config) if config else (weights,))
+
+    @property
+    def config(self) -> Path | None:
+        return self.files[-1] if len(self.files) > 1 else None
+
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    def hashes(self) -> tuple[str, str]:
+        """The SHA-256 of its weights file, and its content hash, which covers all its files."""
+        digests = [sha256_of(file) for file in self.files]
+        return digests[0], hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    def is_behind_link(self, folder: Path) -> bool:
+        """Whether a link or a junction lies on the way from this folder to any of its files."""
+        root = Path(os.path.realpath(folder))
+        return any(Path(os.path.realpath(x)) != root / x.relative_to(folder) for x in self.files)
 
 
 def is_collection(path: Path) -> bool:
-    """A PEFT folder is one LoRA. A stray configuration does not make a folder one."""
+    """Whether this is a folder of LoRAs. A PEFT folder is not: it is one LoRA."""
     is_peft = os.path.exists(path / peft.CONFIG) and any(path.glob(f"{peft.WEIGHTS}.*"))
     return os.path.isdir(path) and not is_peft
+
+
+def is_trainer_state(path: Path) -> bool:
+    return bool(_TRAINER_STATE.fullmatch(path.name))
+
+
+def find_loras(folder: Path, leave_out: Path | None = None) -> list[Path]:
+    """The sorted paths of the LoRAs in a folder and below it, except in the folder `leave_out`.
+
+    A PEFT folder is among them, and so are the LoRAs inside it.
+    A subfolder that cannot be listed is among them, so that it is reported like a bad file.
+    """
+    found: set[Path] = set()
+    visited = {os.path.realpath(leave_out)} - {os.path.realpath(folder)} if leave_out else set()
+    queue = deque([folder])
+    while queue:
+        place = queue.popleft()
+        if (real := os.path.realpath(place)) in visited:
+            continue
+        visited.add(real)
+        try:
+            is_peft = not is_collection(place)
+            paths = [x for x in sorted(place.iterdir()) if not x.name.startswith(".")]
+        except OSError:
+            if place == folder:
+                raise
+            is_peft, paths = True, []
+        if is_peft:
+            found.add(place)
+        for path in paths:
+            if not os.path.isdir(path):
+                if _is_other_lora(path) if is_peft else _is_lora_file(path):
+                    found.add(path)
+            elif os.path.realpath(path) == os.path.join(real, path.name):
+                queue.appendleft(path)
+            else:  # Links come last, so that a folder with two names is found by its own.
+                queue.append(path)
+    return sorted(found)
+
+
+def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
+    """As `find_loras`, for a job that needs at least one."""
+    with in_file(str(folder)):
+        if found := find_loras(folder, leave_out):
+            return found
+        raise LoraError("the folder holds no LoRA")
 
 
 def hidden_beside(lora: Path) -> list[Note]:
     """A warning if this is a PEFT folder with other LoRAs in it, which a job on it leaves out."""
     files = sorted(lora.iterdir()) if os.path.isdir(lora) else []
-    others = [x.name for x in files if x.suffix.lower() in _BESIDE_AN_ADAPTER and not is_adapter(x)]
-    cause = f"With its {peft.CONFIG}, the folder is one LoRA"
-    if not others:
+    if not (others := [file.name for file in files if _is_other_lora(file)]):
         return []
-    text = f"{cause}: {len(others)} more in it, such as {others[0]}, are left out."
+    text = (
+        f"With its {peft.CONFIG}, the folder is one LoRA: "
+        f"{len(others)} more in it, such as {others[0]}, are left out."
+    )
     return [warning("beside_peft_adapter", text)]
 
 
-def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
-    """The LoRAs in a folder and below it, but for those in the folder `leave_out`.
-
-    A folder below that cannot be listed is among them, so that it fails as a bad file does.
-    """
-    seen = {os.path.realpath(path) for path in (folder, leave_out) if path}
-
-    def walk(place: Path, in_adapter: bool) -> Iterator[Path]:
-        for path in sorted(place.iterdir()):
-            if path.name.startswith("."):
-                continue
-            if not os.path.isdir(path):
-                wanted = _BESIDE_AN_ADAPTER if in_adapter else SUFFIXES
-                if path.suffix.lower() in wanted and not (in_adapter and is_adapter(path)):
-                    yield path
-            elif os.path.realpath(path) not in seen:  # links can lead in a circle
-                seen.add(os.path.realpath(path))
-                try:
-                    if adapter := not is_collection(path):
-                        yield path
-                    yield from walk(path, adapter)
-                except OSError:
-                    yield path
-
-    found = list(dict.fromkeys(walk(folder, in_adapter=False)))
-    if not found:
-        raise LoraError("the folder holds no LoRA", file=str(folder))
-    return found
-
-
-def named_members(folder: Path) -> dict[str, Path]:
-    """The `members`, by their paths from the folder on."""
-    with in_file(str(folder)):
-        return {path.relative_to(folder).as_posix(): path for path in members(folder)}
-
-
-def files_of(lora: Path) -> list[Path]:
-    """What the LoRA of this name is read from: its weights, and any PEFT configuration."""
-    weights, config = peft.files_read(lora)
-    if not stat.S_ISREG(weights.stat().st_mode):
-        raise LoraError("it is not a regular file")
-    return [weights, config] if config and config.is_file() else [weights]
-
-
-def hashes_of(files: Sequence[Path], sha256: str | None = None) -> tuple[str, str]:
-    """For `files_of` a LoRA: the SHA-256 of its weights, unless known, and a hash of all files."""
-    digests = [sha256 or _sha256(files[0]), *map(_sha256, files[1:])]
-    return digests[0], hashlib.sha256("".join(digests).encode()).hexdigest()
-
-
 def sidecars(loras: Sequence[Path]) -> list[Path]:
-    """The files beside these that carry one's name, such as a.preview.png for a.safetensors."""
+    """The files that are named after these LoRAs, such as a.preview.png for a.safetensors."""
     stems = {(path.parent, stem_of(path)) for path in loras}
 
-    def belongs(file: Path) -> bool:
-        starts = (file.name[:at] for at, letter in enumerate(file.name) if letter == ".")
-        named = any((file.parent, start) in stems for start in starts)
-        return named and file.suffix.lower() not in SUFFIXES and os.path.isfile(file)
+    def is_sidecar(file: Path) -> bool:
+        prefixes = (file.name[:at] for at, letter in enumerate(file.name) if letter == ".")
+        is_named = any((file.parent, prefix) in stems for prefix in prefixes)
+        return is_named and file.suffix.lower() not in SUFFIXES and os.path.isfile(file)
 
     folders = sorted({folder for folder, _ in stems})
-    return [file for folder in folders for file in sorted(folder.iterdir()) if belongs(file)]
+    return [file for folder in folders for file in sorted(folder.iterdir()) if is_sidecar(file)]
 
 
 def stem_of(lora: Path) -> str:
-    """Its name less the extension, which a PEFT folder does not have."""
-    return lora.name if os.path.isdir(lora) else lora.stem
+    """Its name without the extension. A PEFT folder has none, even if its name has a dot."""
+    return lora.stem if lora.suffix.lower() in SUFFIXES else lora.name
 
 
-def _sha256(file: Path) -> str:
-    digest = hashlib.sha256()
+def sha256_of(file: Path) -> str:
+    digest = hashlib.sha256()  # hashlib.file_digest needs Python 3.11.
     with file.open("rb") as opened:
         while chunk := opened.read(2**22):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def _is_lora_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not is_trainer_state(path)
+
+
+def _is_other_lora(path: Path) -> bool:
+    """For a file in a PEFT folder, where torch files are only ever the trainer's."""
+    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not peft.is_adapter(path)

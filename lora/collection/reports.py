@@ -1,4 +1,4 @@
-"""The reports on many files. A `file` in a folder is named by its path from that folder on."""
+"""The reports on many files. A `file` in a folder is named by its path from that folder."""
 
 from typing import TypedDict
 
@@ -18,15 +18,27 @@ class ScannedFile(TypedDict):
     dtype: str
     triggers: list[str]
     sha256: str  # of the weights file
-    loads: bool | None  # whether ComfyUI takes all its keys; None for an unknown model
+    loads: bool | None  # whether ComfyUI loads all its keys; None for an unknown model
     norm: float
     suggestion: SizePoint | None  # the smallest file within 5% error, if that saves anything
+    earlier_error: float  # a bound on what it lost when it was resized, as its recipe says
+    # For a file in a group of `duplicates`, both are relative to the first file of that group.
+    cosine: float | None
+    strength: float | None
+
+
+class Copies(TypedDict):
+    """Files that change a model alike, in every tensor, except for rounding."""
+
+    files: list[str]
+    keep: str  # one of them
 
 
 class ScanReport(Report):
     files: list[ScannedFile]
     failed: list[Failure]
-    duplicates: list[list[str]]  # each has a cosine from 0.95 with another of its group
+    copies: list[Copies]
+    duplicates: list[list[str]]  # relatives: every pair in a group has a cosine of 0.95 or more
 
 
 class Match(TypedDict):

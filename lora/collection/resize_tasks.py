@@ -1,169 +1,175 @@
-"""What a folder's resize is to do with each file. It is settled before anything is written."""
+"""The work on each LoRA when a folder is resized: its limit, its forecast and its result."""
 
-import filecmp
+import hashlib
+import heapq
+import json
 import math
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from ..core.errors import LoraError
+from ..core.arguments import dora_layers
+from ..core.errors import LoraError, in_file
 from ..core.limits import Limits
-from ..files.outputs import EXTENSION, Plan, Target
-from ..operations.file_jobs import Output
+from ..core.reports import Json, build_report
+from ..files.outputs import EXTENSION, Target
+from ..operations.file_jobs import Output, resize_file
 from ..operations.reweight import Strengths
+from ..runtime.dtypes import DTYPES
 from ..runtime.job import Run
-from .allotment import allot
-from .folder_jobs import Failures, place
 from .index import IndexPath
-from .library import Entry, Library
-from .marks import Mark, digest, read_mark
-from .members import files_of, hashes_of, members, sidecars
+from .library import Entry, Library, load_member
+from .marks import HASH_DIGITS, Mark, marked, read_mark
+from .members import Member
 
-RESIZED, COPIED, KEPT = "resized", "copied", "kept"  # `KEPT` was done by an earlier run
+# Replacing a file is worthwhile only if the result has at most this share of its size.
+_WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Of a run. Those that `resize_file` takes mean what they mean there."""
+    """What the user asked for. The fields that `resize_file` also takes mean the same here."""
 
     folder: Path
-    output: Output  # its path is a folder
+    output: Output  # Its path is a folder.
     limits: Limits
-    scaling: Strengths
+    strengths: Strengths
     base: Path | None
     run: Run
-    total_mb: float | None = None  # in place of `limits`
-    dry_run: bool = False  # report, and write nothing but the index
+    total_mb: float | None = None  # In place of `limits`.
+    dry_run: bool = False  # Only report. Nothing is written except the index.
     index: IndexPath = None
+    discard_originals: bool = False
 
-    @cached_property
+    @property
     def out(self) -> Path:
         return Path(str(self.output.path))
 
-    @cached_property
+    @property
+    def in_place(self) -> bool:
+        return self.out.is_dir() and self.out.samefile(self.folder)
+
     def digest(self) -> str:
-        """Of all that decides a result, for its mark."""
-        return digest(
-            [self.limits.given(), self.total_mb, self.output.dtype, self.scaling, self.base]
+        """A hash of all that decides a result. Users' files hold it, so it must never change."""
+        limits = dict.fromkeys(("rank", "energy", "max_error", "size_mb")) | self.limits.given()
+        names = ("strength_model", "strength_clip", "blocks")
+        values = zip(names, self.strengths, Strengths(), strict=True)
+        strengths = {name: value for name, value, default in values if value != default}
+        deciding = [limits, self.total_mb, self.output.dtype, strengths, self.base]
+        text = json.dumps(deciding, sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:HASH_DIGITS]
+
+
+class Resized(NamedTuple):
+    report: Json
+    content: str  # The content hash of the files that were read.
+    is_worthwhile: bool  # Whether it is a reason to replace those files.
+
+
+@dataclass
+class Task:
+    """The work on one LoRA."""
+
+    settings: Settings
+    path: Path  # The LoRA that is in the folder now.
+    source: Member  # What we resize: that LoRA, or its original if it is an earlier result.
+    result: Path
+    entry: Entry | None = None  # What the index knows of the source, if the run uses the index.
+
+    def __post_init__(self) -> None:
+        self.size = self.source.size()
+        # None means that it is not resized. Under a total, `share_total` sets the limits.
+        self.limits: Limits | None = None if self.settings.total_mb else self.settings.limits
+
+    def finished_mark(self) -> Mark | None:
+        """The mark of the file at `result`, if an earlier run made it with the same settings."""
+        mark = read_mark(self.result)
+        if not mark or mark.settings != self.settings.digest():
+            return None
+        return mark if self.limits is None or mark.size_mb == self.limits.size_mb else None
+
+    def resize(self, path: Path, force: bool) -> Resized:
+        """Writes the result to this path."""
+        settings = self.settings
+        with in_file(self.path.name):
+            sha256, content = self.source.hashes()
+            if self.source.size() != self.size:
+                raise LoraError("it changed during the run, so it was left as it is")
+        lora = load_member(self.source, settings.run.device)
+        report = resize_file(
+            marked(lora, settings.digest(), sha256, content),
+            settings.output._replace(path=Target(path), force=force),
+            self.limits or Limits(),
+            settings.strengths,
+            settings.base,
+            settings.run,
+        )
+        is_changed = settings.strengths != Strengths() or (settings.base and dora_layers(lora))
+        return Resized(report, content, bool(is_changed) or self._is_worthwhile(report, lora.dtype))
+
+    def predict(self, library: Library) -> Resized:
+        """What `resize` would return. It comes from the index if possible, or else from a trial."""
+        settings, entry = self.settings, self.entry
+        if entry and settings.strengths == Strengths() and not settings.base:
+            forecast = library.forecast(entry, settings.output.dtype)
+            common = library.report("resize", [self.source.path.name])
+            if report := forecast.report(self.limits or Limits(), common):
+                is_worthwhile = self._is_worthwhile(report, DTYPES[entry.facts["dtype"]])
+                return Resized(report, entry.content, is_worthwhile)
+        with TemporaryDirectory() as trial:
+            return self.resize(Path(trial, f"trial{EXTENSION}"), force=False)
+
+    def curve(self, library: Library) -> list[tuple[int, float]]:
+        """The sizes that it can have, from the smallest to its present one, each with its error."""
+        if not self.entry:
+            return [(self.size, 0.0)]
+        points = library.forecast(self.entry, self.settings.output.dtype).curve.tolist()
+        # A file that was resized before has lost something already. It is resized again only for
+        # a real gain, so that a resumed run leaves the finished files alone.
+        earlier = self.entry.facts["earlier_error"]
+        largest = _WORTHWHILE * self.size if earlier else self.size
+        smaller = [(int(size), earlier + error) for size, error in points if size < largest]
+        return [*smaller, (self.size, earlier)]
+
+    def plain_report(self, action: str, output: Path, size: int, error: float) -> Json:
+        """The report for a LoRA that this run did not resize. It lists no layers."""
+        fields = {"output": str(output), "bytes": size, "error": error, "action": action}
+        return {**build_report("resize", [self.path.name]), "layers": [], **fields}
+
+    def _is_worthwhile(self, report: Json, old_dtype: object) -> bool:
+        size_limit = 1e6 * ((self.limits or Limits()).size_mb or math.inf)
+        return (
+            report["bytes"] <= _WORTHWHILE * self.size
+            or self.size > size_limit
+            or self.settings.output.dtype not in (None, old_dtype)
         )
 
-    def result(self, lora: Path) -> Path:
-        """Never a PEFT folder, which would hide the files beside it."""
-        return place(lora, self.folder, self.out, EXTENSION)
 
+def share_total(tasks: Sequence[Task], library: Library, total_mb: float, fixed_bytes: int) -> None:
+    """Gives the tasks size limits that fit the total, with the worst error as small as possible.
 
-@dataclass(frozen=True)
-class Task:
-    """For one LoRA or sidecar file."""
+    Every file starts at its smallest size. Then the file with the largest error moves to its next
+    size, again and again, until the bytes run out. Other files take `fixed_bytes` of the total.
+    """
+    curves = [task.curve(library) for task in tasks]
+    sizes = [curve[0][0] for curve in curves]
+    least = fixed_bytes + sum(sizes)
+    spare = math.floor(round(min(total_mb * 1e6, 2**62), 3)) - least
+    if spare < 0:
+        least_mb = math.ceil(least / 1e3) / 1e3
+        raise LoraError(f"cannot fit in {total_mb:g} MB: the least possible is {least_mb:.12g} MB")
 
-    action: str
-    entry: Entry | None = None  # where the run uses the index, and the file could be read
-    limits: Limits = field(default_factory=Limits)  # for `RESIZED`
-    mark: Mark | None = None  # for `KEPT`: that of the earlier result
-    copies: Mapping[Path, Path] = field(default_factory=dict)  # for `COPIED`: new and old names
-    is_sidecar: bool = False
-
-
-def plan_tasks(settings: Settings, library: Library | None, failed: Failures) -> dict[Path, Task]:
-    """A task for each LoRA, then for each sidecar. One whose output is taken goes to `failed`."""
-    loras = members(settings.folder, settings.out)
-    tasks = _done_in_place(settings, loras)
-    todo = [x for x in loras if x not in tasks and not _is_replaced(settings, x, tasks)]
-    tasks |= dict.fromkeys(beside := sidecars(loras), Task(COPIED, is_sidecar=True))
-    if library:
-        entries = library.entries({str(path): path for path in todo}, failed)
-        if settings.total_mb:
-            unread = {*todo} - {entry.path for entry in entries}
-            tasks |= {path: Task(COPIED) for path in unread if size_of(path) is not None}
-            tasks |= _within_total(settings, library, entries, others=[*tasks])
-        else:
-            tasks |= {entry.path: Task(RESIZED, entry, settings.limits) for entry in entries}
-    else:
-        tasks |= dict.fromkeys(todo, Task(RESIZED, limits=settings.limits))
-
-    paths = [path for path in (*loras, *beside) if path in tasks]
-    outputs, claimed = Plan(settings.output.force, [*loras, *beside]), {}
-    # Where two would get one name, it goes to the one that has that name already.
-    for path in sorted(paths, key=lambda path: path.suffix != EXTENSION):
-        with failed.of(path):
-            claimed[path] = _claim_outputs(settings, path, tasks[path], outputs)
-    return {path: claimed[path] for path in paths if path in claimed}
-
-
-def size_of(path: Path) -> int | None:
-    """The bytes of a LoRA's files, or of any other file; None if there is nothing to copy."""
-    try:
-        return sum(file.stat().st_size for file in files_of(path))
-    except (LoraError, OSError):
-        return None
-
-
-def _done_in_place(settings: Settings, loras: Sequence[Path]) -> dict[Path, Task]:
-    """The inputs that this same run has replaced already. A second cut would lose more."""
-    if os.path.realpath(settings.folder) != os.path.realpath(settings.out):
-        return {}
-    marks = {path: read_mark(path) for path in loras}
-    return {
-        path: Task(KEPT, mark=mark)
-        for path, mark in marks.items()
-        if mark and mark.settings == settings.digest
-    }
-
-
-def _is_replaced(settings: Settings, path: Path, done: Mapping[Path, Task]) -> bool:
-    """Whether this is a torch file or a PEFT folder that has stayed beside its result."""
-    task = done.get(place(path, settings.folder, settings.folder, EXTENSION)) if done else None
-    with suppress(LoraError, OSError):
-        return bool(task and task.mark and task.mark.is_from(hashes_of(files_of(path))[1]))
-    return False
-
-
-def _within_total(
-    settings: Settings, library: Library, entries: Sequence[Entry], others: Sequence[Path]
-) -> dict[Path, Task]:
-    """A task for each entry, so that they fit beside the `others`, which keep their sizes."""
-    assert settings.total_mb
-    taken = sum(size_of(path) or 0 for path in others)
-    room = math.floor(min(settings.total_mb * 1e6, 2**62)) - taken
-    now = [entry.bytes for entry in entries]
-    sizes = allot(lambda i: library.forecast(entries[i], settings.output.dtype), now, room)
-    if sum(sizes) > room:
-        least = math.ceil((sum(sizes) + taken) / 1e3) / 1e3
-        cause = f"cannot fit in {settings.total_mb:g} MB: the least possible is {least:.12g} MB"
-        raise LoraError(cause, file=str(settings.folder))
-    return {
-        entry.path: Task(RESIZED, entry, Limits(size_mb=size / 1e6))
-        if size < entry.bytes
-        else Task(COPIED, entry)
-        for entry, size in zip(entries, sizes, strict=True)
-    }
-
-
-def _claim_outputs(settings: Settings, path: Path, task: Task, outputs: Plan) -> Task:
-    """Adds what it will write to `outputs`. Gives the task, less what an earlier run has done."""
-    if task.action == COPIED:
-        wanted = {place(old, settings.folder, settings.out): old for old in files_of(path)}
-        lacking = {new: old for new, old in wanted.items() if not _same(old, new)}
-        for new in lacking:
-            outputs.add_file(new, source=path)
-        return replace(task, copies=lacking)
-    if task.action == RESIZED:
-        result = settings.result(path)
-        mark = None if settings.output.force else read_mark(result)
-        if mark and mark.settings == settings.digest and _would_make(task, path, mark):
-            return Task(KEPT, mark=mark)
-        outputs.add_lora(Target(result), source=path)
-    return task
-
-
-def _would_make(task: Task, path: Path, mark: Mark) -> bool:
-    """Whether the result with this mark is of the same input, and has the same share of a total."""
-    content = task.entry.content if task.entry else hashes_of(files_of(path))[1]
-    return mark.step.get("size_mb") == task.limits.size_mb and mark.is_from(content)
-
-
-def _same(old: Path, new: Path) -> bool:
-    return os.path.isfile(new) and (old.samefile(new) or filecmp.cmp(old, new, shallow=False))
+    worst_first = [(-curve[0][1], file, 0) for file, curve in enumerate(curves)]
+    heapq.heapify(worst_first)
+    while worst_first and spare:
+        _, file, point = heapq.heappop(worst_first)
+        if point + 1 < len(curves[file]):
+            next_size, next_error = curves[file][point + 1]
+            step = min(next_size - sizes[file], spare)
+            sizes[file] += step
+            spare -= step
+            heapq.heappush(worst_first, (-next_error, file, point + 1))
+    for task, size in zip(tasks, sizes, strict=True):
+        task.limits = Limits(size_mb=size / 1e6) if size < task.size else None

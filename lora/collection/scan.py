@@ -1,25 +1,24 @@
-"""What each LoRA of a library is, and which of them are the same."""
+"""Listing a library with its copies and relatives, and finding the LoRAs nearest to one."""
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ..core.errors import LoraError
+from ..core.reports import Json
 from ..runtime.devices import Device
-from ..runtime.job import Progress
-from ..spectral.relations import relation
+from ..runtime.job import Progress, Run
 from .folder_jobs import Failures
-from .index import Index, IndexPath, with_index
-from .library import SKETCH, Entry, Library
-from .members import named_members
-from .reports import ScanReport
+from .groups import find_copies, find_relatives
+from .index import IndexPath, open_index
+from .library import Entry, Library, load_member
+from .members import Member, members
+from .originals import Originals
+from .reports import Copies, Match, ScanReport, SimilarReport
+from .similarity import are_copies
 
-# At a cosine of 0.95, that of two sketches has a standard deviation of 0.02 at most.
-_CANDIDATE = 0.75
-_ROWS_AT_ONCE = 256
+_MATCHES = 10
 
 
 def scan(
@@ -30,61 +29,121 @@ def scan(
     backend: str = "auto",
     progress: Progress = None,
 ) -> ScanReport:
-    """The facts of every LoRA in `folder` and below it, and the groups of duplicates among them.
+    """The facts of every LoRA in `folder` and below it, with the groups of copies and relatives.
 
-    `index` is the file that remembers them, by default in the user's cache folder; only new and
-    changed files are read. Those that cannot be read are listed under `failed`.
+    `index` is the file that caches them, by default in the user's cache folder, so that only new
+    and changed files are read. Files that cannot be read are listed under `failed`.
     """
-    paths = named_members(Path(folder))
-
-    def work(opened: Index) -> ScanReport:
-        library, failed = Library(opened, device, backend, progress), Failures()
-        return scan_report(library, library.entries(paths, failed), failed, [Path(folder).name])
-
-    return with_index(index, work)
+    paths = _by_name(Path(folder))
+    with open_index(index) as opened:
+        library, failed = Library(opened, Run(device, backend, progress)), Failures()
+        return _scan_report(library, library.entries(paths, failed), failed, Path(folder).name)
 
 
-def scan_report(
-    library: Library, entries: Sequence[Entry], failed: Failures, inputs: list[str]
+def similar(
+    file: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    index: IndexPath = None,
+    device: Device = None,
+    backend: str = "auto",
+    progress: Progress = None,
+) -> SimilarReport:
+    """Up to ten LoRAs in `folder` and below it that are nearest to `file`, which is not listed.
+
+    Sketches choose them, and their cosines and strengths are exact. `index` is as for `scan`.
+    """
+    path, paths = Path(file), _by_name(Path(folder))
+    with open_index(index) as opened:
+        library, failed = Library(opened, Run(device, backend, progress)), Failures()
+        query = library.entry(path.name, path)
+        if not query.facts["norm"]:
+            raise LoraError("its layers change nothing, so no LoRA is like it", file=path.name)
+        matches = _nearest(library, query, library.entries(paths, failed), failed)
+        report = library.report("similar", [path.name, Path(folder).name])
+        return {**report, "matches": matches, "failed": [*failed]}
+
+
+def browse(paths: Mapping[str, Path], chosen: str, run: Run) -> dict[str, Any]:
+    """The report of `scan` for these named files, with the `matches` of `similar` for one."""
+    with open_index(None) as opened:
+        library, failed = Library(opened, run), Failures()
+        entries = library.entries(paths, failed)
+        query = entries.get(chosen)
+        matches = _nearest(library, query, entries, failed) if query and query.facts["norm"] else []
+        return {**_scan_report(library, entries, failed, chosen), "matches": matches}
+
+
+def set_aside(folder: Path, copies: Sequence[Copies]) -> Json:
+    """Moves the spare files of these groups of a scan to `.originals`. `restore` undoes that.
+
+    Files may have changed since the scan, so each is compared again with the one to keep. Returns
+    the names that were `set_aside`, those that `failed`, and the `originals_bytes` in all.
+    """
+    failed, moved = Failures(), []
+    with Originals(folder, failed) as originals:
+        for group in copies:
+            for name in sorted({*group["files"]} - {group["keep"]}):
+                with failed.of(name):
+                    spare, keep = Member.at(folder / name), Member.at(folder / group["keep"])
+                    if spare.is_behind_link(folder) or keep.is_behind_link(folder):
+                        raise LoraError("a link is never a copy")
+                    content = spare.hashes()[1]
+                    is_identical = content == keep.hashes()[1]
+                    if not is_identical and not are_copies(load_member(spare), load_member(keep)):
+                        raise LoraError(f"it is no longer a copy of {group['keep']}")
+                    originals.set_aside(spare, content)
+                    moved.append(name)
+        return {"set_aside": moved, "failed": [*failed], "originals_bytes": originals.size()}
+
+
+def _by_name(folder: Path) -> dict[str, Path]:
+    """The folder's LoRAs by their paths from it. A PEFT folder itself goes by its weights file."""
+    paths = (Member.at(x).files[0] if x == folder else x for x in members(folder))
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def _scan_report(
+    library: Library, entries: Mapping[str, Entry], failed: Failures, title: str
 ) -> ScanReport:
-    files: Any = [
-        {"file": x.name, "bytes": x.bytes, "sha256": x.sha256, **x.facts} for x in entries
+    relatives = find_relatives(library, [*entries.values()], failed)
+    copies = find_copies(library, [*entries.values()], failed)
+    files: dict[str, Any] = {
+        name: {"file": name, "bytes": x.bytes, "sha256": x.sha256, **x.facts}
+        | {"cosine": None, "strength": None}
+        for name, x in entries.items()
+    }
+    for group in relatives:
+        first_norm = files[next(iter(group))]["norm"]
+        for name, cosine in group.items():
+            strength = files[name]["norm"] / first_norm if first_norm else 1.0
+            files[name] |= {"cosine": cosine, "strength": strength}
+    return {
+        **library.report("scan", [title]),
+        "files": [*files.values()],
+        "failed": [*failed],
+        "copies": copies,
+        "duplicates": [[*group] for group in relatives],
+    }
+
+
+def _nearest(
+    library: Library, query: Entry, entries: Mapping[str, Entry], failed: Failures
+) -> list[Match]:
+    """The best matches for the query among the entries, the nearest first."""
+    own_file, family = os.path.realpath(query.member.files[0]), query.facts["family"]
+    others = [
+        x
+        for x in entries.values()
+        if (not family or x.facts["family"] in (family, None))
+        and (x.content != query.content or os.path.realpath(x.member.files[0]) != own_file)
     ]
-    duplicates, report = _duplicates(library, entries, failed), library.report("scan", inputs)
-    return {**report, "files": files, "failed": [*failed], "duplicates": duplicates}
-
-
-def _duplicates(library: Library, entries: Sequence[Entry], failed: Failures) -> list[list[str]]:
-    """Sketches name the candidates, and the exact cosine decides."""
-    by_content = {entry.content: entry for entry in entries}
-    groups = {content: [content] for content in by_content}  # members share one list
-    pairs = [pair for pair in _candidates(library.index) if by_content.keys() >= {*pair}]
-    for done, (a, b) in enumerate(pairs, 1):
-        if groups[a] is not groups[b]:
-            cosine = library.cosine(by_content[a], by_content[b], failed)
-            if cosine is not None and relation(cosine) == "near copies":
-                groups[a] += groups[b]
-                groups.update(dict.fromkeys(groups[b], groups[a]))
-            library.advance(done, len(pairs))
-    names = defaultdict(list)
-    for entry in entries:
-        names[groups[entry.content][0]].append(entry.name)
-    return [group for group in names.values() if len(group) > 1]
-
-
-def _candidates(index: Index) -> list[tuple[str, str]]:
-    """The pairs with like sketches. Only sketches that are new to the index are compared anew."""
-    stored, paired = index.read_all(SKETCH), index.paired()
-    contents = [*stored]
-    if new := [row for row, content in enumerate(contents) if content not in paired]:
-        sketches = np.frombuffer(b"".join(stored.values()), np.float32).reshape(len(stored), -1)
-        for start in range(0, len(new), _ROWS_AT_ONCE):
-            rows = new[start : start + _ROWS_AT_ONCE]
-            cosines = sketches[rows] @ sketches.T
-            pairs: list[Any] = [
-                (*sorted((contents[rows[i]], contents[j])), float(cosines[i, j]))
-                for i, j in np.argwhere(cosines >= _CANDIDATE).tolist()
-                if rows[i] != j
-            ]
-            index.add_candidates([contents[row] for row in rows], pairs)
-    return index.candidates()
+    sketch = library.sketch(query)
+    others.sort(key=lambda entry: -float(library.sketch(entry) @ sketch))
+    matches: list[Match] = []
+    for other in others[:_MATCHES]:
+        with failed.of(other.name):
+            if (cosine := library.cosine(query, other)) is not None:
+                strength = other.facts["norm"] / query.facts["norm"]
+                matches.append({"file": other.name, "cosine": cosine, "strength": strength})
+    return sorted(matches, key=lambda match: -match["cosine"])

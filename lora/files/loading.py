@@ -30,8 +30,15 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     closed on return, and may be replaced or deleted.
     """
     check_path(path)
-    with in_file(_given_name(path)):
-        path, name, config = _located(path)
+    with in_file(name := _given_name(path)):
+        weights, config = peft.files_read(Path(os.path.abspath(path)))
+        return load_files(weights, config, config.parent.name if config else name, device)
+
+
+def load_files(path: Path, config_path: Path | None, name: str, device: Device = None) -> Lora:
+    """The LoRA called `name` in a weights file and any PEFT configuration, whatever their names."""
+    with in_file(name):
+        config = peft.read_config(config_path) if config_path else None
         source, header = open_file(path)
         notes = []
         if header is None:

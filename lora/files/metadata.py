@@ -107,7 +107,8 @@ def _kohya_fields(lora: Lora) -> dict[str, str]:
     """New values for the fields that state the ranks and the kind of the layers."""
     old = json_object(lora.metadata.get(NETWORK_ARGUMENTS))
     # With `conv_dim`, convolutions that are larger than 1×1 have a rank of their own.
-    convolutions, others = [], []
+    convolutions: list[int | None] = []
+    others: list[int | None] = []
     for layer in lora.layers.values():
         has_own_rank = "conv_dim" in old and max(layer.kernel, default=1) > 1
         (convolutions if has_own_rank else others).append(alpha_rank(layer))

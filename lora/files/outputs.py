@@ -11,8 +11,8 @@ from ..core.errors import LoraError, in_file
 from . import peft
 
 EXTENSION = ".safetensors"
-# A file with one of these endings is taken for a LoRA.
-SUFFIXES = (EXTENSION, ".sft", ".pt", ".pth", ".bin", ".ckpt")
+SAFETENSORS_SUFFIXES = (EXTENSION, ".sft")
+SUFFIXES = (*SAFETENSORS_SUFFIXES, ".pt", ".pth", ".bin", ".ckpt")  # Those that a LoRA may have.
 
 
 class Target(NamedTuple):
@@ -33,66 +33,66 @@ Destination = str | os.PathLike[str] | Target
 class Plan:
     """The files that one job will write. Each is checked as it is added, and nothing is written.
 
-    `force` allows replacing files. It never reaches the `inputs`, but for an output that is added
-    as the new version of its own input.
+    `force` allows replacing existing files, but never one of the `inputs`.
     """
 
     def __init__(self, force: bool, inputs: Iterable[Path] = ()) -> None:
         self._force = force
-        self._real_folder = cache(os.path.realpath)  # a library's files share few folders
-        self._inputs: dict[Hashable, set[Path]] = {}
+        self._real_folder = cache(os.path.realpath)  # Many files share few folders.
+        # These three hold the `_identity` of each path.
+        self._inputs: dict[Hashable, Path] = {}
+        self._outputs: set[Hashable] = set()
+        self._new_folders: set[Hashable] = set()
         for path in inputs:
             weights, config = peft.possible_files(path)
             for file in filter(None, (*weights, config)):
-                linked = [Path(os.path.realpath(file))] if os.path.islink(file) else []
-                for place in (file, *linked):
-                    self._inputs.setdefault(self._identity(place), set()).add(path)
-        self._outputs: dict[Hashable, Path | None] = {}
-        self._new_folders: set[Hashable] = set()
+                self._inputs[self._identity(file)] = path
+                if os.path.islink(file):
+                    self._inputs[self._identity(Path(os.path.realpath(file)))] = path
 
-    def add_lora(self, destination: Destination, source: Path | None = None) -> Target:
-        """The files that a name stands for. `source` is the input that it is made from."""
+    def add_lora(self, destination: Destination) -> Target:
+        """Adds and returns the files that this name stands for: one, or a PEFT folder's two."""
         target = destination if isinstance(destination, Target) else _target(destination)
         with in_file(target.path.name):
             for file in filter(None, target):
-                self.add_file(file, source)
+                self.add_file(file)
             _check_neighbours(target)
         return target
 
     def add_document(self, path: Path, example: str) -> None:
-        """A page or a table, which takes the place of no LoRA. `example` is a good name for it."""
+        """Adds a page or a table, which must not replace a LoRA. `example` is a good name."""
         if os.path.isdir(path) or path.suffix.lower() in SUFFIXES or path.name == peft.CONFIG:
             raise LoraError(f"give a name of its own, such as {example}", file=str(path))
         self.add_file(path)
 
-    def add_file(self, path: Path, source: Path | None = None) -> None:
+    def add_file(self, path: Path) -> None:
         if "\0" in str(path):
             raise LoraError("a file's name cannot hold a null character", file=str(path))
         identity = self._identity(path)
-        if others := self._inputs.get(identity, set()) - {source}:
-            raise LoraError(f"writing {path} would replace the input {min(others)}")
+        if identity in self._inputs:
+            raise LoraError(f"writing {path} would replace the input {self._inputs[identity]}")
         if identity in self._outputs:
-            raise LoraError(f"{self._outputs[identity] or 'another output'} also goes to {path}")
+            raise LoraError(f"another output also goes to {path}")
         check_free(path, self._force)
         folders = {self._identity(x) for x in path.parents if not os.path.lexists(x)}
-        if identity in self._new_folders or not folders.isdisjoint(self._outputs):
+        if identity in self._new_folders or folders & self._outputs:
             raise LoraError("one output would be both a regular file and a folder", file=str(path))
-        self._outputs[identity] = source
+        self._outputs.add(identity)
         self._new_folders |= folders
 
     def _identity(self, path: Path) -> Hashable:
-        """Equal for two spellings of one name: through linked folders, or where case is ignored."""
+        """It is equal for two names of one place, through a linked folder or by letter case."""
         name = os.path.normcase(os.path.join(self._real_folder(os.path.dirname(path)), path.name))
         return (os.lstat(name).st_ino, name.casefold()) if os.path.lexists(name) else name
 
 
 def check_free(path: Path, force: bool) -> None:
-    """Refuses a name that is taken, unless there is `force` and it is a file's or a link's."""
+    """Refuses a name that cannot be written. With `force`, a file or a link may have it."""
     with in_file(str(path)):
         try:
-            path.lstat()  # also refuses a name that is too long, or a loop of links on the way
+            path.lstat()  # This also fails for a name that is too long, or a loop of links.
         except FileNotFoundError:
-            # Its folder may be yet to be made. The nearest that is there can judge its length.
+            # Its folder may not exist yet, so we try the name's length in one that does.
             with suppress(FileNotFoundError):
                 Path(next(filter(os.path.isdir, path.parents), ""), path.name).lstat()
             return
@@ -103,6 +103,7 @@ def check_free(path: Path, force: bool) -> None:
 
 
 def _target(name: str | os.PathLike[str]) -> Target:
+    """A name without an extension, or with a final slash, asks for a PEFT folder."""
     path = Path(name)
     with in_file(path.name or str(path)):
         if path.name.lower() == EXTENSION:
@@ -119,7 +120,7 @@ def _target(name: str | os.PathLike[str]) -> Target:
 
 
 def _check_neighbours(target: Target) -> None:
-    """A configuration changes how the files beside it are read, though they are not touched."""
+    """Refuses a PEFT configuration that would change how another file beside it is read."""
     folder = target.weights.parent
     if not peft.is_adapter(target.weights) or not folder.is_dir():
         return
@@ -136,7 +137,7 @@ def _check_neighbours(target: Target) -> None:
                 f"{path.name} would stay under a new {peft.CONFIG}, and change its strength: "
                 "write to another folder"
             )
-        if path.suffix.lower() == EXTENSION and not configured:  # it would pass for one LoRA
+        if path.suffix.lower() == EXTENSION and not configured:  # It would hide this file.
             raise LoraError(
                 f"it is a folder of other files: give another name in it that ends in {EXTENSION}, "
                 "or a new folder for PEFT"
@@ -144,6 +145,6 @@ def _check_neighbours(target: Target) -> None:
 
 
 def _is_same_name(found: Path, asked: Path) -> bool:
-    """For two names in one folder, of which the first exists."""
+    """Whether two names in a folder are one file, as they can be where letter case is ignored."""
     alike = found.name.casefold() == asked.name.casefold() and os.path.lexists(asked)
     return alike and os.path.samestat(found.lstat(), asked.lstat())

@@ -75,7 +75,7 @@ def merged_metadata(loras: Sequence[Lora], weights: Sequence[float]) -> tuple[di
     if words := dict.fromkeys(word for lora in added for word in trigger_words(lora.metadata)):
         metadata[TRIGGERS_FIELD] = ", ".join(words)
 
-    credits = []
+    credits: list[dict[str, str]] = []
     for lora in loras:
         credits += _earlier_credits(lora.recipe)
         credit = {

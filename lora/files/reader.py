@@ -1,11 +1,7 @@
 """Reading a safetensors file's tensors into one buffer, which owes nothing to the file after."""
 
-import hashlib
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -17,8 +13,6 @@ from torch import Tensor
 from ..core.errors import LoraError
 from ..runtime.transfer import empty_bytes, fill
 from .header import Entry, Header, is_pickle, read_header
-
-_HASHES: ContextVar[list[str] | None] = ContextVar("hashes", default=None)
 
 
 class Source:
@@ -50,30 +44,11 @@ def open_file(path: Path) -> tuple[Source, Header | None]:
         return source, None if is_pickle(file.read(16)) else read_header(file)
 
 
-@contextmanager
-def hashing() -> Iterator[list[str]]:
-    """Gives a list that gains the SHA-256 of each file whose tensors are read inside the block.
-
-    The hash is of the bytes in memory, which saves a second pass over the file.
-    """
-    hashes: list[str] = []
-    token = _HASHES.set(hashes)
-    try:
-        yield hashes
-    finally:
-        _HASHES.reset(token)
-
-
 def read_tensors(
     source: Source, header: Header, device: torch.device
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The tensors, and the same values as a few flat runs, for checks that look at them all."""
     buffer = source.read(header.size, header.data_size, device)
-    if (hashes := _HASHES.get()) is not None:
-        head = source.read(0, header.size, torch.device("cpu"))[: header.size]
-        digest = hashlib.sha256(head.numpy().data)
-        digest.update(buffer[: header.data_size].cpu().numpy().data)
-        hashes.append(digest.hexdigest())
     tensors: dict[str, Tensor] = {}
     runs = []
     for dtype, group in groupby(header.entries.items(), lambda item: item[1].dtype):

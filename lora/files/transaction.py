@@ -54,8 +54,8 @@ class Transaction:
             self._partials[path] = partial
             copy_permissions(path, partial)
             yield file
-            # Otherwise a power cut could leave neither the old data nor the new.
-            if self._force and os.path.lexists(path):
+            # If it replaces a file, a power cut must not leave us with neither of the two.
+            if self._force:
                 file.flush()
                 os.fsync(file.fileno())
 

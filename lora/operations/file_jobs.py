@@ -46,18 +46,15 @@ class Output(NamedTuple):
 
 
 def resize_file(
-    path: Path,
+    source: Path | Lora,
     output: Output,
     limits: Limits,
     strengths: Strengths,
     base: Path | None,
     run: Run,
-    prepare: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
-    """`prepare` may change the LoRA after it is read, for example its metadata."""
-
     def make(limits: Limits) -> tuple[Lora, Json]:
-        lora = prepare(load(path, device=run.device))
+        lora = source if isinstance(source, Lora) else load(source, device=run.device)
         if base and dora_layers(lora) and strengths == Strengths():
             # Done in one step, the limit and the error refer to the DoRA's own change.
             return plain_lora(lora, base, limits, run)

@@ -97,26 +97,6 @@ def baked(report: Json) -> list[str]:
     ]
 
 
-def resized_file(report: Json, dry_run: bool) -> list[str]:
-    """For one file of a folder's resize."""
-    if report["action"] == "resized" and not dry_run:
-        return written(report)
-    done = {
-        "resized": "Would write {}",
-        "copied": f"{'Would copy' if dry_run else 'Copied'} {{}} as it is",
-        "kept": "Kept {} from an earlier run",
-    }[report["action"]].format(report["output"])
-    return [f"{done}: {megabytes(report['bytes'])}, error {fine_percent(report['error'])}."]
-
-
-def resized_folder(report: Json, dry_run: bool) -> list[str]:
-    worst = max((file["error"] for file in report["files"]), default=0)
-    total = f"{megabytes(report['bytes'])} in all; the worst error is {fine_percent(worst)}."
-    total += f" Copied as they are: {len(report['copied'])}." if report["copied"] else ""
-    total += " Nothing was written." if dry_run else ""
-    return [total, summary(len(report["files"]), report["failed"])]
-
-
 def compared(report: Json) -> list[str]:
     names, measures = report["inputs"], ("cosine", "agreement", "input_overlap", "output_overlap")
 

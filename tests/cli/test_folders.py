@@ -2,7 +2,7 @@ import planted
 import pytest
 
 from lora_spectra import load, save
-from lora_spectra.lora.operations import file_jobs
+from lora_spectra.lora.collection import resize_tasks
 
 
 @pytest.fixture
@@ -58,12 +58,12 @@ def test_a_stray_configuration_does_not_hide_a_folder(run, library):
 
 
 def test_each_file_is_told_as_soon_as_it_is_done(run, library, monkeypatch):
-    def interrupted(path, **options):
-        if path.name != "a.safetensors":
+    def interrupted(member, device):
+        if member.path.name != "a.safetensors":
             raise KeyboardInterrupt
-        return load(path, **options)
+        return load(member.path)
 
-    monkeypatch.setattr(file_jobs, "load", interrupted)
+    monkeypatch.setattr(resize_tasks, "load_member", interrupted)
     assert run("resize loras -o small --rank 2", status=130).startswith("Wrote small")
 
 

@@ -22,7 +22,7 @@ const PANELS = {
   ExtractFiles: [CHART, "Choose two checkpoints, connect Save and press Run to see what the LoRA holds."],
   ExtractModels: [CHART, "Connect two models and Save, and press Run to see what the LoRA holds."],
   DoraToLora: [CHART, "Connect a DoRA, its base model and Save, and press Run to see the error."],
-  Library: [CHART, "Choose a LoRA and press Run to list your library, its duplicates, and the nearest to that one."],
+  Library: [CHART, "Choose a LoRA and press Run to list your library, its copies, and the nearest to that one."],
   History: [CHART, "Type part of the names of a run's checkpoints and press Run to see how it changed."],
   BlockWeights: [CHART, "Connect a LoRA, and what is to use it. Press Run, and each block gets a slider here."],
   Calibrate: [CHART, "Connect it as a KSampler, with a LoRA. Press Run to see which blocks matter to the picture."],

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...core.errors import LoraError
-from ..outputs import SUFFIXES
+from ..outputs import SAFETENSORS_SUFFIXES, SUFFIXES
 from .container import Container, Outline
 from .gguf_container import GgufContainer
 from .shards import shard_paths
@@ -19,7 +19,7 @@ _CONFIG = "config.json"  # diffusers and transformers need it beside the weights
 def new_paths(containers: Sequence[Container], output: str | os.PathLike[str]) -> list[Path]:
     """One file goes to the name given. Shards keep their own names, in the folder of that name."""
     path = Path(output)
-    endings = (".gguf",) if isinstance(containers[0], GgufContainer) else SUFFIXES[:2]
+    endings = (".gguf",) if isinstance(containers[0], GgufContainer) else SAFETENSORS_SUFFIXES
     # Any other ending in letters is taken for a misspelt one, but not that of `flux.1-dev`.
     is_folder = os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path)
     is_misspelt = len(containers) == 1 and path.suffix[1:].isalpha() and not is_folder

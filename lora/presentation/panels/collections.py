@@ -21,14 +21,15 @@ def _table(tab: str, answer: str, rows: list[list[str]]) -> View:
 
 
 def scanned(report: Any, chosen: str | None = None) -> Panel:
-    """With a `chosen` file, the report also has that one's `matches`."""
+    """The panel of `scan`. If a file is `chosen`, the report must also have its `matches`."""
     size = megabytes(sum(file["bytes"] for file in report["files"]))
-    copies = [["copies"], *([line] for line in library.duplicates(report))]
-    rows = [library.COLUMNS, *library.rows(report)]
     shown = [
-        _table("Files", "Click a heading to sort. Files of one group are the same LoRA.", rows),
-        _table("Families", "Totals by the model that they are for.", library.totals(report)),
-        _table("Duplicates", count(len(report["duplicates"]), "group"), copies),
+        _table(
+            "Files", "Click a heading to sort. A group holds relatives.", library.file_rows(report)
+        ),
+        _table("Families", "Totals by the model that they are for.", library.family_rows(report)),
+        _table("Copies", library.about_copies(report), library.copy_rows(report)),
+        _table("Relatives", library.ABOUT_RELATIVES, library.relative_rows(report)),
     ]
     if chosen:
         answer = f"The nearest to {chosen}, and how many times as strong each is."
@@ -40,7 +41,7 @@ def scanned(report: Any, chosen: str | None = None) -> Panel:
 
 
 def trained(report: Any) -> Panel:
-    """Of `history`: each figure by step, for the whole file and for each block."""
+    """The panel of `history`: each figure by step, for the whole file and for each block."""
     steps, files = report["steps"], report["inputs"]
     by_name: list[Json] = [{block["name"]: block for block in x["blocks"]} for x in steps]
     blocks = {name: [x.get(name, {}) for x in by_name] for found in by_name for name in found}

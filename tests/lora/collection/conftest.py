@@ -21,7 +21,7 @@ def run(capsys):
     def run(command, status=0):
         code = main(command.split())
         out, err = capsys.readouterr()
-        assert code == status and "unforeseen" not in err, err
+        assert code == status and "unexpected" not in err, err
         return json.loads(out) if "--json" in command and out else out + err
 
     return run
@@ -32,12 +32,13 @@ def reads(monkeypatch):
     """The names of the files that the library has loaded, and of those it has analysed."""
     seen = {"loaded": [], "analysed": []}
 
-    def spy(name, kind):
-        real = getattr(library, name)
-        monkeypatch.setattr(
-            library, name, lambda x, **rest: seen[kind].append(x.name) or real(x, **rest)
-        )
-
-    spy("load", "loaded")
-    spy("inspect", "analysed")
+    load, inspect = library.load_member, library.inspect_lora
+    monkeypatch.setattr(
+        library, "load_member", lambda x: seen["loaded"].append(x.path.name) or load(x)
+    )
+    monkeypatch.setattr(
+        library,
+        "inspect_lora",
+        lambda x, run: seen["analysed"].append(x.name) or inspect(x, run),
+    )
     return seen

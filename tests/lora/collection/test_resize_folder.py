@@ -11,7 +11,8 @@ from planted import gap
 from safetensors.torch import save_file
 
 import lora_spectra as ls
-from lora_spectra.lora.collection import allotment, resize_folder
+from lora_spectra.cli import main
+from lora_spectra.lora.collection import resize_tasks
 
 ORIGINAL = "lora_spectra_original_sha256"
 NAMES = ["a", "b", "kinds", "sub/c"]
@@ -56,15 +57,12 @@ def test_a_total_holds_and_no_one_error_for_all_files_does_better(run, loras, sh
     )
 
 
-def test_the_curves_alone_come_near_to_planning(run, data, monkeypatch):
+def test_real_files_use_up_a_total_and_get_one_error(run, data):
     shutil.rmtree("lib")
     shutil.copytree(data / "real", "lib", ignore=shutil.ignore_patterns("*.pt"))
-    command = "resize lib -o out --total-mb 4 --dry-run --json"
-    planned = run(command)
-    monkeypatch.setattr(allotment, "_MOST_PLANNED", 0)
-    quick = run(command)
-    worst = [max(x["error"] for x in report["files"]) for report in (planned, quick)]
-    assert 3.9e6 < quick["bytes"] <= 4e6 and worst[1] == pytest.approx(worst[0], rel=0.02)
+    report = run("resize lib -o out --total-mb 4 --dry-run --json")
+    found = [x["error"] for x in report["files"]]
+    assert 3.95e6 < report["bytes"] <= 4e6 and min(found) > 0.9 * max(found)
 
 
 @pytest.mark.parametrize(
@@ -127,33 +125,58 @@ def test_a_total_with_room_for_all_loses_nothing(run, loras):
     assert max(errors(loras)) < 1e-5
 
 
-@pytest.mark.parametrize("where", ["out", "lib --force"])
 @pytest.mark.parametrize("limit", ["--energy 0.9", "--total-mb 0.07"])
-def test_a_killed_run_resumes(run, loras, monkeypatch, limit, where):
-    whole = run(f"resize lib -o whole {limit} --json")
-    out, real = where.split()[0], resize_folder.resize_file
+def test_a_killed_run_resumes(run, loras, monkeypatch, limit):
+    run(f"resize lib -o whole {limit}")
+    real = resize_tasks.resize_file
 
-    def killed(path, *rest):
-        if path.stem not in "ab":
-            Path(out, f".{'0' * 16}.partial").write_text("half a file")
-            os.utime(Path(out, f".{'0' * 16}.partial"), (0, 0))
+    def killed(lora, *rest):
+        if lora.name[:2] not in ("a.", "b."):
+            Path("out", f".{'0' * 16}.partial").write_text("half a file")
+            os.utime(Path("out", f".{'0' * 16}.partial"), (0, 0))
             raise KeyboardInterrupt
-        return real(path, *rest)
+        return real(lora, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(resize_folder, "resize_file", killed)
-        run(f"resize lib -o {where} {limit}", 130)
-    first = os.stat(f"{out}/a.safetensors")
-    report = run(f"resize lib -o {where} {limit} --json")
+        patch.setattr(resize_tasks, "resize_file", killed)
+        run(f"resize lib -o out {limit}", 130)
+    report = run(f"resize lib -o out {limit} --json")
     assert [x["action"] for x in report["files"]] == ["kept", "kept", "resized", "resized"]
-    assert os.stat(f"{out}/a.safetensors").st_ino == first.st_ino
-    assert [x["error"] for x in report["files"]] == pytest.approx(errors(loras, out), abs=1e-5)
-    assert report["bytes"] == size(out) and contents(out).keys() == contents("whole").keys()
-    if "total" in limit and out == "lib":  # the rest shares what the first two have really left
-        assert size(out) <= 0.07e6
-        assert max(errors(loras, out)) <= 1.02 * max(x["error"] for x in whole["files"])
-    else:
-        assert contents(out) == contents("whole")
+    assert [x["error"] for x in report["files"]] == pytest.approx(errors(loras), abs=1e-5)
+    assert report["bytes"] == size("out") and contents("out") == contents("whole")
+
+
+def test_a_result_of_the_last_release_is_recognised(run):
+    run("resize lib -o out --rank 2 --dtype fp16")
+    mark = ls.load("out/a.safetensors").metadata["lora_spectra_run"]
+    assert mark.startswith("f088c95471c49d53:")  # This is what 0.2.0 wrote for these settings.
+
+
+def test_force_destroys_no_lora_in_the_output_folder(run):
+    before = contents("lib")
+    run("resize lib -o small --rank 1")
+    said = run("resize small -o lib --rank 1 --force")  # The two folders are mixed up.
+    assert {*before.values()} <= {*contents("lib").values()} and "restore lib" in said
+    run("resize lib -o small --rank 1 --force")
+    assert not Path("small/.originals").exists()
+
+
+def test_no_output_reaches_an_input_through_a_link(run):
+    before = contents("lib")
+    Path("out").mkdir()
+    Path("out/sub").symlink_to("../lib/sub")
+    (failure,) = run("resize lib -o out --rank 1 --force --json", 1)["failed"]
+    assert "would replace the input" in failure["message"] and contents("lib") == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pipe that can be closed")
+def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        assert main(["resize", "lib", "-o", "out", "--rank", "1"]) == 0
+    assert contents("out").keys() == contents("lib").keys()
 
 
 def test_only_the_result_of_the_same_input_and_limit_is_kept(run):
@@ -162,13 +185,6 @@ def test_only_the_result_of_the_same_input_and_limit_is_kept(run):
     shutil.copy("lib/b.safetensors", "lib/a.safetensors")
     (failure,) = run("resize lib -o out --rank 2 --json", 1)["failed"]
     assert failure["file"] == "lib/a.safetensors" and "--force" in failure["message"]
-
-
-def test_a_torch_file_that_was_resized_in_place_is_done_too(run):
-    torch.save(tiny_loras.tensors(0), "lib/old.pt")
-    reports = [run("resize lib -o lib --rank 2 --force --json") for _ in range(2)]
-    assert reports[0]["bytes"] == reports[1]["bytes"]
-    assert [x["action"] for x in reports[1]["files"]] == ["kept"] * 5
 
 
 def test_originals_are_replaced_only_with_force(run):

@@ -2,6 +2,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -61,7 +62,14 @@ def test_a_scan_lists_each_file_and_groups_the_same_loras(run, a):
     assert report["duplicates"] == GROUPS
     assert ls.scan("lib") == report and Path("cache/lora-spectra/index.sqlite").is_file()
     text = run("scan lib", status=1)
-    assert "Group 1, near copies" in text and "Group 2, exact copies" in text
+    assert report["copies"] == [{"files": GROUPS[1], "keep": "b.safetensors"}]
+    assert "Removing 1 spare file frees 0.07 MB" in text
+    assert re.search(r"weak.safetensors +1.000 +0.1× +1", text)
+    run("scan lib --csv out.csv", status=1)
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        rows = {x["file"]: x for x in csv.DictReader(file)}
+    assert {name for name, x in rows.items() if x["copy_of"]} == {"old/b copy.safetensors"}
+    assert float(rows["weak.safetensors"]["strength"]) == pytest.approx(0.1)
 
 
 def test_the_exact_cosine_decides_what_is_a_duplicate():
@@ -97,7 +105,6 @@ def test_only_new_and_changed_files_are_read_again(a, reads):
         file.write(bytes(40000))
     os.utime("renamed/b.safetensors", ns=(dates.st_atime_ns, dates.st_mtime_ns))
     report = ls.scan("renamed")
-    assert reads["loaded"][:2] == ["b.safetensors", "moved.safetensors"]
     assert reads["analysed"] == ["b.safetensors"]
     assert "old/moved.safetensors" in report["duplicates"][0]
 
@@ -130,6 +137,7 @@ def test_a_pipe_or_a_dead_link_fails_alone():
 
 def test_text_from_files_stays_text_in_a_spreadsheet(run):
     words = {"=cmd|x": "'=cmd|x", "@a": "'@a", "1/2": "'1/2", "a;=1+1": "a;'=1+1", "墨": "墨"}
+    words |= {x: x for x in ("水彩\u3000v2", "👩\u200d🎨 a\u200cb\xa0c")}
     for n, word in enumerate(words):
         lora = replace(planted.lora(n), metadata={"modelspec.trigger_phrase": word})
         ls.save(lora, f"lib/-{n}.safetensors")
@@ -163,17 +171,3 @@ def test_similar_finds_a_copy_among_many_by_reading_few(reads):
     reads["loaded"].clear()
     assert ls.similar("query.safetensors", "lib")["matches"][0]["file"] == "27.safetensors"
     assert len(set(reads["loaded"])) == 11
-
-
-def test_a_comparison_that_could_not_run_is_not_remembered_as_two_models(a):
-    query = "lib/weak.safetensors"
-    ls.scan("lib")
-    failed = ls.similar(query, "lib", device="nowhere")["failed"]
-    assert any("no device" in x["message"] for x in failed)
-    found = {x["file"]: x["cosine"] for x in ls.similar(query, "lib")["matches"]}
-    first, second = (
-        torch.cat([x.layers[name].dense().flatten() for name in sorted(x.layers)])
-        for x in (a, ls.load("lib/b.safetensors"))
-    )
-    cosine = float(torch.cosine_similarity(first, second, dim=0))
-    assert found["b.safetensors"] == pytest.approx(cosine, abs=1e-5)

@@ -31,7 +31,7 @@ def run(capsys):
     def run(command, status):
         assert main([*command.split(), "--json"]) == status
         out, err = capsys.readouterr()
-        assert "unforeseen" not in err
+        assert "unexpected" not in err
         return json.loads(out) if out else err
 
     return run

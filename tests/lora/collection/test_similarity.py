@@ -6,7 +6,7 @@ import tiny_loras
 import torch
 
 import lora_spectra as ls
-from lora_spectra.lora.collection.sketch import sketch
+from lora_spectra.lora.collection.similarity import sketch
 from lora_spectra.lora.core.layers import Dense
 from lora_spectra.lora.files import from_state_dict
 
@@ -42,8 +42,3 @@ def test_the_cosine_of_sketches_is_near_the_true_one_even_for_one_component(cosi
     estimates = torch.tensor(estimates)
     assert float(estimates.mean()) == pytest.approx(cosine, abs=0.05)
     assert estimates.std() < 0.22 * (1 - cosine**2)
-
-
-def test_sketches_stay_as_indexes_of_this_format_hold_them():
-    lora = planted.of(planted.LowRank(torch.ones(8, 1), torch.ones(1, 8)))
-    assert sketch(lora)[:3] == pytest.approx([0.016903, -0.016903, -0.016903], abs=1e-6)

@@ -1,5 +1,6 @@
 """The node that writes a LoRA where ComfyUI's loaders find it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..lora.files.loaders import LOADERS
 from ..lora.files.publishing import published
 from ..lora.operations.check import check
 from ..lora.operations.convert import convert
+from ..lora.operations.resize import with_metadata_within_limit
 from ..lora.operations.save import save
 from ..lora.presentation import panels
 from .host.folders import new_output_path
@@ -70,12 +72,17 @@ class Save(Node):
 
         def write() -> tuple[Path, Result]:
             words = trigger_words.split(",")
-            made = published(
-                lora, title=title, triggers=words, preview=picture, strip_training=strip_training
+            publish = partial(
+                published,
+                title=title,
+                triggers=words,
+                preview=picture,
+                strip_training=strip_training,
             )
-            made = made if loader == KEEP else convert(made, spelling, loader=loader)
             path, name = new_output_path("loras", prefix)
             with host_run() as run:
+                made = with_metadata_within_limit(lora, publish, run) if picture else publish(lora)
+                made = made if loader == KEEP else convert(made, spelling, loader=loader)
                 report = save(made, path, dtype=DTYPES.get(dtype), dialect=spelling, **vars(run))
             verdicts = check(path, ["comfyui" if loader == KEEP else loader])
             panel = panels.with_verdicts(panels.saved(report, name), verdicts)

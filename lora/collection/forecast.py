@@ -1,4 +1,7 @@
-"""What resizing a file would give under any limit, in a form that the index can hold."""
+"""A forecast: what resizing a file would give under any limit, without reading the file again.
+
+It holds the tables from which `resize` chooses the ranks, and the index stores it as bytes.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -29,15 +32,15 @@ _ROUNDING_TABLES = ("expected_rounding", "measured_rounding")
 
 
 class Forecast(NamedTuple):
-    budget: Budget  # its table `lost` holds the spectra, as what each rank leaves out
-    curve: Floats  # (points, 2): bytes, rising, and the least error at each with the rounding
-    facts: dict[str, Any]  # the rest of what a report needs
+    budget: Budget  # The bytes and the lost energy of each layer at each rank.
+    curve: Floats  # (points, 2): sizes from small to large, each with its least error.
+    facts: dict[str, Any]  # The rest of what a report needs.
 
     @classmethod
-    def of(cls, lora: Lora, seen: InspectReport, dtype: torch.dtype) -> "Forecast":
-        """For the LoRA that `seen` inspects, once it is marked and saved as `dtype`."""
-        blank = "0" * 64  # the marks take the same room, whatever they say
-        budget = resize_budget(marked(lora, blank, blank, blank), spectra_of(seen), dtype)
+    def of(cls, lora: Lora, inspected: InspectReport, dtype: torch.dtype) -> "Forecast":
+        """The forecast for a LoRA that is saved as `dtype`, given its report from `inspect`."""
+        blank = "0" * 64  # The result's mark takes the same room, whatever it says.
+        budget = resize_budget(marked(lora, blank, blank, blank), spectra_of(inspected), dtype)
         rounding = float(relative(budget.rounding.expected[:, 0].sum(), budget.energy))
         curve = [(x["bytes"], combined_error(x["error"], rounding)) for x in size_curve(budget)]
         facts = {
@@ -45,7 +48,7 @@ class Forecast(NamedTuple):
             "dtype": dtype_name(dtype),
             "fixed_bytes": budget.fixed_bytes,
             "dialect": dialect_of(convert(lora).spelling),
-            "layers": {layer["name"]: layer["shape"] for layer in seen["layers"]},
+            "layers": {layer["name"]: layer["shape"] for layer in inspected["layers"]},
             "messages": build_report("resize", [lora])["messages"],
             "earlier_error": earlier_error(lora.recipe),
         }
@@ -75,19 +78,19 @@ class Forecast(NamedTuple):
     def report(self, limits: Limits, common: Report) -> dict[str, Any] | None:
         """The report of `resize`, with an estimate of the rounding and an upper bound on the size.
 
-        None where only trying can tell whether `max_error` can be kept.
+        Returns None if only a real attempt can tell whether `max_error` is possible.
         """
         budget, facts = self.budget, self.facts
         plan = allocate(budget, limits)
         if not plan.feasible:
             return None
         names, shapes = [*facts["layers"]], np.array([*facts["layers"].values()], np.int64)
-        as_it_is, energy = plan.ranks == UNCHANGED, budget.lost[:, 0]
+        unchanged, energy = plan.ranks == UNCHANGED, budget.lost[:, 0]
         lost = budget.lost[np.arange(len(names)), plan.ranks]
         as_factors, in_own_kind = budget.rounding.expected.T
         kept_share = 1 - relative(lost, energy) ** 2
-        rounding = np.where(as_it_is, in_own_kind, as_factors) * kept_share
-        ranks = np.where(as_it_is, budget.kinds.ranks, plan.ranks)
+        rounding = np.where(unchanged, in_own_kind, as_factors) * kept_share
+        ranks = np.where(unchanged, budget.kinds.ranks, plan.ranks)
         table = Table((), {}, names, [], ranks[None], shapes)
         report = Ledger(table, Blocks(names), {}, ranks, energy, lost, rounding).report(common)
         notes = [*notes_of(facts), *compounding(facts["earlier_error"], report["error"])]

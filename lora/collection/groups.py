@@ -70,7 +70,7 @@ def find_copies(library: Library, entries: Sequence[Entry], failed: Failures) ->
     link_targets = {os.path.realpath(file) for link in links for file in link.member.files}
 
     def is_linked(entry: Entry) -> bool:
-        files = entry.member.files
+        files = filter(Path.exists, entry.member.files)
         return any(x.stat().st_nlink > 1 or os.path.realpath(x) in link_targets for x in files)
 
     def preference(entry: Entry) -> tuple[object, ...]:

@@ -178,6 +178,8 @@ class Originals:
 
     def __enter__(self) -> "Originals":
         with in_file(str(self._root)), ExitStack() as stack:
+            if not self._root.is_dir():
+                raise LoraError("there is no such folder")
             own = self._root / ORIGINALS
             # We lock our own first. Of two runs on nested folders, one then sees the other's lock.
             if not self._read_only:
@@ -364,7 +366,7 @@ def _locked(store: Path) -> Iterator[None]:
     finally:
         for folder in _numbered(store):
             with suppress(OSError):
-                for partial in folder.glob(".*.partial"):
+                for partial in (*folder.glob(".*.partial"), *folder.glob(f"{_RECORD}.*.new")):
                     remove(partial)
                 folder.rmdir()
         if os.name == "nt":  # Windows cannot delete an open file. Elsewhere, we must still hold it.

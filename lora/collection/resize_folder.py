@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import LoraError, in_file
-from ..core.notes import Note, first_few, warning
-from ..core.reports import Json, build_report
+from ..core.notes import Note, first_few, note, warning
+from ..core.reports import Json, build_report, with_notes
 from ..files.outputs import EXTENSION, SAFETENSORS_SUFFIXES, SUFFIXES, Plan, Target, check_free
 from ..files.transaction import copy_files, remove, remove_abandoned
 from ..runtime.devices import start_cuda_for
@@ -208,9 +208,13 @@ class _InPlace(_FolderResize):
             report = self._predict(task) if settings.dry_run else self._replace(task, original)
             if report:
                 return _resized_report(task, report)
-        if original and not settings.dry_run:  # This run takes the earlier limit back.
+        report = task.plain_report("copied", task.path, task.size, 0.0)
+        if not original:
+            return report
+        if not settings.dry_run:
             _put_back(original)
-        return task.plain_report("copied", task.path, task.size, 0.0)
+        text = f"This is the original, {task.source.path.name}, in place of an earlier result."
+        return with_notes(report, [note("original_restored", text)])
 
     def finish(self, tasks: list[Task], undone: list[Task]) -> int:
         self.bytes += sum(_size_now(task.path) for task in undone)

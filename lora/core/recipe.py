@@ -27,6 +27,13 @@ def shortened(steps: Sequence[Step]) -> tuple[Step, ...]:
     return tuple(steps)
 
 
+def size_limit(steps: Sequence[Step]) -> float | None:
+    """The `size_mb` of the last step before any saving, if it had that limit."""
+    made = [step for step in steps if step.get("command") != "save"]
+    limit = made[-1].get("size_mb") if made else None
+    return limit if isinstance(limit, int | float) else None
+
+
 def earlier_error(steps: Sequence[Step]) -> float:
     """A bound on what the latest cuts and roundings lost; 0 if there is no cut among them.
 

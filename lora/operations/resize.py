@@ -1,10 +1,13 @@
 """Making a LoRA smaller, at the least possible error."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
-from ..core.recipe import compounding, earlier_error
+from ..core.notes import note
+from ..core.recipe import compounding, earlier_error, size_limit
 from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
 from ..runtime.devices import Device
@@ -64,6 +67,24 @@ def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, CutReport]:
 
     result, report = run_job(work, source.table.workload, run)
     return result, with_notes(report, compounding(earlier_error(lora.recipe), report["error"]))
+
+
+def with_metadata_within_limit(lora: Lora, change: Callable[[Lora], Lora], run: Run) -> Lora:
+    """`change(lora)`, for a change that makes the metadata much larger, as a preview does.
+
+    If the LoRA has just been resized to a size, it loses a little more, so that it still fits.
+    """
+    size_mb = size_limit(lora.recipe)
+    if size_mb is None or lora.spelling.steps_read == len(lora.recipe):
+        return change(lora)
+    smaller, report = resize_lora(change(lora), Limits(size_mb=size_mb), run)
+    if not report["error"]:
+        return change(lora)
+    text = (
+        f"To fit in {size_mb:g} MB with its new metadata, it was resized once more, "
+        f"with a further error of {report['error']:.2%}."
+    )
+    return change(smaller).with_notes(note("resized_for_metadata", text))
 
 
 def resize_budget(

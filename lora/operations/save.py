@@ -10,6 +10,7 @@ import torch
 from ..core.arguments import check_lora
 from ..core.errors import in_file
 from ..core.notes import Note, warning
+from ..core.recipe import size_limit
 from ..core.reports import SaveReport, with_notes
 from ..core.value import Lora
 from ..families.stems import dialect_of
@@ -100,13 +101,12 @@ def _with_errors(rounded: Rounded) -> tuple[Lora, float, dict[str, float]]:
 
 
 def _over_budget(lora: Lora, size: int) -> list[Note]:
-    made = [step for step in lora.recipe if step.get("command") != "save"]
-    asked = made[-1].get("size_mb") if made else None
-    if not isinstance(asked, int | float) or size / 1e6 <= asked:
+    limit = size_limit(lora.recipe)
+    if limit is None or size / 1e6 <= limit:
         return []
     text = (
-        f"It takes {size / 1e6:g} MB, over the {asked:g} MB that it was cut to: "
-        "that counted on another dtype or other keys."
+        f"It takes {size / 1e6:g} MB, over the {limit:g} MB that it was resized to: "
+        "that counted on another dtype, other keys or less metadata."
     )
     return [warning("over_size_limit", text)]
 

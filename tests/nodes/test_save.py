@@ -1,7 +1,10 @@
 import pytest
 import tiny_loras
 import torch
+from planted import gap
 from safetensors.torch import load_file, save_file
+
+import lora_spectra as ls
 
 
 def test_save_numbers_its_files_and_load_finds_them(run, load, loras, deltas):
@@ -27,3 +30,18 @@ def test_save_converts_the_dialect_and_the_dtype(run, load, loras):
     }
     error = tiny_loras.distance(tiny_loras.deltas(saved), wanted)
     assert report["error"] == pytest.approx(error, rel=0.01)
+
+
+@pytest.mark.parametrize("strip", [False, True])
+def test_a_preview_counts_in_a_size_limit(run, load, loras, strip):
+    pytest.importorskip("PIL")
+    small, _ = ls.resize(load("a"), size_mb=0.05)
+    options = {"preview": torch.rand(1, 96, 96, 3), "strip_training": strip}
+    report = run("Save", lora=small, **options).report
+    saved = ls.load(report["output"])
+    assert 0.047e6 < report["bytes"] <= 0.05e6 and "modelspec.thumbnail" in saved.metadata
+    assert "further error" in report["notes"][0] and ("a.safetensors" in str(saved.recipe)) != strip
+    # A file that was resized long ago is only converted.
+    ls.save(small, loras / "small.safetensors")
+    report = run("Save", lora=load("small"), **options).report
+    assert gap(ls.load(report["output"]), small) < 1e-6

@@ -17,8 +17,10 @@ from ..core.errors import LoraError, in_file
 from ..core.recipe import earlier_error
 from ..core.reports import InspectReport, Report, build_report
 from ..core.value import Lora
+from ..files.keys import sort_keys
 from ..files.loading import load_files
 from ..files.metadata import trigger_words
+from ..files.reader import open_file
 from ..operations.check import check
 from ..operations.inspect import inspect_lora
 from ..runtime.devices import Device, start_cuda_for
@@ -47,6 +49,13 @@ def load_member(member: Member, device: Device = None) -> Lora:
     return load_files(member.files[0], member.config, member.path.name, device)
 
 
+def hash_member(member: Member) -> tuple[str, str]:
+    """`Member.hashes`, after a look at the header. Hashing a stray checkpoint would take long."""
+    if header := open_file(member.files[0])[1]:
+        sort_keys(header.entries.keys())
+    return member.hashes()
+
+
 class Library:
     """Answers questions about LoRAs from the index. `run` says how to compute what is missing."""
 
@@ -70,7 +79,7 @@ class Library:
         with in_file(Path(name).name):
             member = Member.at(lora) if isinstance(lora, Path) else lora
             stamp = _stamp(member)
-            sha256, content = self._cached(f"hashes {stamp}", member.hashes)
+            sha256, content = self._cached(f"hashes {stamp}", lambda: hash_member(member))
             entry = Entry(name, member, stamp, member.size(), sha256, content, {})
             facts = self._cached(f"facts {content}", lambda: self._analyse(entry))
         return entry._replace(facts=facts)

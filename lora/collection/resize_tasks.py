@@ -20,7 +20,7 @@ from ..operations.reweight import Strengths
 from ..runtime.dtypes import DTYPES
 from ..runtime.job import Run
 from .index import IndexPath
-from .library import Entry, Library, load_member
+from .library import Entry, Library, hash_member, load_member
 from .marks import HASH_DIGITS, Mark, marked, read_mark
 from .members import Member
 
@@ -94,7 +94,7 @@ class Task:
         """Writes the result to this path."""
         settings = self.settings
         with in_file(self.path.name):
-            sha256, content = self.source.hashes()
+            sha256, content = hash_member(self.source)
             if self.source.size() != self.size:
                 raise LoraError("it changed during the run, so it was left as it is")
         lora = load_member(self.source, settings.run.device)

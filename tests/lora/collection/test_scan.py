@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import lora_spectra as ls
+from lora_spectra.lora.collection import members
 
 
 @pytest.fixture
@@ -171,3 +172,12 @@ def test_similar_finds_a_copy_among_many_by_reading_few(reads):
     reads["loaded"].clear()
     assert ls.similar("query.safetensors", "lib")["matches"][0]["file"] == "27.safetensors"
     assert len(set(reads["loaded"])) == 11
+
+
+def test_a_checkpoint_or_junk_is_refused_before_it_is_hashed(run, monkeypatch):
+    weights = {f"model.diffusion_model.blocks.{n}.proj.weight": torch.ones(8, 8) for n in range(9)}
+    save_file(weights, "lib/model.safetensors")
+    Path("lib/junk.safetensors").write_bytes(bytes(999))
+    monkeypatch.setattr(members, "sha256_of", lambda file: pytest.fail(f"{file} was hashed"))
+    for command in ("scan lib", "resize lib -o out --rank 1"):
+        assert len(run(f"{command} --json", 1)["failed"]) == 2

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.collection.scan import similar as similar
     from .lora.core.errors import LoraError as LoraError
     from .lora.core.value import Lora as Lora
-    from .lora.files import load as load
+    from .lora.files.loading import load as load
     from .lora.operations.align import align as align
     from .lora.operations.bake.baking import bake as bake
     from .lora.operations.calibrate import calibrate as calibrate
@@ -38,7 +38,7 @@ WEB_DIRECTORY = "./web"
 _HOMES = {
     "Lora": ".lora.core.value",
     "LoraError": ".lora.core.errors",
-    "load": ".lora.files",
+    "load": ".lora.files.loading",
     "save": ".lora.operations.save",
     "convert": ".lora.operations.convert",
     "check": ".lora.operations.check",

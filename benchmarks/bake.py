@@ -24,8 +24,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
-from lora_spectra.lora.files import DTYPES
 from lora_spectra.lora.files.header import Entry, encode_header
+from lora_spectra.lora.files.safetensors import CODES
+from lora_spectra.lora.runtime.dtypes import DTYPES
 
 RANK, CHANGE, WEIGHT = 32, 5e-4, 0.02  # the typical entry of the change, and of a weight
 CHECKED = "double_blocks.0.img_attn.proj"
@@ -36,7 +37,9 @@ def write_inputs(folder: Path, shapes: Shapes, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     entries, factors, end = {}, {}, 0
     for key, (out, size) in shapes.items():
-        entries[key] = Entry(end, end := end + dtype.itemsize * out * size, dtype, (out, size))
+        entries[key] = Entry(
+            end, end := end + dtype.itemsize * out * size, CODES[dtype], (out, size)
+        )
         stem = f"diffusion_model.{key.removesuffix('.weight')}"
         factors[f"{stem}.lora_up.weight"] = (torch.randn(out, RANK) * CHANGE).bfloat16()
         factors[f"{stem}.lora_down.weight"] = (torch.randn(RANK, size) / RANK**0.5).bfloat16()

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lora_spectra.lora.core.value import Lora
-from lora_spectra.lora.files import load
+from lora_spectra.lora.files.loading import load
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import save
 

@@ -21,9 +21,9 @@ from shaped_loras import random_lora
 from torch import Tensor
 
 from lora_spectra.lora.files.checkpoints import Weights
-from lora_spectra.lora.files.reader import open_file, read_tensors
-from lora_spectra.lora.files.writer import write_safetensors
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files.header import read_header
+from lora_spectra.lora.files.safetensors import read_tensors, write_safetensors
+from lora_spectra.lora.operations.save import to_state_dict
 
 Tensors = dict[str, Tensor]
 
@@ -49,8 +49,9 @@ def contests(tensors: Tensors, path: Path, device: torch.device, whole: bool) ->
             write_safetensors(file, tensors, {})
 
     def read() -> Tensors:
-        source, header = open_file(path)
-        return read_tensors(source, header, device)[0]
+        header = read_header(path)
+        assert header
+        return read_tensors(header, device)[0]
 
     def each() -> Tensors:
         weights = Weights.open(path, "")

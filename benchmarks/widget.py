@@ -14,7 +14,7 @@ from statistics import median
 import torch
 
 from lora_spectra import Lora, inspect, resize
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.presentation import panels
 from lora_spectra.lora.presentation.page import render
 from lora_spectra.lora.presentation.panels.resizing import resized

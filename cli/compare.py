@@ -20,7 +20,7 @@ def run(args: Namespace) -> Outcome:
         args.parser.error("give at least two files, or a folder")
     from ..lora.collection.compare_folder import compare_folder
     from ..lora.collection.members import is_collection
-    from ..lora.files import load
+    from ..lora.files.loading import load
     from ..lora.operations.compare import compare
 
     running = vars(flags.read_run(args))

@@ -25,7 +25,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Outcome:
     """The report has the merge's layers and error, and the reports of all steps."""
-    from ..lora.files import load
+    from ..lora.files.loading import load
     from ..lora.operations.save import save
     from .arguments import build_parser
     from .demo_loras import dense, training_run

@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 from ..lora.core.value import Lora
-from ..lora.files import from_state_dict
+from ..lora.files.loading import from_state_dict
 
 _BLOCKS, _WIDTH, _RANK = 4, 256, 16
 

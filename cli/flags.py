@@ -44,8 +44,8 @@ def add_writing(parser: Parser) -> None:
 
 
 def read_writing(args: Namespace) -> "Output":
-    from ..lora.files import DTYPES
     from ..lora.operations.file_jobs import Output
+    from ..lora.runtime.dtypes import DTYPES
 
     return Output(args.out, DTYPES.get(args.dtype), getattr(args, "dialect", None), args.force)
 

@@ -20,7 +20,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.folder_jobs import for_each
     from ..lora.collection.members import hidden_beside, is_collection
-    from ..lora.files import load
+    from ..lora.files.loading import load
     from ..lora.files.outputs import Plan
     from ..lora.files.transaction import write_text
     from ..lora.operations.inspect import inspect

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ..lora.files import DTYPES
 from ..lora.operations.bake.baking import bake
 from ..lora.presentation import panels
+from ..lora.runtime.dtypes import DTYPES
 from .host.folders import checkpoint_names, checkpoint_path, new_output_path, stamp
 from .host.work import host_run
 from .host.written import Written

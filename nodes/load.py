@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from ..lora.core.value import Lora
-from ..lora.files import load
+from ..lora.files.loading import load
 from ..lora.operations.check import check
 from ..lora.presentation import panels
 from .host.folders import names_in, path_of, stamp

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..lora.core.value import Lora
-from ..lora.files import from_state_dict
-from ..lora.operations.state_dict import to_state_dict
+from ..lora.files.loading import from_state_dict
+from ..lora.operations.save import to_state_dict
 from .schema import LORA, Node, field
 
 

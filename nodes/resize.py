@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..lora.core.value import Lora
-from ..lora.files import DTYPES
 from ..lora.operations.resize import resize_lora
 from ..lora.presentation.panels.resizing import resized
+from ..lora.runtime.dtypes import DTYPES
 from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Node, Result, dtype_input, field, limit_inputs, limits, result
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..lora.core.value import Lora
 from ..lora.families import DIALECTS
-from ..lora.files import DTYPES
 from ..lora.files.loaders import LOADERS
 from ..lora.files.publishing import published
 from ..lora.operations.check import check
@@ -14,6 +13,7 @@ from ..lora.operations.convert import convert
 from ..lora.operations.resize import with_metadata_within_limit
 from ..lora.operations.save import save
 from ..lora.presentation import panels
+from ..lora.runtime.dtypes import DTYPES
 from .host.folders import new_output_path
 from .host.pictures import thumbnail
 from .host.work import host_run

@@ -8,8 +8,8 @@ import torch
 
 from ..lora.core.errors import LoraError
 from ..lora.core.limits import Limits
-from ..lora.files import DTYPES
 from ..lora.presentation.panels import Panel
+from ..lora.runtime.dtypes import DTYPES
 
 LORA = "SPECTRA_LORA"
 KEEP = "keep"

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import lora_spectra as ls
 from lora_spectra.cli import main
-from lora_spectra.lora.files import DTYPES
+from lora_spectra.lora.runtime.dtypes import DTYPES
 
 A, B, DORA = (f"models/loras/{name}.safetensors" for name in ("a", "b", "dora"))
 BASE, TUNED = (f"models/checkpoints/{name}.safetensors" for name in ("base", "tuned"))

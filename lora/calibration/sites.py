@@ -9,11 +9,9 @@ from torch.nn import Module
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.family import Shape
-from ..families.model import Model, Target
-from ..families.renaming import as_family
-from ..families.rows import Spans
-from ..files.checkpoints.headers import shape_of
+from ..families.family import Shape, Spans
+from ..families.model import Model, Target, shape_of
+from ..families.names import as_family
 
 _COMPILED = "_orig_mod."  # torch.compile puts this into every path
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.reports import Json, build_report
 from ..core.value import Lora
 from ..families.matching import are_for_one_model
-from ..files import load
+from ..files.loading import load
 from ..operations.compare import compare_loras
 from ..runtime.job import Run
 from .folder_jobs import Failures, Listener

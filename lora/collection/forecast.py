@@ -15,7 +15,7 @@ from ..core.recipe import compounding, earlier_error
 from ..core.reports import InspectReport, Report, build_report, notes_of, with_notes
 from ..core.value import Lora
 from ..families.blocks import Blocks
-from ..families.stems import dialect_of
+from ..families.names import dialect_of
 from ..operations.convert import convert
 from ..operations.inspect import spectra_of
 from ..operations.resize import resize_budget
@@ -27,7 +27,7 @@ from ..spectral.rank_allocation import allocate, size_curve, uniform
 from ..spectral.rounding import combined_error
 from .marks import marked
 
-_TABLES = ("required", "companions", "bytes", "lost")
+_TABLES = ("required", "least_ranks", "bytes", "lost")
 _ROUNDING_TABLES = ("expected_rounding", "measured_rounding")
 
 
@@ -47,7 +47,7 @@ class Forecast(NamedTuple):
             "name": lora.name,
             "dtype": dtype_name(dtype),
             "fixed_bytes": budget.fixed_bytes,
-            "dialect": dialect_of(convert(lora).spelling),
+            "dialect": dialect_of(convert(lora).spelling.style),
             "layers": {layer["name"]: layer["shape"] for layer in inspected["layers"]},
             "messages": build_report("resize", [lora])["messages"],
             "earlier_error": earlier_error(lora.recipe),

@@ -14,7 +14,7 @@ from ..core.errors import LoraError
 from ..core.notes import Note, first_few, note, warning
 from ..core.reports import CompareReport, InspectReport, build_report, notes_of
 from ..core.value import Lora
-from ..files import load
+from ..files.loading import load
 from ..files.metadata import training_step
 from ..operations.compare import compare_loras
 from ..operations.inspect import inspect_lora
@@ -142,7 +142,7 @@ def _in_order(checkpoints: list[_Checkpoint]) -> tuple[list[_Checkpoint], str]:
 
 
 def _check_names(checkpoints: Sequence[_Checkpoint]) -> None:
-    """Refuses names that count through the same numbers twice, or that are Wan's two experts."""
+    """Refuses names that count through the same numbers twice, or that belong to two experts."""
     counters: dict[str, set[int]] = defaultdict(set)
     for checkpoint in checkpoints:
         counters[checkpoint.series].update(checkpoint.numbers[-1:])

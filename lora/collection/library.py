@@ -17,10 +17,10 @@ from ..core.errors import LoraError, in_file
 from ..core.recipe import earlier_error
 from ..core.reports import InspectReport, Report, build_report
 from ..core.value import Lora
-from ..files.keys import sort_keys
+from ..files.header import read_header
+from ..files.inventory import take_inventory
 from ..files.loading import load_files
 from ..files.metadata import trigger_words
-from ..files.reader import open_file
 from ..operations.check import check
 from ..operations.inspect import inspect_lora
 from ..runtime.devices import Device, start_cuda_for
@@ -51,8 +51,8 @@ def load_member(member: Member, device: Device = None) -> Lora:
 
 def hash_member(member: Member) -> tuple[str, str]:
     """`Member.hashes`, after a look at the header. Hashing a stray checkpoint would take long."""
-    if header := open_file(member.files[0])[1]:
-        sort_keys(header.entries.keys())
+    if header := read_header(member.files[0]):
+        take_inventory(header.manifest(None))
     return member.hashes()
 
 
@@ -150,7 +150,7 @@ class Library:
         self.sketch(entry)
         self._add_forecast(entry, report, lora.dtype)
         return {
-            "family": lora.spelling.family,
+            "family": lora.base.family,
             "rank": report["rank"],
             "dtype": report["dtype"],
             "triggers": trigger_words(lora.metadata),

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ..core.errors import LoraError
 from ..core.recipe import earlier_error
 from ..core.value import Lora
+from ..files.header import read_header
 from ..files.metadata import RECIPE_FIELD, read_recipe
-from ..files.reader import open_file
 
 _ORIGINAL_FIELD = "lora_spectra_original_sha256"  # Model managers look a file up by this hash.
 _RUN_FIELD = "lora_spectra_run"  # It holds "settings:source", as `Mark` describes them.
@@ -38,7 +38,7 @@ def marked(lora: Lora, settings: str, sha256: str, content: str) -> Lora:
 def read_mark(path: Path) -> Mark | None:
     """The mark of a complete file, unless its weights were changed in another way afterwards."""
     with suppress(LoraError, OSError, LookupError, TypeError, ValueError):
-        if os.path.isfile(path) and (header := open_file(path)[1]):
+        if os.path.isfile(path) and (header := read_header(path)):
             settings, source = header.metadata[_RUN_FIELD].split(":")
             recipe = read_recipe(header.metadata[RECIPE_FIELD]) or ()
             step: Any = [step for step in recipe if step["command"] != "save"][-1]

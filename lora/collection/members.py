@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, warning
-from ..files import peft
+from ..files import peft_folder
 from ..files.outputs import SAFETENSORS_SUFFIXES, SUFFIXES
 
 # Torch files that trainers save beside their checkpoints, in order to resume a run.
@@ -29,11 +29,11 @@ class Member(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "Member":
-        weights, config = peft.files_read(path)
+        weights, config = peft_folder.files_read(path)
         if not stat.S_ISREG(weights.stat().st_mode):
             raise LoraError("it is not a regular file")
         # A PEFT folder may have its weights in two formats.
-        all_weights = [file for file in peft.possible_files(path)[0] if file.is_file()]
+        all_weights = [file for file in peft_folder.possible_files(path)[0] if file.is_file()]
         return cls(path, (*all_weights, config) if config else (weights,))
 
     @property
@@ -56,7 +56,9 @@ class Member(NamedTuple):
 
 def is_collection(path: Path) -> bool:
     """Whether this is a folder of LoRAs. A PEFT folder is not: it is one LoRA."""
-    is_peft = os.path.exists(path / peft.CONFIG) and any(path.glob(f"{peft.WEIGHTS}.*"))
+    is_peft = os.path.exists(path / peft_folder.CONFIG) and any(
+        path.glob(f"{peft_folder.WEIGHTS}.*")
+    )
     return os.path.isdir(path) and not is_peft
 
 
@@ -112,7 +114,7 @@ def hidden_beside(lora: Path) -> list[Note]:
     if not (others := [file.name for file in files if _is_other_lora(file)]):
         return []
     text = (
-        f"With its {peft.CONFIG}, the folder is one LoRA: "
+        f"With its {peft_folder.CONFIG}, the folder is one LoRA: "
         f"{len(others)} more in it, such as {others[0]}, are left out."
     )
     return [warning("beside_peft_adapter", text)]
@@ -150,4 +152,4 @@ def _is_lora_file(path: Path) -> bool:
 
 def _is_other_lora(path: Path) -> bool:
     """For a file in a PEFT folder, where torch files are only ever the trainer's."""
-    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not peft.is_adapter(path)
+    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not peft_folder.is_adapter(path)

@@ -16,9 +16,8 @@ from torch import Tensor
 from ..core.errors import LoraError
 from ..core.layers import Dense, Hadamard, Kronecker, Layer, LowRank
 from ..core.value import Lora
-from ..families import common_form, fusion, rows
-from ..families.family import flat
-from ..families.stems import family_of
+from ..families import common_form, rows
+from ..families.family import family_of, flat
 from ..files.metadata import training_step
 
 Sketch = NDArray[np.float32]
@@ -35,11 +34,11 @@ _LARGEST_EPSILON = torch.finfo(torch.bfloat16).eps
 @torch.no_grad()
 def sketch(lora: Lora) -> Sketch:
     """The sketch of a LoRA on the CPU, scaled to length 1. It is zero if nothing changes."""
-    family, total = family_of(lora.spelling), torch.zeros(_SIDE, _SIDE, dtype=torch.float64)
+    family, total = family_of(lora), torch.zeros(_SIDE, _SIDE, dtype=torch.float64)
     for name, layer in lora.layers.items():
         # A separate q, k or v gets the rows of L that it would get inside the fused weight.
-        whole, (height, width) = fusion.whole_of(name, family) if family else name, layer.shape
-        spans = fusion.spans_of(name, width, family) if family and whole != name else [(0, height)]
+        own, (height, width) = family.slice(name), layer.shape
+        whole, spans = own.weight, own.rows(width)
         if rows.count(spans) != height:
             spans = [(0, height)]
         left = torch.cat([_probes(f"out {flat(whole)}", *span) for span in spans])

@@ -1,4 +1,4 @@
-"""How a LoRA's file named its tensors, kept so that a result can be written the same way.
+"""How a LoRA's file names its tensors, and which model those names belong to.
 
 A key is a stem, which says which layer it is, and an ending, which says which part of that layer:
 `lora_unet_blocks_0_ffn_0` and `.lora_up.weight`. A stem is a prefix and a path.
@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import torch
+
+# A layer has one path in ComfyUI's model, one in diffusers' model, and maybe a trainer's alias.
+PathKind = Literal["native", "diffusers", "alias"]
 
 
 class Pair(NamedTuple):
@@ -32,15 +35,18 @@ class Style(NamedTuple):
     """A rule that gives any layer a key."""
 
     prefix: str
-    diffusers: bool = False  # whether paths are those of diffusers' model, or the native ones
+    paths: PathKind = "native"
     pair: Pair = UP_DOWN
     alpha: bool = True  # whether each layer has an `.alpha` tensor
-    original: bool = False  # whether paths are the family's aliases, where it has any
 
     @property
     def flat(self) -> bool:
-        """Whether paths have underscores for their dots."""
+        """Whether paths have underscores in place of their dots."""
         return self.prefix.endswith("_")
+
+
+COMFY = Style("diffusion_model.")
+KOHYA = Style("lora_unet_")
 
 
 class Key(NamedTuple):
@@ -50,47 +56,35 @@ class Key(NamedTuple):
     pair: Pair = UP_DOWN
     alpha: bool = True
     ending: str = ""  # of a single tensor
-    loads: bool = True  # False if ComfyUI is known not to take it
+    loads: bool = True  # False if we know that ComfyUI does not load it
 
 
-class Control(NamedTuple):
-    """A kind of file that widens the model's first layer and replaces some of its weights.
+@dataclass(frozen=True, eq=False)
+class Spelling:
+    """How to write a LoRA so that it has the keys that it was read with."""
 
-    ComfyUI knows it by a few keys and then renames all its keys, so those load only together.
-    """
+    style: Style = COMFY  # for the layers and tensors that are not in `keys`
+    keys: Mapping[str, Key] = field(default_factory=dict)  # by the name of a layer or tensor
+    adapter_config: Mapping[str, Any] = field(default_factory=dict)  # PEFT's, if it had one
+    vector_dtype: torch.dtype | None = None  # the dtype of its biases and norms
+    control: bool = False  # The keys are those of a control LoRA, and load only all together.
+    loader: Literal["diffusers", "peft"] | None = None  # None if the keys are for ComfyUI
 
-    marks: list[str]  # the keys by which ComfyUI knows it
-    replaces: str  # the ending of the keys whose tensors take the place of the model's own
-    widens: str  # the layer that has more inputs than the model's own
+
+class BaseModel(NamedTuple):
+    """What we know about the model that a LoRA is for."""
+
+    family: str | None = None  # The layers' names are the native paths of this family.
+    candidates: tuple[str, ...] = ()  # all the families that the names and shapes fit
+    matched: bool = False  # whether the names were matched to those of a real model
+    wrapper: str = ""  # what PEFT's paths have before the names, such as `model.`
 
 
 class Manifest(NamedTuple):
-    """All that a loader looks at in a file, short of the values of its factors."""
+    """Everything that a loader looks at in a file, except the values of the factors."""
 
     shapes: Mapping[str, tuple[int, ...]]  # by key
     alphas: Mapping[str, float]  # by stem
     metadata: Mapping[str, str]
     config: Mapping[str, Any] | None = None  # of a PEFT folder
-    padding: int = 0  # the zero bytes after its last tensor
-
-
-COMFY = Style("diffusion_model.")
-KOHYA = Style("lora_unet_")
-
-
-@dataclass(frozen=True, eq=False)
-class Spelling:
-    """All that reading a file learnt about its keys."""
-
-    style: Style = COMFY  # for whatever has no key of its own
-    keys: Mapping[str, Key] = field(default_factory=dict)  # by the name of a layer or tensor
-    family: str | None = None  # the family whose native paths the names are
-    families: tuple[str, ...] = ()  # all the families that the names and shapes fit
-    adapter_config: Mapping[str, Any] = field(default_factory=dict)  # PEFT's, if it had one
-    vector_dtype: torch.dtype | None = None  # where biases and norms were not stored as the factors
-    control: Control | None = None
-    sources: tuple[Manifest, ...] = ()  # the files that it was read or merged from
-    steps_read: int | None = None  # the length of its recipe then; None once it has other keys
-    matched: bool = False  # whether its names were matched to those of a real model
-    wrapper: str = ""  # what its names lack of their paths in the model that PEFT wraps
-    loader: str | None = None  # the loader that its keys are for, if that is not ComfyUI
+    padding: int = 0  # the number of zero bytes after the last tensor

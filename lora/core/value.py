@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from .calibration import Calibration
 from .layers import Layer, map_factors
 from .notes import Note
-from .spelling import Spelling
+from .spelling import BaseModel, Manifest, Spelling
 
 if TYPE_CHECKING:
     import torch
@@ -38,6 +38,8 @@ class Lora:
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
     spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it
     calibration: Calibration = ()  # what a running model fed its layers; it is never saved
+    base: BaseModel = field(default_factory=BaseModel)  # the model that it is for
+    source: Manifest | None = None  # the file that it was read from, until it is converted
 
     @property
     def notes(self) -> tuple[str, ...]:

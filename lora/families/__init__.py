@@ -1,8 +1,7 @@
-"""Layer names: one name for a weight, whichever trainer spelled it."""
+"""Layer names: one name for each weight, however a trainer spelled it. Nothing imports torch."""
 
 from .encoders import is_text_encoder
 from .matching import common_form
-from .places import place
-from .stems import DIALECTS
+from .names import DIALECTS
 
-__all__ = ["DIALECTS", "common_form", "is_text_encoder", "place"]
+__all__ = ["DIALECTS", "common_form", "is_text_encoder"]

@@ -1,148 +1,260 @@
-"""The same LoRA in another trainer's spelling."""
+"""From layer names to keys: the same LoRA in another trainer's spelling.
 
-from collections.abc import Mapping
+`respell` writes keys that ComfyUI loads. `in_dialect`, which `save` uses, also keeps a file
+loading in diffusers. It reads the limits of diffusers from the family's data file.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import product
+from typing import get_args
 
 from ..core.layers import Dense, Layer, LowRank
-from ..core.notes import note
-from ..core.spelling import COMFY, Key, Spelling, Style
+from ..core.notes import note, warning
+from ..core.spelling import B_A, COMFY, DOTTED, KOHYA, PROCESSOR, UP_DOWN, Key, PathKind, Style
 from ..core.value import Lora
-from . import fusion
+from . import encoders, names, rows
 from .encoders import is_text_encoder
-from .family import control_of
-from .stems import dialect_style, family_of
-from .writing import write_stem
+from .family import Family, KeyFormat, Pipeline, control_of, family_of, flat
+from .names import NATIVE_PREFIXES, all_names, comfyui_stems
 
-_BESIDE_A_LAYER = ("reshape_weight", "scalar")  # the roles of carried tensors that belong to one
-_ENDINGS = {"weight": ".diff", "bias": ".diff_b"}
+_COMFYUI_ENDINGS = {"weight": ".diff", "bias": ".diff_b"}  # by the last part of a vector's name
+_DIFFUSERS_ENDINGS = {"": "", "bias": ".lora_B.bias", "set_weight": ".weight"}
+_BLOCK = re.compile(r"(.*?\.)(\d+)\.")
+
+
+def in_dialect(lora: Lora, dialect: str | None) -> Lora:
+    """The LoRA with a key for everything: in one of `DIALECTS`, or else with its own keys.
+
+    ComfyUI loads the result, if that is at all possible. So does diffusers, if it loaded the input
+    or if the dialect is "diffusers". For that, the keys may get another format that both load.
+    """
+    family = family_of(lora)
+    if family.diffusers and dialect is None and lora.spelling.loader == "diffusers":
+        return in_diffusers_format(lora, family.diffusers)
+    result, pipeline = respell(lora, dialect), family.diffusers
+    plain = all(isinstance(x, LowRank) and x.magnitude is None for x in lora.layers.values())
+    if not pipeline or not plain or not (problem := _diffusers_problem(result, pipeline)):
+        return result
+    loaded_before = not _diffusers_problem(lora, pipeline, as_read=True)
+    has_its_prefix = any(
+        x.stem.startswith(pipeline.own.prefix) for x in lora.spelling.keys.values()
+    )
+    if dialect == "diffusers" or (
+        not dialect and lora.source and (loaded_before or has_its_prefix)
+    ):
+        for other in (respell(lora, key_format.style) for key_format in pipeline.reads):
+            # Fusing or splitting changes the file's size, which a limit may have counted on.
+            same_size = other.layers.keys() == result.layers.keys()
+            if (dialect or same_size) and not _diffusers_problem(other, pipeline):
+                text = f"Its keys start with {other.spelling.style.prefix}, so diffusers loads it."
+                return other if dialect else other.with_notes(note("new_prefix", text))
+    if dialect != "diffusers":
+        text = f"It loads worse in diffusers than its input did: {problem}."
+        is_worse = loaded_before and result.spelling.style.prefix not in pipeline.untested
+        return result.with_notes(warning("other_loader", text)) if is_worse else result
+    # We give ComfyUI up only if diffusers would refuse the file, or would drop its biases.
+    refuses = pipeline.reads and all(x.others == "refused" for x in pipeline.reads)
+    own = in_diffusers_format(lora, pipeline)
+    keys = (key for name, key in own.spelling.keys.items() if not is_text_encoder(name))
+    is_complete = all(key.stem.startswith(pipeline.own.prefix) for key in keys if key.stem)
+    if is_complete and (refuses or lora.vectors):
+        return own
+    text = f"No form of it loads completely in both. This one is for ComfyUI, and {problem}."
+    return result.with_notes(note("other_loader", text))
 
 
 def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
-    """The LoRA with a key for everything, and with q, k and v fused or split as `dialect` has them.
+    """The LoRA with keys that ComfyUI loads, and with q, k and v fused or split to suit them.
 
-    With no dialect, it keeps each key that it was read with, if ComfyUI takes that.
+    Without a dialect, each key stays as it was read if ComfyUI loads it.
     """
-    spelling = target_spelling(lora, dialect)
-    style, family, own = spelling.style, family_of(spelling), spelling.keys
-    if family and lora.spelling.loader:
-        lora = replace(lora, vectors=fusion.fuse_vectors(lora.vectors, family))
+    family, (style, kept) = family_of(lora), target_keys(lora, dialect)
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
-    notes = []
-    if family and (keyless := {name: x for name, x in layers.items() if name not in own}):
-        # A piece and its whole may both be present, and a key can be written only once.
-        wholes = {fusion.whole_of(name, family) for name in keyless}
-        regrouped = {k: x for k, x in layers.items() if fusion.whole_of(k, family) in wholes}
-        moved = (fusion.split if style.diffusers else fusion.fuse)(regrouped, family)
-        layers = {name: x for name, x in layers.items() if name not in regrouped} | moved
-        layers = dict(sorted(layers.items())) if moved.keys() != regrouped.keys() else layers
-        if stuck := [name for name in moved if _is_stuck(name, spelling)]:
-            text = (
-                f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this "
-                "dialect has them; they have other names that ComfyUI takes."
-            )
-            notes.append(note("cannot_regroup", text, stuck))
-    keys = {name: own.get(name) or layer_key(lora, name, spelling) for name in layers}
-    keys |= single_keys(lora, spelling)
-    if _needs_one_alpha(layers, keys, spelling):
+    # A slice and its whole weight may both be present, so all layers of a weight move together.
+    weights = {family.slice(name).weight for name in layers if name not in kept}
+    moving = {name: x for name, x in layers.items() if family.slice(name).weight in weights}
+    moved = (rows.split if style.paths == "diffusers" else rows.fuse)(moving, family)
+    if moved.keys() != moving.keys():
+        layers = {name: x for name, x in layers.items() if name not in moving} | moved
+        layers = dict(sorted(layers.items()))
+    else:
+        layers |= moved
+    vectors = rows.fuse_biases(lora.vectors, family) if lora.spelling.loader else lora.vectors
+    lora = replace(lora, layers=layers, vectors=vectors, source=None)
+    keys = {name: kept.get(name) or new_key(lora, name, style) for name in all_names(lora)}
+    if family.processors and _has_several_alphas(layers, keys):
+        # diffusers gives all attention layers of such a model one alpha. Our alpha equals the
+        # rank, and every loader assumes just that if there is none.
         keys = {name: key._replace(alpha=False) for name, key in keys.items()}
     for name in lora.carried:
-        # ComfyUI looks for these under their layer's stem and nowhere else.
+        # ComfyUI looks for these two only under the stem of their layer.
         module, _, role = name.rpartition(".")
-        if role in _BESIDE_A_LAYER and module in layers and keys[name].stem:
+        if role in ("reshape_weight", "scalar") and module in layers and keys[name].stem:
             keys[name] = keys[name]._replace(stem=keys[module].stem)
-    if isinstance(dialect, str) and (kept := _unconverted(lora, keys, spelling)):
+    control = lora.spelling.control and bool(kept)
+    spelling = replace(lora.spelling, style=style, keys=keys, control=control, loader=None)
+    lora = replace(lora, spelling=spelling)
+
+    if stuck := [name for name in moved if _is_stuck(name, style, family)]:
         text = (
-            f"{len(kept)} layers, such as {kept[0]}, keep their names: they are of no known model, "
-            f"so their {dialect} names cannot be told."
+            f"{len(stuck)} layers, such as {stuck[0]}, cannot be fused or split as this dialect "
+            "has them. They have other names, which ComfyUI loads."
         )
-        notes.append(note("names_kept", text, kept))
-    spelling = replace(spelling, keys=keys, steps_read=None)
-    return replace(lora, layers=layers, spelling=spelling).with_notes(*notes)
+        lora = lora.with_notes(note("not_regrouped", text, stuck))
+    unknown = [keys[x].stem for x in layers if x not in family.paths and not is_text_encoder(x)]
+    if isinstance(dialect, str) and (old := [x for x in unknown if not x.startswith(style.prefix)]):
+        text = (
+            f"{len(old)} layers, such as {old[0]}, keep their names: they are of no known model, "
+            f"so their {dialect} names are not known."
+        )
+        lora = lora.with_notes(note("not_renamed", text))
+    return lora
 
 
-def target_spelling(lora: Lora, dialect: str | Style | None) -> Spelling:
-    """The style to write in for ComfyUI, with those of the LoRA's keys that stay as they are."""
-    spelling = lora.spelling
-    if dialect is None and spelling.loader:
-        dialect = "comfy"
+def target_keys(lora: Lora, dialect: str | Style | None) -> tuple[Style, Mapping[str, Key]]:
+    """The style in which `respell` writes new keys, and the keys that it keeps."""
+    spelling, family = lora.spelling, family_of(lora)
     if dialect is not None:
-        style = (
-            dialect if isinstance(dialect, Style) else dialect_style(dialect, family_of(spelling))
-        )
-        return replace(spelling, style=style, keys={}, control=None, loader=None)
-    if spelling.control and not _still_control(lora):
-        return replace(spelling, style=COMFY, keys={}, control=None)
-    return replace(spelling, keys={name: key for name, key in spelling.keys.items() if key.loads})
+        return dialect if isinstance(dialect, Style) else names.dialect_style(dialect, family), {}
+    if spelling.loader or (spelling.control and not _is_still_control(lora)):
+        return COMFY, {}
+    return spelling.style, {name: key for name, key in spelling.keys.items() if key.loads}
 
 
-def layer_key(lora: Lora, name: str, target: Spelling) -> Key:
-    """A new key for this layer in the target's style."""
-    weight = not isinstance(lora.layers.get(name), Dense)
-    old = _old_key(lora, name)
-    return write_stem(name, old, target.style, family_of(target), weight=weight)
+def new_key(lora: Lora, name: str, style: Style) -> Key:
+    """The key of a layer or single tensor in this style, or in the nearest that ComfyUI loads."""
+    if name in lora.carried and name not in lora.spelling.keys:
+        return Key(name)
+    old = None if lora.spelling.control else lora.spelling.keys.get(name)
+    if name in lora.vectors or name in lora.carried:
+        module, _, role = name.rpartition(".")
+        key = write_key(module, old, style, family_of(lora), is_weight=False)
+        return key._replace(ending=_COMFYUI_ENDINGS.get(role, f".{role}"))
+    is_weight = not isinstance(lora.layers.get(name), Dense)
+    return write_key(name, old, style, family_of(lora), is_weight)
 
 
-def single_keys(lora: Lora, target: Spelling) -> dict[str, Key]:
-    """The keys of the vectors and of the carried tensors."""
+def write_key(name: str, old: Key | None, style: Style, family: Family, is_weight: bool) -> Key:
+    """`is_weight` is False if it may be another parameter: ComfyUI has no flat stem for those."""
+    pair, loads = style.pair, True
+    if old and names.unwrapped(old.stem) != old.stem:
+        old = old._replace(stem=names.unwrapped(old.stem), loads=True)
+    if is_text_encoder(name):
+        stem = encoders.write(name, old.stem if old and old.loads else None, style, family)
+        pair = B_A if pair in (PROCESSOR, DOTTED) else pair
+    elif name in family.paths:
+        stem, loads = _nearest_stem(name, style, family)
+        if family.processors and style.paths == "diffusers" and pair in (B_A, PROCESSOR, DOTTED):
+            # For such a model, these are the only endings that both ComfyUI and diffusers load.
+            pair = PROCESSOR if ".processor." in stem else DOTTED
+    elif old and not names.split_prefix(old.stem)[0].endswith((*NATIVE_PREFIXES, "lora_unet__")):
+        stem = old.stem  # We do not know its native path.
+    elif style.prefix == KOHYA.prefix and is_weight:
+        stem = KOHYA.prefix + flat(name)
+    else:
+        stem = old.stem if old and "." not in old.stem else COMFY.prefix + name
+    return Key(stem, pair if "." in stem else UP_DOWN, style.alpha, loads=loads)
+
+
+def _nearest_stem(name: str, style: Style, family: Family) -> tuple[str, bool]:
+    """The stem nearest to this style that ComfyUI loads, and whether there is one."""
+    kinds: list[PathKind] = [style.paths, "native"]
+    for kind in kinds if style.paths == "diffusers" else (*kinds, "alias"):
+        if stem := comfyui_stems(family, style.prefix, kind).get(name):
+            return stem, True
+    # A slice that could not be fused has no native stem, so it needs one of the other prefixes.
+    prefixes = [*NATIVE_PREFIXES, *family.prefixes]
+    prefixes += [prefix for alias in family.aliases for prefix in alias.prefixes]
+    prefixes.sort(key=lambda prefix: prefix.endswith("_") != style.flat)
+    for prefix, kind in product(prefixes, get_args(PathKind)):
+        if stem := comfyui_stems(family, prefix, kind).get(name):
+            return stem, True
+    return "transformer." + (family.paths[name] or name.replace(":", "_")), False
+
+
+def _has_several_alphas(layers: Mapping[str, Layer], keys: Mapping[str, Key]) -> bool:
+    plain = all(isinstance(layer, LowRank) for layer in layers.values())
+    return plain and len({x.rank for name, x in layers.items() if keys[name].alpha}) > 1
+
+
+def _is_stuck(name: str, style: Style, family: Family) -> bool:
+    """Whether a layer is fused where the style has slices, or a slice where it has them fused."""
+    if style.paths == "diffusers":
+        return family.paths.get(name) == ""
+    return bool(family.slice(name).part)
+
+
+def _is_still_control(lora: Lora) -> bool:
+    """Whether it has only a control LoRA's keys, and those by which ComfyUI recognises one."""
+    keys = [lora.spelling.keys.get(name) for name in all_names(lora)]
+    written = {key.stem + (key.ending or key.pair.down) for key in keys if key}
+    return all(keys) and control_of(written) is not None
+
+
+def in_diffusers_format(lora: Lora, pipeline: Pipeline) -> Lora:
+    """The LoRA with diffusers' own keys, even if ComfyUI does not load them."""
+    family, prefix, lora = family_of(lora), pipeline.own.prefix, respell(lora, "diffusers")
+    layers = rows.split(lora.layers, family)
+    vectors = rows.split_biases(lora.vectors, family, layers)
+    if any(f"{name}.bias" in vectors for name in layers):
+        # PEFT gives a bias to every layer or to none.
+        zeros = next(iter(vectors.values())).new_zeros
+        own = [name for name in layers if not is_text_encoder(name)]
+        vectors = {f"{name}.bias": zeros(layers[name].shape[0]) for name in own} | vectors
     keys = {}
-    family = family_of(target)
-    for name in (*lora.vectors, *lora.carried):
-        module, _, end = name.rpartition(".")
-        if name in target.keys:
-            keys[name] = target.keys[name]
-        elif name in lora.carried and name not in lora.spelling.keys:
-            keys[name] = Key(name)
+    for name in (*layers, *vectors, *lora.carried):
+        module, _, role = (name, "", "") if name in layers else name.rpartition(".")
+        if role == "reshape_weight" and pipeline.replaces:
+            keys[name] = Key("")  # It is not written: such a pipeline widens the layer by itself.
+        elif (path := family.paths.get(module)) and role in _DIFFUSERS_ENDINGS:
+            loads = not role and prefix + path in names.loaded_stems(family, prefix)
+            keys[name] = Key(prefix + path, B_A, False, _DIFFUSERS_ENDINGS[role], loads)
         else:
-            key = write_stem(module, _old_key(lora, name), target.style, family, weight=False)
-            keys[name] = key._replace(ending=_ENDINGS.get(end, f".{end}"))
-    return keys
+            new = Key(prefix + module, B_A, False, role and f".{role}", loads=False)
+            keys[name] = lora.spelling.keys.get(name, new)
+    spelling = replace(lora.spelling, style=pipeline.own.style, keys=keys, loader="diffusers")
+    notes = tuple(x for x in lora.messages if x.code != "not_regrouped")
+    return replace(lora, layers=layers, vectors=vectors, spelling=spelling, messages=notes)
 
 
-def _needs_one_alpha(
-    layers: Mapping[str, Layer], keys: Mapping[str, Key], target: Spelling
-) -> bool:
-    """Whether diffusers would give all these layers one alpha, although their ranks differ.
-
-    A saved layer's alpha is its rank, which is what every loader assumes where it finds none.
-    """
-    family = family_of(target)
-    if (
-        not family
-        or not family.processors
-        or not all(isinstance(x, LowRank) for x in layers.values())
-    ):
-        return False
-    return len({x.rank for name, x in layers.items() if keys[name].alpha}) > 1
-
-
-def _old_key(lora: Lora, name: str) -> Key | None:
-    return None if lora.spelling.control else lora.spelling.keys.get(name)
-
-
-def _still_control(lora: Lora) -> bool:
-    """Whether ComfyUI would still know it as a control LoRA, with no key of another style in it."""
-    keys, names = lora.spelling.keys, (*lora.layers, *lora.vectors, *lora.carried)
-    return all(name in keys for name in names) and bool(
-        control_of({keys[x].stem + (keys[x].ending or keys[x].pair.down) for x in names})
-    )
+def _diffusers_problem(lora: Lora, pipeline: Pipeline, as_read: bool = False) -> str:
+    """Why diffusers cannot load the LoRA's keys, or "". `as_read` includes dropped layers."""
+    family, keys = family_of(lora), lora.spelling.keys
+    layers = {name: key for name, key in keys.items() if name in family.paths}
+    biases = {key.ending for name, key in keys.items() if name.endswith(".bias")}
+    paths = {name: names.split_prefix(key.stem) for name, key in layers.items()}
+    if all(path == (pipeline.own.prefix, family.paths[name]) for name, path in paths.items()):
+        return "" if biases <= {".lora_B.bias"} else "diffusers does not read its biases"
+    for found in pipeline.reads:
+        if any(
+            paths[x][0] != found.prefix or layers[x].pair.up not in found.up_endings for x in paths
+        ):
+            continue
+        only = ("",) if found.others == "unknown" else found.only
+        if bad := [x for x in layers if not x.startswith(only) or x.startswith(found.wrong)]:
+            return f"diffusers does not convert {bad[0]} in this format"
+        if biases and not (found.biases and biases == {".diff_b"}):
+            return "diffusers does not read its biases"
+        # For several ranks we write PEFT's settings, with names that diffusers then converts.
+        several_ranks = not as_read and len({x.rank for x in lora.layers.values()}) > 1
+        has_trigger = any(found.trigger in key.stem for key in layers.values())
+        if has_trigger and not (several_ranks and found.prefix == pipeline.own.prefix):
+            return incomplete_blocks(found, layers, family)
+    return "diffusers does not read these keys"
 
 
-def _is_stuck(name: str, target: Spelling) -> bool:
-    """Whether a layer is fused where the target has pieces, or a piece where it has them fused."""
-    family = family_of(target)
-    if family is None or name not in family.paths:
-        return False
-    return not family.paths[name] if target.style.diffusers else ":" in name
-
-
-def _unconverted(lora: Lora, keys: Mapping[str, Key], target: Spelling) -> list[str]:
-    """The stems that stayed in another style, because their layers are of no known model."""
-    family = family_of(target)
-    return [
-        keys[name].stem
-        for name in lora.layers
-        if name in keys
-        and not is_text_encoder(name)
-        and not (family and name in family.paths)
-        and not keys[name].stem.startswith(target.style.prefix)
-    ]
+def incomplete_blocks(key_format: KeyFormat, layers: Collection[str], family: Family) -> str:
+    """Some converters of diffusers expect every layer in every block. Says what is missing."""
+    matches = [x for x in map(_BLOCK.match, layers) if x] if key_format.complete else []
+    last = {x[1]: int(x[2]) for x in sorted(matches, key=lambda x: int(x[2]))}
+    blocks = [f"{stack}{n}." for stack, top in last.items() for n in range(top + 1)]
+    wanted = {block + layer for block in blocks for layer in key_format.complete}
+    if missing := (wanted & family.paths.keys()) - set(layers):
+        return f"in this format diffusers needs every layer of every block, such as {min(missing)}"
+    sizes = Counter(x[0] for x in matches)
+    if len({sizes[block] for block in blocks}) > len(last):
+        return "in this format diffusers needs the same layers in every block"
+    return ""

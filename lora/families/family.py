@@ -1,188 +1,307 @@
-"""A family of models: the paths of its layers, as its file in data/ lists them."""
+"""A family is a group of models whose layers have the same names. Each has a file in data/.
+
+A layer's name is its native path: the path of its weight in ComfyUI's model.
+"""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from ..core.spelling import COMFY, KOHYA, Control
-from .rules import DATA, expand, pairs, read_data
+from ..core.spelling import B_A, UP_DOWN, PathKind, Style
+from ..core.value import Lora
+from .rules import DATA, Parts, expand, pairs, read_data, with_expanded
 
 Shape = tuple[int, int]  # (out, in)
 Shapes = Mapping[str, Shape | None]  # by path; None where the shape is not known
+Spans = Sequence[tuple[int, int]]  # some rows of a weight, in order, as (start, stop)
 
-# The piece that is a whole weight with its two halves exchanged, as diffusers keeps some.
-SWAPPED = "swapped"
-NATIVE = (COMFY.prefix, KOHYA.prefix)  # ComfyUI takes these before any model's native paths
-KINDS = ("native", "diffusers", "original")  # of path; the last is that of a family's aliases
-_NO_LETTER = re.compile(r"[^a-zA-Z]")
+# diffusers stores some weights with their two halves exchanged. That counts as a slice too.
+_SWAPPED = "swapped"
 _NUMBER = re.compile(r"\d+")
+_PAIRS = {"lora_B": B_A, "lora_up": UP_DOWN}
 
 
 def flat(path: str) -> str:
-    """The path as kohya's scripts write it, with underscores for dots."""
+    """The path as kohya's scripts write it, with underscores in place of dots."""
     return path.replace(".", "_")
 
 
 def pattern(path: str) -> str:
-    """The path without its numbers: what the same layer of different blocks has in common."""
+    """The path without its numbers, which is the same for one layer in every block."""
     return _NUMBER.sub("#", flat(path))
 
 
-def first_word(path: str) -> str:
-    """The letters with which a path starts."""
-    return _NO_LETTER.split(path, maxsplit=1)[0]
+class Slice(NamedTuple):
+    """Rows of a fused weight that diffusers has as a separate layer: `qkv:k` is the k of `qkv`.
 
-
-def as_processor(path: str) -> str:
-    """A diffusers path as old diffusers had it, with attention's layers inside a processor."""
-    return path.replace(".to_", ".processor.to_").removesuffix(".0") if ".to_" in path else path
-
-
-class Family:
-    """The models that name their layers alike. docs/formats.md explains the fields of its file.
-
-    A layer's native path is the one in ComfyUI's model. Where diffusers keeps apart what that
-    model fuses, a piece has a path of its own: `qkv:k` is the k rows of `qkv`.
+    With no `part`, it is the whole weight. A weight that is not fused has no `spans`.
     """
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self.fields = fields
-        self.name: str = fields["name"]
-        self.prefixes: list[str] = fields.get("prefixes", [])
-        self.encoders: dict[str, list[str]] = fields.get("encoders", {})
-        self.processors: bool = fields.get("processors", False)
-        # Each piece's runs of rows as (start, stop), counted in 1 / `unit` of the input width.
-        self.unit: int = fields.get("piece_unit", 1)
-        pieces = {SWAPPED: [1, 2, 0, 1]} | fields.get("pieces", {})
-        self.pieces = {tag: list(zip(x[::2], x[1::2], strict=True)) for tag, x in pieces.items()}
-        self._stems: dict[tuple[str, str], dict[str, str]] = {}
-        self._taken: dict[str, set[str]] = {}
+    weight: str
+    part: str = ""
+    spans: Spans = ()  # counted in 1 / `unit` of the input width, so they suit any model size
+    unit: int = 1
 
-    @cached_property
-    def parameters(self) -> frozenset[str]:
-        """The paths of the tensors that are no module's weight or bias."""
-        return frozenset(expand(self.fields.get("parameters", ())))
+    @classmethod
+    def parse(cls, name: str) -> "Slice":
+        """The weight and the part in a layer's name. `Family.slice` also knows the rows."""
+        return cls(*name.split(":", 1))  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        return f"{self.weight}:{self.part}" if self.part else self.weight
+
+    @property
+    def size(self) -> int:
+        """The number of rows, in the unit of `spans`."""
+        return sum(stop - start for start, stop in self.spans)
+
+    def rows(self, width: int) -> Spans:
+        """Its rows in a weight with this many inputs."""
+        return [(a * width // self.unit, b * width // self.unit) for a, b in self.spans]
+
+    def height(self, width: int) -> int:
+        return self.size * width // self.unit
+
+
+class Alias(NamedTuple):
+    """Other paths that some trainer uses, and the prefixes under which ComfyUI loads them."""
+
+    prefixes: list[str]
+    layers: list[str]
+
+
+class Control(NamedTuple):
+    """A control LoRA widens the model's first layer, and replaces some of its weights."""
+
+    marks: list[str]  # the keys by which ComfyUI recognises such a file
+    replaces: str  # the ending of the keys whose tensors replace the model's own
+    widens: str  # the layer that gets more inputs
+
+
+class KeyFormat(NamedTuple):
+    """One way to spell a file that a diffusers pipeline reads, and its limits."""
+
+    prefix: str
+    pairs: Sequence[str] = ("lora_B",)  # the endings that it reads: "lora_B" or "lora_up"
+    paths: Sequence[PathKind] = ("native",)
+    encoders: bool = False  # whether it also loads the layers of text encoders
+    # With "commonest", all attention layers get the most common alpha of the file.
+    alpha: Literal["refused", "applied", "required", "commonest", "unknown"] = "refused"
+    alpha_only: tuple[str, ...] = ("",)  # the starts of the names that may have an alpha
+    trigger: str = ""  # The file is only converted if some key contains this text.
+    only: tuple[str, ...] = ("",)  # the starts of the names that it converts
+    others: Literal["refused", "ignored", "unknown"] = "refused"  # what happens to other layers
+    norms: Literal["refused", "ignored"] = "refused"  # what happens to changes of norms
+    biases: bool = False  # whether it reads a `diff_b` beside a layer
+    complete: tuple[str, ...] = ()  # the layers that every block must have
+    wrong: tuple[str, ...] = ()  # the starts of the names that it converts wrongly
+
+    @property
+    def up_endings(self) -> list[str]:
+        return [_PAIRS[name].up for name in self.pairs]
+
+    @property
+    def style(self) -> Style:
+        """The style in which we write this format."""
+        pair = _PAIRS[self.pairs[0]]
+        return Style(self.prefix, self.paths[0], pair, self.alpha != "refused" and pair == UP_DOWN)
+
+
+class Pipeline(NamedTuple):
+    """How diffusers loads the LoRAs of a family."""
+
+    own: KeyFormat  # diffusers' own format, which it does not need to convert
+    reads: Sequence[KeyFormat]  # the formats that it converts
+    replaces: Sequence[str] = ()  # the norms whose whole weight a file may hold
+    untested: Sequence[str] = ()  # prefixes that it converts by rules that we have not tested
+    mixes: bool = False  # whether it reads some files that mix ComfyUI's two prefixes
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The fields of one data file. "Adding a family" in docs/formats.md explains each."""
+
+    name: str = ""
+    extends: Sequence[str] = ()
+    # The layers of the model.
+    layers: Sequence[str] = ()
+    parts: Parts = field(default_factory=dict)
+    parameters: Sequence[str] = ()
+    slices: Mapping[str, Spans] = field(default_factory=dict)
+    slice_unit: int = 1
+    encoders: Mapping[str, list[str]] = field(default_factory=dict)
+    kernels: Mapping[str, list[int]] = field(default_factory=dict)
+    stored_weights: tuple[str, ...] = ()
+    # How to tell it from other families with the same names.
+    marks: tuple[str, ...] = ()
+    ratios: Mapping[str, list[int]] = field(default_factory=dict)
+    widths: Sequence[int] = ()
+    context_widths: Sequence[int] = ()
+    context_layers: tuple[str, ...] = ()
+    # Its blocks.
+    uneven_stacks: tuple[str, ...] = ()
+    unnumbered_blocks: tuple[str, ...] = ()
+    inner_stacks: tuple[str, ...] = ()
+    block_vectors: Sequence[list[str]] = ()
+    # The keys that trainers write and that loaders read.
+    prefixes: Sequence[str] = ()
+    native_prefixes: Sequence[str] = ()
+    unmapped: tuple[str, ...] = ()
+    aliases: Sequence[Alias] = ()
+    renamed: Mapping[str, list[str]] = field(default_factory=dict)
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    interleaved: Mapping[str, int] = field(default_factory=dict)
+    kohya_uses_diffusers_paths: bool = False
+    processors: bool = False
+    control: Control | None = None
+    diffusers: Pipeline | None = None
+    nunchaku: Mapping[str, list[str]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        """False for `UNKNOWN`."""
+        return bool(self.name)
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        """Each native path's diffusers path; "" where we know of no such weight in diffusers."""
-        paths = dict(pairs(self.fields["layers"], self.fields["parts"]))
-        return {path.partition(":")[0]: "" for path in (*paths, *self.parameters)} | paths
+        """By layer name, the path in diffusers' model; "" where we know of none."""
+        paths = dict(pairs(self.layers, self.parts))
+        return {Slice.parse(name).weight: "" for name in (*paths, *self.parameters)} | paths
+
+    def alias_paths(self, alias: Alias) -> dict[str, str]:
+        """The names of the layers, by their paths under this alias."""
+        return {path: name for name, path in pairs(alias.layers, self.parts) if name in self.paths}
 
     @cached_property
-    def aliases(self) -> list[tuple[list[str], list[tuple[str, str]]]]:
-        """Other sets of paths, as (native, other), each with the prefixes that ComfyUI takes."""
-        return [
-            (alias["prefixes"], [x for x in self._pairs(alias["layers"]) if x[0] in self.paths])
-            for alias in self.fields.get("aliases", ())
-        ]
+    def own_names(self) -> dict[str, str]:
+        """The layer's name for each flat path in ComfyUI's model or in diffusers' model."""
+        names = {flat(path): name for name, path in self.paths.items() if path}
+        return names | {flat(name): name for name in self.paths}
 
     @cached_property
-    def own_natives(self) -> dict[str, str]:
-        """The native path for each flat path of the native model and of diffusers'."""
-        natives = {flat(other): path for path, other in self.paths.items() if other}
-        return natives | {flat(path): path for path in self.paths}
-
-    @cached_property
-    def natives(self) -> dict[str, str]:
-        """The native path for every flat path that a file may use."""
-        others = {flat(other): path for _, paths in self.aliases for path, other in paths}
-        return others | self.own_natives
+    def names(self) -> dict[str, str]:
+        """The layer's name for every flat path that a file may use."""
+        aliased = (item for alias in self.aliases for item in self.alias_paths(alias).items())
+        return {flat(path): name for path, name in aliased} | self.own_names
 
     @cached_property
     def patterns(self) -> frozenset[str]:
-        """The patterns of `natives`, found without listing every block."""
-        own = self._pairs([*self.fields["layers"], *self.fields.get("parameters", ())], sample=True)
-        found = {pattern(x) for pair in own for x in (*pair, pair[0].partition(":")[0]) if x}
-        for alias in self.fields.get("aliases", ()):
-            aliased = self._pairs(alias["layers"], sample=True)
-            found |= {pattern(other) for path, other in aliased if pattern(path) in found}
+        """The patterns of the paths in `names`. One block of each stack is enough to list them."""
+        own = pairs([*self.layers, *self.parameters], self.parts, sample=True)
+        found = {pattern(x) for pair in own for x in (*pair, Slice.parse(pair[0]).weight) if x}
+        for alias in self.aliases:
+            aliased = pairs(alias.layers, self.parts, sample=True)
+            found |= {pattern(path) for name, path in aliased if pattern(name) in found}
         return frozenset(found)
 
-    def may_have(self, words: Collection[str]) -> bool:
-        """False only if none of its paths has one of these as its `first_word`. This is quick."""
-        return any(word in self._text for word in words)
+    def name_of(self, path: str, shape: Shape | None) -> str | None:
+        """The name of the layer with this path of any kind, or None if there is no such layer."""
+        name = self.names.get(flat(path))
+        if name is None and path.endswith(any_family().stored_weights):
+            name = self.names.get(flat(path.rpartition(".")[0]))
+        # One diffusers path can mean a weight or its swapped form. Only the shape tells which.
+        if name and (found := self._slices.get(name)) and found.part == _SWAPPED:
+            has_two_halves = shape and shape[0] == 2 * shape[1]
+            return found.weight if self.paths[found.weight] and not has_two_halves else name
+        return name
+
+    def slice(self, name: str) -> Slice:
+        """The weight that this layer changes, and which rows of it."""
+        return self._slices.get(name) or Slice(name)
+
+    def slices_of(self, weight: str) -> list[Slice]:
+        """Every slice of a fused weight. They may overlap."""
+        names = (Slice(weight, part).name for part in {_SWAPPED: (), **self.slices})
+        return [self._slices[name] for name in names if name in self._slices]
+
+    def split(self, name: str, shape: Shape) -> dict[str, Spans]:
+        """The diffusers layers that make up a fused layer, with their rows. Empty for any other."""
+        own = self.slice(name)
+        if (own.part and self.paths[name]) or shape[0] != own.height(shape[1]):
+            return {}
+        inside = [x for x in self.slices_of(own.weight) if max(x.spans)[1] <= own.size]
+        inside = [x for x in inside if self.paths[x.name]]
+        covered = sum(x.size for x in inside) == own.size
+        return {x.name: x.rows(shape[1]) for x in inside} if covered else {}
+
+    def needed_by_nunchaku(self, layers: Collection[str]) -> dict[str, str]:
+        """Nunchaku fuses some layers, so a file that has one of them needs the others too.
+
+        Returns each needed layer, present or not, with one of these layers that needs it.
+        """
+        needs = {}
+        for ending, others in self.nunchaku.items():
+            for name in (name for name in layers if name.endswith(ending)):
+                for other in (self.slice(name.removesuffix(ending) + x) for x in others):
+                    needs[other.weight if other.weight in layers else other.name] = name
+        return needs
 
     @cached_property
-    def _text(self) -> str:
-        return str([self.fields.get(x) for x in ("layers", "parameters", "aliases", "parts")])
-
-    def stems(self, prefix: str, kind: str) -> dict[str, str]:
-        """By native path, the stems that ComfyUI takes with this prefix and one of `KINDS`."""
-        if (prefix, kind) not in self._stems:
-            self._stems[prefix, kind] = dict(self._taken_pairs(prefix, kind))
-        return self._stems[prefix, kind]
-
-    def takes(self, prefix: str, stem: str) -> bool:
-        """Whether ComfyUI takes this stem, which starts with this prefix."""
-        if prefix not in self._taken:
-            found = (pair for kind in KINDS for pair in self._taken_pairs(prefix, kind))
-            self._taken[prefix] = {other for _, other in found}
-        return stem in self._taken[prefix]
-
-    def _taken_pairs(self, prefix: str, kind: str) -> list[tuple[str, str]]:
-        found: list[tuple[str, str]] = []
-        if kind == "original":
-            found = [x for prefixes, paths in self.aliases if prefix in prefixes for x in paths]
-        elif kind == "diffusers" and prefix in self.prefixes:
-            unmapped = expand(self.fields.get("unmapped", ()))
-            found = [x for x in self.paths.items() if x[1] and not x[1].startswith(unmapped)]
-        elif kind == "native" and prefix in (*NATIVE, *self.fields.get("native_prefixes", ())):
-            unnamed = frozenset() if prefix == COMFY.prefix else self.parameters
-            found = [(path, path) for path in self.paths if ":" not in path and path not in unnamed]
-        if prefix.endswith("_"):
-            return [(path, prefix + flat(other)) for path, other in found]
-        if self.processors and kind == "diffusers":
-            found = [(path, as_processor(other)) for path, other in found]
-        return [(path, prefix + other) for path, other in found]
-
-    def _pairs(self, rules: list[str], *, sample: bool = False) -> list[tuple[str, str]]:
-        return list(pairs(rules, self.fields["parts"], sample=sample))
-
-    def native(self, path: str, shape: Shape | None) -> str | None:
-        """The native path of a layer spelled in any way, or None if the model has no such layer."""
-        native = self.natives.get(flat(path))
-        if native is None and path.endswith(listed_by_any("stored_weights")):
-            native = self.natives.get(flat(path.rpartition(".")[0]))  # a checkpoint's name for it
-        whole, _, tag = (native or "").partition(":")
-        # Where both forms have one diffusers path, only a layer of two halves is the swapped one.
-        if tag == SWAPPED and self.paths[whole] and not (shape and shape[0] == 2 * shape[1]):
-            return whole
-        return native
-
-    def lookup(self, field: str, name: str) -> Any:
-        """The value for this layer in a field that is keyed by the ends of paths, or None."""
-        return next((value for ends, value in _by_ends(self, field) if name.endswith(ends)), None)
+    def _slices(self) -> dict[str, Slice]:
+        spans, found = {_SWAPPED: [(1, 2), (0, 1)], **self.slices}, dict[str, Slice]()
+        for weight, part, *_ in map(Slice.parse, self.paths):
+            if part:
+                new = Slice(weight, part, spans[part], self.slice_unit)
+                size = max(max(new.spans)[1], found.get(weight, Slice(weight)).size)
+                found[new.name], found[weight] = new, Slice(weight, "", [(0, size)], new.unit)
+        return found
 
 
-@cache
-def _by_ends(family: Family, field: str) -> list[tuple[tuple[str, ...], Any]]:
-    return [(expand([ends]), value) for ends, value in family.fields.get(field, {}).items()]
+# It has no layers and no rules, so a model that we do not know needs no code of its own.
+UNKNOWN = Family()
+_WITH_BRACES = (
+    *("parameters", "stored_weights", "marks", "context_layers", "unmapped"),
+    *("uneven_stacks", "unnumbered_blocks", "inner_stacks"),
+)
 
 
 @cache
 def families() -> dict[str, Family]:
-    """Every family by its name. Each comes after the one that it extends, and so yields to it."""
-    files = map(read_data, sorted(DATA.glob("*.json"), key=lambda path: path.stem))
-    return {x["name"]: Family(x) for x in sorted(files, key=lambda x: x["generation"])}
+    """Every family by name. A family comes after the one that it extends, which wins a tie."""
+    found = [_family(read_data(path)) for path in sorted(DATA.glob("*.json"), key=lambda x: x.stem)]
+    return {family.name: family for family in sorted(found, key=lambda x: len(x.extends))}
+
+
+def family_of(lora: Lora) -> Family:
+    """The family that the LoRA's layers are named for, or `UNKNOWN`."""
+    return families().get(lora.base.family or "", UNKNOWN)
 
 
 @cache
-def listed_by_any(field: str) -> tuple[str, ...]:
-    """All that any family lists in this field, for rules that hold for unknown models too."""
-    lists = (family.fields.get(field, ()) for family in families().values())
-    return expand(sorted({text for texts in lists for text in texts}))
+def any_family() -> Family:
+    """The lists of all families together, for the rules that also apply to unknown models."""
+    lists: dict[str, Any] = {
+        name: tuple(sorted({x for family in families().values() for x in getattr(family, name)}))
+        for name in _WITH_BRACES
+    }
+    return Family(**lists)
 
 
 def control_of(keys: Collection[str]) -> Control | None:
     """The kind of control LoRA that has these keys, or None for any other file."""
-    kinds = (Control(**kind) for x in families().values() if (kind := x.fields.get("control")))
+    kinds = (family.control for family in families().values() if family.control)
     return next((kind for kind in kinds if all(mark in keys for mark in kind.marks)), None)
 
 
-@cache
-def replaced_endings() -> tuple[str, ...]:
-    """The endings of the keys under which diffusers takes a weight to replace the model's own."""
-    rules = (family.fields.get("diffusers") or {} for family in families().values())
-    return tuple({f".{end}.weight" for x in rules for end in expand(x.get("replaces", ()))})
+def by_ending(table: Mapping[str, list[int]], name: str) -> list[int]:
+    """A layer's entry in a table whose keys are ends of names; empty if it has none."""
+    return next((value for ending, value in table.items() if name.endswith(ending)), [])
+
+
+def _family(data: dict[str, Any]) -> Family:
+    fields = with_expanded(data, _WITH_BRACES)
+    for table in fields.keys() & {"kernels", "ratios"}:
+        fields[table] = {end: x for ends, x in data[table].items() for end in expand([ends])}
+    fields["aliases"] = [Alias(**alias) for alias in data.get("aliases", ())]
+    if control := data.get("control"):
+        fields["control"] = Control(**control)
+    if pipeline := data.get("diffusers"):
+        lists = "only", "alpha_only", "complete", "wrong"
+        reads = [KeyFormat(**with_expanded(x, lists)) for x in pipeline.get("reads", ())]
+        own = KeyFormat(paths=["diffusers"], **pipeline["own"])
+        others = with_expanded(pipeline, ["replaces"])
+        others.update(own=own, reads=reads)
+        fields["diffusers"] = Pipeline(**others)
+    return Family(**fields)

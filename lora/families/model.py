@@ -1,38 +1,40 @@
-"""One real model's weights by name and shape, and matching a LoRA to them.
+"""One real model's weights by name and shape, and where in them a LoRA's layers go.
 
-This works for a model of no known family too, since it needs nothing but the model's own names.
+This needs only the model's own names, so it also works for a model of no known family.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.errors import LoraError
-from ..core.layers import Layer
-from ..core.spelling import COMFY, KOHYA
+from ..core.layers import Dense, Layer
+from ..core.spelling import COMFY, KOHYA, BaseModel
 from ..core.value import Lora
-from . import fusion, rows
+from . import names, rows
 from .encoders import UNNAMED, is_text_encoder, split_name
-from .family import Family, Shape, flat
-from .renaming import as_family, by_stems, stems_of
-from .rows import Spans
-from .stems import PEFT_PREFIX, read_stems, split_prefix
+from .family import UNKNOWN, Family, Shape, Shapes, Spans, flat
+from .names import PEFT_PREFIX, split_prefix
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Target(NamedTuple):
-    """What ComfyUI patches for one stem."""
+    """The weight that a layer changes."""
 
-    path: str  # of a module, or of a parameter of its own
-    rows: Spans | None = None  # where it patches only some rows, or in another order
+    path: str  # of a module, or of a parameter that belongs to no module
+    rows: Spans | None = None  # if the layer changes only some rows, or has another order
 
 
 class Part(NamedTuple):
     """The rows of a layer that change one weight. A fused layer may have several parts."""
 
-    name: str  # the layer's, or that of its piece
+    name: str  # of the layer, or of its slice
     taken: Spans  # the rows of the layer
     target: Target
 
@@ -42,7 +44,7 @@ class Part(NamedTuple):
         return self.target.rows or [(0, rows.count(self.taken))]
 
     def fits(self, weight: Shape | None, layer: Shape) -> bool:
-        """Whether a weight of this shape has its rows. One whose shape is not known may."""
+        """Whether a weight of this shape has these rows. An unknown shape counts as fitting."""
         if weight is None:
             return True
         last = max(self.placed)[1]
@@ -51,160 +53,183 @@ class Part(NamedTuple):
         return has_rows and as_many and weight[1] == layer[1]
 
 
+class Placed(NamedTuple):
+    name: str  # in the LoRA
+    layer: Layer  # A bias or a norm is given as a `Dense` layer.
+    target: Target
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A checkpoint's header, a MODEL in a graph, or a `torch.nn.Module`."""
 
     name: str
-    # By the path of each weight, bias and other parameter; None where it is packed by quantising.
-    # A weight's path has no `.weight`, and a text encoder's is the name that its layer would have.
-    shapes: Mapping[str, Shape | None]
+    # By the path of each parameter, as `shape_of` gives it. A weight's path has no `.weight`, and
+    # a text encoder's path is the name that a layer for it would have.
+    shapes: Shapes
     stems: Mapping[str, Target] = field(default_factory=dict)  # ComfyUI's key map, in a graph
-    path: str | None = None  # of a checkpoint, as it was given
-    wrapper: str = ""  # what leads every key of that checkpoint, and is left out of the paths
-    known_family: Family | None = None  # where the caller knows it; else its paths tell
+    path: str | None = None  # of a checkpoint, as the user gave it
+    wrapper: str = ""  # the start of every key in that checkpoint, which the paths do not have
+    transposed: frozenset[str] = frozenset()  # stored as (in, out); `shapes` has them as (out, in)
+    known_family: Family = UNKNOWN  # if the caller knows it; otherwise the paths decide
 
     @cached_property
-    def family(self) -> Family | None:
-        """Its family, if it is of a known one."""
-        if self.known_family:
-            return self.known_family
-        matrices = {_stem(k): x for k, x in self.shapes.items() if x is None or min(x) > 1}
-        return read_stems({k: x for k, x in matrices.items() if not k.endswith(".bias")}).family
-
-    @cached_property
-    def _by_name(self) -> dict[str, str]:
-        """Each weight's path, by the flat name of a layer that changes it."""
-        shapes = {_stem(path): shape for path, shape in self.shapes.items()}
-        names = read_stems(shapes, self.family).names if self.family else {}
-        found = {}
-        for path in self.shapes:
-            module = path.removesuffix(".bias")
-            found[flat(names.get(_stem(module), module) + path[len(module) :])] = path
-            if encoder_path := split_name(path)[1]:
-                found.setdefault(flat(UNNAMED + encoder_path), path)
-        return found | {flat(path): path for path in self.shapes if flat(path) not in found}
+    def family(self) -> Family:
+        shapes = {_stem(k): x for k, x in self.shapes.items() if not k.endswith(".bias")}
+        matrices = {stem: x for stem, x in shapes.items() if x is None or min(x) > 1}
+        return self.known_family or names.recognise(matrices).family
 
     @cached_property
     def has_encoders(self) -> bool:
-        """Whether its text encoders are among its weights."""
         return any(map(is_text_encoder, self.shapes))
 
     def exact(self, name: str) -> str | None:
         """The path of the weight that a layer of this name changes as a whole."""
-        return self._by_name.get(flat(name))
+        return self._paths.get(flat(name))
 
     def find(self, name: str) -> str | None:
-        """The path of the weight that a layer of this name changes, all or in part."""
-        if found := self.exact(name):
-            return found
-        if self.family and name in self.family.paths:
-            whole = fusion.whole_of(name, self.family)
-            others = (whole, *(f"{whole}:{tag}" for tag in self.family.pieces))
-            return next(filter(None, (self._by_name.get(flat(x)) for x in others)), None)
-        return self._unwrapped(name)
+        """The path of a weight that a layer of this name changes, as a whole or in part."""
+        if name in self.family.paths:
+            weight = self.family.slice(name).weight
+            others = (name, weight, *(x.name for x in self.family.slices_of(weight)))
+            return next(filter(None, map(self.exact, others)), None)
+        # Trainers wrap a model in modules of their own, whose names then start every path.
+        steps = [name] if is_text_encoder(name) else name.split(".")
+        for start in range(max(len(steps) - 1, 1)):
+            if found := self.exact(".".join(steps[start:])):
+                return found
+            if steps[start].isdigit():
+                break
+        return self._bare_paths.get(flat(name))
 
     def target(self, name: str, stem: str) -> Target | None:
-        """Where a layer goes that no family places: by ComfyUI's key map, or else by its path."""
+        """Where a layer goes that no family knows: by ComfyUI's key map, or else by its path."""
         if stem in self.stems:
             return self.stems[stem]
-        # The LoRA may have been taken for a family that this model is not of, so its stem is first.
+        # We may have named the layer for the wrong family, so the stem is tried first.
         path = self.find(split_prefix(stem)[1]) or self.find(name)
         return Target(path) if path else None
 
     def parts(self, name: str, shape: Shape, stem: str | None = None) -> list[Part]:
-        """Where all the rows of a layer go, fused or split as the model has them; or nothing."""
-        family, every_row = self.family, [(0, shape[0])]
+        """Where the rows of a layer go, fused or split as in the model. Empty if any cannot."""
+        every_row, own = [(0, shape[0])], self.family.slice(name)
         if path := self.exact(name):
             return [Part(name, every_row, Target(path))]
-        if not family or name not in family.paths:
+        if name not in self.family.paths:
             target = self.target(name, stem or name)
             return [Part(name, every_row, target)] if target else []
-        if path := self.exact(fusion.whole_of(name, family)):
-            return [Part(name, every_row, Target(path, fusion.spans_of(name, shape[1], family)))]
-        pieces = fusion.pieces_of(name, shape, family)
-        found = [Part(k, x, Target(path)) for k, x in pieces.items() if (path := self.exact(k))]
-        return found if len(found) == len(pieces) else []
+        if path := self.exact(own.weight):
+            return [Part(name, every_row, Target(path, own.rows(shape[1])))]
+        slices = self.family.split(name, shape)
+        found = [Part(k, x, Target(path)) for k, x in slices.items() if (path := self.exact(k))]
+        return found if len(found) == len(slices) else []
 
     def fits(self, name: str, shape: Shape, stem: str | None = None) -> bool:
         """Whether the model has weights of the right shape for all the `parts` of a layer."""
         parts = self.parts(name, shape, stem)
         return bool(parts) and all(x.fits(self.shapes[x.target.path], shape) for x in parts)
 
-    def vector_parts(self, name: str, vector: Tensor) -> Iterator[tuple[str, Tensor, str | None]]:
-        """A bias or a norm, split as the model has it: each piece's name, values and any path."""
-        pieces = {name: vector}
-        if self.family and not self.exact(name.removesuffix(".weight")):
-            pieces = fusion.split_vectors(pieces, self.family)
-        return ((k, x, self.find(k.removesuffix(".weight"))) for k, x in pieces.items())
-
-    def _unwrapped(self, name: str) -> str | None:
-        """Trainers wrap a model in modules of their own, whose names then lead every path."""
-        steps = name.split(".")
-        for start in range(1, len(steps) - 1):
-            if any(step.isdigit() for step in steps[:start]) or is_text_encoder(name):
-                break
-            if found := self._by_name.get(flat(".".join(steps[start:]))):
-                return found
-        return self._by_bare_path.get(flat(name))
+    def vector_parts(self, name: str, vector: Tensor) -> list[tuple[str, Tensor, str | None]]:
+        """A bias or a norm, split as in the model: the name, values and path of each part."""
+        parts = {name: vector}
+        if not self.exact(name.removesuffix(".weight")):
+            parts = rows.split_biases(parts, self.family)
+        return [(key, x, self.find(key.removesuffix(".weight"))) for key, x in parts.items()]
 
     @cached_property
-    def _by_bare_path(self) -> dict[str, str]:
-        """GPT-2's paths start with `transformer.`, which a LoRA's names lose as a prefix."""
+    def _paths(self) -> dict[str, str]:
+        """Each weight's path, by the flat name of a layer that changes it."""
+        shapes = {_stem(path): shape for path, shape in self.shapes.items()}
+        layers = names.read_stems(shapes, self.family).names if self.family else {}
+        found = {}
+        for path in self.shapes:
+            module = path.removesuffix(".bias")
+            found[flat(layers.get(_stem(module), module) + path[len(module) :])] = path
+            if encoder_path := split_name(path)[1]:
+                found.setdefault(flat(UNNAMED + encoder_path), path)
+        return {flat(path): path for path in self.shapes} | found
+
+    @cached_property
+    def _bare_paths(self) -> dict[str, str]:
+        """GPT-2's paths start with `transformer.`, which a layer's name loses as a prefix."""
         return {flat(split_prefix(path)[1]): path for path in self.shapes}
 
 
-def match(lora: Lora, model: Model) -> Lora:
-    """The LoRA under the model's own names, with keys that ComfyUI takes for that model."""
-    if model.family:
-        lora = as_family(lora, model.family)
-        families = (model.family.name,)
-        return replace(lora, spelling=replace(lora.spelling, families=families))
-    stems = stems_of(lora)
-    targets = {stem: _target(stem, name, lora, model) for name, stem in stems.items()}
-    # Keys that this ComfyUI maps to a part of a weight are added into a layer for all of it.
-    parts = {k: x for k in lora.layers if (x := targets.get(stems.get(k, ""))) and x.rows}
-    kept = replace(lora, layers={k: x for k, x in lora.layers.items() if k not in parts})
-    kept = by_stems(kept, {stem: x.path for stem, x in targets.items() if x and not x.rows})
-    layers = dict(kept.layers)
-    for name, target in parts.items():
-        layers[target.path] = _placed(lora.layers[name], target, layers.get(target.path), model)
-
-    old = lora.spelling.style
-    style = (KOHYA if old.flat else COMFY)._replace(pair=old.pair, alpha=old.alpha)
-    keys = {
-        name: key
-        for name, key in kept.spelling.keys.items()
-        if is_text_encoder(name) or not targets.get(key.stem)
-    }
-    spelling = replace(kept.spelling, style=style, keys=keys, family=None, families=())
-    spelling = replace(spelling, matched=True, wrapper=_wrapper(targets, lora, model))
-    return replace(kept, layers=layers, spelling=spelling)
+def shape_of(weight: Tensor) -> Shape | None:
+    """The weight as a matrix (out, in). None for integers, which may be packed into bytes."""
+    shape = weight.shape or (1,)
+    return (shape[0], math.prod(shape[1:])) if weight.is_floating_point() else None
 
 
 def _stem(path: str) -> str:
-    """A stem for a model's own path, whose first step may be one that trainers use as a prefix."""
+    """A stem for a model's own path. The path may itself start like a trainer's prefix."""
     return COMFY.prefix + path if split_prefix(path)[0] else path
 
 
-def _target(stem: str, name: str, lora: Lora, model: Model) -> Target | None:
-    module = name if name in lora.layers else name.rpartition(".")[0]
-    return None if is_text_encoder(name) else model.target(module, stem)
+def match(lora: Lora, model: Model) -> Lora:
+    """The LoRA under the model's own names, with keys that ComfyUI loads for that model."""
+    if model.family:
+        lora = names.as_family(lora, model.family)
+        return replace(lora, base=lora.base._replace(candidates=(model.family.name,)))
+    stems = {name: stem for name, stem in names.stems_of(lora).items() if not is_text_encoder(name)}
+    found = {stem: model.target(names.module_of(lora, name), stem) for name, stem in stems.items()}
+    targets = {stem: target for stem, target in found.items() if target}
+    # Where ComfyUI maps a layer to some rows of a weight, we add it into a layer for all rows.
+    slices = {k: x for k in lora.layers if (x := targets.get(stems.get(k, ""))) and x.rows}
+    result = replace(lora, layers={k: x for k, x in lora.layers.items() if k not in slices})
+    result = names.renamed_by_stem(result, {k: x.path for k, x in targets.items() if not x.rows})
+    layers = dict(result.layers)
+    for name, target in slices.items():
+        layers[target.path] = _added_at(target, lora.layers[name], layers.get(target.path), model)
+
+    old = lora.spelling.style
+    style = (KOHYA if old.flat else COMFY)._replace(pair=old.pair, alpha=old.alpha)
+    keys = {name: key for name, key in result.spelling.keys.items() if key.stem not in targets}
+    # A key that PEFT wrote shows best what PEFT has before the model's paths.
+    wrappers = (
+        stem.removeprefix(PEFT_PREFIX).removesuffix(target.path)
+        for stem, target in targets.items()
+        if stem.startswith(PEFT_PREFIX) and stem.endswith(f".{target.path}")
+    )
+    base = BaseModel(matched=True, wrapper=next(wrappers, lora.base.wrapper or model.wrapper))
+    spelling = replace(result.spelling, style=style, keys=keys)
+    return replace(result, layers=layers, spelling=spelling, base=base)
 
 
-def _wrapper(targets: Mapping[str, Target | None], lora: Lora, model: Model) -> str:
-    """What leads the model's paths for PEFT. A key that PEFT wrote knows that best."""
-    for stem, target in targets.items():
-        if target and stem.startswith(PEFT_PREFIX) and stem.endswith(f".{target.path}"):
-            return stem.removeprefix(PEFT_PREFIX).removesuffix(target.path)
-    return lora.spelling.wrapper or model.wrapper
-
-
-def _placed(layer: Layer, target: Target, earlier: Layer | None, model: Model) -> Layer:
-    height = (model.shapes[target.path] or (0,))[0]
-    pieces = [rows.Piece(layer.low_rank(), target.rows or ())]
-    pieces += [rows.Piece(earlier.low_rank(), [(0, height)])] if earlier else []
-    fits = height and rows.count(pieces[0].spans) == layer.shape[0]
-    if not fits or (whole := rows.stack(pieces, height)) is None:
+def _added_at(target: Target, layer: Layer, total: Layer | None, model: Model) -> Layer:
+    """`total`, which has all rows of the target's weight, plus the layer at the target's rows."""
+    height, spans = (model.shapes[target.path] or (0,))[0], target.rows or []
+    layers = [x.low_rank() for x in (layer, total) if x]
+    fits = height and rows.count(spans) == layer.shape[0]
+    if not fits or not (total := rows.stack(layers, [spans, [(0, height)]][: len(layers)], height)):
         raise LoraError(f"a part of it cannot be placed in {model.name}", layer=target.path)
-    return whole
+    return total
+
+
+def placed(lora: Lora, model: Model) -> Iterator[Placed]:
+    """Every layer and vector, fused or split as in the model. One with no weight is an error."""
+    lora = match(lora, model)
+    for name, layer in lora.layers.items():
+        if not (parts := model.parts(name, layer.shape)):
+            raise _no_weight(name, model)
+        layers = {name: layer}
+        if parts[0].name != name and name in (layers := rows.split(layers, model.family, True)):
+            cause = (
+                f"this DoRA's norms run over all of a fused weight, which {model.name} has in "
+                "slices. Use a checkpoint that has it fused"
+            )
+            raise LoraError(cause, layer=name)
+        yield from (Placed(x.name, layers[x.name], x.target) for x in parts if x.name in layers)
+    for name, vector in rows.fuse_biases(lora.vectors, model.family).items():
+        for part, values, path in model.vector_parts(name, vector):
+            if not path:
+                raise _no_weight(part, model)
+            column = values.reshape(len(values) if values.ndim else 1, -1)
+            yield Placed(part, Dense(column), Target(path))
+
+
+def _no_weight(name: str, model: Model) -> LoraError:
+    cause = f"{model.name} has no such weight: the LoRA may be for another model"
+    if is_text_encoder(name) and not model.has_encoders:
+        cause = f"{model.name} has no text encoders. First set the strength for the CLIP to 0"
+    return LoraError(cause, layer=name)

@@ -1,154 +1,138 @@
-"""Which family a file is for, from the names and shapes of its layers alone."""
+"""Which family a file is for, judged by the paths and shapes of its layers."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-from .family import Family, Shape, Shapes, families, first_word, flat, listed_by_any, pattern
-from .rules import expand
+from .family import Family, Shapes, any_family, by_ending, families, flat, pattern
 
-# Toy models have any width. From here up, a width that no family has means a new model.
+# Test models can have any width. From this width up, one that no family has means a new model.
 _REAL_WIDTH = 1024
-_WHOLE_FILE = 8  # layers; with fewer, a file's last block says nothing about its model's depth
-_FIRST_NUMBER = re.compile(r"(?<=_)\d+(?=_)")
+# With fewer layers than this, a file's last block says nothing about the depth of its model.
+_WHOLE_FILE = 8
+_BLOCK_NUMBER = re.compile(r"(?<=_)\d+(?=_)")
 
 
 def candidates(shapes: Shapes, native_prefix: str | None = None) -> list[Family]:
-    """The families that a file with these layers can be for; none if its model is not known.
+    """The families that a file with these layers can be for. It is empty for an unknown model.
 
-    `native_prefix` is the prefix of its keys, if that says that the paths are native ones.
+    `native_prefix` is the prefix of the file's keys, if that prefix stands for native paths.
     """
-    flats = set(map(flat, shapes))
-    known = _best_known(flats)
-    found = [family for family, paths in known.items() if _admits(family, paths, flats - paths)]
+    found = _by_paths(set(map(flat, shapes)))
     if len(found) > 1 and native_prefix:
         found = [x for x in found if native_prefix in x.prefixes or _all_native(x, shapes)]
+    # An unproven family stays a candidate beside others, but it is no reason to drop them.
+    unproven = [family for family in found if _is_unproven(family, shapes)]
+    likely = [family for family in found if family not in unproven]
     if len(found) < 2:
-        return [family for family in found if not _is_rare(family, shapes)]
-    # A rare family stays a candidate, but gives no reason to drop a common one.
-    rare = [family for family in found if _is_rare(family, shapes)]
-    common = _those([x for x in found if x not in rare], lambda x: _has_ratios(x, shapes))
-    widths = _block_widths(shapes)
-    if wide := [family for family in common if _has_width(family, shapes, widths)]:
-        common, rare = wide, [x for x in rare if _may_have_width(x, shapes, widths)]
-    elif min(widths, default=0) >= _REAL_WIDTH and all("widths" in x.fields for x in common):
+        return likely
+    likely = _prefer(likely, lambda x: _has_ratios(x, shapes))
+    if wide := [family for family in likely if _has_width(family, shapes)]:
+        likely = wide
+        unproven = [
+            x for x in unproven if not (x.widths or x.context_widths) or _has_width(x, shapes)
+        ]
+    elif min(_block_widths(shapes), default=0) >= _REAL_WIDTH and all(x.widths for x in likely):
         sides = {side for shape in shapes.values() for side in shape or ()}
-        common = [family for family in common if sides.intersection(family.fields["widths"])]
-    return [family for family in found if family in common or family in rare] if common else []
+        likely = [family for family in likely if sides.intersection(family.widths)]
+    return [family for family in found if family in likely + unproven] if likely else []
 
 
 def likeliest(found: list[Family], shapes: Shapes) -> list[Family]:
-    """Those candidates that the file gives a reason to prefer."""
-    common = [family for family in found if not _is_rare(family, shapes)]
-    common = _those(common, lambda x: _is_marked(x, shapes) and "extends" in x.fields)
-    flats = set(map(flat, shapes)) if len(common) > 1 else set()
-    own = {family: len(family.own_natives.keys() & flats) for family in common}
-    return [family for family in common if own[family] == max(own.values())]
+    """The candidates that have a mark in the file, and that need the fewest aliases to read it."""
+    likely = [family for family in found if not _is_unproven(family, shapes)]
+    likely = _prefer(likely, lambda x: bool(x.extends) and _is_marked(x, shapes))
+    flats = set(map(flat, shapes))
+    own = {family: len(family.own_names.keys() & flats) for family in likely}
+    return [family for family in likely if own[family] == max(own.values())]
 
 
-def settled(found: list[Family], shapes: Shapes) -> bool:
-    """Whether there are candidates, and all of them read every name alike."""
+def name_alike(found: list[Family], shapes: Shapes) -> bool:
+    """Whether there are candidates, and all of them give each layer the same name."""
     return bool(found) and all(
-        other.native(*item) == found[0].native(*item)
+        other.name_of(*item) == found[0].name_of(*item)
         for other in found[1:]
         for item in shapes.items()
     )
 
 
-def less_deeper(found: list[Family], family: Family, shapes: Shapes) -> list[Family]:
-    """Without the families that go on where both the file and `family` have their last block."""
-    if len(found) < 2 or len(shapes) < _WHOLE_FILE or "uneven_stacks" in family.fields:
+def without_deeper(found: list[Family], family: Family, shapes: Shapes) -> list[Family]:
+    """If the file ends at the last block of `family`, drop the families that have more blocks."""
+    if len(found) < 2 or len(shapes) < _WHOLE_FILE or family.uneven_stacks:
         return found
-    following = {_FIRST_NUMBER.sub(lambda x: str(int(x[0]) + 1), flat(p), count=1) for p in shapes}
-    beyond = following - family.natives.keys()
-    return [other for other in found if beyond.isdisjoint(other.natives)]
+    following = {_BLOCK_NUMBER.sub(lambda x: str(int(x[0]) + 1), flat(p), count=1) for p in shapes}
+    beyond = following - family.names.keys()
+    return [other for other in found if beyond.isdisjoint(other.names)]
 
 
-def _best_known(flats: set[str]) -> dict[Family, set[str]]:
-    """The families that list the most of these paths, each with the paths that it lists."""
-    by_pattern = Counter(map(pattern, flats))
-    words = set(map(first_word, by_pattern))
-    bounds = {
-        x: sum(by_pattern[found] for found in x.patterns & by_pattern.keys())
-        for x in families().values()
-        if x.may_have(words)
-    }
-    # Listing all of a family's blocks takes time, so only those that can still win are listed.
+def _by_paths(paths: set[str]) -> list[Family]:
+    """The families that know the most of these flat paths, if the rest can be extra layers."""
+    counts = Counter(map(pattern, paths))
+    bounds = {x: sum(map(counts.__getitem__, x.patterns)) for x in families().values()}
+    # Listing every block of a family takes time, so we only list the families that can still win.
     known, most = {}, 1
     for family in sorted(bounds, key=bounds.__getitem__, reverse=True):
         if bounds[family] >= most:
-            known[family] = family.natives.keys() & flats
+            known[family] = family.names.keys() & paths
             most = max(most, len(known[family]))
-    return {family: known[family] for family in bounds if len(known.get(family, ())) == most}
+    best = [family for family in bounds if len(known.get(family, ())) == most]
+    return [family for family in best if _can_be_extra(family, known[family], paths)]
 
 
-def _those(found: list[Family], test: Callable[[Family], bool]) -> list[Family]:
-    return [family for family in found if test(family)] or found
-
-
-def _admits(family: Family, known: set[str], others: set[str]) -> bool:
-    """Whether the `others`, which the family does not list, can be additions to its model."""
-    strange = set(map(pattern, others))
-    if not strange:
+def _can_be_extra(family: Family, known: set[str], paths: set[str]) -> bool:
+    """Whether the paths that the family does not know can be additions to its model."""
+    if not (strange := set(map(pattern, paths - known))):
         return True
-    # A familiar layer in a block that the family lacks means a model of another build.
+    # A familiar layer in a block that the family does not have means another model.
     if strange & family.patterns:
         return False
     familiar = len(set(map(pattern, known)))
     return familiar >= 3 * len(strange) or len(strange) <= min(2, familiar)
 
 
+def _prefer(found: list[Family], test: Callable[[Family], bool]) -> list[Family]:
+    return [family for family in found if test(family)] or found
+
+
 def _all_native(family: Family, shapes: Shapes) -> bool:
-    """Whether no path is one that only diffusers' model has."""
-    natives = ((flat(path), family.native(path, shape)) for path, shape in shapes.items())
-    return all(not x or flat(x) == path or path not in family.own_natives for path, x in natives)
+    """Whether the file has no path that exists only in diffusers' model."""
+    names = ((flat(path), family.name_of(path, shape)) for path, shape in shapes.items())
+    return all(not x or flat(x) == path or path not in family.own_names for path, x in names)
 
 
-def _is_rare(family: Family, shapes: Shapes) -> bool:
-    """Whether the family needs a mark or its width to be believed, and the file shows neither."""
-    if "marks" not in family.fields or _is_marked(family, shapes):
+def _is_unproven(family: Family, shapes: Shapes) -> bool:
+    """A family with `marks` has very common names. So a file must show a mark, or its width."""
+    if not family.marks or _is_marked(family, shapes):
         return False
-    return "widths" not in family.fields or not _has_width(family, shapes, _block_widths(shapes))
+    return not (family.widths and _has_width(family, shapes))
 
 
 def _is_marked(family: Family, shapes: Shapes) -> bool:
-    marks = expand(family.fields.get("marks", ()))
-    natives = (family.native(*item) or "" for item in shapes.items()) if marks else ()
-    return any(mark in native for native in natives for mark in marks)
+    names = (family.name_of(*item) or "" for item in shapes.items())
+    return bool(family.marks) and any(mark in name for name in names for mark in family.marks)
 
 
 def _has_ratios(family: Family, shapes: Shapes) -> bool:
-    return all(
-        any(
-            abs(out - inputs * a / b) <= 0.5 for a, b in zip(ratios[::2], ratios[1::2], strict=True)
-        )
-        for (out, inputs), ratios in _stated(family, "ratios", shapes)
-    )
+    """Whether each layer has one of the ratios of outputs to inputs that the family states."""
+    for path, shape in shapes.items() if family.ratios else ():
+        if shape and (numbers := by_ending(family.ratios, family.name_of(path, shape) or "")):
+            ratios = zip(numbers[::2], numbers[1::2], strict=True)
+            if all(abs(shape[0] - shape[1] * out / inputs) > 0.5 for out, inputs in ratios):
+                return False
+    return True
 
 
-def _has_width(family: Family, shapes: Shapes, seen: list[int]) -> bool:
-    """Whether a third of the layers that show a model's width show one of this family's."""
-    if widths := family.fields.get("context_widths"):
-        ends = tuple(map(flat, listed_by_any("context_layers")))
+def _has_width(family: Family, shapes: Shapes) -> bool:
+    """Whether at least a third of the layers that show a width show one of this family's."""
+    if family.context_widths:
+        ends = tuple(map(flat, any_family().context_layers))
         seen = [x[1] for path, x in shapes.items() if x and flat(path).endswith(ends)]
     else:
-        widths = family.fields.get("widths", ())
+        seen = _block_widths(shapes)
+    widths = family.context_widths or family.widths
     return bool(seen) and 3 * sum(width in widths for width in seen) >= len(seen)
 
 
-def _may_have_width(family: Family, shapes: Shapes, seen: list[int]) -> bool:
-    stated = family.fields.keys() & {"widths", "context_widths"}
-    return not stated or _has_width(family, shapes, seen)
-
-
 def _block_widths(shapes: Shapes) -> list[int]:
-    """The shorter side of each layer in a block, which for most of them is the model's width."""
-    return [min(x) for path, x in shapes.items() if x and _FIRST_NUMBER.search(flat(path))]
-
-
-def _stated(family: Family, field: str, shapes: Shapes) -> Iterator[tuple[Shape, Any]]:
-    """The shapes of the layers for which this field of the family has a value, with that value."""
-    for path, shape in shapes.items() if field in family.fields else ():
-        if shape and (value := family.lookup(field, family.native(path, shape) or "")):
-            yield shape, value
+    """The shorter side of each layer in a block. For most layers, that is the model's width."""
+    return [min(x) for path, x in shapes.items() if x and _BLOCK_NUMBER.search(flat(path))]

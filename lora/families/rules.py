@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,15 @@ _BRACES = re.compile(r"\{(.*?)\}")
 _RANGE = re.compile(r"(\d+)-(\d+)")
 
 
-@cache
 def read_data(path: Path) -> dict[str, Any]:
-    """A data file's fields, with those that it inherits from the file that it `extends`."""
+    """A data file's fields, with those that it inherits. `extends` lists all its ancestors."""
     fields = json.loads(path.read_bytes())
-    parent = read_data(path.with_stem(fields["extends"])) if "extends" in fields else {}
+    if "extends" not in fields:
+        return fields
+    parent = read_data(path.with_stem(fields["extends"]))
     parts = parent.get("parts", {}) | fields.get("parts", {})
-    return parent | fields | {"parts": parts, "generation": parent.get("generation", -1) + 1}
+    ancestors = (fields["extends"], *parent.get("extends", ()))
+    return parent | fields | {"parts": parts, "extends": ancestors}
 
 
 def expand(texts: Iterable[str]) -> tuple[str, ...]:
@@ -29,10 +30,15 @@ def expand(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(left for left, _ in pairs(texts, {}))
 
 
+def with_expanded(fields: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """A copy of the fields in which those with these names are expanded."""
+    return {**fields, **{name: expand(fields[name]) for name in names if name in fields}}
+
+
 def pairs(rules: Iterable[str], parts: Parts, *, sample: bool = False) -> Iterator[tuple[str, str]]:
     """The two sides of each rule "left = right @part", once for every choice in its braces.
 
-    With `sample`, a range stands for its first number alone, which gives one block of each stack.
+    With `sample`, a range gives only its first number, so each stack of blocks gives one block.
     """
     for rule in rules:
         sides, _, part = rule.partition("@")
@@ -47,7 +53,7 @@ def pairs(rules: Iterable[str], parts: Parts, *, sample: bool = False) -> Iterat
 
 
 def _choices(sides: str, sample: bool) -> Iterator[tuple[str, str]]:
-    """The n-th braces on the right move in step with the n-th on the left."""
+    """The n-th braces on the right use the same position as the n-th braces on the left."""
     left, equals, right = (side.strip() for side in sides.partition("="))
     right = right if equals else left
     lefts = [_options(text, sample) for text in _BRACES.findall(left)]
@@ -55,7 +61,7 @@ def _choices(sides: str, sample: bool) -> Iterator[tuple[str, str]]:
     left, right = _BRACES.sub("{}", left), _BRACES.sub("{}", right)
     for chosen in product(*(range(len(options)) for options in lefts)):
         ours = [options[index] for options, index in zip(lefts, chosen, strict=True)]
-        # Empty braces repeat the left side's choice. Further braces step with the last ones.
+        # Empty braces repeat the left side's choice. Extra braces follow the last on the left.
         steps = [*chosen, *chosen[-1:] * len(rights)]
         theirs = [options[steps[n]] if options else ours[n] for n, options in enumerate(rights)]
         yield left.format(*ours), right.format(*theirs)

@@ -1,93 +1,107 @@
-"""The header of a safetensors file."""
+"""The header of a safetensors file. safetensors.py reads and writes the tensors after it."""
 
 import json
 import math
 import os
+import stat
+import struct
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, BinaryIO, NamedTuple
-
-import torch
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..core.errors import LoraError
+from ..core.spelling import Manifest
 from . import limits
 
-# In the order in which the format's own writer lays tensors out, which keeps each one aligned.
-CODES = {
-    torch.uint64: "U64",
-    torch.int64: "I64",
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.uint32: "U32",
-    torch.int32: "I32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.uint16: "U16",
-    torch.int16: "I16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+# By the format's code for a dtype: torch's name for it, its bytes, and its letter in `struct`.
+# The safetensors library stores tensors in this order, which keeps each one aligned.
+DTYPES = {
+    "U64": ("uint64", 8, "Q"),
+    "I64": ("int64", 8, "q"),
+    "F64": ("float64", 8, "d"),
+    "F32": ("float32", 4, "f"),
+    "U32": ("uint32", 4, "I"),
+    "I32": ("int32", 4, "i"),
+    "BF16": ("bfloat16", 2, "f"),
+    "F16": ("float16", 2, "e"),
+    "U16": ("uint16", 2, "H"),
+    "I16": ("int16", 2, "h"),
+    "F8_E4M3": ("float8_e4m3fn", 1, "e"),
+    "F8_E5M2": ("float8_e5m2", 1, "e"),
+    "I8": ("int8", 1, "b"),
+    "U8": ("uint8", 1, "B"),
+    "BOOL": ("bool", 1, "?"),
 }
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
-_LENGTH = 8  # the bytes that give the header's length
-_METADATA = "__metadata__"
+_LENGTH = 8  # The file starts with this many bytes, which give the length of the header.
+_CUT_OFF = "it ends inside its header: the download was cut off"
+# What users have in place of a model after a failed download, by the start of the file.
+_OTHER_FILES = {
+    (b"version https://git-lfs",): "a Git LFS pointer: fetch the weights with `git lfs pull`",
+    (b"<",): "a web page, not the weights: the download may have needed a login",
+    (b'{"', b"{\n", b"{\r"): "JSON text, not the weights: the download may have failed",
+    (b"GGUF",): "a GGUF file, whose quantisation cannot be read",
+}
 
 
 class Entry(NamedTuple):
     start: int  # in bytes, from the end of the header
     stop: int
-    dtype: torch.dtype
+    dtype: str  # a key of `DTYPES`
     shape: tuple[int, ...]
 
 
 class Header(NamedTuple):
+    path: Path
+    status: os.stat_result  # of the file when the header was read
     entries: dict[str, Entry]  # in the order of the file
     metadata: dict[str, str]
     size: int  # where the tensors start
     data_size: int
-    padding: int = 0  # zero bytes after the last tensor, which some downloaders leave
+    padding: int  # zero bytes after the last tensor, which some downloaders leave
+
+    def manifest(self, config: Mapping[str, Any] | None) -> Manifest:
+        """The file's manifest, without its alphas."""
+        shapes = {key: entry.shape for key, entry in self.entries.items()}
+        return Manifest(shapes, {}, self.metadata, config, self.padding)
+
+    def read_alphas(self) -> dict[str, float]:
+        """Each alpha by its stem. This reads only their few bytes."""
+        alphas = {}
+        with self.path.open("rb", buffering=0) as file:
+            for key, (start, stop, dtype, shape) in self.entries.items():
+                if key.endswith(".alpha") and math.prod(shape) == 1:
+                    file.seek(self.size + start)
+                    alphas[key.removesuffix(".alpha")] = _number(file.read(stop - start), dtype)
+        return alphas
 
 
-def is_pickle(start: bytes) -> bool:
-    return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
-
-
-def read_header(file: BinaryIO) -> Header:
-    """The header, once it is known to describe the rest of the file."""
-    file_size = os.fstat(file.fileno()).st_size
-    file.seek(0)
-    start = file.read(256)
-    length = int.from_bytes(start[:_LENGTH], "little")
-    if start[_LENGTH : _LENGTH + 1] != b"{" or length >> 32:
-        raise LoraError(_what_it_is(start))
-    if length > limits.HEADER_BYTES:
-        raise LoraError(f"its header has {length:,} bytes; the limit is {limits.HEADER_BYTES:,}")
-    size = _LENGTH + length
-    if size > file_size:
-        raise LoraError("it ends inside its header: the download was cut off")
-    file.seek(_LENGTH)
-    try:
-        fields = json.loads(file.read(length).decode())
-    except (ValueError, RecursionError) as error:
-        raise LoraError(f"its header is damaged ({error})") from error
-    metadata = fields.pop(_METADATA, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise LoraError("its header is damaged: the metadata is not text")
-    check_count(len(fields))
-    entries = [(key, _entry(key, field)) for key, field in fields.items()]
-    entries.sort(key=lambda item: item[1][:2])
-    end = 0
-    for key, entry in entries:
-        if entry.start != end:
-            raise LoraError(f"its header is damaged: {key} does not follow the tensor before it")
-        end = entry.stop
-    padding = file_size - size - end
-    if padding and not _is_padding(file, size + end, padding):
-        cause = "the download was cut off" if file_size < size + end else "it is damaged"
-        raise LoraError(f"it has {file_size:,} bytes where its header says {size + end:,}: {cause}")
-    return Header(dict(entries), metadata, size, end, padding)
+def read_header(path: Path) -> Header | None:
+    """The header, checked against the file's size. None for a torch file, whatever its name."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise LoraError("it is not a regular file")
+    with path.open("rb") as file:
+        status, start = os.fstat(file.fileno()), file.read(256)
+        length, has_brace = int.from_bytes(start[:_LENGTH], "little"), start[_LENGTH:][:1] == b"{"
+        if not has_brace and start.startswith((b"PK\x03\x04", b"\x80")):
+            return None
+        if not has_brace or length >> 32:
+            raise LoraError(_what_it_is(start))
+        if length > limits.HEADER_BYTES:
+            cause = f"its header has {length:,} bytes; the limit is {limits.HEADER_BYTES:,}"
+            raise LoraError(cause)
+        if (size := _LENGTH + length) > status.st_size:
+            raise LoraError(_CUT_OFF)
+        file.seek(_LENGTH)
+        entries, metadata = _parse(file.read(length))
+        end = size + max((entry.stop for entry in entries.values()), default=0)
+        # Extra bytes other than zeros may have been inserted earlier, and shift every tensor.
+        padding = status.st_size - end
+        file.seek(min(end, status.st_size))
+        if not 0 <= padding <= limits.PADDING_BYTES or file.read(padding).count(0) != padding:
+            cause = "the download was cut off" if padding < 0 else "it is damaged"
+            raise LoraError(f"it has {status.st_size:,} bytes, not the {end:,} it states: {cause}")
+    return Header(path, status, entries, metadata, size, end - size, padding)
 
 
 def check_count(tensors: int) -> None:
@@ -95,65 +109,82 @@ def check_count(tensors: int) -> None:
         raise LoraError(f"it has {tensors:,} tensors; the limit is {limits.TENSORS:,}")
 
 
-def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
-    """The same bytes for the same input, which the format's own writer does not promise."""
-    fields: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))}
-    for key, (start, stop, dtype, shape) in entries.items():
-        fields[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, stop)}
-    text = encode_json(fields)
-    text += b" " * (-len(text) % _LENGTH)
-    if len(text) > limits.HEADER_BYTES:
-        raise LoraError(f"its header would have {len(text):,} bytes, which no program can open")
-    return len(text).to_bytes(_LENGTH, "little") + text
-
-
-def encode_json(value: object) -> bytes:
-    # A file name that is no valid text holds lone surrogates.
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def _is_padding(file: BinaryIO, start: int, count: int) -> bool:
-    """Any other bytes may mean that some were inserted earlier, and every tensor is shifted."""
-    file.seek(start)
-    return 0 < count <= limits.PADDING_BYTES and file.read(count).count(0) == count
+def _parse(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
+    try:
+        fields = json.loads(text.decode())
+    except (ValueError, RecursionError) as error:
+        raise LoraError(f"its header is damaged ({error})") from error
+    metadata = fields.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(x, str) for x in metadata.values()):
+        raise LoraError("its header is damaged: the metadata is not text")
+    check_count(len(fields))
+    entries = sorted((_entry(key, field), key) for key, field in fields.items())
+    end = 0
+    for entry, key in entries:
+        if entry.start != end:
+            raise LoraError(f"its header is damaged: {key} does not follow the tensor before it")
+        end = entry.stop
+    return {key: entry for entry, key in entries}, metadata
 
 
 def _entry(key: str, field: Any) -> Entry:
     try:
-        code, (start, stop) = field["dtype"], field["data_offsets"]
-        if isinstance(code, str) and code not in _DTYPES:
-            raise LoraError(f"{key} is stored as {code}, which cannot be read")
-        dtype, shape, size = _layout(code, *field["shape"])
-        if type(start) is type(stop) is int and stop - start == size:
+        dtype, (start, stop), shape = field["dtype"], field["data_offsets"], tuple(field["shape"])
+        if isinstance(dtype, str) and dtype not in DTYPES:
+            cause = f"{key} is stored as {dtype}, which cannot be read"
+        elif type(start) is type(stop) is int and stop - start == _bytes(dtype, *shape):
             return Entry(start, stop, dtype, shape)
-    except LoraError:
-        raise
+        else:
+            raise ValueError("its offsets do not fit its shape")
     except (TypeError, KeyError, ValueError):
-        pass
-    raise LoraError(f"its header is damaged at {key}")
+        cause = f"its header is damaged at {key}"
+    raise LoraError(cause)
 
 
 @lru_cache(1024, typed=True)
-def _layout(code: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
-    whole = len(shape) <= 8 and all(type(n) is int and n >= 0 for n in shape)
-    # A tensor with no values takes no bytes, so the file's size does not bound its other sizes.
-    if not whole or (0 in shape and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES):
+def _bytes(dtype: str, *shape: int) -> int:
+    valid = len(shape) <= 8 and all(type(n) is int and n >= 0 for n in shape)
+    # An empty tensor takes no bytes, so the file's size does not limit its other dimensions.
+    if not valid or (0 in shape and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES):
         raise ValueError(shape)
-    return _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize
+    return math.prod(shape) * DTYPES[dtype][1]
+
+
+def _number(data: bytes, dtype: str) -> float:
+    """`struct` has no bf16 or fp8, but each of them is the leading bits of a wider float."""
+    if dtype == "F8_E4M3":  # Its exponent has one bit less than fp16's, and a bias of 8 less.
+        bits = (data[0] & 0x80) << 8 | (data[0] & 0x7F) << 7
+        return 2**8 * _number(bits.to_bytes(2, "little"), "F16")
+    layout = struct.Struct(f"<{DTYPES[dtype][2]}")
+    return float(layout.unpack(data.rjust(layout.size, b"\0"))[0])
 
 
 def _what_it_is(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if not start:
-        return "it is empty"
-    if text.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not the weights: fetch them with `git lfs pull`"
-    if text.startswith(b"<"):
-        return "it is a web page, not the weights: the download may have needed a login"
-    if text.startswith((b'{"', b"{\n", b"{\r")):
-        return "it is JSON text, not the weights: the download may have failed"
-    if start.startswith(b"GGUF"):
-        return "it is a GGUF file, whose quantisation cannot be read"
+    for starts, what in _OTHER_FILES.items():
+        if text.startswith(starts):
+            return f"it is {what}"
     if len(start) <= _LENGTH:
-        return "it ends inside its header: the download was cut off"
+        return _CUT_OFF if start else "it is empty"
     return "it is neither a safetensors file nor a torch file"
+
+
+def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Entry]:
+    """Entries for tensors with these dtypes and shapes. Within a dtype they keep their order."""
+    entries, end, order = {}, 0, list(DTYPES)
+    for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: order.index(item[1][0])):
+        entries[key] = Entry(end, end := end + math.prod(shape) * DTYPES[dtype][1], dtype, shape)
+    return entries
+
+
+def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    """The same bytes for the same input, which the safetensors library does not promise."""
+    fields: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
+    for key, (start, stop, dtype, shape) in entries.items():
+        fields[key] = {"dtype": dtype, "shape": shape, "data_offsets": (start, stop)}
+    # A file name in the metadata may not be valid Unicode.
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    text += b" " * (-len(text) % _LENGTH)
+    if len(text) > limits.HEADER_BYTES:
+        raise LoraError(f"its header would have {len(text):,} bytes, which no program can open")
+    return len(text).to_bytes(_LENGTH, "little") + text

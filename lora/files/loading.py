@@ -1,26 +1,39 @@
-"""From a path to a LoRA."""
+"""From a file, or from named tensors, to a `Lora`. inventory.py says what each tensor is."""
 
 import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..core.arguments import check_path
 from ..core.errors import LoraError, in_file
-from ..core.notes import note
-from ..core.spelling import Manifest
+from ..core.layers import Layer, LowRank, factors, map_factors
+from ..core.notes import Note, note
+from ..core.spelling import B_A, COMFY, EMBEDDING, Key, Manifest, Spelling
 from ..core.value import Lora
+from ..families import rows
+from ..families.family import by_ending
 from ..runtime.devices import CPU, Device, memory_budget, named_device
-from ..runtime.dtypes import all_finite
-from . import peft
-from .header import Header
-from .keys import check_ranks, sort_keys
-from .parsing import parse
+from ..runtime.dtypes import DTYPES, all_finite
+from . import kinds, peft_folder
+from .header import check_count, read_header
+from .inventory import (
+    CARRIED,
+    COMFYUI_PAIRS,
+    VECTORS,
+    Inventory,
+    Module,
+    take_inventory,
+    with_scales,
+)
+from .metadata import RECIPE_FIELD, read_recipe
 from .pickles import read_pickle
-from .reader import open_file, read_tensors
-
-Config = dict[str, Any]
+from .safetensors import CODES, read_tensors
 
 
 def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
@@ -30,89 +43,244 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     closed on return, and may be replaced or deleted.
     """
     check_path(path)
-    with in_file(name := _given_name(path)):
-        weights, config = peft.files_read(Path(os.path.abspath(path)))
-        return load_files(weights, config, config.parent.name if config else name, device)
+    with in_file(name := peft_folder.name_of(Path(path))):
+        return load_files(*peft_folder.files_read(Path(os.path.abspath(path))), name, device)
 
 
-def load_files(path: Path, config_path: Path | None, name: str, device: Device = None) -> Lora:
-    """The LoRA called `name` in a weights file and any PEFT configuration, whatever their names."""
+def load_files(weights: Path, config: Path | None, name: str, device: Device = None) -> Lora:
+    """`load`, given the weights file and any PEFT configuration. They may have any names."""
     with in_file(name):
-        config = peft.read_config(config_path) if config_path else None
-        source, header = open_file(path)
-        notes = []
-        if header is None:
-            tensors, metadata, beside = read_pickle(path)
-            keys, runs = sort_keys(tensors.keys()), list(tensors.values())
-            manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata, config)
-            if beside:
-                listed = ", ".join(beside)
-                text = f"Beside its weights it has tensors under {listed}, which are left out."
-                notes.append(note("other_tensors", text))
-        else:
-            keys, manifest = sort_keys(header.entries.keys()), _of_header(header, config)
-            check_ranks(keys, manifest.shapes)
-            tensors, runs = read_tensors(source, header, _roomy(device, header.data_size))
+        settings, notes = peft_folder.read_config(config), []
+        if header := read_header(weights):
+            # A file that is no LoRA is refused here, before its tensors take any memory.
+            file = take_inventory(header.manifest(settings))
+            file.refuse_faults()
+            place = CPU if device is None or device == "auto" else named_device(device)
+            fits = place.type == "cuda" and header.data_size <= memory_budget(place)
+            tensors, finite = read_tensors(header, place if fits else CPU)
             if header.padding:
                 text = f"It has {header.padding:,} zero bytes after its last tensor."
                 notes.append(note("padding", text))
-        lora = parse(tensors, keys, name, manifest, all_finite(runs))
-        # A difference of two equal models is a LoRA that changes nothing.
+        else:
+            tensors, metadata, beside = read_pickle(weights)
+            file = take_inventory(manifest_of(tensors, metadata, settings))
+            finite = all_finite(tensors.values())
+            if beside:
+                text = f"It also has tensors under {', '.join(beside)}, which are left out."
+                notes.append(note("other_tensors", text))
+        lora = parse(tensors, file, name, finite)
+        # An extraction from two equal models has no tensors either, but it has a recipe.
         if not tensors and not lora.recipe:
             raise LoraError("it holds no tensors")
     return lora.with_notes(*notes)
 
 
-def read_manifest(path: str | os.PathLike[str]) -> tuple[str, Manifest]:
-    """A LoRA's name, and its manifest from its header and the few bytes of its alphas."""
-    with in_file(_given_name(path)):
-        path, name, config = _located(path)
-        source, header = open_file(path)
-        if header is None:
-            tensors, metadata, _ = read_pickle(path, mapped=True)
-            manifest = Manifest({key: x.shape for key, x in tensors.items()}, {}, metadata, config)
-        else:
-            manifest, tensors = _of_header(header, config), _small_tensors(source.path, header)
-        if not manifest.shapes:
-            raise LoraError("it holds no tensors")
-        alphas = {
-            key.removesuffix(".alpha"): float(x.double())
-            for key, x in tensors.items()
-            if key.endswith(".alpha") and x.numel() == 1 and not x.is_complex()
-        }
-        return name, manifest._replace(alphas=alphas)
+def from_state_dict(
+    tensors: Mapping[str, Tensor], *, name: str = "lora", metadata: Mapping[str, str] | None = None
+) -> Lora:
+    """The LoRA in these tensors. It shares them, and never changes them."""
+    with in_file(name):
+        check_count(len(tensors))
+        for key, tensor in tensors.items():
+            if not isinstance(key, str) or not isinstance(tensor, Tensor):
+                raise LoraError(f"its entry {key} is no named tensor")
+        tensors = {key: tensor.detach() for key, tensor in tensors.items()}
+        file = take_inventory(manifest_of(tensors, metadata or {}))
+        return parse(tensors, file, name, all_finite(tensors.values()))
 
 
-def _of_header(header: Header, config: Config | None) -> Manifest:
-    shapes = {key: entry.shape for key, entry in header.entries.items()}
-    return Manifest(shapes, {}, header.metadata, config, header.padding)
+def manifest_of(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], config: Any = None
+) -> Manifest:
+    """The manifest of a file with these tensors."""
+    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    return Manifest(shapes, {}, metadata, config)
 
 
-def _small_tensors(path: Path, header: Header) -> dict[str, torch.Tensor]:
-    """Those of one value."""
-    tensors = {}
-    with path.open("rb", buffering=0) as file:
-        for key, (start, stop, dtype, _) in header.entries.items():
-            if stop - start == dtype.itemsize:
-                file.seek(header.size + start)
-                tensors[key] = torch.frombuffer(bytearray(file.read(stop - start)), dtype=dtype)
-    return tensors
+def alphas_of(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Each alpha by its stem. They are read together, because on a GPU each read is a wait."""
+    groups: dict[object, dict[str, Tensor]] = {}
+    for key, x in tensors.items():
+        if key.endswith(".alpha") and x.numel() == 1 and not x.is_complex():
+            groups.setdefault((x.dtype, x.device, x.ndim), {})[key.removesuffix(".alpha")] = x
+    alphas: dict[str, float] = {}
+    for group in groups.values():
+        values = torch.stack(list(group.values())).cpu().double().flatten().tolist()
+        alphas.update(zip(group, values, strict=True))
+    return alphas
 
 
-def _given_name(given: str | os.PathLike[str]) -> str:
-    path = Path(os.path.abspath(given))
-    return path.parent.name if path.name == peft.CONFIG else path.name
+def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: bool) -> Lora:
+    """Build the LoRA. If `finite` is False, each tensor is searched for NaN and infinity."""
+    file = with_scales(file, alphas_of(tensors))
+    file.refuse_faults()
+    builder, shadowed = _Builder(tensors, file, finite), _shadowed(file)
+    for module in file.modules:
+        if module.stem not in shadowed:
+            builder.add(module)
+    layers, vectors, keys = builder.layers, builder.vectors, builder.keys
+    carried = builder.carried | {key: builder.checked(key) for key in file.others}
+    if file.widened in layers and (reshape := f"{file.widened}.reshape_weight") not in carried:
+        # ComfyUI widens this layer for a control LoRA's keys. With other keys it must be told to.
+        carried[reshape] = torch.tensor(layers[file.widened].shape)
+        keys[reshape] = Key("", loads=bool(file.control))
+
+    style = COMFY if file.control else file.style
+    endings = Counter((keys[x].pair, keys[x].alpha) for x in layers if keys[x].loads)
+    for (pair, alpha), _ in [] if file.control else endings.most_common(1):
+        style = style._replace(pair=pair, alpha=alpha)
+    vector_dtype = _main_dtype(vectors.values()) if vectors else None
+    metadata = dict(file.manifest.metadata)
+    recipe = read_recipe(metadata.pop(RECIPE_FIELD)) if RECIPE_FIELD in metadata else ()
+    all_factors = [factor for layer in layers.values() for factor in factors(layer)]
+    return Lora(
+        layers,
+        rows.fuse_biases(vectors, file.family),
+        carried,
+        metadata,
+        name,
+        _main_dtype(all_factors or vectors.values()),
+        (*file.notes, *_notes(file, keys, carried, shadowed, recipe is None)),
+        recipe or (),
+        Spelling(style, keys, file.manifest.config or {}, vector_dtype, bool(file.control)),
+        base=file.base,
+        source=file.manifest,
+    )
 
 
-def _located(given: str | os.PathLike[str]) -> tuple[Path, str, Config | None]:
-    """The file with the weights, the LoRA's name, and its configuration if it is PEFT's."""
-    path = Path(os.path.abspath(given))
-    weights, config = peft.files_read(path)
-    if config:
-        return weights, config.parent.name, peft.read_config(config)
-    return weights, _given_name(path), None
+class _Builder:
+    """Collects a file's layers, vectors and carried tensors, and the key of each, by name."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], file: Inventory, finite: bool) -> None:
+        self._tensors, self._file, self._finite = tensors, file, finite
+        self.layers: dict[str, Layer] = {}
+        self.vectors: dict[str, Tensor] = {}
+        self.carried: dict[str, Tensor] = {}
+        self.keys: dict[str, Key] = {}
+
+    def add(self, module: Module) -> None:
+        stem, name, layer, file = module.stem, module.name, module.layer, self._file
+        key = Key(stem, loads=module.loads is not False or bool(file.control))
+        if up := module.ending("up"):
+            pair = EMBEDDING if up.startswith(EMBEDDING.up) else COMFYUI_PAIRS.get(up, B_A)
+            key = Key(stem, pair, "alpha" in module.roles, loads=key.loads)
+        if layer and not (isinstance(layer, LowRank) and layer.rank == 0):
+            self.layers[self._claim(name, key)] = self._layer(module, layer)
+        for role in module.vectors:
+            vector = self._floats(module.roles[role], stem)
+            if role == "up_bias" and layer and layer.scale != 1:
+                vector = vector.float() * layer.scale
+            # ComfyUI loads neither PEFT's name for a bias, nor the bias of a slice.
+            is_peft_bias = role == "up_bias" and file.family and not file.control
+            is_slice_bias = VECTORS[role] == "bias" and file.family.slice(name).part
+            loads = key.loads and not is_peft_bias and not is_slice_bias
+            single = key._replace(ending=module.ending(role), loads=loads)
+            self.vectors[self._claim(f"{name}.{VECTORS[role]}", single)] = vector
+        for role in filter(module.roles.get, CARRIED):
+            ending = module.ending(role)
+            single = key._replace(ending=ending, loads=key.loads and ending != ".weight")
+            self.carried[self._claim(f"{name}.{role}", single)] = self.checked(stem + ending, stem)
+
+    def checked(self, key: str, stem: str | None = None) -> Tensor:
+        """The tensor of this key, if it has a known dtype and finite values."""
+        tensor = self._tensors[key]
+        if tensor.dtype not in CODES:
+            raise LoraError(f"{key} is stored as {tensor.dtype}, which cannot be read", layer=stem)
+        if not self._finite and not all_finite([tensor]):
+            raise LoraError(f"{key} holds NaN or infinity", layer=stem)
+        return tensor
+
+    def _floats(self, key: str, stem: str) -> Tensor:
+        tensor = self.checked(key, stem)
+        if not tensor.is_floating_point():
+            cause = f"{key} is stored as {tensor.dtype}; quantised factors cannot be read"
+            raise LoraError(cause, layer=stem)
+        if tensor.dtype == torch.float64 and not all_finite([tensor := tensor.float()]):
+            raise LoraError(f"{key} holds values too large for fp32", layer=stem)
+        return tensor
+
+    def _layer(self, module: Module, layer: Layer) -> Layer:
+        """The layer with a tensor in place of each `TensorRef`."""
+
+        def tensor(ref: Any) -> Tensor:
+            values = self._floats(ref.key, module.stem)
+            values = values.T if ref.transposed else values
+            return values if values.shape == ref.shape else values.reshape(ref.shape)
+
+        layer, family = map_factors(layer, tensor), self._file.family
+        if layer.magnitude is not None:
+            layer = replace(layer, magnitude=tensor(layer.magnitude))
+        if not isinstance(layer, LowRank) and (kernel := by_ending(family.kernels, module.name)):
+            layer = kinds.with_kernel(layer, tuple(kernel))
+        for ending, step in family.interleaved.items():
+            # One trainer stores q, k and v head by head. ComfyUI has all of q, then k, then v.
+            if not module.loads and module.roles.get("up", "").endswith(ending):
+                if (height := layer.shape[0]) % (3 * step):
+                    cause = f"its {height} rows are no whole number of heads"
+                    raise LoraError(cause, layer=module.stem)
+                starts = [x for part in range(3) for x in range(part * step, height, 3 * step)]
+                if not (ordered := rows.take_layer(layer, [(x, x + step) for x in starts])):
+                    raise LoraError("its rows cannot be put in order", layer=module.stem)
+                return ordered
+        return layer
+
+    def _claim(self, name: str, key: Key) -> str:
+        if (earlier := self.keys.setdefault(name, key)) is not key:
+            both = " and ".join(x.stem + x.ending for x in (earlier, key))
+            raise LoraError(f"{both} change the same weight, and only one would apply", layer=name)
+        return name
 
 
-def _roomy(device: Device, size: int) -> torch.device:
-    place = CPU if device is None or device == "auto" else named_device(device)
-    return place if place.type == "cuda" and size <= memory_budget(place) else CPU
+def _shadowed(file: Inventory) -> dict[str, str]:
+    """Some files hold a layer twice, under a stem that ComfyUI loads and one that it ignores.
+
+    Returns each ignored stem with the loaded one. One of them may be `qkv` and the other `qkv:q`.
+    """
+    modules = [] if file.control else [module for module in file.modules if module.layer]
+    loaded = {x.name: x.stem for x in modules if x.loads}
+    in_part = {file.family.slice(name).weight: stem for name, stem in loaded.items()}
+    found = {}
+    for module in (x for x in modules if x.loads is False):
+        name, weight = module.name, file.family.slice(module.name).weight
+        if other := loaded.get(name) or loaded.get(weight) or in_part.get(name):
+            found[module.stem] = other
+    return found
+
+
+def _notes(
+    file: Inventory,
+    keys: Mapping[str, Key],
+    carried: Mapping[str, Tensor],
+    shadowed: Mapping[str, str],
+    lost_recipe: bool,
+) -> Iterator[Note]:
+    magnitudes = (x.roles["magnitude"] for x in file.modules if "magnitude" in x.roles)
+    if any(len(file.manifest.shapes[x]) == 1 or ".dora_scale" not in x for x in magnitudes):
+        text = "Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's."
+        yield note("peft_magnitudes", text)
+    if shadowed:
+        text = (
+            f"{len(shadowed)} layers, such as {min(shadowed)}, are left out, as in ComfyUI: the "
+            f"file has them again under names that it loads, such as {shadowed[min(shadowed)]}."
+        )
+        yield note("shadowed", text, shadowed)
+    if ignored := [key.stem for key in keys.values() if not key.loads]:
+        text = (
+            f"ComfyUI does not load {len(ignored)} of its names as they are, such as "
+            f"{ignored[0]}; a .safetensors file saved from it has names that it loads."
+        )
+        yield note("keys_not_loaded", text)
+    if carried:
+        text = f"{len(carried)} tensors, such as {min(carried)}, are carried over unchanged."
+        yield note("carried", text, carried)
+    if lost_recipe:
+        text = "Its recipe is damaged or of a later format; a saved file starts a new one."
+        yield note("recipe_unreadable", text)
+
+
+def _main_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The dtype that holds most of the values."""
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.numel()
+    return max(DTYPES.values(), key=counts.__getitem__)

@@ -15,8 +15,8 @@ from ..core.recipe import shortened
 from ..core.spelling import Key
 from ..core.value import Lora
 from ..families.encoders import shortest_path
-from ..families.stems import PEFT_PREFIX, split_prefix
-from . import peft
+from ..families.names import PEFT_PREFIX, split_prefix
+from . import peft_folder
 from .kinds import alpha_rank
 
 RECIPE_FIELD = "lora_spectra_recipe"
@@ -83,6 +83,12 @@ def read_recipe(text: str) -> tuple[dict[str, object], ...] | None:
     return tuple(steps) if all(isinstance(step, dict) for step in steps) else None
 
 
+def is_as_read(lora: Lora) -> bool:
+    """Whether nothing has changed the LoRA. A change adds to its recipe, or drops its `source`."""
+    steps = lora.source and read_recipe(lora.source.metadata.get(RECIPE_FIELD, ""))
+    return lora.source is not None and (steps or ()) == lora.recipe
+
+
 def recipe_text(lora: Lora) -> str:
     """The recipe field for this LoRA."""
     recipe = {"format": _RECIPE_FORMAT, "steps": [dict(step) for step in shortened(lora.recipe)]}
@@ -97,9 +103,9 @@ def true_metadata(lora: Lora, *, folder: bool) -> dict[str, str]:
     metadata = {"format": "pt", **lora.metadata, **_kohya_fields(lora)}
     # Without this field, diffusers gives layers of different ranks one alpha, which is wrong.
     has_several_ranks = len({alpha_rank(layer) for layer in lora.layers.values()}) > 1
-    had_field = metadata.pop(peft.HEADER_FIELD, None) is not None
+    had_field = metadata.pop(peft_folder.HEADER_FIELD, None) is not None
     if (folder or had_field or has_several_ranks) and (config := _diffusers_config(lora)):
-        metadata[peft.HEADER_FIELD] = json.dumps(config, separators=(",", ":"))
+        metadata[peft_folder.HEADER_FIELD] = json.dumps(config, separators=(",", ":"))
     return metadata | {RECIPE_FIELD: recipe_text(lora)}
 
 
@@ -143,7 +149,7 @@ def _diffusers_config(lora: Lora) -> dict[str, object]:
     config = {
         f"{component}.{setting}".lstrip("."): value
         for component, modules in ranks.items()
-        for setting, value in peft.unit_scale_config(modules, compact=True).items()
+        for setting, value in peft_folder.unit_scale_config(modules, compact=True).items()
     }
     for key in map(lora.spelling.keys.get, lora.vectors):
         if key and key.ending == ".lora_B.bias" and (found := adapter_module(key)):
@@ -161,7 +167,7 @@ def adapter_module(key: Key) -> tuple[str, str] | None:
         return None
     if key.stem.startswith(PEFT_PREFIX):
         return "", key.stem.removeprefix(PEFT_PREFIX)
-    component, module = peft.split_component(key.stem)
+    component, module = peft_folder.split_component(key.stem)
     if ".processor.to_" in module:
         module = split_prefix(module)[1]
     if component.startswith("text_encoder"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import LoraError, in_file
-from . import peft
+from . import peft_folder
 
 EXTENSION = ".safetensors"
 SAFETENSORS_SUFFIXES = (EXTENSION, ".sft")
@@ -44,7 +44,7 @@ class Plan:
         self._outputs: set[Hashable] = set()
         self._new_folders: set[Hashable] = set()
         for path in inputs:
-            weights, config = peft.possible_files(path)
+            weights, config = peft_folder.possible_files(path)
             for file in filter(None, (*weights, config)):
                 self._inputs[self._identity(file)] = path
                 if os.path.islink(file):
@@ -61,7 +61,11 @@ class Plan:
 
     def add_document(self, path: Path, example: str) -> None:
         """Adds a page or a table, which must not replace a LoRA. `example` is a good name."""
-        if os.path.isdir(path) or path.suffix.lower() in SUFFIXES or path.name == peft.CONFIG:
+        if (
+            os.path.isdir(path)
+            or path.suffix.lower() in SUFFIXES
+            or path.name == peft_folder.CONFIG
+        ):
             raise LoraError(f"give a name of its own, such as {example}", file=str(path))
         self.add_file(path)
 
@@ -113,29 +117,31 @@ def _target(name: str | os.PathLike[str]) -> Target:
                 raise LoraError(f"it is a file; a name without {EXTENSION} is for a PEFT folder")
             if path.suffix.lower() == EXTENSION:
                 raise LoraError("it is a folder")
-            path = path / f"{peft.WEIGHTS}{EXTENSION}"
+            path = path / f"{peft_folder.WEIGHTS}{EXTENSION}"
         elif path.suffix.lower() != EXTENSION:
             raise LoraError(f"the name must end in {EXTENSION}, or in / for a PEFT folder")
-    return Target(path, path.with_name(peft.CONFIG) if peft.is_adapter(path) else None)
+    return Target(
+        path, path.with_name(peft_folder.CONFIG) if peft_folder.is_adapter(path) else None
+    )
 
 
 def _check_neighbours(target: Target) -> None:
     """Refuses a PEFT configuration that would change how another file beside it is read."""
     folder = target.weights.parent
-    if not peft.is_adapter(target.weights) or not folder.is_dir():
+    if not peft_folder.is_adapter(target.weights) or not folder.is_dir():
         return
-    configured = (folder / peft.CONFIG).exists()
+    configured = (folder / peft_folder.CONFIG).exists()
     if not target.config:
         if configured:
-            raise LoraError(f"the {peft.CONFIG} in {folder} would be taken for its own")
+            raise LoraError(f"the {peft_folder.CONFIG} in {folder} would be taken for its own")
         return
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() not in SUFFIXES or _is_same_name(path, target.weights):
             continue
-        if peft.is_adapter(path):
+        if peft_folder.is_adapter(path):
             raise LoraError(
-                f"{path.name} would stay under a new {peft.CONFIG}, and change its strength: "
-                "write to another folder"
+                f"{path.name} would stay under a new {peft_folder.CONFIG}, and change its "
+                "strength: write to another folder"
             )
         if path.suffix.lower() == EXTENSION and not configured:  # It would hide this file.
             raise LoraError(

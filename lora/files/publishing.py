@@ -9,10 +9,10 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 from ..core.recipe import Step
 from ..core.value import Lora
-from . import peft
+from . import peft_folder
 from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD, trigger_words
 from .preview import data_url
-from .writer import HASH_FIELDS, LEGACY_HASH_FIELD
+from .safetensors import HASH_FIELDS, LEGACY_HASH_FIELD
 
 _LONGEST_CREDIT = 500  # A recipe has little room, and some files hold a whole licence.
 _TITLE, _THUMBNAIL = "modelspec.title", "modelspec.thumbnail"
@@ -20,7 +20,7 @@ _SPEC_VERSION = "modelspec.sai_model_spec"
 _SPEC_REQUIRES = {_TITLE, "modelspec.architecture", "modelspec.implementation"}
 # Each trainer has private fields of its own, so we list the fields that may stay.
 _TECHNICAL = {
-    *(*RANK_FIELDS, *HASH_FIELDS, LEGACY_HASH_FIELD, NETWORK_ARGUMENTS, peft.HEADER_FIELD),
+    *(*RANK_FIELDS, *HASH_FIELDS, LEGACY_HASH_FIELD, NETWORK_ARGUMENTS, peft_folder.HEADER_FIELD),
     *("format", "ss_network_module", "ss_base_model_version", "ss_v2", "ss_clip_skip"),
     *(f"modelspec.{x}" for x in ("architecture", "implementation", "resolution")),
     "modelspec.prediction_type",

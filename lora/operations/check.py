@@ -1,10 +1,16 @@
-"""Whether a LoRA file loads, from its header alone."""
+"""Whether a LoRA file loads, judged from its header alone.
+
+A safetensors file needs no torch, which takes seconds to import. Everything that does need it is
+imported inside the functions.
+"""
+
+from __future__ import annotations
 
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
@@ -12,14 +18,16 @@ from ..core.notes import Note, note, warning
 from ..core.reports import CheckedLoader, CheckReport, build_report
 from ..core.spelling import Manifest
 from ..core.value import Lora
-from ..families.family import Family
+from ..families.family import UNKNOWN, family_of
 from ..families.model import Model
-from ..files.checkpoints import Checkpoint, read_model
-from ..files.loaders import LOADERS, check_loader, choice, findings
-from ..files.loaders.listing import Listing, blank_lora, listings
-from ..files.loaders.shapes import layer_fits
-from ..files.loading import read_manifest
-from .convert import convert
+from ..files import peft_folder
+from ..files.header import read_header
+from ..files.inventory import Inventory
+from ..files.loaders import LOADERS, can_convert, check_loader, judge, readings
+from ..files.metadata import is_as_read
+
+if TYPE_CHECKING:
+    from ..files.checkpoints import Checkpoint
 
 _NOT_A_FOLDER = "PEFT loads folders, so a single file is checked for it only on request."
 
@@ -39,90 +47,84 @@ def check(
         model: A checkpoint, of which only the header is read. Names and shapes must fit it.
 
     Returns:
-        A report with the `family` and, for each loader, whether the file `loads` whole and at the
-        right strength, the `ignored` keys, the `problems`, and the command that would `mend` them.
+        A report with the `family`. For each loader it says whether the file `loads` completely and
+        at the right strength, the `ignored` keys, the `problems`, and a command to `mend` them.
     """
     if not isinstance(lora, str | os.PathLike):
         check_lora(lora)
-    asked = [loaders] if isinstance(loaders, str) else loaders
-    names = [check_loader(name) for name in asked or LOADERS]
-    found = None if model is None else read_model(model)
-    name, manifest = (lora.name, _source(lora)) if isinstance(lora, Lora) else read_manifest(lora)
-    with in_file(name):
-        if manifest:
-            readings = listings(manifest, found)
+    asked = [check_loader(x) for x in ([loaders] if isinstance(loaders, str) else loaders or ())]
+    if model is not None:
+        from ..files.checkpoints import read_model
+
+        model = read_model(model)
+    path = lora.name if isinstance(lora, Lora) else os.fspath(lora)
+    with in_file(name := lora.name if isinstance(lora, Lora) else peft_folder.name_of(Path(lora))):
+        if isinstance(lora, Lora) and not is_as_read(lora):
+            from .convert import convert, planned_manifest
+
+            files = readings(planned_manifest(convert(lora)), model, family_of(lora))
         else:
-            readings = choice.listings_of(convert(cast(Lora, lora)), found)
-    flags = ["--model", found.path] if found and found.path else []
-    path = name if isinstance(lora, Lora) else os.fspath(lora)
+            manifest = lora.source if isinstance(lora, Lora) else None
+            files = readings(manifest or read_manifest(Path(path)), model)
+    file = files[0]
 
     def checked(loader: str) -> CheckedLoader:
-        if loader == "peft" and not asked and readings[0].manifest.config is None:
+        if loader == "peft" and not asked and file.manifest.config is None:
             return {"loads": None, "ignored": [], "problems": [_NOT_A_FOLDER], "mend": None}
-        verdict = findings(readings, loader).verdict()
-        mendable = verdict["loads"] is False and _can_mend(readings[0], loader)
-        return {**verdict, "mend": _command(path, loader, flags) if mendable else None}
+        verdict = judge(files, loader).verdict()
+        fixable = verdict["loads"] is False and can_convert(file, loader)
+        return {**verdict, "mend": _convert_command(path, loader, file.model) if fixable else None}
 
-    first, warnings = readings[0], _other_model(readings[0])
-    family = first.family if len(readings) == 1 else None
-    if found and warnings:
-        own = listings(first.manifest)
-        family = own[0].family if len(own) == 1 else None
+    family = (file.family if len(files) == 1 else UNKNOWN).name or None
+    notes = _other_model(file, file.model) if file.model else _other_families(file, family)
     return {
-        **build_report("check", [name], warnings if found else _doubts(first, family)),
-        "family": family.name if family else None,
-        "families": list(first.families),
-        "loaders": {loader: checked(loader) for loader in names},
+        **build_report("check", [name], notes),
+        "family": file.base.family if file.model and notes else family,
+        "families": list(file.base.candidates),
+        "loaders": {loader: checked(loader) for loader in asked or LOADERS},
     }
 
 
-def _source(lora: Lora) -> Manifest | None:
-    """The file that the LoRA was read from, if nothing has changed it since."""
-    sources = lora.spelling.sources
-    return (
-        sources[0] if len(sources) == 1 and lora.spelling.steps_read == len(lora.recipe) else None
-    )
+def read_manifest(path: Path) -> Manifest:
+    """The manifest of a LoRA file or a PEFT folder. No factor is read."""
+    weights, config_file = peft_folder.files_read(Path(os.path.abspath(path)))
+    config = peft_folder.read_config(config_file)
+    if header := read_header(weights):
+        manifest = header.manifest(config)._replace(alphas=header.read_alphas())
+    else:
+        from ..files.loading import alphas_of, manifest_of
+        from ..files.pickles import read_pickle
+
+        tensors, metadata, _ = read_pickle(weights, mapped=True)
+        manifest = manifest_of(tensors, metadata, config)._replace(alphas=alphas_of(tensors))
+    if not manifest.shapes:
+        raise LoraError("it holds no tensors")
+    return manifest
 
 
-def _doubts(listing: Listing, family: Family | None) -> list[Note]:
-    """What only a model could settle."""
-    if not listing.families:
-        return [choice.NOT_CHECKED]
-    if not family or not (others := [name for name in listing.families if name != family.name]):
-        return []
-    text = f"It was checked for {family.name}, and fits {' and '.join(others)} too."
-    return [note("needs_model", text)]
+def _other_families(file: Inventory, family: str | None) -> list[Note]:
+    """A note if only the real model could settle which family the file is for."""
+    if not (candidates := file.base.candidates):
+        return [note("needs_model", "Loading was not checked: the model is of no known family.")]
+    others = " and ".join(name for name in candidates if name != family)
+    text = f"It was checked for {family}, and fits {others} too."
+    return [note("needs_model", text)] if family and others else []
 
 
-def _other_model(listing: Listing) -> list[Note]:
+def _other_model(file: Inventory, model: Model) -> list[Note]:
     """A warning if most layers have no weight of their shape in the model."""
-    model, layers = listing.model, [x for x in listing.denoiser if x.layer]
-    if model is None:
-        return []
-    fitting = sum(
-        x.stem in model.stems if model.find(x.name) is None else layer_fits(x, model, listing)
-        for x in layers
-    )
-    if 2 * fitting >= len(layers):
-        return []
-    own = f" It looks made for {listing.families[0]}." if listing.families else ""
-    text = f"It is for another model: {fitting:,} of its {len(layers):,} layers fit {model.name}."
-    return [warning("other_model", text + own)]
+    fit = [
+        model.fits(x.name, x.layer.shape) if model.find(x.name) else x.stem in model.stems
+        for x in file.denoiser
+        if x.layer
+    ]
+    text = f"It is for another model: {sum(fit):,} of its {len(fit):,} layers fit {model.name}."
+    text += f" It looks made for {file.base.candidates[0]}." if file.base.candidates else ""
+    return [warning("other_model", text)] if 2 * sum(fit) < len(fit) else []
 
 
-def _can_mend(listing: Listing, loader: str) -> bool:
-    """Tries the conversion on a LoRA of the same shapes, whose values take no memory."""
-    try:
-        convert(blank_lora(listing), loader=loader, model=listing.model)
-    except LoraError:
-        return False
-    return True
-
-
-def _command(path: str, loader: str, flags: list[str]) -> str:
-    given = Path(path)
-    out = (
-        str(given.with_name(f"{given.stem or 'lora'}-{loader}")) if given.name else f"lora-{loader}"
-    )
-    out += "/" if loader == "peft" else ".safetensors"
+def _convert_command(path: str, loader: str, model: Model | None) -> str:
+    given, ending = Path(path), "/" if loader == "peft" else ".safetensors"
+    out = f"{given.parent / (given.stem or 'lora')}-{loader}{ending}"
+    flags = ["--model", model.path] if model and model.path else []
     return shlex.join(["lora-spectra", "convert", path, "-o", out, "--for", loader, *flags])

@@ -2,12 +2,15 @@
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
+from ..core.notes import note
 from ..core.value import Lora
 from ..families import is_text_encoder
+from ..families.dialects import in_dialect
+from ..families.family import family_of
 from ..families.model import Model, match
 from ..files.checkpoints import Checkpoint, read_model
-from ..files.loaders import check_loader
-from ..files.loaders.choice import for_loader, in_dialect
+from ..files.encoding import planned_manifest
+from ..files.loaders import LOADERS, check_loader, judge, readings
 
 
 def convert(
@@ -20,11 +23,11 @@ def convert(
     """Return the LoRA as it is written in a dialect, or for a loader. `save` keeps those keys.
 
     Every change to a weight stays as it was, and every layer keeps its kind. q, k and v are fused
-    or split as the keys have them.
+    or split to suit the keys.
 
     Args:
         lora: The LoRA to convert.
-        dialect: "kohya", "diffusers" or "comfy". With None, each key that ComfyUI takes stays.
+        dialect: "kohya", "diffusers" or "comfy". With None, each key that ComfyUI loads stays.
         loader: In place of a dialect: "comfyui", "diffusers", "peft" or "nunchaku". It is an error
             if that loader cannot apply some layer. The result for "peft" is saved as a folder.
         model: A checkpoint of the model, of which only the header is read. The LoRA gets its
@@ -37,15 +40,33 @@ def convert(
     lora = matched_to(lora, found) if found else lora
     with in_file(lora.name):
         if loader:
-            return for_loader(lora, check_loader(loader), found)
-        return in_dialect(lora, dialect)
+            return _for_loader(lora, check_loader(loader), found)
+        return lora if lora.spelling.loader == "peft" and not dialect else in_dialect(lora, dialect)
 
 
 def matched_to(lora: Lora, model: Model) -> Lora:
-    """The LoRA under the model's names. A model that has none of its layers is an error."""
+    """The LoRA under the model's names. It is an error if the model has none of its layers."""
     with in_file(lora.name):
         lora = match(lora, model)
         names = [name for name in lora.layers if not is_text_encoder(name)]
         if names and not any(map(model.find, names)):
             raise LoraError(f"none of its layers is in {model.name}: it was made for another model")
     return lora
+
+
+def _for_loader(lora: Lora, loader: str, model: Model | None) -> Lora:
+    """The first conversion that the loader applies completely, or else the first that it may."""
+    title, unsure = LOADERS[loader].TITLE, None
+    for result in LOADERS[loader].conversions(lora):
+        files = readings(planned_manifest(result), model, family_of(result))
+        if (found := judge(files, loader)).loads:
+            return result
+        if found.loads is None and not unsure:
+            text = f"Loading in {title} was not checked: {next(iter(found.doubts))}."
+            unsure = result.with_notes(note("not_checked", text))
+    if unsure:
+        return unsure
+    cause, keys = next(iter((found.ignored | found.misapplied).items()))
+    key = min(keys, default=None)
+    layer = next((x.name for x in files[0].modules if key in (x.stem, *x.keys)), key)
+    raise LoraError(f"{title} cannot apply it completely: {cause}", layer=layer)

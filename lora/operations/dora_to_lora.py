@@ -14,11 +14,9 @@ from ..core.limits import Limits
 from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
 from ..families import rows
-from ..families.model import Model, Part
-from ..families.stems import family_of
-from ..files.checkpoints import Checkpoint, Weights, read_model
-from ..files.checkpoints.headers import shape_of
-from ..files.peft import stores_transposed
+from ..families.family import family_of
+from ..families.model import Model, Part, shape_of
+from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
@@ -62,7 +60,7 @@ def plain_lora(
     if not limits.given():
         highest = max(layer.rank for layer in lora.layers.values())
         limits = replace(limits, rank=max(_LEAST_DEFAULT_RANK, 2 * highest))
-    weights = Weights.open(base, "the base")
+    weights = Weights.open(base, "the base").as_seen_by(lora)
     parts = _parts(lora, base, weights)
     distances: dict[str, Tensor] = {}  # of each change from what ComfyUI makes of that layer
 
@@ -91,11 +89,11 @@ def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Par
     """Where in the base each layer with a magnitude has its weight."""
     # A mapping may make each tensor when it is asked, which is too costly for a shape.
     paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
-    model = Model(weights.name, paths) if isinstance(base, Mapping) else read_model(base)
-    model, parts = replace(model, known_family=family_of(lora.spelling)), {}
+    model = Model(weights.name, paths) if isinstance(base, Mapping) else weights.model
+    model, parts = replace(model, known_family=family_of(lora)), {}
     for name in dora_layers(lora):
         shape = lora.layers[name].shape
-        native = model.family.native(name, shape) if model.family else None
+        native = model.family.name_of(name, shape)
         parts[name] = model.parts(native or name, shape)
         keys = {f"{part.target.path}.weight" for part in parts[name]}
         if not keys or not weights.keys >= keys:
@@ -110,12 +108,8 @@ def _base_weight(
     """The weight that a layer changes, in float32 and with the layer's own rows."""
     layer, found = lora.layers[name], []
     assert layer.magnitude is not None
-    # Where the checkpoint does not show which weights are transposed, PEFT's word counts.
-    may_be_transposed = stores_transposed(lora.spelling.adapter_config) and not weights.transposed
     for part in parts:
         weight = weights.read(f"{part.target.path}.weight", device).float()
-        if may_be_transposed and weight.shape == layer.shape[::-1]:
-            weight = weight.T
         fits = weight.ndim >= 2 and part.fits(shape_of(weight), layer.shape)
         if not fits or layer.magnitude.numel() not in (layer.shape[0], weight.shape[1]):
             cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"

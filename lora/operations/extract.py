@@ -11,15 +11,15 @@ from ..core.errors import LoraError
 from ..core.limits import Limits
 from ..core.notes import Note, note, warning
 from ..core.reports import CutReport
-from ..core.spelling import COMFY, Key, Spelling
+from ..core.spelling import COMFY, BaseModel, Key, Spelling
 from ..core.value import Lora
 from ..families import is_text_encoder
 from ..families.family import Shape
-from ..families.fusion import fuse_vectors
-from ..families.stems import dialect_style, read_stems
+from ..families.names import dialect_style, recognise
+from ..families.rows import fuse_biases
+from ..families.transposed import FAN_IN_FAN_OUT
 from ..files.checkpoints import Checkpoint, Weights
 from ..files.kinds import is_matrix
-from ..files.peft import TRANSPOSED
 from ..runtime.devices import Device
 from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
@@ -69,7 +69,7 @@ def extract_lora(
             if search.noisy:
                 cause = "they differ by no more than the rounding of the one in fp8"
             raise LoraError(cause, file=pair.files)
-        names, spelling, vectors = pair.naming()
+        names, spelling, base_model, vectors = pair.naming()
         all_but_layers = Lora(
             {},
             vectors,
@@ -77,6 +77,7 @@ def extract_lora(
             dtype=pair.dtypes.most_common(1)[0][0],
             messages=pair.notes(len(search.layers.keys() | search.noisy)),
             spelling=spelling,
+            base=base_model,
         )
         job.notes += pair.warnings()
         if search.noisy:
@@ -142,7 +143,7 @@ class _Pair:
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         del new
         change.sub_(old.float() if old.dtype.itemsize == 1 else old)
-        if is_matrix(change):
+        if is_matrix(change.shape):
             self.shapes[key] = len(change), change[0].numel()
             if noise:
                 self.noise[key] = noise
@@ -156,17 +157,17 @@ class _Pair:
                 self.vectors[key] = change
         return None
 
-    def naming(self) -> tuple[dict[str, str], Spelling, dict[str, Tensor]]:
-        """The matrices' names by their keys, the spelling of the result, and its vectors."""
+    def naming(self) -> tuple[dict[str, str], Spelling, BaseModel, dict[str, Tensor]]:
+        """The matrices' names by their keys, and the result's spelling, base and vectors."""
         shapes = {_stem(key): None for key in self.vectors} | {
             _stem(key): shape for key, shape in self.shapes.items()
         }
-        naming = read_stems(shapes)
+        naming = recognise(shapes)
         renamed = (naming.names[x] != x for x in shapes if not is_text_encoder(x))
-        foreign = not self.base.native and naming.family is not None and any(renamed)
+        foreign = not self.base.native and bool(naming.family) and any(renamed)
         stems = {x: x if foreign or is_text_encoder(x) else COMFY.prefix + x for x in shapes}
         if not foreign:
-            naming = read_stems({stems[x]: shape for x, shape in shapes.items()})
+            naming = recognise({stems[x]: shape for x, shape in shapes.items()})
 
         names, keys, vectors = {}, {}, {}
         for key in (*self.shapes, *self.vectors):
@@ -181,10 +182,9 @@ class _Pair:
                 keys[name] = Key(stem, ending=ending)
         family = naming.family
         style = dialect_style("diffusers", family) if foreign else COMFY
-        name_of_family, wrapper = family.name if family else None, self.base.wrapper
-        config = {TRANSPOSED: True} if self.base.transposed else {}
-        spelling = Spelling(style, keys, name_of_family, naming.families, config, wrapper=wrapper)
-        return names, spelling, fuse_vectors(vectors, family) if family else vectors
+        base = naming.base._replace(wrapper=self.base.wrapper)
+        config = {FAN_IN_FAN_OUT: True} if self.base.transposed else {}
+        return names, Spelling(style, keys, config), base, fuse_biases(vectors, family)
 
     def warnings(self) -> list[Note]:
         warnings = [

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -19,8 +18,8 @@ from ..core.limits import Limits
 from ..core.notes import note
 from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
-from ..files import load
 from ..files.checkpoints import read_model
+from ..files.loading import load
 from ..files.outputs import Destination, Plan, Target
 from ..files.transaction import Transaction
 from ..runtime.job import Run
@@ -33,7 +32,7 @@ from .extract import extract_lora
 from .merge.merging import MergeOptions, merge_loras
 from .resize import resize_lora
 from .reweight import Strengths
-from .save import save, stage
+from .save import folder_size, stage
 
 
 class Output(NamedTuple):
@@ -155,16 +154,15 @@ def _make_and_write(
     limits, wanted_mb = limits.for_file(output.dtype), limits.size_mb
     lora, report = make(limits)
     # A size limit counts one file. A PEFT folder has longer keys, and a configuration file too.
-    while target.config and wanted_mb and limits.size_mb and (size := _folder_mb(lora)) > wanted_mb:
+    while (
+        target.config
+        and wanted_mb
+        and limits.size_mb
+        and (size := folder_size(lora) / 1e6) > wanted_mb
+    ):
         limits = replace(limits, size_mb=limits.size_mb * wanted_mb / size * 0.9995)
         lora, report = make(limits)
     return _write({target: lora}, report, output, run)
-
-
-def _folder_mb(lora: Lora) -> float:
-    with TemporaryDirectory() as trial:
-        save(lora, trial)
-        return sum(file.stat().st_size for file in Path(trial).iterdir()) / 1e6
 
 
 def _write(results: Mapping[Target, Lora], report: Json, output: Output, run: Run) -> Json:

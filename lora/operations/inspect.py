@@ -20,11 +20,10 @@ from ..core.reports import (
     with_notes,
 )
 from ..core.value import Lora
-from ..families import place
-from ..families.blocks import Blocks
-from ..files import dtype_name
+from ..families.blocks import Blocks, place
 from ..runtime.batching import batches
 from ..runtime.devices import Device
+from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import Table, tabulate
 from ..spectral.budget import Budget

@@ -10,6 +10,7 @@ from ..core.notes import note
 from ..core.recipe import compounding, earlier_error, size_limit
 from ..core.reports import CutReport, with_notes
 from ..core.value import Lora
+from ..files.metadata import is_as_read
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
 from ..runtime.table import tabulate
@@ -75,7 +76,7 @@ def with_metadata_within_limit(lora: Lora, change: Callable[[Lora], Lora], run: 
     If the LoRA has just been resized to a size, it loses a little more, so that it still fits.
     """
     size_mb = size_limit(lora.recipe)
-    if size_mb is None or lora.spelling.steps_read == len(lora.recipe):
+    if size_mb is None or is_as_read(lora):
         return change(lora)
     smaller, report = resize_lora(change(lora), Limits(size_mb=size_mb), run)
     if not report["error"]:

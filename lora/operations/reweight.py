@@ -10,8 +10,9 @@ from ..core.arguments import check_lora, refuse_dora
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.blocks import Blocks
-from ..families.patterns import matching, vector_patterns
+from ..families.blocks import Blocks, matching
+from ..families.family import families
+from ..families.rules import expand
 
 # Numbers between commas or line breaks, after any name that a list of presets gives them.
 _NUMBER = r"-?(?:\d+(?:\.\d*)?|\.\d+)"
@@ -106,7 +107,14 @@ def read_blocks(lora: Lora, text: str) -> dict[str, float]:
     if not (vector := _VECTOR.match(text)):
         return parse_blocks(text)
     numbers, names = re.findall(_NUMBER, vector[1]), [*lora.layers, *lora.vectors]
-    places = zip(vector_patterns(lora, len(numbers)), numbers, strict=True)
+    known = (x for name in lora.base.candidates for x in families()[name].block_vectors)
+    layouts = {len(patterns): patterns for patterns in map(expand, known)}
+    if len(numbers) not in layouts:
+        lengths = " or ".join(map(str, sorted(layouts)))
+        cause = f"a block vector for this model has {lengths} numbers, not {len(numbers)}"
+        unknown = "no block vector is known for this model: write pattern=weight, such as attn=0.5"
+        raise LoraError(cause if layouts else unknown, file=lora.name)
+    places = zip(layouts[len(numbers)], numbers, strict=True)
     entries = [f"{pattern}={number}" for pattern, number in places if matching(pattern, names)]
     return parse_blocks("\n".join([*entries, text[vector.end() :]]))
 

@@ -1,32 +1,33 @@
-"""Saving a LoRA."""
+"""Saving a LoRA: as a file, as a PEFT folder, or as the tensors that ComfyUI's loader takes."""
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..core.arguments import check_lora
-from ..core.errors import in_file
-from ..core.notes import Note, warning
+from ..core.errors import LoraError, in_file
+from ..core.notes import Note, note, warning
 from ..core.recipe import size_limit
 from ..core.reports import SaveReport, with_notes
 from ..core.value import Lora
-from ..families.stems import dialect_of
-from ..files import folders
+from ..families.dialects import in_dialect, respell
+from ..families.names import dialect_of
 from ..files.encoding import encode
-from ..files.loaders.saving import for_writing
 from ..files.metadata import true_metadata
 from ..files.outputs import Plan, Target
+from ..files.peft_folder import as_peft
+from ..files.safetensors import check_finite, file_size, write_safetensors
 from ..files.transaction import Transaction
-from ..files.writer import write_safetensors
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Progress, Run
 from ..spectral.rounding import Loss, Rounded, round_lora
 
-_STEPS = 1000
+_STEPS = 1000  # Progress counts to this. Rounding is the first half, and writing the second.
 
 
 def save(
@@ -42,8 +43,8 @@ def save(
 ) -> SaveReport:
     """Write a safetensors file, or a PEFT folder if `path` has no extension.
 
-    The file appears whole or not at all, and replaces another only with `force`. By default it has
-    the `dtype` of the LoRA's own file, and its `dialect` wherever ComfyUI takes those keys. The
+    The file appears completely or not at all, and replaces another only with `force`. By default
+    it has the `dtype` of the LoRA's own file, and its `dialect` if ComfyUI loads those keys. The
     rounding runs on `device`, or where the tensors are. Returns the file's size and what it lost.
     """
     check_lora(lora)
@@ -67,17 +68,25 @@ def stage(
         return report and (lambda done, total: report(first + _STEPS // 2 * done // total, _STEPS))
 
     with in_file(target.path.name):
-        stored_as = dtype_name(dtype or lora.dtype)
+        dtype_name(dtype or lora.dtype)  # This refuses a dtype that no file can have.
         rounded = round_lora(lora, dtype, replace(run, progress=half(0)))
-        stored, error, errors = _with_errors(rounded)
-        stored, config, warnings = for_writing(stored, dialect, folder=bool(target.config))
-        size = _write(stored, config, target, transaction, half(_STEPS // 2))
+        stored, error = _with_error(rounded)
+        stored, config = _with_keys(stored, dialect, folder=bool(target.config))
+        tensors, metadata = encode(stored), true_metadata(stored, folder=bool(config))
+        # The weights get their name first. Their header also has the scale, so they are read
+        # correctly even while the old configuration is still beside them.
+        with transaction.create(target.weights) as file:
+            size = write_safetensors(file, tensors, metadata, half(_STEPS // 2))
+        if target.config:
+            with transaction.create(target.config) as file:
+                file.write(config)
+    errors = {name: loss.error for name, loss in rounded.losses.items()}
     return {
-        **with_notes(rounded.report, [*stored.messages, *_over_budget(lora, size), *warnings]),
+        **with_notes(rounded.report, [*stored.messages, *_notes(stored, size)]),
         "output": str(target.path),
         "bytes": size,
-        "dtype": stored_as,
-        "dialect": "diffusers" if config else dialect or dialect_of(stored.spelling),
+        "dtype": dtype_name(stored.dtype),
+        "dialect": "diffusers" if config else dialect or dialect_of(stored.spelling.style),
         "error": error,
         "layers": [
             {"name": name, "shape": [*x.shape], "rank": x.rank, "error": errors.get(name, 0.0)}
@@ -86,45 +95,56 @@ def stage(
     }
 
 
-def _with_errors(rounded: Rounded) -> tuple[Lora, float, dict[str, float]]:
-    """The LoRA with the rounding in its recipe, its error, and that of each layer that has one."""
+def folder_size(lora: Lora) -> int:
+    """The bytes of the two files of the PEFT folder that `save` would write."""
+    stored, config = _with_keys(_with_error(round_lora(lora, None))[0], None, folder=True)
+    return file_size(encode(stored), true_metadata(stored, folder=True)) + len(config)
+
+
+def to_state_dict(
+    lora: Lora, *, dialect: str | None = None, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
+    """The LoRA's tensors under keys that ComfyUI loads. Some may be the LoRA's own tensors."""
+    with in_file(lora.name):
+        dtype_name(dtype or lora.dtype)
+        tensors = encode(respell(round_lora(lora, dtype).lora, dialect))
+        check_finite(tensors)
+        return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+
+def _with_error(rounded: Rounded) -> tuple[Lora, float]:
+    """The LoRA with the rounding in its recipe, and the error of that rounding."""
     stored, losses, _ = rounded
     error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
-    if error > 0:
-        step = {
-            "command": "save",
-            "dtype": dtype_name(stored.dtype),
-            "error": float(f"{error:.3g}"),
-        }
-        stored = replace(stored, recipe=(*stored.recipe, step))
-    return stored, error, {name: loss.error for name, loss in losses.items()}
+    step = {"command": "save", "dtype": dtype_name(stored.dtype), "error": float(f"{error:.3g}")}
+    return replace(stored, recipe=(*stored.recipe, step)) if error > 0 else stored, error
 
 
-def _over_budget(lora: Lora, size: int) -> list[Note]:
-    limit = size_limit(lora.recipe)
-    if limit is None or size / 1e6 <= limit:
-        return []
-    text = (
-        f"It takes {size / 1e6:g} MB, over the {limit:g} MB that it was resized to: "
-        "that counted on another dtype, other keys or less metadata."
-    )
-    return [warning("over_size_limit", text)]
+def _with_keys(lora: Lora, dialect: str | None, *, folder: bool) -> tuple[Lora, bytes]:
+    """The LoRA with the keys that it is saved under, and the configuration file of a folder."""
+    if not folder:
+        if lora.spelling.loader == "peft" and not dialect:
+            raise LoraError("PEFT loads only folders: give a name with no extension")
+        return in_dialect(lora, dialect), b""
+    if dialect not in (None, "diffusers"):
+        raise LoraError(f"a PEFT folder has no {dialect} dialect: give a .safetensors name")
+    lora, config = as_peft(lora)
+    return lora, json.dumps(config, indent=2, sort_keys=True).encode()
 
 
-def _write(
-    lora: Lora,
-    config: dict[str, Any] | None,
-    target: Target,
-    transaction: Transaction,
-    progress: Progress,
-) -> int:
-    tensors = encode(lora, magnitude=folders.MAGNITUDE) if config else encode(lora)
-    metadata = true_metadata(lora, folder=config is not None)
-    # The weights take their name first, and their header has the scale too, so they are read
-    # rightly even beside the old configuration.
-    with transaction.create(target.weights) as file:
-        size = write_safetensors(file, tensors, metadata, progress)
-    if target.config:
-        with transaction.create(target.config) as file:
-            file.write(json.dumps(config, indent=2, sort_keys=True).encode())
-    return size
+def _notes(lora: Lora, size: int) -> Iterator[Note]:
+    is_known = lora.base.family or lora.base.matched or not lora.layers
+    if not is_known and all(x.code != "not_checked" for x in lora.messages):
+        text = "Loading was not checked: the model is of no known family, so the names are kept."
+        yield note("not_checked", text)
+    if (limit := size_limit(lora.recipe)) is not None and size / 1e6 > limit:
+        text = (
+            f"It takes {size / 1e6:g} MB, over the {limit:g} MB that it was resized to. "
+            "That limit assumed another dtype, other keys or less metadata."
+        )
+        yield warning("over_size_limit", text)
+    if ignored := [
+        x.stem + x.ending for x in lora.spelling.keys.values() if x.stem and not x.loads
+    ]:
+        text = f"It loads worse in ComfyUI, which ignores {len(ignored)} keys such as {ignored[0]}."
+        yield warning("other_loader", text)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.blocks import Blocks, block_of
-from ..families.patterns import matching
+from ..families.blocks import Blocks, block_of, matching
 from .reweight import reweight
 
 _TEXT_ENCODERS = "text_encoders"

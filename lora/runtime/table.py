@@ -20,7 +20,7 @@ from ..core.errors import LoraError
 from ..core.layers import Layer, LowRank, factors
 from ..core.limits import Ints
 from ..core.value import Lora
-from ..families.kinship import check_shapes
+from ..families.matching import check_shapes
 from .devices import CPU, Workload
 
 # Only layers of one kind share a batch. The kind of a LowRank layer is the dtype of its factors, if

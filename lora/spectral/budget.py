@@ -15,9 +15,8 @@ from ..core.layers import Layer, LowRank, Outline, factors, is_stored_as
 from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import SizePoint
 from ..core.value import Lora
-from ..families.companions import companions
-from ..families.stems import family_of
-from ..files import size_model
+from ..families.family import family_of
+from ..files.encoding import size_model
 
 # This stands in place of a rank for a LoHa, LoKr, LoCon or dense layer that stays as it is. It is
 # also the index of that choice in a budget's tables.
@@ -109,8 +108,8 @@ class Budget:
     name: str  # of the LoRA, for messages
     dtype: torch.dtype
     kinds: Kinds
-    required: np.ndarray  # the layers that may not be dropped
-    companions: Ints  # (pairs, 2): a loader that gets the first layer needs the second too
+    required: Ints  # 1 for the layers that may never be dropped
+    least_ranks: Ints  # what loaders need, which is given up only if a size leaves no room for it
     fixed_bytes: int  # of the file, whatever the ranks
     bytes: Floats
     lost: Floats  # the energy that truncation loses
@@ -140,8 +139,9 @@ class Budget:
         carrying = {name.rpartition(".")[0] for name in template.carried}
         required = [x.magnitude is not None or name in carrying for name, x in layers.items()]
 
-        rows = {name: row for row, name in enumerate(layers)}
-        needs = companions(layers, family_of(template.spelling))
+        needed = family_of(template).needed_by_nunchaku(layers)
+        if not needed.keys() <= layers.keys():
+            needed = {}  # Nunchaku cannot load the input either.
 
         overhead = np.array([model.overhead[name] for name in layers], float)
         component = np.array([model.per_component[name] for name in layers], float)
@@ -151,8 +151,8 @@ class Budget:
             template.name,
             dtype,
             Kinds.of(layers.values()),
-            np.array(required, bool),
-            np.array([[rows[x] for x in pair] for pair in needs], np.int64).reshape(-1, 2),
+            np.array(required, np.int64),
+            np.maximum(required, [name in needed for name in layers]).astype(np.int64),
             model.fixed,
             np.column_stack([sizes, [model.as_it_is.get(name, 0) for name in layers]]),
             np.column_stack([lost, np.zeros(len(layers))]),
@@ -171,8 +171,9 @@ class Budget:
 
     def barred(self, cap: int | None) -> Floats:
         """A table that is infinite for each choice that this cap rules out, and otherwise zero."""
-        allowed = np.arange(self.lost.shape[1]) <= Limits(cap).ranks(self.lost_by_rank)[:, None]
-        allowed[:, 0], allowed[:, UNCHANGED] = ~self.required, self.kinds.may_stay(cap)
+        ranks, most = np.arange(self.lost.shape[1]), Limits(cap).ranks(self.lost_by_rank)
+        allowed = (self.least_ranks[:, None] <= ranks) & (ranks <= most[:, None])
+        allowed[:, UNCHANGED] = self.kinds.may_stay(cap)
         return np.where(allowed, 0, np.inf)
 
     def by_effect(self) -> "Budget":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.layers import Layer, LowRank, Tucker, map_factors
 from ..families import rows
-from ..files.checkpoints.layout import Place
+from ..files.checkpoints.weights import Place
 from .dora import rescaled
 
 

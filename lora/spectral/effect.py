@@ -20,7 +20,7 @@ from ..core.calibration import Calibration, LayerSample
 from ..core.layers import Layer
 from ..core.limits import Floats
 from ..core.notes import Note, first_few, note
-from ..families.family import flat
+from ..families.family import Slice, flat
 from ..runtime.batching import Batch
 from ..runtime.transfer import upload
 from .forms import Factors, Spectral, singular_values
@@ -51,7 +51,7 @@ def unseen_notes(names: list[str]) -> list[Note]:
 
 
 def _weight_of(name: str) -> str:
-    return flat(name.partition(":")[0])
+    return flat(Slice.parse(name).weight)
 
 
 @dataclass(frozen=True)

@@ -29,20 +29,13 @@ def allocate(budget: Budget, limits: Limits) -> Allocation:
         allocation = allocate(budget.by_effect(), as_error)
         return budget.priced(allocation.ranks)._replace(feasible=allocation.feasible)
     if limits.size_mb is not None:
-        size = min(limits.size_mb * 1e6, sys.maxsize)
-        allocation = _for_size(budget, math.floor(round(size, 3)), limits.rank)
-    elif limits.max_error is not None:
-        allocation = _for_error(budget, limits.max_error, limits.rank)
-    else:
-        return budget.priced(
-            budget.kinds.unchanged_where_smaller(limits.ranks(budget.lost_by_rank))
-        )
-    if len(missed := _dropped_companions(budget, allocation.ranks)):
-        required = budget.required.copy()
-        required[missed] = True
-        with suppress(LoraError):  # The limit leaves no room for them.
-            return allocate(replace(budget, required=required), limits)
-    return allocation
+        size = math.floor(round(min(limits.size_mb * 1e6, sys.maxsize), 3))
+        with suppress(LoraError):  # The size may leave no room for what loaders need.
+            return _for_size(budget, size, limits.rank)
+        return _for_size(replace(budget, least_ranks=budget.required), size, limits.rank)
+    if limits.max_error is not None:
+        return _for_error(budget, limits.max_error, limits.rank)
+    return budget.priced(budget.kinds.unchanged_where_smaller(limits.ranks(budget.lost_by_rank)))
 
 
 def _for_size(budget: Budget, size: int, cap: int | None) -> Allocation:
@@ -89,13 +82,6 @@ def _not_empty(budget: Budget, ranks: Ints, room: float, goal: Floats) -> Ints:
         row, column = np.unravel_index(gain.argmax(), gain.shape)
         ranks[row] = column
     return ranks
-
-
-def _dropped_companions(budget: Budget, ranks: Ints) -> Ints:
-    """The layers that a kept one needs, and that were dropped although they are not zero."""
-    kept, needed = budget.companions.T
-    missed = needed[(ranks[kept] != 0) & (ranks[needed] == 0)]
-    return missed[~budget.required[missed] & (budget.lost[missed, 0] > 0)]
 
 
 def rank_curve(budget: Budget, cap: int | None = None) -> list[RankPoint]:
@@ -150,7 +136,8 @@ def _best_at(prices: Floats, budget: Budget) -> Ints:
     ranks = 1 + np.stack([row.searchsorted(-prices) for row in slopes], 1)
     # A layer is dropped, with its entries in the header, once none of its ranks is worth its price.
     saved = budget.lost[:, :1] - goal[:, 1:UNCHANGED]
-    ranks[(prices[:, None] >= (saved / plain_costs).max(1)) & ~budget.required] = 0
+    ranks[(prices[:, None] >= (saved / plain_costs).max(1)) & (budget.least_ranks == 0)] = 0
+    ranks = np.maximum(ranks, budget.least_ranks)
 
     rows = np.flatnonzero(budget.kinds.may_stay(None))
     so_far = goal[rows, ranks[:, rows]] + prices[:, None] * costs[rows, ranks[:, rows]]

@@ -8,10 +8,8 @@ import torch
 
 from ...lora.core.spelling import COMFY
 from ...lora.families.encoders import PREFIX
-from ...lora.families.family import Shape
-from ...lora.families.model import Model, Target
-from ...lora.families.rows import Spans
-from ...lora.files.checkpoints.headers import shape_of
+from ...lora.families.family import Shape, Spans
+from ...lora.families.model import Model, Target, shape_of
 
 
 def described(model: Any, clip: Any) -> Model:

@@ -11,7 +11,7 @@ from ...lora.core.errors import LoraError
 from ...lora.core.layers import LowRank
 from ...lora.core.notes import note
 from ...lora.core.value import Lora
-from ...lora.files import from_state_dict
+from ...lora.files.loading import from_state_dict
 
 NAME = "patches"
 # For each of ComfyUI's adapters, the key that each of its `weights` had in a file.

@@ -10,7 +10,7 @@ from ...lora.core.value import Lora
 from ...lora.families import is_text_encoder, rows
 from ...lora.families.dialects import respell
 from ...lora.families.model import Model, match
-from ...lora.operations.state_dict import to_state_dict
+from ...lora.operations.save import to_state_dict
 from ...lora.presentation.words import count
 from .models import described
 

@@ -11,11 +11,12 @@ import host_models
 import torch
 
 from lora_spectra import LoraError
-from lora_spectra.lora.families import DIALECTS, common_form, fusion
+from lora_spectra.lora.families import DIALECTS, common_form
 from lora_spectra.lora.families.dialects import respell
-from lora_spectra.lora.families.stems import family_of, read_stems, split_prefix
-from lora_spectra.lora.files import from_state_dict
-from lora_spectra.lora.files.encoding import manifest_of
+from lora_spectra.lora.families.family import family_of
+from lora_spectra.lora.families.names import comfyui_stems, read_stems, split_prefix
+from lora_spectra.lora.files.encoding import planned_manifest
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.check import check
 
 ONE = torch.ones(())
@@ -92,8 +93,8 @@ def _faults(denoiser, encoders):
     files = _files(targets)
     own = [x for x, (to, _) in targets.items() if to[0] in (f"{x}.weight", f"{x[14:]}.weight")]
     whole = _lora(sorted({x for stems in files for x in stems} & {*own}), targets)
-    if not (family := family_of(whole.spelling)):
-        return None, [f"no family: {whole.spelling.families}"]
+    if not (family := family_of(whole)):
+        return None, [f"no family: {whole.base.candidates}"]
     faults = []
 
     # One name for the stems that ComfyUI maps to the same rows, and for no others.
@@ -105,18 +106,18 @@ def _faults(denoiser, encoders):
             by_target[target].add(layer)
         by_name[layer].add(target)
         if ":" in layer and target[1]:
-            spans = fusion.spans_of(layer, shape[1], family)
+            spans = family.slice(layer).rows(shape[1])
             faults += [f"{stem} has other rows"] * (spans != [(target[1][1], sum(target[1][1:]))])
-        if naming.taken[stem] is False or (naming.taken[stem] is None and target[0] in denoiser[1]):
-            faults.append(f"{stem} loads, but we say {naming.taken[stem]}")
+        if naming.loads[stem] is False or (naming.loads[stem] is None and target[0] in denoiser[1]):
+            faults.append(f"{stem} loads, but we say {naming.loads[stem]}")
     faults += [f"{sorted(x)} are one weight" for x in by_target.values() if len(x) > 1]
     faults += [f"{layer} is {len(x)} weights" for layer, x in by_name.items() if len(x) > 1]
 
     # Nothing that we would write for a weight of this model is unknown to ComfyUI.
     prefixes = {split_prefix(stem)[0] for stem in targets} | {"transformer.", "", "lycoris_"}
     for prefix in prefixes | {"base_model.model.", "lora_transformer_"}:
-        for kind in ("native", "diffusers", "original"):
-            for layer, stem in family.stems(prefix, kind).items():
+        for kind in ("native", "diffusers", "alias"):
+            for layer, stem in comfyui_stems(family, prefix, kind).items():
                 present = f"diffusion_model.{layer.partition(':')[0]}.weight" in denoiser[1]
                 faults += [f"{stem} does not load"] * (present and stem not in denoiser[0])
 
@@ -131,10 +132,10 @@ def _faults(denoiser, encoders):
             if check(lora, "comfyui")["loaders"]["comfyui"]["loads"] is False:
                 faults.append(f"check refuses {stems[0]} and the like")
             first, second = common_form([lora, whole], fuse=True)
-            met = {fusion.whole_of(x, family) for x in second.layers}
+            met = {family.slice(x).weight for x in second.layers}
             faults += [f"{x} meets nothing" for x in first.layers if x.partition(":")[0] not in met]
             for dialect in (None, *DIALECTS):
-                written = manifest_of(respell(lora, dialect)).shapes
+                written = planned_manifest(respell(lora, dialect)).shapes
                 found = {
                     x.rsplit(".", 2)[0]
                     for x in written

@@ -18,13 +18,13 @@ from layouts import SHRINK, every_kind, filled, pair, peft_pair, randn, shrunk, 
 
 from lora_spectra.lora.families import DIALECTS
 from lora_spectra.lora.families.family import families
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.check import check
 from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.extract import extract
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.resize import resize
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 from lora_spectra.nodes.host.models import described
 
 _WITH_ENCODERS = ("SD15", "SD20", "SDXL", "SDXLRefiner", "Flux", "SD3")

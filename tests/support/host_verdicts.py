@@ -13,8 +13,7 @@ import host_models
 import torch
 
 from lora_spectra.lora.core.spelling import Manifest
-from lora_spectra.lora.files.loaders import findings
-from lora_spectra.lora.files.loaders.listing import listings
+from lora_spectra.lora.files.loaders import judge, readings
 
 STEM = "lora_unet_double_blocks_0_img_attn_proj"
 PIECE = "transformer_blocks.0.attn.to_q"
@@ -77,8 +76,9 @@ def verdicts(data, layouts):
     results = {}
     for name, (model, shapes) in files.items():
         theirs = _ignored(shapes, model)
+        shapes = {key: tuple(shape) for key, shape in shapes.items()}
         alphas = {key.removesuffix(".alpha"): 1.0 for key in shapes if key.endswith(".alpha")}
-        ours = findings(listings(Manifest(shapes, alphas, {})), "comfyui").verdict()
+        ours = judge(readings(Manifest(shapes, alphas, {})), "comfyui").verdict()
         results[name] = sorted(theirs ^ {*ours["ignored"]})[:4], ours["loads"], not theirs
     return results
 

@@ -10,7 +10,7 @@ from browser import Section
 from lora_spectra import inspect, resize
 from lora_spectra.cli import main
 from lora_spectra.lora.core.notes import note
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.presentation.page import render
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"

@@ -1,6 +1,5 @@
 """A whole model's weights, read one at a time under the names that LoRAs use."""
 
-from .headers import read_model
-from .weights import Checkpoint, Weights
+from .weights import Checkpoint, Weights, read_model
 
 __all__ = ["Checkpoint", "Weights", "read_model"]

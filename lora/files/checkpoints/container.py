@@ -1,6 +1,5 @@
 """One safetensors file of a checkpoint: where each tensor lies, now and in a changed copy."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.errors import in_file
-from ..header import CODES, Entry, Header, encode_header
-from ..reader import Source, typed
+from ..header import Entry, Header, encode_header, lay_out
+from ..safetensors import CODES, TORCH_DTYPES, Source, as_dtype
 
 # How a tensor is stored: as a dtype, or in one of GGUF's types of block, such as "Q8_0".
 Kind = torch.dtype | str
@@ -42,7 +41,7 @@ class Container:
     def read(self, key: str, device: torch.device) -> Tensor:
         start, stop, kind, shape = self.slots[key]
         assert isinstance(kind, torch.dtype)
-        return typed(self.read_bytes(start, stop, device), Entry(0, stop - start, kind, shape))
+        return as_dtype(self.read_bytes(start, stop, device), kind).view(shape)
 
     def read_bytes(self, start: int, stop: int, device: torch.device) -> Tensor:
         with in_file(self.source.path.name):
@@ -58,22 +57,19 @@ class Container:
         return self.read_bytes(0, self.header_size, torch.device("cpu")).numpy().tobytes()
 
     def _rearranged(self, kinds: Mapping[str, Kind], metadata: Mapping[str, str]) -> Outline:
-        entries, end = {}, 0
-        for dtype in CODES:
-            for key in (key for key, kind in kinds.items() if kind == dtype):
-                shape = self.slots[key].shape
-                size = math.prod(shape) * dtype.itemsize
-                entries[key] = Entry(end, end := end + size, dtype, shape)
+        entries = lay_out({key: (CODES[x], self.slots[key].shape) for key, x in kinds.items()})
         header = encode_header(entries, metadata)
-        return Outline(header, _slots(entries, len(header)), len(header) + end)
+        slots = _slots(entries, len(header))
+        return Outline(header, slots, max((x.stop for x in slots.values()), default=len(header)))
 
 
-def safetensors_container(source: Source, header: Header) -> Container:
-    slots = _slots(header.entries, header.size)
+def safetensors_container(header: Header) -> Container:
+    source, slots = Source(header.path, header.status), _slots(header.entries, header.size)
     return Container(source, slots, header.metadata, header.size, header.size + header.data_size)
 
 
 def _slots(entries: Mapping[str, Entry], offset: int) -> dict[str, Slot]:
     return {
-        k: Slot(offset + x.start, offset + x.stop, x.dtype, x.shape) for k, x in entries.items()
+        key: Slot(offset + start, offset + stop, TORCH_DTYPES[dtype], shape)
+        for key, (start, stop, dtype, shape) in entries.items()
     }

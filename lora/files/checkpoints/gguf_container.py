@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from .. import limits
-from ..reader import Source
+from ..safetensors import Source
 from .container import Container, Kind, Outline, Slot
 
 MAGIC = b"GGUF"

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ...core.errors import LoraError, in_file
 from .. import limits
+from ..header import read_header
 from ..pickles import read_pickle
-from ..reader import Source, open_file
+from ..safetensors import Source
 from .container import Container, safetensors_container
 from .gguf_container import MAGIC, gguf_container
 
@@ -63,8 +64,8 @@ def open_container(path: Path) -> Container | None:
         with path.open("rb") as file:
             if file.read(len(MAGIC)) == MAGIC:
                 return gguf_container(Source(path, os.fstat(file.fileno())))
-    source, header = open_file(path)
-    return header and safetensors_container(source, header)
+    header = read_header(path)
+    return header and safetensors_container(header)
 
 
 def shard_paths(path: Path) -> list[Path]:

@@ -1,60 +1,88 @@
-"""One checkpoint, from a path or from memory."""
+"""One checkpoint, from a path or from memory, with its weights under the names that LoRAs use."""
 
 import os
 import re
 from collections.abc import Iterable, KeysView, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.arguments import check_checkpoint
 from ...core.errors import LoraError, in_file
+from ...core.spelling import COMFY
+from ...core.value import Lora
+from ...families import encoders, transposed
+from ...families.family import any_family
+from ...families.model import Model, match, shape_of
+from ...families.names import unwrapped
+from ...families.rules import Parts, expand, pairs
 from .container import Container, Slot
-from .layout import Place, by_lora_names
 from .quantised import Quantisation
-from .shards import Fetch, Stored, stored_tensors
+from .shards import Stored, stored_tensors
 
-# A file, a folder or an index of shards; or a mapping, which may make each tensor when asked.
+# A file, a folder or an index of shards. Or a mapping, which may make each tensor when asked.
 Checkpoint = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
-_USUAL_BYTES = 2**21  # of a tensor, where only making it would tell
+_NEVER_PATCHED = ("first_stage_model.", "vae.", "model_ema.", "cond_stage_model.", "conditioner.")
+_USUAL_BYTES = 2**21  # our guess for a tensor in a mapping, where asking for it could be slow
+
+
+class Place(NamedTuple):
+    """Where a weight is stored."""
+
+    key: str
+    part: str = ""  # "transposed", or "1/3" for the second third of the stored tensor
+
+    def view(self, stored: Tensor) -> Tensor:
+        if "/" in self.part:
+            index, count = map(int, self.part.split("/"))
+            return stored.tensor_split(count)[index]
+        return stored.t() if self.part and stored.ndim == 2 else stored
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Keys are a model's paths with no prefix, and ComfyUI's names for text encoders."""
+    """Its keys are the model's paths without a prefix, and ComfyUI's names for text encoders."""
 
     name: str
-    places: Mapping[str, Place]  # by key
-    others: list[str]  # the stored tensors that no LoRA changes
-    native: bool  # whether the model's paths are known to be native ones
-    wrapper: str  # as `Layout` has it
-    transposed: set[str]  # as `Layout` has it; `read` gives these as (out, in), like all others
+    places: Mapping[str, Place]  # by key, for the tensors that a LoRA can change
+    others: list[str]  # the stored keys of all other tensors
+    native: bool  # whether we know that the model's paths are native ones
+    wrapper: str  # the start of all the model's stored keys, such as `model.` in a language model
     quantisation: Quantisation
-    containers: list[Container]  # its files; none in memory, or for what torch wrote
-    values: int  # roughly, in all
+    containers: list[Container]  # its files; none for a mapping or a torch file
+    values: int  # roughly how many numbers it holds
+    transposed: frozenset[str] = frozenset()  # `read` gives these as (out, in), like all others
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, role: str) -> "Weights":
-        """Reads only headers. `role` is what messages call a mapping."""
+    def open(cls, checkpoint: Checkpoint, role: str, *, readable: bool = True) -> "Weights":
+        """Reads only headers. Messages call a mapping by its `role`.
+
+        With `readable`, it refuses a quantisation that we cannot read.
+        """
         check_checkpoint(checkpoint)
-        if not isinstance(checkpoint, Mapping):
-            checkpoint = Path(os.path.abspath(checkpoint))
-        name = checkpoint.name if isinstance(checkpoint, Path) else role
+        name = role if isinstance(checkpoint, Mapping) else Path(os.path.abspath(checkpoint)).name
         with in_file(name):
-            if isinstance(checkpoint, Path):
-                stored = stored_tensors(checkpoint)
+            if isinstance(checkpoint, Mapping):
+                tensors: Any = {key: partial(_fetch, checkpoint, key) for key in checkpoint}
+                stored = Stored(tensors, [], _USUAL_BYTES * len(checkpoint))
             else:
-                stored = Stored(_held(checkpoint), [], _USUAL_BYTES * len(checkpoint))
-            refuse_lora(stored.tensors)
+                stored = stored_tensors(Path(os.path.abspath(checkpoint)))
+            if key := next(filter(_LORA_KEY.search, stored.tensors), None):
+                raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
             metadata = {k: x for file in stored.containers for k, x in file.metadata.items()}
             quantisation = Quantisation(stored.tensors, metadata)
-            layout = by_lora_names(quantisation.weight_keys(), stored.shape_of)
-        return cls(name, *layout, quantisation, stored.containers, stored.size // 2)
+            layout = _layout(quantisation.weight_keys() if readable else stored.tensors)
+            weights = cls(name, *layout, quantisation, stored.containers, stored.size // 2)
+            own = {k: x.key for k, x in weights.places.items() if not encoders.is_text_encoder(k)}
+            found = transposed.shown_by_biases(own, lambda key: stored.shape_of(own[key]))
+        return weights._with_transposed(found)
 
     @property
     def keys(self) -> KeysView[str]:
@@ -62,7 +90,7 @@ class Weights:
 
     @property
     def scaled(self) -> bool:
-        """Whether some weights have a scale, and so come as float32."""
+        """Whether some weights have a scale. `read` gives those in float32."""
         return bool(self.quantisation.scales)
 
     @cached_property
@@ -70,14 +98,41 @@ class Weights:
         """By the key that each tensor has in its file."""
         return {key: x for file in self.containers for key, x in file.slots.items()}
 
+    @cached_property
+    def model(self) -> Model:
+        """The names and shapes. This reads no file, but asks a mapping for every tensor."""
+        shapes = {}
+        for key, place in self.places.items():
+            if slot := self.slots.get(place.key):
+                dtype = slot.kind if isinstance(slot.kind, torch.dtype) else torch.float32
+                stored = torch.empty(slot.shape, dtype=dtype, device="meta")
+            else:
+                stored = self.quantisation.tensors[place.key](torch.device("meta"))
+            shapes[key.removesuffix(".weight")] = shape_of(place.view(stored))
+        paths = frozenset(key.removesuffix(".weight") for key in self.transposed)
+        return Model(self.name, shapes, wrapper=self.wrapper, transposed=paths)
+
+    def as_seen_by(self, lora: Lora) -> "Weights":
+        """The checkpoint with each weight the way round in which this LoRA changes it."""
+        stated = bool(lora.spelling.adapter_config.get(transposed.FAN_IN_FAN_OUT))
+        if not stated and not self.transposed:
+            return self
+        shapes = {name: layer.shape for name, layer in match(lora, self.model).layers.items()}
+        model = transposed.as_seen_by(self.model, shapes, stated)
+        return self._with_transposed(f"{path}.weight" for path in model.transposed)
+
     def stored_like(self, other: "Weights") -> "Weights":
-        """Transposed wherever `other` is too: a few square weights alone do not show it."""
-        keys = self.transposed | (other.transposed & self.keys)
-        places = {**self.places, **{key: self.places[key].transposed() for key in keys}}
-        return replace(self, places=places, transposed=keys)
+        """Also transposed where `other` is, since a few square weights alone do not show it."""
+        return self._with_transposed(self.transposed | other.transposed)
+
+    def _with_transposed(self, keys: Iterable[str]) -> "Weights":
+        new = frozenset(self.keys & keys)
+        places = {key: Place(self.places[key].key) for key in self.transposed}
+        places |= {key: Place(self.places[key].key, "transposed") for key in new}
+        return replace(self, places={**self.places, **places}, transposed=new)
 
     def in_integers(self, key: str) -> bool:
-        """Whether a file has the weight as scaled integers, which are read as float32."""
+        """Whether a file stores the weight as scaled integers."""
         slot = self.slots.get(self.places[key].key)
         return slot is not None and (isinstance(slot.kind, str) or slot.kind == torch.int8)
 
@@ -87,20 +142,66 @@ class Weights:
         return tensor.dtype.itemsize == 1 or (widened and not self.in_integers(key))
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        """Never to be changed in place: it may be the caller's."""
-        place = self.places[key]
+        """One weight. Do not change it in place: it may be the caller's own tensor."""
         with in_file(self.name):
-            return place.view(self.quantisation.read(place.key, device))
+            return self.places[key].view(self.quantisation.read(self.places[key].key, device))
 
 
-def refuse_lora(keys: Iterable[str]) -> None:
-    """Raises if these are the keys of a LoRA, and so of no checkpoint."""
-    if key := next(filter(_LORA_KEY.search, keys), None):
-        raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
+def read_model(checkpoint: Checkpoint | Model) -> Model:
+    """The names and shapes of a checkpoint, even of one whose weights we cannot read."""
+    if isinstance(checkpoint, Model):
+        return checkpoint
+    model = Weights.open(checkpoint, "the model", readable=False).model
+    return model if isinstance(checkpoint, Mapping) else replace(model, path=os.fspath(checkpoint))
 
 
-def _held(tensors: Mapping[str, Tensor]) -> dict[str, Fetch]:
-    def fetch(key: str) -> Fetch:
-        return lambda device: tensors[key].detach().to(device)
+def _fetch(tensors: Mapping[str, Tensor], key: str, device: torch.device) -> Tensor:
+    return tensors[key].detach().to(device)
 
-    return {key: fetch(key) for key in tensors}
+
+def _layout(keys: Iterable[str]) -> tuple[dict[str, Place], list[str], bool, str]:
+    """Name the tensors as ComfyUI does after loading. Returns these four fields of `Weights`."""
+    left = {unwrapped(key): key for key in keys}
+    places = {key: Place(left.pop(key)) for key in list(left) if encoders.is_text_encoder(key)}
+    for architecture in encoders.architectures():
+        for location in architecture.checkpoints:
+            places |= _take_encoder(left, location, architecture.parts)
+    model = [key for key in left if not key.startswith(_NEVER_PATCHED)]
+    native, wrapper = any(COMFY.prefix in key for key in model), ""
+    # The wrapper is what all keys share, up to the name of a stack of blocks or of a layer.
+    for steps, after in pairwise(zip(*(key.split(".") for key in model), strict=False)):
+        if native or len(set(steps)) > 1 or after[0].isdigit() or after[0] in ("weight", "bias"):
+            break
+        wrapper += f"{steps[0]}."
+    for key in model:
+        if path := key.partition(COMFY.prefix)[2] if native else key[len(wrapper) :]:
+            is_weight = path.endswith(any_family().stored_weights)
+            places[f"{path.rpartition('.')[0]}.weight" if is_weight else path] = Place(
+                left.pop(key)
+            )
+    # `module.` comes from training on several GPUs, and is not part of the model's own paths.
+    return places, list(left), native, wrapper.removeprefix("module.")
+
+
+def _take_encoder(
+    left: dict[str, str], location: Mapping[str, Any], parts: Parts
+) -> dict[str, Place]:
+    """If the checkpoint has a text encoder at this location, move its tensors out of `left`."""
+    prefixes = expand(location["prefixes"])
+    found = (key for key in left if key.startswith(prefixes))
+    keys = {key.removeprefix(next(filter(key.startswith, prefixes))): key for key in found}
+    if not keys or location.get("mark", min(keys)) not in keys:
+        return {}
+    if "tensors" in location:
+        sources = {ours: keys[x] for ours, x in pairs(location["tensors"], parts) if x in keys}
+    else:
+        sources = {location["under"] + path: key for path, key in keys.items()}
+    # The number of blocks tells the encoders of one architecture apart.
+    last = max((int(x[1]) for path in sources if (x := re.search(r"\.(\d+)\.", path))), default=0)
+    depths = location["depths"]
+    encoder = next((name for name in depths if last < depths[name]), [*depths][-1])
+    stored, places = {key: left.pop(key) for key in set(sources.values())}, {}
+    for source, key in sources.items():
+        path, _, part = source.partition(":")
+        places[encoders.layer_name(encoder, path)] = Place(stored[key], part)
+    return places

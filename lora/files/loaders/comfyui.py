@@ -9,138 +9,120 @@ from ...core.layers import LowRank
 from ...core.spelling import COMFY, KOHYA, UP_DOWN
 from ...core.value import Lora
 from ...families.dialects import respell
-from ...families.family import NATIVE, flat
-from ...families.renaming import renamed
-from ...families.stems import family_of, unwrapped
-from ..keys import VECTORS
-from ..modules import LOADED_PAIRS
-from .findings import Findings
-from .listing import Listing, Module
-from .shapes import fits_model
+from ...families.family import family_of, flat
+from ...families.names import NATIVE_PREFIXES, renamed
+from ..inventory import COMFYUI_PAIRS, VECTORS, Inventory, Module
+from .findings import Findings, fits_model
 
 TITLE = "ComfyUI"
 _ENDING = "ComfyUI reads no key with that ending"
-_UNKNOWN = "the model is of no known family; give its checkpoint with --model"
 
 
-def spellings(lora: Lora) -> Iterator[Lora]:
-    """The ways to write a LoRA for this loader, the least changed first."""
+def conversions(lora: Lora) -> Iterator[Lora]:
     yield respell(lora)
-    family = family_of(lora.spelling)
-    synonyms = family.fields.get("synonyms", {}) if family else {}
-
-    def rename(name: str) -> str:
-        module, _, role = name.rpartition(".")
-        return f"{module}.{synonyms[role]}.weight" if role in synonyms else name
-
-    yield respell(renamed(lora, rename), "comfy")
+    # Some trainers have a special ending for a parameter that ComfyUI knows by its path.
+    new: dict[str, str] = {}
+    for ending, parameter in family_of(lora).synonyms.items():
+        names = (name for name in lora.vectors if name.endswith(f".{ending}"))
+        new |= {name: f"{name.removesuffix(ending)}{parameter}.weight" for name in names}
+    yield respell(renamed(lora, lambda name: new.get(name, name)), "comfy")
 
 
-def judge(listing: Listing, found: Findings) -> None:
-    """Enter what the loader does with each key."""
-    found.ignore(listing.keys.others, "they are no part of a layer")
+def supports(module: Module, file: Inventory) -> bool:
+    unread = {"scalar", "diff_m"} - file.family.synonyms.keys()
+    has_stem = module.name in file.family.paths or _in_key_map(module, file) is not False
+    has_stem = has_stem or module.in_encoder or bool(file.model) or not file.family
+    return has_stem and unread.isdisjoint(module.roles) and not _lacks_bias(module, file)
+
+
+def judge(file: Inventory, found: Findings) -> None:
+    found.ignore(file.others, "they are no part of a layer")
     applied: dict[tuple[str, str], Module] = {}
-    # Of two stems for one weight, the one that comes later in ComfyUI's map replaces the other.
-    for module in sorted(
-        listing.modules, key=lambda x: (x.prefix not in NATIVE, x.prefix != KOHYA.prefix)
-    ):
-        if not _has_taken_pair(module, listing, found) or not _is_taken(module, listing, found):
+    # If two stems are for one weight, the later one in ComfyUI's key map replaces the other.
+    order = {KOHYA.prefix: 0, COMFY.prefix: 1}
+    for module in sorted(file.modules, key=lambda x: order.get(x.prefix, 2)):
+        if not _is_found(module, file, found):
             continue
-        _judge_parts(module, listing, found)
-        for part in {VECTORS.get(role, "weight") for role in module.roles}:
-            if earlier := applied.get((module.name, part)):
-                found.ignore(
-                    earlier.keys, "another key changes the same weight, and only one applies"
-                )
-            applied[module.name, part] = module
+        _judge_keys(module, file, found)
+        for tensor in {VECTORS.get(role, "weight") for role in module.roles}:
+            if earlier := applied.get((module.name, tensor)):
+                found.ignore(earlier.keys, "another key changes the same weight and replaces it")
+            applied[module.name, tensor] = module
 
 
-def _has_taken_pair(module: Module, listing: Listing, found: Findings) -> bool:
-    pair = LOADED_PAIRS.get(module.ending("up"))
-    if "up" not in module.roles or _is_renamed(module, listing):
-        return True
-    if pair is None or pair.down != module.ending("down"):
+def _is_found(module: Module, file: Inventory, found: Findings) -> bool:
+    """Whether ComfyUI may find the module's factors, and a weight of the right shape for them."""
+    pair, family = COMFYUI_PAIRS.get(module.ending("up")), file.family
+    has_pair = pair is not None and pair.down == module.ending("down")
+    if "up" in module.roles and not has_pair and not _is_renamed(module, file):
         found.ignore(module.keys, _ENDING)
         return False
-    if "mid" in module.roles and pair != UP_DOWN:
-        found.ignore([module.roles["mid"]], "ComfyUI reads lora_mid only beside lora_up")
-    return True
-
-
-def _is_renamed(module: Module, listing: Listing) -> bool:
-    """Whether ComfyUI knows the file by some keys, and renames this module's before it looks."""
-    rules = listing.family.fields.get("renamed", ()) if listing.family else ()
-    shapes = listing.manifest.shapes
-    return module.prefix in [x["prefix"] for x in rules if all(key in shapes for key in x["marks"])]
-
-
-def _is_taken(module: Module, listing: Listing, found: Findings) -> bool:
-    """Whether ComfyUI may find a weight of the right shape for this stem."""
-    model, family = listing.model, listing.family
-    # With no family to name it, the model's own map says which weight a stem is for.
-    target = model.stems.get(module.stem) if model and not family else None
+    # Without a family, the model's own key map says which weight a stem is for.
+    target = file.model.stems.get(module.stem) if file.model and not family else None
     named = module._replace(name=target.path) if target else module
-    if not (target and target.rows) and not fits_model(named, listing, found):
+    if not (target and target.rows) and not fits_model(named, file, found):
         return False
-    taken = _in_key_map(module, listing)
-    if taken is None:
-        unknown = f"{family.name} has no such layer that we know of" if family else _UNKNOWN
-        found.doubt(unknown, module.stem)
-    elif not taken and unwrapped(module.stem) != module.stem:
-        found.ignore(module.keys, "a wrapper's name, such as _orig_mod, is in it")
-    elif not taken:
-        owner = family.name if family else "this model"
-        found.ignore(module.keys, f"ComfyUI takes no such name for {owner}")
-    return taken is not False
+    if (mapped := _in_key_map(module, file)) is None:
+        unknown = f"{family.name} has no such layer that we know of"
+        found.doubt(unknown if family else "the model is of no known family", module.stem)
+    elif not mapped:
+        found.ignore(module.keys, f"ComfyUI loads no such name for {family.name or 'this model'}")
+    return mapped is not False
 
 
-def _in_key_map(module: Module, listing: Listing) -> bool | None:
-    """Whether the stem is one that ComfyUI looks up; None if that is not known."""
-    model, family = listing.model, listing.family
-    if listing.keys.control:
-        return not (module.prefix or module.in_encoder)  # it puts its own prefix before every key
-    if _is_renamed(module, listing):
+def _is_renamed(module: Module, file: Inventory) -> bool:
+    """Whether ComfyUI recognises the file by some keys, and then renames this module's keys."""
+    marks = file.family.renamed.get(module.prefix)
+    return marks is not None and all(key in file.manifest.shapes for key in marks)
+
+
+def _in_key_map(module: Module, file: Inventory) -> bool | None:
+    """Whether ComfyUI looks this stem up; None if that is not known."""
+    model, family = file.model, file.family
+    if file.control:
+        return not (module.prefix or module.in_encoder)  # ComfyUI adds its prefix to every key.
+    if _is_renamed(module, file):
         return True
     if model and model.stems and (model.has_encoders or not module.in_encoder):
         return module.stem in model.stems
-    if module.taken is not None:
-        return module.taken
+    if module.loads is not None:
+        return module.loads
     if model and (path := model.find(module.name)):
         own = (path,) if module.in_encoder else (COMFY.prefix + path, KOHYA.prefix + flat(path))
         return module.stem in own
-    if family and not module.in_encoder:
-        # A layer that the family does not list can load only under a prefix for native paths.
-        generic = (*NATIVE, *family.fields.get("native_prefixes", ()), *family.prefixes)
-        return None if module.prefix in generic else False
-    return None
+    # A layer that the family does not list can only load under one of the family's prefixes.
+    prefixes = (*NATIVE_PREFIXES, *family.native_prefixes, *family.prefixes)
+    return False if family and not module.in_encoder and module.prefix not in prefixes else None
 
 
-def _judge_parts(module: Module, listing: Listing, found: Findings) -> None:
-    roles, layer, control = module.roles, module.layer, listing.keys.control
-    unread = {"scalar", "diff_m"} | (set() if control else {"up_bias"})
-    unread |= set() if "w_norm" in roles else {"b_norm"}
-    unread |= set() if "up" in roles else {"reshape_weight"}
-    unread |= {"magnitude"} if module.ending("magnitude") != ".dora_scale" else set()
-    unread |= (
-        {"set_weight"} if module.ending("set_weight") != ".set_weight" and not control else set()
-    )
-    found.ignore([roles[role] for role in unread & roles.keys()], _ENDING)
-    if bias := roles.get("diff_b"):
-        if listing.family and ":" in module.name:
-            found.ignore([bias], "ComfyUI takes no bias for a part of a fused weight")
-        elif (
-            listing.model
-            and not module.in_encoder
-            and not listing.model.find(f"{module.name}.bias")
-        ):
-            found.ignore([bias], f"{listing.model.name} has no such bias")
-    if (
-        "magnitude" in roles.keys() - unread
-        and len(listing.manifest.shapes[roles["magnitude"]]) == 1
-    ):
-        found.misapply(module.stem, "ComfyUI needs a DoRA's magnitudes as a column")
+def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
+    """Record the keys that ComfyUI does not apply, in a module that it has found."""
+    roles, layer = module.roles, module.layer
+    is_read = {
+        "scalar": False,
+        "diff_m": False,
+        "up_bias": bool(file.control),
+        "b_norm": "w_norm" in roles,
+        "reshape_weight": "up" in roles,
+        "mid": module.ending("up") == UP_DOWN.up,
+        "magnitude": module.ending("magnitude") == ".dora_scale",
+        "set_weight": module.ending("set_weight") == ".set_weight" or bool(file.control),
+    }
+    found.ignore((key for role, key in roles.items() if not is_read.get(role, True)), _ENDING)
+    if "diff_b" in roles and file.family.slice(module.name).part:
+        found.ignore([roles["diff_b"]], "ComfyUI loads no bias for a slice of a fused weight")
+    elif "diff_b" in roles and _lacks_bias(module, file):
+        found.ignore([roles["diff_b"]], "the model has no such bias")
+    if is_read["magnitude"] and len(file.manifest.shapes[roles["magnitude"]]) == 1:
+        found.misapply("ComfyUI needs a DoRA's magnitudes as a column", module.stem)
     if layer and layer.scale != 1 and "alpha" not in roles:
         cause = f"the strength should be {layer.scale:.3g} by PEFT's settings, and ComfyUI uses 1"
-        found.misapply(module.stem, cause)
+        found.misapply(cause, module.stem)
     if isinstance(layer, LowRank) and layer.rank == 0 and "alpha" in roles:
         found.ignore(module.keys, "ComfyUI divides its alpha by a rank of 0")
+
+
+def _lacks_bias(module: Module, file: Inventory) -> bool:
+    has_bias = any(VECTORS[role] == "bias" for role in module.vectors) and not module.in_encoder
+    weight = file.family.slice(module.name).weight
+    return bool(has_bias and file.model and not file.model.find(f"{weight}.bias"))

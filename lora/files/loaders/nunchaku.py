@@ -1,55 +1,50 @@
-"""Nunchaku's LoRA converter, as of its commit 3a3cc3d. It was read, and never run.
+"""Nunchaku's LoRA converter, as of its commit 3a3cc3d. We read its source, but never ran it.
 
-It reads a file through diffusers' converters, and then fuses layers, for which it needs them all.
-A family's `nunchaku` field says, by the ends of their names, which other layer a layer `needs`.
+It reads a file through diffusers' converters. Then it fuses some layers, and needs all of those.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...core.layers import Layer, LowRank
+from ...core.layers import LowRank
 from ...core.value import Lora
-from ...families import fusion
-from ...families.companions import missing_companions
-from ...families.stems import family_of
+from ...families import rows
+from ...families.dialects import in_diffusers_format, respell
+from ...families.family import family_of
+from ..inventory import Inventory, Module
 from . import diffusers
-from .diffusers.forms import pipeline_of
-from .diffusers.writing import own_form
 from .findings import Findings
-from .listing import Listing
 
 TITLE = "Nunchaku"
 
 
-def spellings(lora: Lora) -> Iterator[Lora]:
-    """diffusers' own form, with a layer of zeros in place of each that Nunchaku would miss."""
-    family = family_of(lora.spelling)
-    if not family or not family.fields.get("nunchaku") or not (pipeline := pipeline_of(family)):
-        yield from diffusers.spellings(lora)
+def conversions(lora: Lora) -> Iterator[Lora]:
+    """diffusers' own format, with a layer of zeros for each layer that Nunchaku would miss."""
+    if not (family := family_of(lora)).nunchaku or not family.diffusers:
+        yield respell(lora, "diffusers")
         return
-    layers: dict[str, Layer] = fusion.split(lora.layers, family)
-    for name, beside in missing_companions(layers, family).items():
-        known = layers[beside].low_rank()
-        width = min(known.shape)
-        # A piece has the model's width as its input. Any other is the second half of an MLP.
-        height = fusion.height_of(name, width, family)
-        out, inputs = (height, width) if height else known.shape[::-1]
-        layers[name] = LowRank(known.up.new_zeros(out, 1), known.down.new_zeros(1, inputs))
-    filled = replace(lora, layers=dict(sorted(layers.items())))
-    yield own_form(filled, pipeline, "nunchaku")
+    layers = rows.split(lora.layers, family)
+    for name, beside in family.needed_by_nunchaku(layers).items():
+        if name not in layers:
+            known = layers[beside].low_rank()
+            # A slice has the model's width as its input. Any other is the second layer of an MLP.
+            height = family.slice(name).height(width := min(known.shape))
+            out, inputs = (height, width) if height else known.shape[::-1]
+            layers[name] = LowRank(known.up.new_zeros(out, 1), known.down.new_zeros(1, inputs))
+    yield in_diffusers_format(replace(lora, layers=dict(sorted(layers.items()))), family.diffusers)
 
 
-def judge(listing: Listing, found: Findings) -> None:
-    """Enter what the loader does with each key."""
-    family = listing.family
-    if not family or not family.fields.get("nunchaku"):
-        found.doubt(f"we do not know how Nunchaku loads {family.name if family else 'this model'}")
-        return
-    for module in listing.modules:
-        if module.in_encoder:
-            found.ignore(module.keys, "Nunchaku changes no text encoder")
-    diffusers.judge(listing._replace(modules=listing.denoiser), found, reads_header=False)
-    keys = {module.name: module.keys for module in listing.denoiser if module.layer}
-    for beside in dict.fromkeys(missing_companions(keys, family).values()):
-        cause = "Nunchaku fuses it with a layer that the file lacks"
-        found.ignore(keys[beside], cause, fatal=True)
+def supports(module: Module, file: Inventory) -> bool:
+    return not module.in_encoder and diffusers.supports(module, file)
+
+
+def judge(file: Inventory, found: Findings) -> None:
+    if not file.family.nunchaku:
+        return found.doubt(f"we do not know how Nunchaku loads {file.family.name or 'this model'}")
+    encoders = (key for module in file.modules if module.in_encoder for key in module.keys)
+    found.ignore(encoders, "Nunchaku changes no text encoder")
+    diffusers.judge(replace(file, modules=file.denoiser), found, reads_header=False)
+    keys = {module.name: module.keys for module in file.denoiser if module.layer}
+    lacking = {x for name, x in file.family.needed_by_nunchaku(keys).items() if name not in keys}
+    cause = "Nunchaku fuses it with a layer that the file lacks"
+    found.ignore((key for name in lacking for key in keys[name]), cause, fatal=True)

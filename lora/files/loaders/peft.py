@@ -6,51 +6,60 @@ from dataclasses import replace
 from ...core.layers import LowRank
 from ...core.spelling import B_A, EMBEDDING
 from ...core.value import Lora
-from ...families.stems import PEFT_PREFIX
-from .. import folders
-from .findings import Findings
-from .listing import Listing
-from .shapes import fits_model
+from ...families.names import PEFT_PREFIX
+from ..inventory import VECTORS, Inventory, Module
+from ..peft_folder import path_ends
+from .findings import Findings, fits_model
 
 TITLE = "PEFT"
+_ENDING = "PEFT reads no key with that ending"
 
 
-def spellings(lora: Lora) -> Iterator[Lora]:
-    """The one way to write a LoRA for this loader. It must then be saved as a folder."""
-    folders.as_peft(lora)  # raises for a layer that no folder can hold
-    yield replace(lora, spelling=replace(lora.spelling, loader="peft", steps_read=None))
+def conversions(lora: Lora) -> Iterator[Lora]:
+    """The LoRA gets PEFT's keys when it is saved, which must be as a folder."""
+    yield replace(lora, spelling=replace(lora.spelling, loader="peft"), source=None)
 
 
-def judge(listing: Listing, found: Findings) -> None:
-    """Enter what the loader does with each key."""
-    config, family = listing.manifest.config, listing.family
-    if config is None:
-        found.refuse("PEFT loads a folder with an adapter_config.json, and this is a single file")
-        return
-    if listing.manifest.padding:
-        found.refuse("the safetensors library takes no bytes after the last tensor")
-    targets = config.get("target_modules")
-    targets = {*map(str, targets)} if isinstance(targets, list) else None
-    for key in listing.keys.others:
-        found.doubt("it is no part of a layer", key)
-    for module in listing.modules:
+def supports(module: Module, file: Inventory) -> bool:
+    name, layer, family = module.name, module.layer, file.family
+    if not isinstance(layer, LowRank) or module.roles.keys() & {"set_weight", "scalar"}:
+        return False
+    if layer.magnitude is not None and layer.magnitude.shape[0] != layer.shape[0]:
+        return False
+    has_path = bool(family.paths.get(name) or family.split(name, layer.shape))
+    if name not in family.paths:
+        has_path = not module.in_encoder and ("." in module.stem or bool(file.model))
+    # PEFT has a bias and a magnitude for every layer or for none.
+    first = file.modules[0]
+    alike = ("magnitude" in module.roles) == ("magnitude" in first.roles)
+    vectors = [VECTORS[role] for role in module.vectors]
+    alike = alike and vectors == ["bias"] * len(first.vectors)
+    return alike and bool(has_path or module.stem.startswith(PEFT_PREFIX))
+
+
+def judge(file: Inventory, found: Findings) -> None:
+    if (config := file.manifest.config) is None:
+        return found.refuse("PEFT loads a folder with an adapter_config.json, not a single file")
+    if file.manifest.padding:
+        found.refuse("the safetensors library allows no bytes after the last tensor")
+    if file.others:
+        found.doubt("it is no part of a layer", *file.others)
+    listed = config.get("target_modules")
+    targets = set(map(str, listed)) if isinstance(listed, list) else None
+    for module in file.modules:
         path = module.stem.removeprefix(PEFT_PREFIX)
-        ends = {path.split(".", n)[-1] for n in range(path.count(".") + 1)}
         if path == module.stem:
             found.ignore(module.keys, f"PEFT reads only keys that start with {PEFT_PREFIX}")
         elif not isinstance(module.layer, LowRank):
             found.doubt("it is no plain layer", module.stem)
         elif module.ending("up") not in (B_A.up, EMBEDDING.up):
-            found.ignore(module.keys, "PEFT reads no key with that ending")
-        elif targets is not None and not targets & ends:
+            found.ignore(module.keys, _ENDING)
+        elif targets is not None and targets.isdisjoint(path_ends(path)):
             found.ignore(module.keys, "the configuration's target_modules leave that layer out")
-        elif fits_model(module, listing, found, fatal=True):
-            found.ignore(
-                [module.roles[x] for x in ("alpha", "diff_b", "diff_m") if x in module.roles],
-                "PEFT reads no key with that ending",
-            )
-            known = listing.model or (family and family.paths.get(module.name) == path)
-            if not known:
-                found.doubt("the model is not known; give its checkpoint with --model", module.stem)
+        elif fits_model(module, file, found, fatal=True):
+            unread = module.roles.keys() & {"alpha", "diff_b", "diff_m"}
+            found.ignore((module.roles[role] for role in unread), _ENDING)
+            if not file.model and file.family.paths.get(module.name) != path:
+                found.doubt("the model is not known", module.stem)
             elif targets is None:
                 found.doubt("the configuration picks its layers by a pattern")

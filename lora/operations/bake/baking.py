@@ -14,7 +14,7 @@ from ...core.errors import LoraError, in_file
 from ...core.notes import Note, note, warning
 from ...core.reports import BakeReport, Survival
 from ...core.value import Lora
-from ...files.checkpoints import Weights, copies, read_model
+from ...files.checkpoints import Weights, rewriting
 from ...files.checkpoints.rewriting import rewrite
 from ...files.outputs import Plan
 from ...files.transaction import Transaction
@@ -69,15 +69,15 @@ def bake(
     if base.slots.keys() != base.quantisation.tensors.keys():
         raise LoraError("it is a torch file: convert it to safetensors first", file=base.name)
     used = [(lora, weight) for lora, weight in zip(loras, weights, strict=True) if weight]
-    changes = planning.changes(base, read_model(checkpoint), used, dtype)
+    changes = planning.changes(base, used, dtype)
 
     outlines = {x.source.path: planning.outline(x, base, changes) for x in base.containers}
-    paths = copies.new_paths(base.containers, path)
-    beside = copies.companions(outlines) if paths != [Path(path)] else {}
+    paths = rewriting.new_paths(base.containers, path)
+    beside = rewriting.companions(outlines) if paths != [Path(path)] else {}
     plan, size = Plan(force, outlines), sum(x.size for x in outlines.values())
     for target in (*paths, *(Path(path, name) for name in beside)):
         plan.add_file(target)
-    copies.check_room(paths[0], size)
+    rewriting.check_room(paths[0], size)
     replaced = {*changes, *filter(None, (x.scale for x in changes.values()))}
 
     def work(job: Job) -> BakeReport:

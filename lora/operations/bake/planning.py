@@ -8,14 +8,12 @@ import torch
 from ...core.errors import LoraError, in_file
 from ...core.value import Lora
 from ...families import rows
-from ...families.model import Model
-from ...families.placing import Placed, placed
+from ...families.model import Placed, placed
 from ...files.checkpoints import Weights
 from ...files.checkpoints.container import Container, Kind, Outline, Slot
 from ...files.checkpoints.gguf_container import GgufContainer
-from ...files.checkpoints.layout import Place
 from ...files.checkpoints.quantised import without_configurations
-from ...files.peft import stores_transposed
+from ...files.checkpoints.weights import Place
 from ...files.publishing import without_hashes
 from ...spectral.changes import Term, as_matrix
 from ...spectral.quantising import BLOCK_TYPES, NEAREST_TYPES
@@ -34,7 +32,6 @@ class Change(NamedTuple):
 
 def changes(
     weights: Weights,
-    model: Model,
     loras: Sequence[tuple[Lora, float]],
     dtype: torch.dtype | None,
 ) -> dict[str, Change]:
@@ -44,8 +41,9 @@ def changes(
         with in_file(lora.name):
             if name := next((x for x in lora.carried if x.endswith(_REPLACING)), None):
                 raise LoraError("it replaces or widens a weight, which is no sum", layer=name)
-            parts = list(placed(lora, model))
-            for part, place in zip(parts, _places(lora, parts, weights), strict=True):
+            places = weights.as_seen_by(lora).places
+            for part in placed(lora, weights.model):
+                place = places[_key(part, weights)]
                 terms.setdefault(place.key, []).append(_term(part, weight, place, weights))
     if not terms:
         raise LoraError("there is nothing to bake: no LoRA has a layer and a weight other than 0")
@@ -63,30 +61,6 @@ def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> Ou
         if key not in dropped
     }
     return file.outline(kinds, without_hashes(without_configurations(file.metadata, retyped)))
-
-
-def _places(lora: Lora, parts: Sequence[Placed], weights: Weights) -> list[Place]:
-    """The stored tensor of each part, and which way round it is to be taken."""
-    keys = [_key(part, weights) for part in parts]
-    places = [weights.places[key] for key in keys]
-    shapes = [part.layer.shape for part in parts]
-    stored = [tuple(weights.slots[place.key].shape) for place in places]
-    if not weights.transposed and stores_transposed(lora.spelling.adapter_config):
-        # The checkpoint does not show which weights are (in, out), so PEFT's word counts.
-        return [
-            place.transposed() if own == shape[::-1] and not place.part else place
-            for place, shape, own in zip(places, shapes, stored, strict=True)
-        ]
-    if any(
-        key in weights.transposed and own == shape != shape[::-1]
-        for key, shape, own in zip(keys, shapes, stored, strict=True)
-    ):
-        # The LoRA's layers are (in, out) as well, as release 0.1 extracted them.
-        return [
-            Place(place.key) if key in weights.transposed else place
-            for key, place in zip(keys, places, strict=True)
-        ]
-    return places
 
 
 def _key(part: Placed, weights: Weights) -> str:

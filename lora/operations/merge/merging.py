@@ -247,7 +247,7 @@ def _named_alike(loras: Sequence[Lora]) -> bool:
     """Whether `common_form` would only compare the layers' shapes, which `tabulate` does faster."""
     return all(
         (x is loras[0] or x.layers.keys() == loras[0].layers.keys())
-        and x.spelling.families == loras[0].spelling.families
+        and x.base.candidates == loras[0].base.candidates
         and x.spelling.style.prefix == loras[0].spelling.style.prefix
         and not (x.vectors or x.carried)
         for x in loras

@@ -15,8 +15,7 @@ from ...core.reports import (
     Pair,
 )
 from ...families import is_text_encoder
-from ...families.blocks import block_of
-from ...families.patterns import matching
+from ...families.blocks import block_of, matching
 from ...spectral.relations import advice
 from ..words import count, dominant_channels, error_of, megabytes, percent
 from .spectra import band

@@ -10,7 +10,7 @@ from lora_spectra import Lora, LoraError
 from lora_spectra.lora.calibration.branches import applied, unapplied_warnings
 from lora_spectra.lora.calibration.sites import locate
 from lora_spectra.lora.core.layers import Dense, Kronecker
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 
 
 class Conv1D(nn.Module):

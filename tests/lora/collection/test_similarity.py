@@ -8,7 +8,7 @@ import torch
 import lora_spectra as ls
 from lora_spectra.lora.collection.similarity import sketch
 from lora_spectra.lora.core.layers import Dense
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 
 
 def test_every_kind_of_layer_has_the_sketch_of_its_dense_change():

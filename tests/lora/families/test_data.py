@@ -7,7 +7,7 @@ import pytest
 from needs import ROOT
 
 from lora_spectra.lora.families.encoders import architectures
-from lora_spectra.lora.families.family import families, first_word, pattern
+from lora_spectra.lora.families.family import families, pattern
 from lora_spectra.lora.families.rules import DATA, expand, pairs
 
 PARTS = {"mlp": ["{0,2} = linear_{1,2}", "gate ="]}
@@ -29,8 +29,7 @@ def test_rules(rule, expected):
 
 @pytest.mark.parametrize("family", families().values(), ids=families())
 def test_one_block_of_each_stack_shows_all_of_a_familys_patterns(family):
-    assert family.patterns == set(map(pattern, family.natives))
-    assert all(family.may_have([first_word(path)]) for path in family.patterns)
+    assert family.patterns == set(map(pattern, family.names))
 
 
 def test_the_docs_explain_every_field():
@@ -47,7 +46,7 @@ def test_the_library_names_no_family_and_none_of_their_layers():
         "RT",
         "SVD",
     }
-    words |= {name for x in architectures() for name in x["names"]}
+    words |= {name for x in architectures() for name in x.names}
     words |= {x for family in families().values() for x in family.encoders}
     words |= {*expand(["{double,single,input,joint,transformer}_blocks", "middle_block", "img_in"])}
     words.discard("")

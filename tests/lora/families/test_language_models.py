@@ -16,7 +16,7 @@ from needs import missing
 from safetensors.torch import load_file
 
 import lora_spectra as ls
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 
 try:
     import peft

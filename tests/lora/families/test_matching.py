@@ -7,13 +7,14 @@ import torch
 from layouts import deltas, error, filled, only_delta, pair, peft_pair, randn, thinned
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.families import DIALECTS, common_form, is_text_encoder, place
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.families import DIALECTS, common_form, is_text_encoder
+from lora_spectra.lora.families.blocks import place
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.align import align
 from lora_spectra.lora.operations.compare import compare
 from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.merge.merging import merge
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 
 QKV = "lora_unet_double_blocks_0_img_attn_qkv"
 PIECE = "lora_transformer_transformer_blocks_0_attn_to_{}"

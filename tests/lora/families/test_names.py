@@ -7,8 +7,8 @@ from layouts import error, only_delta, pair, peft_pair, randn
 
 import lora_spectra as ls
 from lora_spectra.lora.families import DIALECTS
-from lora_spectra.lora.files import from_state_dict
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 
 DM = "diffusion_model."
 ANIMA = pair(f"{DM}blocks.0.self_attn.output_proj", (2048, 2048), seed=9)
@@ -150,7 +150,7 @@ def test_a_clip_without_its_root_module_gets_it_back():
 
 def test_the_diffusers_dialect_keeps_to_comfyui_where_no_form_suits_both():
     found = ls.convert(lora(pair(f"{DM}blocks.0.attn_out", (3072, 3072))), "diffusers")
-    assert found.spelling.family == "CogVideoX" and found.messages[-1].code == "other_loader"
+    assert found.base.family == "CogVideoX" and found.messages[-1].code == "other_loader"
     assert ls.check(found, "comfyui")["loaders"]["comfyui"]["loads"]
 
 

@@ -12,8 +12,9 @@ import torch
 from layouts import deltas, every_kind, pair, randn
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.files import from_state_dict, limits, load
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files import limits
+from lora_spectra.lora.files.loading import from_state_dict, load
+from lora_spectra.lora.operations.save import to_state_dict
 
 GOOD = safetensors.torch.save(pair("lora_unet_a", alpha=1))
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.families import DIALECTS
-from lora_spectra.lora.files import DTYPES, from_state_dict, load
+from lora_spectra.lora.files.loading import from_state_dict, load
 from lora_spectra.lora.operations.align import align
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.resize import resize
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import save, to_state_dict
+from lora_spectra.lora.runtime.dtypes import DTYPES
 
 H = 3072
 LAYER = "diffusion_model.blocks.0.proj"

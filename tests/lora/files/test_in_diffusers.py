@@ -14,12 +14,11 @@ from safetensors.torch import save_file
 
 import lora_spectra as ls
 from lora_spectra.lora.families.family import families
-from lora_spectra.lora.families.renaming import as_family
-from lora_spectra.lora.files import from_state_dict
-from lora_spectra.lora.files.loaders import findings
-from lora_spectra.lora.files.loaders.listing import listings
-from lora_spectra.lora.files.loading import read_manifest
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.families.names import as_family
+from lora_spectra.lora.files.loaders import judge, readings
+from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.operations.check import read_manifest
+from lora_spectra.lora.operations.save import to_state_dict
 
 FAMILIES = ["SD 1 or 2", "SDXL", "Flux", "Flux.2", "Chroma", "SD3", "Wan", "Qwen-Image"]
 FAMILIES += ["LTX-Video", "HunyuanVideo", "Lumina 2", "Anima", "Z-Image", "Cosmos Predict2"]
@@ -74,8 +73,8 @@ def is_applied(family, path, expected):
 
 
 def verdict(family, path):
-    readings = listings(read_manifest(path)[1], family=families()[family])
-    return findings(readings, "diffusers").verdict()
+    files = readings(read_manifest(path), family=families()[family])
+    return judge(files, "diffusers").verdict()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -181,7 +180,7 @@ def test_kohya_wan_merged_with_a_distillation_file_has_one_prefix(tmp_path):
         [from_state_dict(to_state_dict(lora, dialect="kohya")), from_state_dict(other)]
     )
     ls.save(merged, path := tmp_path / "out.safetensors")
-    assert all(key.startswith("diffusion_model.") for key in read_manifest(path)[1].shapes)
+    assert all(key.startswith("diffusion_model.") for key in read_manifest(path).shapes)
     up, down = list(other.values())[:2]
     expected["transformer.condition_embedder.text_embedder.linear_1"] = up @ down
     assert is_applied("Wan", path, expected)

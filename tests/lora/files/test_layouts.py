@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.layers import LowRank
 from lora_spectra.lora.families import DIALECTS, common_form
-from lora_spectra.lora.files import from_state_dict, load, size_model
+from lora_spectra.lora.files.encoding import size_model
+from lora_spectra.lora.files.loading import from_state_dict, load
+from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.resize import resize
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import save, to_state_dict
 
 NOT_LOADED = ("flux-xlabs", "wan-simpletuner-lokr", "qwen-image-loha-dora", "h3-peft-default")
 FAMILIES = {
@@ -44,7 +45,7 @@ def test_the_list_is_the_folders(data):
 def test_it_is_read_as_comfyui_means_it(data, name):
     tensors = filled(data, name)
     lora, expected = from_state_dict(tensors), deltas(tensors)
-    assert lora.spelling.family == FAMILIES[name.partition("-")[0]]
+    assert lora.base.family == FAMILIES[name.partition("-")[0]]
     assert len(lora.layers) == len(expected)
     for layer_name, layer in lora.layers.items():
         assert error(layer.dense(), expected[lora.spelling.keys[layer_name].stem]) < 1e-6
@@ -75,7 +76,8 @@ def test_converting_keeps_every_change_kind_and_tensor(data, name, dialect, tmp_
     assert_same(converted, lora)
     assert set(map(type, converted.layers.values())) == set(map(type, lora.layers.values()))
 
-    model = size_model(lora, dialect=dialect)
+    lora = convert(lora, dialect)
+    model = size_model(lora)
     predicted = model.fixed + sum(
         model.overhead[key] + x.rank * model.per_component[key]
         if isinstance(x, LowRank)

@@ -10,9 +10,10 @@ from layouts import deltas, error, every_kind, only_delta, pair, randn
 from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.files import load, reader
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files import safetensors
+from lora_spectra.lora.files.header import read_header
+from lora_spectra.lora.files.loading import load
+from lora_spectra.lora.operations.save import save, to_state_dict
 from lora_spectra.lora.runtime import transfer
 
 
@@ -85,11 +86,11 @@ def test_nothing_of_the_file_is_held(data, tmp_path, name):
 
 def test_a_file_that_is_replaced_while_it_is_read(tmp_path):
     save_file(pair("a"), tmp_path / "a.safetensors")
-    source, header = reader.open_file(tmp_path / "a.safetensors")
+    header = read_header(tmp_path / "a.safetensors")
     save_file(pair("a", seed=1), tmp_path / "b.safetensors")
     os.replace(tmp_path / "b.safetensors", tmp_path / "a.safetensors")
     with pytest.raises(LoraError, match="changed while"):
-        reader.read_tensors(source, header, torch.device("cpu"))
+        safetensors.read_tensors(header, torch.device("cpu"))
 
 
 def test_in_inference_mode_as_a_node_runs(data, tmp_path, device):

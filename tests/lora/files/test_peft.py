@@ -13,10 +13,9 @@ from needs import missing
 from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.files import from_state_dict, load
+from lora_spectra.lora.files.loading import from_state_dict, load
 from lora_spectra.lora.operations.resize import resize
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import save, to_state_dict
 
 STEM = "base_model.model.blocks.0.q"
 

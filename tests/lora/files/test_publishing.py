@@ -9,7 +9,7 @@ import torch
 
 from lora_spectra import LoraError, load, merge, reweight, save
 from lora_spectra.cli import main
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.files.preview import PREVIEW_BYTES
 from lora_spectra.lora.files.publishing import published
 

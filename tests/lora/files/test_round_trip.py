@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 import lora_spectra as ls
 from lora_spectra.lora.families import DIALECTS
-from lora_spectra.lora.files import from_state_dict, limits, reader
+from lora_spectra.lora.files import limits, safetensors
+from lora_spectra.lora.files.loading import from_state_dict
 
 PREFIXES = ["base_model.model.", "diffusion_model.", "transformer.", "unet.", "", "lora_unet_"]
 NAMES = ["fc", "a+b", "a|b", "(x)", "x*", "a b", "[0]", "é", "a\\d", "^up$", "p.fc", "fc.fc", "a?"]
@@ -95,6 +96,6 @@ def test_loftq_is_flagged(tmp_path):
 
 def test_a_rank_over_the_limit_is_refused_from_the_header(tmp_path, monkeypatch):
     save_file(pair("lora_unet_a", (1, 1), limits.RANK + 1), tmp_path / "a.safetensors")
-    monkeypatch.delattr(reader.Source, "read")
+    monkeypatch.delattr(safetensors.Source, "read")
     with pytest.raises(ls.LoraError, match="layer lora_unet_a: its rank is 8,193"):
         ls.load(tmp_path / "a.safetensors")

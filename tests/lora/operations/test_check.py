@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,14 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
 from lora_spectra.cli import flags, main
-from lora_spectra.lora.core.spelling import Manifest
-from lora_spectra.lora.families import fusion
-from lora_spectra.lora.families.family import families
-from lora_spectra.lora.families.renaming import as_family
-from lora_spectra.lora.files import from_state_dict, reader
+from lora_spectra.lora.files import safetensors
 from lora_spectra.lora.files.loaders import LOADERS
-from lora_spectra.lora.files.loaders.listing import blank_lora, listings
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.operations.check import read_manifest
+from lora_spectra.lora.operations.save import to_state_dict
 
 WAN = "transformer.blocks.0.attn1.to_q"
 FLUX = "transformer.single_transformer_blocks.0"
@@ -46,7 +45,7 @@ def test_the_command_has_the_librarys_loaders():
 def test_the_command_that_it_gives_mends_the_file(capsys, monkeypatch):
     name = written(tensors := peft_pair(WAN, (1536, 1536)), "my lora.safetensors")
     with monkeypatch.context() as patch:
-        patch.delattr(reader.Source, "read")  # the tensors are never read
+        patch.delattr(safetensors.Source, "read")  # the tensors are never read
         assert main(["check", name, "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["family"] == "Wan" and report == ls.check(name)
@@ -55,6 +54,29 @@ def test_the_command_that_it_gives_mends_the_file(capsys, monkeypatch):
     assert report["loaders"]["comfyui"]["ignored"] == sorted(tensors)
     assert main(shlex.split(report["loaders"]["comfyui"]["mend"])[1:]) == 0
     assert main(["check", "my lora-comfyui.safetensors"]) == 0
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_command_imports_no_torch(count):
+    name = written(pair("lycoris_blocks_0_self_attn_q", (1536, 1536), alpha=1))
+    script = (
+        "import sys; from lora_spectra.cli import main; main();"
+        "print('imported:', *{'torch', 'numpy', 'triton'} & sys.modules.keys())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "check", *[name] * count], capture_output=True, text=True
+    )
+    assert "lora-spectra convert" in done.stdout and done.stdout.endswith("imported:\n")
+
+
+@pytest.mark.parametrize("dtype", safetensors.CODES)
+def test_an_alpha_of_any_dtype_is_read_from_the_header(dtype):
+    values = [-0.25, 2**-8, 3, 96] if dtype.is_floating_point else [0, 1, 96]
+    alphas = {f"a{n}.alpha": torch.tensor(x).to(dtype) for n, x in enumerate(values)}
+    with open("a.safetensors", "wb") as file:
+        safetensors.write_safetensors(file, alphas, {})
+    found = read_manifest(Path("a.safetensors")).alphas
+    assert found == {key.removesuffix(".alpha"): float(x) for key, x in alphas.items()}
 
 
 def test_a_file_that_cannot_be_read_does_not_end_a_check_of_several(capsys):
@@ -183,14 +205,6 @@ def test_it_says_which_family_it_took_for_a_file_that_fits_several():
     assert report["family"] == "Flux" and "HunyuanVideo" in report["notes"][0]
 
 
-def test_finding_a_mend_takes_no_memory_for_the_layers():
-    whole = torch.ones(()).expand(3 * 2**10, 2**10)
-    manifest = Manifest({"lora_unet_double_blocks_0_img_attn_qkv.diff": whole.shape}, {}, {})
-    (listing,) = listings(manifest, family=families()["Flux"])
-    pieces = fusion.split(as_family(blank_lora(listing), listing.family).layers, listing.family)
-    assert [x.delta.untyped_storage().nbytes() for x in pieces.values()] == [4] * 3
-
-
 def test_a_model_whose_own_paths_start_as_diffusers_prefix_has_its_family():
     paths = [f"transformer.layers.0.self_attn.to_{x}" for x in ("qkv", "out")]
     shapes = dict(zip(paths, [(4608, 1536), (1536, 1536)], strict=True))
@@ -222,17 +236,31 @@ def test_nunchaku_gets_zeros_for_the_layers_that_it_fuses():
     assert shapes == {"to_q": (8, 8), "to_v": (8, 8), "proj_mlp": (32, 8), "2": (8, 32)}
 
 
-@pytest.mark.parametrize("limit", [{"max_error": 0.1}, {"size_mb": 0.012}])
-def test_a_budget_keeps_or_drops_q_k_and_v_together(limit):
+def with_faint_layers():
     tensors = {}
     for block, strengths in enumerate([(1e-3, 1, 1), (1e-3, 1e-3, 1e-3)]):
         for x, strength in zip("qkv", strengths, strict=True):
             stem = f"transformer.single_transformer_blocks.{block}.attn.to_{x}"
             tensors |= {k: strength * v for k, v in peft_pair(stem, (192, 192), 3, ord(x)).items()}
-    cut, _ = ls.resize(from_state_dict(tensors), **limit)
-    assert [*cut.layers] == [f"single_blocks.0.linear1:{x}" for x in "kqv"]
-    report = ls.save(cut, "out.safetensors")
+    return from_state_dict(tensors)
+
+
+@pytest.mark.parametrize("limit", [{"max_error": 0.1}, {"size_mb": 0.016}])
+def test_a_budget_keeps_the_layers_that_nunchaku_fuses(limit):
+    small, _ = ls.resize(lora := with_faint_layers(), **limit)
+    assert small.layers.keys() == lora.layers.keys()
+    report = ls.save(small, "out.safetensors")
     assert report["bytes"] <= limit.get("size_mb", 1) * 1e6 and report["warnings"] == []
+    assert verdict("out.safetensors", "nunchaku")["loads"]
+
+
+def test_the_size_curve_counts_the_layers_that_nunchaku_fuses():
+    curve = ls.inspect(lora := with_faint_layers())["size_curve"]
+    for point in curve:
+        small, report = ls.resize(lora, size_mb=point["bytes"] / 1e6)
+        assert len(small.layers) == 6 and report["error"] == pytest.approx(point["error"], abs=1e-5)
+    # A size below the curve is still met, by dropping layers.
+    assert 0 < len(ls.resize(lora, size_mb=curve[0]["bytes"] / 2e6)[0].layers) < 6
 
 
 def test_a_loader_and_the_kind_of_output_must_agree(capsys):

@@ -5,10 +5,10 @@ import torch
 from layouts import deltas, error, only_delta, pair, randn
 
 from lora_spectra.lora.core.errors import LoraError
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.dora_to_lora import dora_to_lora
 from lora_spectra.lora.operations.merge.merging import merge
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 
 
 def dora(stem, weight, axis):

@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.operations.extract import extract
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import save, to_state_dict
 from lora_spectra.lora.spectral import dense
 
 SHAPES = {"blocks.0.a": (300, 260), "blocks.1.a": (300, 260), "blocks.0.b": (40, 30, 3, 3)}

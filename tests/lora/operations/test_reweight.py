@@ -8,8 +8,8 @@ import torch
 
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.value import Lora
-from lora_spectra.lora.families import place
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.families.blocks import place
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.reweight import parse_blocks, reweight
 
 NAMES = (

@@ -16,11 +16,12 @@ from safetensors.torch import load_file
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import map_factors
 from lora_spectra.lora.families import DIALECTS
-from lora_spectra.lora.files import DTYPES, from_state_dict, load, writer
+from lora_spectra.lora.files import safetensors
+from lora_spectra.lora.files.loading import from_state_dict, load
 from lora_spectra.lora.operations.resize import resize
-from lora_spectra.lora.operations.save import save
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.operations.save import save, to_state_dict
 from lora_spectra.lora.runtime import devices
+from lora_spectra.lora.runtime.dtypes import DTYPES
 
 
 @pytest.fixture
@@ -95,7 +96,8 @@ def test_a_full_disk_leaves_the_old_file(lora, old):
 def test_a_kill_leaves_the_old_file(old):
     script = """
 import os, signal, sys, torch
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files import safetensors
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.save import save
 lora = from_state_dict({"a.diff": torch.ones(64, 64)})
 save(lora, sys.argv[1], force=True, progress=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
@@ -120,7 +122,7 @@ def test_an_overflow_is_an_error_that_names_the_layer(old, dtype, stem):
 
 def test_the_same_lora_gives_the_same_bytes_however_it_is_chunked(lora, tmp_path, monkeypatch):
     save(lora, tmp_path / "a.safetensors", dtype=torch.float16)
-    monkeypatch.setattr(writer, "_CHUNK", 100)
+    monkeypatch.setattr(safetensors, "_CHUNK", 100)
     monkeypatch.setattr(devices, "memory_budget", lambda device: 1)
     backwards = replace(lora, layers=dict(reversed(lora.layers.items())))
     save(backwards, tmp_path / "b.safetensors", dtype=torch.float16)

@@ -5,7 +5,7 @@ import tiny_loras
 import torch
 
 from lora_spectra import inspect
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.presentation import panels
 from lora_spectra.lora.presentation.panels.spectra import band
 

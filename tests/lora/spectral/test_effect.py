@@ -8,7 +8,7 @@ import torch
 from planted import calibrated, deltas, gap, name
 
 import lora_spectra as ls
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.spectral.effect import PLAIN_SHARE
 
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, bake, extract, load
 from lora_spectra.kernels.bake import reference
-from lora_spectra.lora.files import from_state_dict
 from lora_spectra.lora.files.checkpoints import rewriting
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 
 E4M3 = torch.float8_e4m3fn
 KEY, STEM = "model.diffusion_model.stack.0.a.weight", "diffusion_model.stack.0.a"

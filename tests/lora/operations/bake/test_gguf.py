@@ -7,8 +7,8 @@ from layouts import error, only_delta, pair, randn
 from needs import missing
 
 from lora_spectra import LoraError, bake, extract
-from lora_spectra.lora.files import from_state_dict
-from lora_spectra.lora.operations.state_dict import to_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.operations.save import to_state_dict
 
 KEY, SHAPE = "stack.0.a.weight", (256, 512)
 

@@ -59,7 +59,7 @@ def main() -> None:
     report, (_, cut) = inspect(lora), resize(lora, size_mb=50)
     payloads = {
         "Analyse": panels.inspected(report),
-        "Resize": resized(cut, lora, report, {}, {}),
+        "Resize": resized(cut, lora, report, {}),
     }
     for name, payload in payloads.items():
         print(f"{name} payload: {len(json.dumps(payload)) / 1e6:.2f} MB")

@@ -29,5 +29,5 @@ class Resize(Node):
         with host_run() as run:
             smaller, report = resize_lora(lora, chosen, run)
         before = spectra(lora, smaller.dtype)
-        panel = resized(report, lora, before, chosen, widgets=limit | {"dtype": dtype})
+        panel = resized(report, lora, before, widgets=limit | {"dtype": dtype})
         return result(panel, smaller, report=report)

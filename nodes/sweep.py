@@ -4,8 +4,7 @@ import numpy as np
 
 from ..lora.core.value import Lora
 from ..lora.operations.resize import resize_lora
-from ..lora.operations.reweight import reweight
-from ..lora.operations.sweep import block_variants
+from ..lora.operations.reweight import block_variants, reweight
 from ..lora.presentation import panels
 from ..lora.presentation.words import error_of
 from .host.work import host_run

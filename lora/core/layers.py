@@ -1,4 +1,4 @@
-"""The kinds of layer. Each stands for an additive change ΔW to one weight.
+"""The kinds of layer. Each is an additive change ΔW to one weight.
 
 ΔW is a matrix of `shape` (out, in); a convolution's `in` is channels × kernel, flattened. Every
 kind has a `scale`, a `kernel` (a convolution's window; () if it is linear or stored flat), a
@@ -226,5 +226,5 @@ def _kron(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _wide(x: Tensor) -> Tensor:
-    """In float32, unless it is in float64 for a sum that needs more digits."""
+    """The tensor in float32. One in float64 stays so, because its caller needs more digits."""
     return x if x.itemsize == 8 else x.float()

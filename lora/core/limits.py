@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-# Singular values are float32, so a share that is met exactly may seem missed by this much.
+# Singular values are float32, so an `energy` that is met exactly may seem missed by this much.
 _SLACK = 1e-5
 _NAMES = "rank", "energy", "max_error", "size_mb", "max_effect_error"
 
@@ -44,8 +44,8 @@ class Limits:
             raise LoraError(f"rank must be a whole number from 1 up, not {self.rank}")
         if self.energy is not None and not 0 < self.energy <= 1:
             raise LoraError(f"energy must be above 0 and at most 1, not {self.energy}")
-        if self.promised is not None and not 0 <= self.promised < 1:
-            raise LoraError(f"{others[0]} must be from 0 to below 1, not {self.promised}")
+        if self.error_limit is not None and not 0 <= self.error_limit < 1:
+            raise LoraError(f"{others[0]} must be from 0 to below 1, not {self.error_limit}")
         if self.size_mb is not None and not 0 < self.size_mb < math.inf:
             raise LoraError(f"size_mb must be a finite number above 0, not {self.size_mb}")
 
@@ -73,19 +73,19 @@ class Limits:
         return self
 
     @property
-    def shared(self) -> bool:
+    def shares_budget(self) -> bool:
         """Whether all layers share one budget, so that `allocate` must choose their ranks."""
-        return self.promised is not None or self.size_mb is not None
+        return self.error_limit is not None or self.size_mb is not None
 
     @property
-    def promised(self) -> float | None:
+    def error_limit(self) -> float | None:
         """The limit on the error or the effect error, which must hold for the saved file."""
         return self.max_error if self.max_effect_error is None else self.max_effect_error
 
     def ranks(self, lost: Floats) -> Ints:
-        """Each layer's rank under `rank` and `energy`, from its `losses`.
+        """Each layer's rank under the limits `rank` and `energy`, given the table from `losses`.
 
-        Components of zero are dropped. No layer is: one that is all zero keeps a rank of 1.
+        Components of zero are dropped, but a layer that is all zero keeps a rank of 1.
         """
         share = 0.0 if self.energy is None else (1 - self.energy) * (1 + _SLACK)
         allowed = np.maximum(share * lost[:, :1], lost[:, -1:])
@@ -101,9 +101,9 @@ def padded_spectra(spectra: Sequence[Sequence[float] | Floats]) -> Floats:
 
 
 def losses(spectra: Floats, rest: Floats | None = None) -> Floats:
-    """[i, k] is the Σs² that layer i loses at rank k, so [i, 0] is all that it has.
+    """A table whose entry [i, k] is the Σs² that layer i loses at rank k. Column 0 has all of it.
 
-    `spectra` is (layers, width), padded with zeros. `rest` is energy that lies beyond it.
+    `spectra` is (layers, width), padded with zeros. `rest` is the energy of any further components.
     """
     lost = np.zeros((len(spectra), spectra.shape[1] + 1))
     np.square(spectra)[:, ::-1].cumsum(1, out=lost[:, -2::-1])

@@ -1,4 +1,4 @@
-"""The steps that made a LoRA, as JSON objects with the oldest first."""
+"""A LoRA's recipe: the steps that made it, oldest first. Each step is a JSON object."""
 
 import json
 import math
@@ -12,11 +12,12 @@ Step = Mapping[str, object]
 # A merge takes over the steps of all its inputs, so merging related files would double them.
 _MOST_BYTES = 16_000
 _OMITTED = "omitted"
-_KEEP_THE_CHANGE = ("resize", "save", "align")  # but for the error that they record
+# These steps leave the LoRA's change as it is, except for the `error` that they record.
+_KEEP_THE_CHANGE = ("resize", "save", "align")
 
 
 def shortened(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """The latest steps that fit the limit, at least one, after a step that counts the rest."""
+    """The latest steps that fit in 16 kB, and before them a step that counts the omitted ones."""
     room, first = _MOST_BYTES, len(steps)
     for step in reversed(steps):
         room -= len(json.dumps(dict(step)))
@@ -35,9 +36,9 @@ def size_limit(steps: Sequence[Step]) -> float | None:
 
 
 def earlier_error(steps: Sequence[Step]) -> float:
-    """A bound on what the latest cuts and roundings lost; 0 if there is no cut among them.
+    """An upper bound on the error that the LoRA has from earlier resizes. It is 0 without any.
 
-    Their errors may point the same way, so they are added.
+    Only the steps since its last real change count. In the worst case, their errors add up.
     """
     lossy = [*takewhile(lambda step: step.get("command") in _KEEP_THE_CHANGE, reversed(steps))]
     errors = (step.get("error") for step in lossy)
@@ -45,8 +46,8 @@ def earlier_error(steps: Sequence[Step]) -> float:
     return total if any(step["command"] == "resize" for step in lossy) else 0.0
 
 
-def compounding(earlier: float, error: float) -> list[Note]:
-    """The warning for a cut with this `error` of a LoRA that has an `earlier_error`."""
+def resized_before_warning(earlier: float, error: float) -> list[Note]:
+    """The warning for a resize with this `error`, if the LoRA has an `earlier_error`."""
     before, total = (math.ceil(1e4 * x) / 1e4 for x in (earlier, earlier + error))
     text = (
         f"It was shrunk before, by up to {before:.2%}, so the error against the first original is "
@@ -56,5 +57,6 @@ def compounding(earlier: float, error: float) -> list[Note]:
 
 
 def _stands_for(step: Step) -> int:
+    """How many steps this one is: 1, unless it replaces omitted ones."""
     number = step.get("steps")
     return number if step.get("command") == _OMITTED and isinstance(number, int) else 1

@@ -107,7 +107,7 @@ class LayerEntry(TypedDict):
 
 
 class Summary(TypedDict):
-    """Of one spectrum. For several layers, the norm of them all and the mean of each rank."""
+    """Figures of one layer. For several layers, they are the norm of all and the mean ranks."""
 
     norm: float
     stable_rank: float  # Σs² / s₀²
@@ -138,7 +138,7 @@ class InspectedBlock(Summary, Effect):
 
 
 class SizePoint(EffectError):
-    bytes: int  # as the budgets count them: never under the file's true size
+    bytes: int  # an estimate that is never below the file's true size
     error: float
 
 
@@ -159,37 +159,37 @@ class InspectReport(Report, Summary):
     suggestion: SizePoint | None
 
 
-class CutLayer(LayerEntry, EffectError):
-    """`rank` is 0 for a layer that was dropped whole."""
+class ResizedLayer(LayerEntry, EffectError):
+    """`rank` is 0 for a layer that was dropped."""
 
-    norm: float  # before the cut
+    norm: float  # before truncation
     error: float
 
 
-class CutBlock(EffectError):
+class ResizedBlock(EffectError):
     name: str
     norm: float
     error: float
 
 
-class CutReport(Report, EffectError):
-    """Of resize, extract and dora_to_lora. With a `dtype`, its error includes the rounding."""
+class ResizeReport(Report, EffectError):
+    """From resize, extract and dora_to_lora. With a `dtype`, its error includes the rounding."""
 
     error: float
-    layers: list[CutLayer]
-    blocks: list[CutBlock]
+    layers: list[ResizedLayer]
+    blocks: list[ResizedBlock]
     dropped: list[str]
-    bytes: int | None  # this and `uniform` come with `size_mb` and `max_error` alone
-    # The highest rank for all layers within the size, or the lowest within the error.
+    bytes: int | None  # This and `uniform` are None except under `size_mb` and `max_error`.
+    # What one rank for all layers would give under the same limit.
     uniform: RankPoint | None
 
 
-class MergeReport(CutReport):
-    """`error` is what the limit cost, against the method's own whole result."""
+class MergeReport(ResizeReport):
+    """`error` is what the limit cost, compared with the method's result without a limit."""
 
     method: str
     weights: list[float]
-    distance: float | None  # procrustes: of its whole result from the exact mean of the deltas
+    distance: float | None  # For procrustes, how far that result is from the exact mean.
 
 
 class Agreement(TypedDict):
@@ -231,7 +231,7 @@ class SaveReport(Report):
 class Verdict(TypedDict):
     """What one loader does with one file."""
 
-    loads: bool | None  # whole and at the right strength; None where we cannot know
+    loads: bool | None  # completely and at the right strength; None if we cannot know
     ignored: list[str]  # the keys that have no effect
     problems: list[str]
 
@@ -286,7 +286,7 @@ class Survival(TypedDict):
     norm: float
     error: float  # the distance from the exact sum of base and change
     survived: float  # the strength at which the change is in the result: 1 is all of it
-    noise: float  # the rest of the error, which is at right angles to the change
+    noise: float  # the rest of the error, which is orthogonal to the change
 
 
 class BakedTensor(Survival):
@@ -307,24 +307,25 @@ class CalibratedBlock(TypedDict):
 
 
 class CalibrateReport(Report):
-    calls: int  # of the model, by the run
-    probes: int  # of the model after it, with parts of the LoRA switched off
+    calls: int  # how often the run called the model
+    probes: int  # how many more calls we made, with parts of the LoRA switched off
     runs: int  # how many the LoRA's calibration now holds
     blocks: list[CalibratedBlock]  # of this run
-    unseen: list[str]  # the layers that this run did not see, which are cut by their weights
+    unseen: list[str]  # the layers that this run did not see, which are resized by their weights
 
 
 class RefitReport(Report):
-    """Its errors are measured: on steps held out, the distance from the full LoRAs' predictions
-    over the distance between those and the bare model's."""
+    """A prediction error is measured on sampler steps that the training did not use.
+
+    It is 0 for the predictions of the full LoRAs, and 1 for those of the model without a LoRA.
+    """
 
     steps: int
-    improved: bool  # or else the result is the LoRA that was given
+    improved: bool  # If False, the result is the LoRA that was given.
     prediction_error_before: float
     prediction_error: float
 
 
 class MeasureReport(Report):
-    # The mean distance from the reference's pictures, over that between those and the bare model's.
-    picture_error: float
-    picture_errors: list[float]  # each picture's distance, over the same mean
+    picture_error: float  # 0 for the reference's images, and 1 for those made without a LoRA
+    picture_errors: list[float]  # the same for each image

@@ -27,9 +27,9 @@ class Lora:
     """A LoRA. Nothing changes one in place, its tensors included: ComfyUI shares node outputs."""
 
     layers: Mapping[str, Layer]  # by canonical name
-    # Additive changes that are no matrix (biases, norms), by canonical name. They scale and add.
+    # Additive changes that are not matrices, such as those of biases and norms, by canonical name.
     vectors: Mapping[str, Tensor] = field(default_factory=dict)
-    # Tensors that are no additive change. They pass through unchanged, and cannot be scaled.
+    # Tensors that are not additive changes. They pass through unchanged, and cannot be scaled.
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     name: str = "lora"  # the file's name without folders, for messages and recipes
@@ -50,7 +50,7 @@ class Lora:
         return replace(self, messages=(*self.messages, *notes))
 
     def __getstate__(self) -> dict[str, object]:
-        """Most tensors are views, and pickle would write the whole buffer for each."""
+        """Copies the tensors for pickle, which would write a whole buffer for each view."""
         return vars(self) | {
             "layers": {name: _copied(layer) for name, layer in self.layers.items()},
             "vectors": {name: x.detach().clone() for name, x in self.vectors.items()},

@@ -17,16 +17,13 @@ from ..core.reports import Agreement, AlignReport, Report
 from ..core.value import Lora
 from ..families import common_form
 from ..families.blocks import Blocks
-from ..runtime.batching import Batch, batches, unpack
+from ..runtime.batching import Batch, batches, tabulate, unpack
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
-from ..runtime.table import tabulate
-from ..spectral import Ragged, to_device
-from ..spectral.forms import Spectral, crosses, entry_sum, load, singular_values
+from ..spectral import to_device
+from ..spectral.forms import Sides, SpectralForm, crosses, entry_sum, load, singular_values
 from ..spectral.rotation import best_rotation, polar
 from ..spectral.source import Source
-
-Sides = tuple[Ragged, Ragged]  # the `up` and the `down` factors of a batch of layers
 
 
 def align(
@@ -76,7 +73,9 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
     return run_job(work, table.workload, run)
 
 
-def _align_batch(batch: Batch, moved: Spectral, fixed: Spectral) -> tuple[list[Sides], Floats]:
+def _align_batch(
+    batch: Batch, moved: SpectralForm, fixed: SpectralForm
+) -> tuple[list[Sides], Floats]:
     """The new factors of both LoRAs, and for each layer the sums that `_agreement` takes."""
     backend = batch.backend
     spectra = [singular_values(batch, form.s) for form in (moved, fixed)]

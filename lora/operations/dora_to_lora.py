@@ -1,4 +1,8 @@
-"""A DoRA as a plain LoRA, for one base model."""
+"""Turning a DoRA into a plain LoRA, for one base model.
+
+Each layer's change is computed as a dense matrix from the base's weight. The LoRA is then extracted
+from those matrices, just as from the difference of two checkpoints.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +15,7 @@ from ..core.arguments import check_lora, dora_layers
 from ..core.errors import LoraError
 from ..core.layers import map_factors
 from ..core.limits import Limits
-from ..core.reports import CutReport, with_notes
+from ..core.reports import ResizeReport, with_notes
 from ..core.value import Lora
 from ..families import rows
 from ..families.family import family_of
@@ -39,7 +43,7 @@ def dora_to_lora(
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     """The plain LoRA that changes `base` as this DoRA does, which can be scaled and merged.
 
     The magnitudes rescale the base's own weights, so the change has full rank and a limit costs
@@ -52,17 +56,17 @@ def dora_to_lora(
 
 def plain_lora(
     lora: Lora, base: Checkpoint, limits: Limits, run: Run, seed: int = 0
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     check_lora(lora)
     if not dora_layers(lora):
-        raise LoraError("it is no DoRA, and needs no base weights", file=lora.name)
+        raise LoraError("it is not a DoRA, and needs no base weights", file=lora.name)
     dtype_name(limits.dtype or lora.dtype)
     if not limits.given():
         highest = max(layer.rank for layer in lora.layers.values())
         limits = replace(limits, rank=max(_LEAST_DEFAULT_RANK, 2 * highest))
     weights = Weights.open(base, "the base").as_seen_by(lora)
     parts = _parts(lora, base, weights)
-    distances: dict[str, Tensor] = {}  # of each change from what ComfyUI makes of that layer
+    distances: dict[str, Tensor] = {}  # by layer, from what ComfyUI makes of the DoRA
 
     def change(name: str, device: torch.device) -> Tensor:
         layer = lora.layers[name]
@@ -75,7 +79,7 @@ def plain_lora(
 
     search = dense.Search(change, limits, seed, [lora.name, weights.name])
 
-    def work(job: Job) -> tuple[Lora, CutReport]:
+    def work(job: Job) -> tuple[Lora, ResizeReport]:
         search.first_pass(job, lora.layers)
         return search.truncate(job, {name: name for name in lora.layers}, lora, "dora_to_lora")
 
@@ -86,8 +90,8 @@ def plain_lora(
 
 
 def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Part]]:
-    """Where in the base each layer with a magnitude has its weight."""
-    # A mapping may make each tensor when it is asked, which is too costly for a shape.
+    """For each layer with a magnitude, the weights of the base that it changes."""
+    # A mapping may compute each tensor on request, so we use only its names here, and no shapes.
     paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
     model = Model(weights.name, paths) if isinstance(base, Mapping) else weights.model
     model, parts = replace(model, known_family=family_of(lora)), {}
@@ -106,7 +110,7 @@ def _base_weight(
     lora: Lora, name: str, parts: list[Part], weights: Weights, device: torch.device
 ) -> Tensor:
     """The weight that a layer changes, in float32 and with the layer's own rows."""
-    layer, found = lora.layers[name], []
+    layer, pieces = lora.layers[name], []
     assert layer.magnitude is not None
     for part in parts:
         weight = weights.read(f"{part.target.path}.weight", device).float()
@@ -114,7 +118,7 @@ def _base_weight(
         if not fits or layer.magnitude.numel() not in (layer.shape[0], weight.shape[1]):
             cause = f"its shape is {layer.shape} in the DoRA, {tuple(weight.shape)} in the base"
             raise LoraError(cause, file=f"{lora.name} and {weights.name}", layer=name)
-        found.append(rows.take(weight, part.placed) if part.target.rows else weight)
+        pieces.append(rows.take(weight, part.placed) if part.target.rows else weight)
     if parts[0].taken == [(0, layer.shape[0])]:
-        return found[0]
-    return rows.add_rows(found, [part.taken for part in parts], layer.shape[0])
+        return pieces[0]
+    return rows.add_rows(pieces, [part.taken for part in parts], layer.shape[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.errors import LoraError
 from ..core.limits import Limits
 from ..core.notes import Note, note, warning
-from ..core.reports import CutReport
+from ..core.reports import ResizeReport
 from ..core.spelling import COMFY, BaseModel, Key, Spelling
 from ..core.value import Lora
 from ..families import is_text_encoder
@@ -40,7 +40,7 @@ def extract(
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     """The LoRA that turns `base` into `tuned`, as nearly as the limit allows.
 
     Each is a file, a folder or an index of shards, or a mapping of names to tensors, and is read
@@ -53,7 +53,7 @@ def extract(
 
 def extract_lora(
     base: Checkpoint, tuned: Checkpoint, limits: Limits, run: Run, seed: int = 0
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     dtype_name(limits.required().dtype or torch.float32)
     old, new = Weights.open(base, "the base"), Weights.open(tuned, "the tuned model")
     pair = _Pair(old.stored_like(new), new.stored_like(old))
@@ -62,7 +62,7 @@ def extract_lora(
         pair.change, limits, seed, [pair.base.name, pair.tuned.name], noise=pair.noise
     )
 
-    def work(job: Job) -> tuple[Lora, CutReport]:
+    def work(job: Job) -> tuple[Lora, ResizeReport]:
         search.first_pass(job, keys)
         if not search.layers and not pair.vectors:
             cause = "their weights are the same: there is nothing to extract"

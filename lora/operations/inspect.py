@@ -1,5 +1,11 @@
-"""What a LoRA holds: each layer's spectrum, and what follows from it."""
+"""What a LoRA holds: each layer's singular values, and the figures that follow from them.
 
+Those figures are norms and effective ranks by layer, by block and for the file, and the curves of
+size against error that resizing would give.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -14,31 +20,33 @@ from ..core.reports import (
     InspectedBlock,
     InspectedLayer,
     InspectReport,
-    Report,
+    Json,
     SizePoint,
     Summary,
-    with_notes,
 )
 from ..core.value import Lora
 from ..families.blocks import Blocks, place
-from ..runtime.batching import batches
+from ..runtime.batching import Table, batches, tabulate
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
-from ..runtime.table import Table, tabulate
 from ..spectral.budget import Budget
 from ..spectral.channels import dominant_channels
 from ..spectral.effect import Metric
-from ..spectral.forms import cancelling_rows, load, singular_values
-from ..spectral.kronecker import load_parts, products
+from ..spectral.forms import (
+    cancelling_rows,
+    kronecker_parts,
+    kronecker_values,
+    load,
+    singular_values,
+)
 from ..spectral.rank_allocation import allocate, rank_curve, size_curve
 from ..spectral.source import Source
 from ..spectral.truncation import find_spectra
 from .resize import resize_budget
 
 _SUGGESTED_ERROR = 0.05
-_WORTH_SAVING = 0.9
-_Measured = tuple[Report, Floats, list[list[Channel]]]
+_WORTH_SAVING = 0.9  # A size is suggested only if it is at most this share of the present one.
 
 
 def inspect(
@@ -52,74 +60,49 @@ def inspect(
     """The singular values of every layer, with figures by layer, by block and for the file.
 
     For a calibrated LoRA, each layer and block also has its share of the effect, and the curves
-    are those of calibrated cuts.
-
-    Without `channels`, no dominant ones are looked for, which saves a pass over the factors.
-    `device`, `backend` and `progress` are as for `resize`. Returns the report.
+    are those of a calibrated resize. `channels=False` skips the search for dominant channels, which
+    saves a pass over the factors. The other arguments are as for `resize`. Returns the report.
     """
     return inspect_lora(lora, Run(device, backend, progress), channels=channels)
 
 
 def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectReport:
     check_lora(lora)
-    table = tabulate([lora])
-    source = Source(table, metric=Metric.of(lora.calibration, lora.layers))
+    source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
-    def work(job: Job) -> tuple[_Measured, tuple[Floats, Floats | None]]:
-        measured = _measure(job, table, channels)
-        return measured, find_spectra(job, source) if source.metric else (measured[1], None)
-
-    (report, spectra, dominant), (weights, effects) = run_job(work, table.workload, run)
-    figures, ranks = _figures(spectra), table.ranks[0]
-    counts = np.minimum(ranks, table.shapes.min(1))
-    layers: list[InspectedLayer] = [
-        {
-            "name": name,
-            "shape": table.shapes[row].tolist(),
-            "rank": int(ranks[row]),
-            "block": block,
-            "kind": kind,
-            **_named(figures[row].tolist()),
-            "singular_values": spectra[row, : counts[row]].tolist(),
-            "dominant_channels": dominant[row],
+    def work(job: Job) -> InspectReport:
+        spectra, dominant = _spectra_and_channels(job, source.table, channels)
+        layers = _layer_entries(source.table, spectra, dominant)
+        whole, blocks = _summary(layers), _block_entries(layers)
+        effects, notes = None, []
+        if source.metric:
+            # A calibrated resize chooses from other components, which are sorted by their effect.
+            spectra, effects = find_spectra(job, source)
+            notes += source.metric.notes()
+        if effects is not None:
+            shares = np.square(effects).sum(1) / (np.square(effects).sum() or 1.0)
+            shares = np.r_[shares, Blocks(source.table.names).sum(shares)]
+            entries: list[Effect] = [*layers, *blocks]
+            for entry, share in zip(entries, shares.tolist(), strict=True):
+                entry["effect_share"] = share
+        if dora_layers(lora):
+            text = "It is a DoRA: the figures are of its factors, without the magnitudes."
+            notes.append(note("dora_factors_only", text))
+        budget = resize_budget(lora, spectra, effects=effects)
+        return {
+            **job.report("inspect", [lora], notes),
+            **whole,
+            "dtype": dtype_name(lora.dtype),
+            "rank": int(source.table.ranks.max(initial=0)),
+            "bytes": budget.full_size(),
+            "layers": layers,
+            "blocks": blocks,
+            "size_curve": size_curve(budget),
+            "rank_curve": rank_curve(budget),
+            "suggestion": _suggestion(budget) if whole["norm"] else None,
         }
-        for row, (name, (block, kind)) in enumerate(
-            zip(table.names, map(place, table.names), strict=True)
-        )
-    ]
-    whole, index = _summary(figures), Blocks(table.names)
-    blocks: list[InspectedBlock] = []
-    for number, name in enumerate(index.names):
-        rows = np.flatnonzero(index.index == number)
-        summary = _summary(figures[rows])
-        share = (summary["norm"] / whole["norm"]) ** 2 if whole["norm"] else 0.0
-        rank = int(ranks[rows].max())
-        blocks.append(
-            {"name": name, "layer_count": len(rows), "rank": rank, "share": share, **summary}
-        )
 
-    budget = resize_budget(lora, weights, effects=effects)
-    if source.metric and effects is not None:
-        shares = np.square(effects).sum(1) / (np.square(effects).sum() or 1.0)
-        entries: list[Effect] = [*layers, *blocks]
-        for entry, part in zip(entries, np.r_[shares, index.sum(shares)].tolist(), strict=True):
-            entry["effect_share"] = part
-        report = with_notes(report, source.metric.notes())
-    if dora_layers(lora):
-        text = "It is a DoRA: the figures are of its factors, without the magnitudes."
-        report = with_notes(report, [note("dora_factors_only", text)])
-    return {
-        **report,
-        **whole,
-        "dtype": dtype_name(lora.dtype),
-        "rank": int(ranks.max(initial=0)),
-        "bytes": budget.full_bytes(),
-        "layers": layers,
-        "blocks": blocks,
-        "size_curve": size_curve(budget),
-        "rank_curve": rank_curve(budget),
-        "suggestion": _suggestion(budget) if whole["norm"] else None,
-    }
+    return run_job(work, source.table.workload, run)
 
 
 def spectra_of(report: InspectReport) -> Floats:
@@ -127,63 +110,96 @@ def spectra_of(report: InspectReport) -> Floats:
     return padded_spectra([layer["singular_values"] for layer in report["layers"]])
 
 
-def _measure(job: Job, table: Table, channels: bool) -> _Measured:
-    """The report's common fields, and each layer's singular values and dominant channels."""
-    planned = batches(job, table)
-    spectra = np.zeros((len(table.names), max((batch.width for batch in planned), default=1)))
-    dominant: list[list[Channel]] = [[] for _ in table.names]
-    cancelling: list[int] = []
-    for batch in planned:
-        first = batch.layers[0][0]
-        parts = list(load_parts(job, first)) if isinstance(first, Kronecker) else load(job, batch)
-        values = [part.overview() for part in parts]
-        s = products(values[0].s, values[1].s, first.rank)[0] if len(parts) > 1 else values[0].s
-        spectra[batch.rows, : s.shape[1]] = singular_values(batch, s)
-        if len(parts) == 1:
-            cancelling += cancelling_rows(batch, spectra[batch.rows], values[0].size)
+def _spectra_and_channels(
+    job: Job, table: Table, channels: bool
+) -> tuple[Floats, dict[int, list[Channel]]]:
+    """A row of singular values for each layer, and any dominant channels by their layer's row."""
+    all_batches = batches(job, table)
+    spectra = np.zeros((len(table.names), max((batch.width for batch in all_batches), default=1)))
+    dominant: dict[int, list[Channel]] = {}
+    cancelling = []
+    for batch in all_batches:
+        if isinstance(lokr := batch.layers[0][0], Kronecker):  # Such a layer is a batch of its own.
+            parts = kronecker_parts(job, lokr)
+            values = [part.spectrum() for part in parts]
+            s = singular_values(batch, kronecker_values(values[0].s, values[1].s, lokr.rank)[0])
+        else:
+            parts = load(job, batch)
+            values = [parts[0].spectrum()]
+            s = singular_values(batch, values[0].s)
+            cancelling += cancelling_rows(batch, s, values[0].size)
+        spectra[batch.rows, : s.shape[1]] = s
         if channels:
-            for i, found in dominant_channels(batch.layers[0], parts, values).items():
-                dominant[batch.rows[i]] = found
+            by_index = dominant_channels(batch.layers[0], parts, values)
+            dominant |= {int(batch.rows[i]): x for i, x in by_index.items()}
         job.advance(len(batch.rows), len(table.names))
-    if cancelling:
-        return _measure(job, Source(table).with_exact_sums(job, cancelling).table, channels)
-    return job.report("inspect", table.loras), spectra, dominant
+    if cancelling:  # These layers need float64, so we replace them and start again.
+        exact = Source(table).with_exact_sums(job, cancelling)
+        return _spectra_and_channels(job, exact.table, channels)
+    return spectra, dominant
 
 
-def _figures(spectra: Floats) -> Floats:
-    """A row for each layer, with the fields of `Summary` in their order."""
-    lost, live = losses(spectra), spectra[:, 0] > 0
-    figures = np.zeros((len(spectra), len(Summary.__annotations__)))
-    lost, spectra = lost[live], spectra[live]
-    shares = spectra / spectra.sum(1, keepdims=True)
-    entropy = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(1)
-    figures[live] = np.column_stack(
-        [
-            np.sqrt(lost[:, 0]),
-            lost[:, 0] / spectra[:, 0] ** 2,
-            np.exp(entropy),
-            *(Limits(energy=energy).ranks(lost) for energy in (0.9, 0.95, 0.99)),
-        ]
-    )
-    return figures
+def _layer_entries(
+    table: Table, spectra: Floats, dominant: dict[int, list[Channel]]
+) -> list[InspectedLayer]:
+    summaries, ranks, shapes = _summaries(spectra), table.ranks[0].tolist(), table.shapes.tolist()
+    return [
+        {
+            "name": table.names[row],
+            "shape": shapes[row],
+            "rank": ranks[row],
+            "block": block,
+            "kind": kind,
+            **summaries[row],
+            "singular_values": spectra[row, : min(ranks[row], *shapes[row])].tolist(),
+            "dominant_channels": dominant.get(row, []),
+        }
+        for row, (block, kind) in enumerate(map(place, table.names))
+    ]
 
 
-def _summary(figures: Floats) -> Summary:
-    """Layers that are all zero have no ranks to speak of, and count in no mean."""
-    norms = figures[:, 0]
-    means = figures[:, 1:].sum(0) / max(1, np.count_nonzero(norms))
-    return _named([float(np.sqrt(norms @ norms)), *means.tolist()])
+def _block_entries(layers: list[InspectedLayer]) -> list[InspectedBlock]:
+    blocks = Blocks([layer["name"] for layer in layers])
+    energy = sum(layer["norm"] ** 2 for layer in layers)
+    entries: list[InspectedBlock] = []
+    for number, name in enumerate(blocks.names):
+        own = [layers[row] for row in np.flatnonzero(blocks.index == number)]
+        summary, rank = _summary(own), max(layer["rank"] for layer in own)
+        share = summary["norm"] ** 2 / (energy or 1.0)
+        entries.append(
+            {"name": name, "layer_count": len(own), "rank": rank, "share": share, **summary}
+        )
+    return entries
 
 
-def _named(values: list[float]) -> Summary:
-    return cast(Summary, dict(zip(Summary.__annotations__, values, strict=True)))
+def _summaries(spectra: Floats) -> list[Summary]:
+    """The summary of each layer. All figures are 0 for a layer that is all zero."""
+    nonzero = spectra[:, 0] > 0
+    s = spectra[nonzero]
+    lost, shares = losses(s), s / s.sum(1, keepdims=True)
+    figures = {
+        "norm": np.sqrt(lost[:, 0]),
+        "stable_rank": lost[:, 0] / s[:, 0] ** 2,
+        "effective_rank": np.exp(-(shares * np.log(np.where(shares > 0, shares, 1))).sum(1)),
+        **{f"rank_{x}": Limits(energy=x / 100).ranks(lost) for x in (90, 95, 99)},
+    }
+    rows = np.zeros((len(spectra), len(figures)))
+    rows[nonzero] = np.column_stack([*figures.values()])
+    return [cast(Summary, dict(zip(figures, row, strict=True))) for row in rows.tolist()]
+
+
+def _summary(layers: Sequence[Json]) -> Summary:
+    """The norm of several layers, and the mean of each rank. All-zero layers count in no mean."""
+    count = max(1, sum(layer["norm"] > 0 for layer in layers))
+    means = {name: sum(layer[name] for layer in layers) / count for name in Summary.__annotations__}
+    return cast(Summary, means | {"norm": math.hypot(*(layer["norm"] for layer in layers))})
 
 
 def _suggestion(budget: Budget) -> SizePoint | None:
-    by_weights, by_effect = (
-        Limits(max_error=_SUGGESTED_ERROR),
-        Limits(max_effect_error=_SUGGESTED_ERROR),
-    )
-    plan = allocate(budget, by_weights if budget.effect is None else by_effect)
-    worth_it = plan.feasible and plan.bytes <= _WORTH_SAVING * budget.full_bytes()
-    return plan.point() if worth_it else None
+    """The smallest file within an error of 5%, if that is clearly smaller than the LoRA."""
+    if budget.effect is None:
+        ranks, feasible = allocate(budget, Limits(max_error=_SUGGESTED_ERROR))
+    else:
+        ranks, feasible = allocate(budget, Limits(max_effect_error=_SUGGESTED_ERROR))
+    [point] = budget.points(ranks[None])
+    return point if feasible and point["bytes"] <= _WORTH_SAVING * budget.full_size() else None

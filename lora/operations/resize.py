@@ -7,13 +7,13 @@ import torch
 from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
 from ..core.notes import note
-from ..core.recipe import compounding, earlier_error, size_limit
-from ..core.reports import CutReport, with_notes
+from ..core.recipe import earlier_error, resized_before_warning, size_limit
+from ..core.reports import ResizeReport, with_notes
 from ..core.value import Lora
 from ..files.metadata import is_as_read
+from ..runtime.batching import tabulate
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
-from ..runtime.table import tabulate
 from ..spectral.budget import Budget
 from ..spectral.effect import Metric
 from ..spectral.source import Source
@@ -32,21 +32,21 @@ def resize(
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     """Keep the strongest singular components of each layer, as balanced factors.
 
     For a LoRA from `calibrate`, the strongest are those that change the model's output most, and
     the report has an `effect_error` beside each `error`.
 
     Args:
-        lora: The LoRA to cut. It is not changed.
+        lora: The LoRA to resize. It is not changed.
         rank: The most components that a layer keeps. Beside another limit, it is a cap.
         energy: The share of its Σs² that each layer keeps.
-        max_error: The most error of the whole LoRA, which then gets the smallest file.
-        size_mb: The most size of the saved file, which then gets the least error.
-        max_effect_error: For a calibrated LoRA, the most effect error, as for `max_error`.
+        max_error: The largest error of the whole LoRA. The file is then as small as possible.
+        size_mb: The largest size of the saved file. The error is then as small as possible.
+        max_effect_error: For a calibrated LoRA, the largest effect error, as for `max_error`.
         dtype: Round the factors to this, and count that in the error. By default they stay in
-            float32, and a budget counts on their being saved as `lora.dtype`.
+            float32, and a limit assumes that they will be saved as `lora.dtype`.
         device: Where to work. By default where the tensors are, or on a GPU if that is faster.
         backend: "auto", "triton" or "torch".
         progress: Called with (done, total). An exception from it cancels the job.
@@ -58,16 +58,18 @@ def resize(
     return resize_lora(lora, limits, Run(device, backend, progress))
 
 
-def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, CutReport]:
+def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, ResizeReport]:
     check_lora(lora)
     limits.required()
     source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
-    def work(job: Job) -> tuple[Lora, CutReport]:
+    def work(job: Job) -> tuple[Lora, ResizeReport]:
         return truncate(job, source, limits, lora, _step(lora))
 
     result, report = run_job(work, source.table.workload, run)
-    return result, with_notes(report, compounding(earlier_error(lora.recipe), report["error"]))
+    return result, with_notes(
+        report, resized_before_warning(earlier_error(lora.recipe), report["error"])
+    )
 
 
 def with_metadata_within_limit(lora: Lora, change: Callable[[Lora], Lora], run: Run) -> Lora:

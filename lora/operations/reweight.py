@@ -1,8 +1,8 @@
-"""Scaling a LoRA: as a whole, by block, and apart for the model and its text encoders."""
+"""Scaling a LoRA: its model and its text encoders by a strength each, and its blocks by weights."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,12 @@ from ..core.arguments import check_lora, refuse_dora
 from ..core.errors import LoraError
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.blocks import Blocks, matching
+from ..families.blocks import Blocks, block_of, matching
 from ..families.family import families
 from ..families.rules import expand
 
-# Numbers between commas or line breaks, after any name that a list of presets gives them.
+# A block vector is a list of numbers, one for each block, such as "1,0,0,1". Lists of presets put a
+# name and a colon before it.
 _NUMBER = r"-?(?:\d+(?:\.\d*)?|\.\d+)"
 _VECTOR = re.compile(rf"\s*(?:[\w.-]+:\s*)?((?:{_NUMBER}[ \t\r]*(?:[,\n][,\s]*|\Z)){{2,}})")
 
@@ -89,8 +90,25 @@ def reweight(
     )
 
 
+def block_variants(lora: Lora, *, alone: bool) -> Iterator[tuple[Lora, str]]:
+    """For each block, the LoRA without that block or with it `alone`, and a label that says so.
+
+    The text encoders count as one block, which comes last.
+    """
+    names = [*lora.layers, *lora.vectors]
+    model = [name for name in names if not is_text_encoder(name)]
+    groups = {block: [x for x in model if block_of(x) == block] for block in Blocks(model).names}
+    if encoders := [name for name in names if is_text_encoder(name)]:
+        groups["text_encoders"] = encoders
+    for block, own in groups.items():
+        # The block's name is the shortest pattern, but it may match layers of other blocks too.
+        patterns = [block] if matching(block, names) == own else own
+        rules = {"*": 0} | dict.fromkeys(patterns, 1) if alone else dict.fromkeys(patterns, 0)
+        yield reweight(lora, blocks=rules), f"{'only' if alone else 'without'} {block}"
+
+
 def layer_weights(lora: Lora, blocks: Mapping[str, float]) -> dict[str, float]:
-    """By the name of each layer or vector, the weight of the last pattern that it matches, or 1."""
+    """The weight of each layer and vector: that of the last pattern that it matches, or else 1."""
     names = [*lora.layers, *lora.vectors]
     weights = dict.fromkeys(names, 1.0)
     for pattern, weight in blocks.items():
@@ -120,12 +138,12 @@ def read_blocks(lora: Lora, text: str) -> dict[str, float]:
 
 
 def parse_blocks(text: str) -> dict[str, float]:
-    """`pattern=weight` entries, between commas or on lines of their own."""
+    """Reads entries of the form `pattern=weight`, which are separated by commas or line breaks."""
     blocks: dict[str, float] = {}
     for entry in filter(None, map(str.strip, re.split(r"[,\n]", text))):
         try:
             pattern, weight = entry.split("=")
-            blocks.pop(pattern.strip(), None)  # the last one wins, so it must come last
+            blocks.pop(pattern.strip(), None)  # The last match wins, so a repeat must come last.
             blocks[pattern.strip()] = float(weight)
         except ValueError:
             raise LoraError(f"expected pattern=weight, such as attn=0.5, not {entry!r}") from None

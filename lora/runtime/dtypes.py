@@ -1,4 +1,4 @@
-"""The number formats of saved factors, and values that are no numbers."""
+"""The dtypes that a LoRA can be saved as, rounding to them, and checking for NaN and infinity."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-_BLOCK = 2**22
+_BLOCK = 2**22  # Torch has no minimum of fp8, so this many values at a time are converted to fp16.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -25,7 +25,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor in this dtype, with what overflows not finite: a plain cast to fp8 may clamp."""
+    """`tensor.to(dtype)`, except that an overflow of fp8 gives NaN and is not silently clamped."""
     if dtype.itemsize == 1 and tensor.dtype != dtype:
         tensor = tensor.float()
         tensor = tensor.masked_fill(tensor.abs() > torch.finfo(dtype).max, torch.nan)
@@ -33,12 +33,11 @@ def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """One pass over each tensor, with no copy of its size, and one wait for a GPU."""
-    ends: dict[torch.device, list[Tensor]] = {}
+    """Whether no value is NaN or infinite. Unlike `isfinite`, it makes no full-size copies."""
+    extremes: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.numel():
-            narrowest = tensor.dtype.itemsize == 1
-            blocks = map(Tensor.half, tensor.reshape(-1).split(_BLOCK)) if narrowest else [tensor]
-            for block in blocks:
-                ends.setdefault(tensor.device, []).extend(block.aminmax())
-    return all(torch.stack(found).isfinite().all() for found in ends.values())
+            is_fp8 = tensor.dtype.itemsize == 1
+            for block in map(Tensor.half, tensor.reshape(-1).split(_BLOCK)) if is_fp8 else [tensor]:
+                extremes.setdefault(tensor.device, []).extend(block.aminmax())
+    return all(torch.stack(values).isfinite().all() for values in extremes.values())

@@ -1,8 +1,10 @@
-"""Moving values between the CPU and a GPU, for batches of factors and for files.
+"""Copying bytes between the CPU and a GPU, for batches of factors and for files.
 
-Pinned memory moves eight times as fast as other memory, but is slow to allocate. So all bytes go
-through small pinned blocks of one size, which torch hands out again once a copy from one is done.
-The CPU fills or empties one block while another is on the bus.
+`tensor.to(device)` is too slow for a LoRA, for two reasons. It is called for thousands of small
+tensors, and it copies from ordinary memory, which is eight times slower than pinned memory.
+
+So small tensors are gathered into large blocks of pinned memory, by several threads. Pinned memory
+is slow to allocate, but all our blocks have one size, so torch can reuse them from its cache.
 """
 
 import ctypes
@@ -18,37 +20,37 @@ from torch import Tensor
 from ...kernels.ragged import ALIGNMENT, Ragged, Sizes, to_device
 
 _BLOCK_BYTES = 2**24
-_THREADS = min(16, os.cpu_count() or 1)  # one alone moves a fraction of what the bus can
-# Bytes between two tensors that are copied along, such as an alpha or padding. So few cannot hold
-# a page of memory that is not there.
+_THREADS = min(16, os.cpu_count() or 1)  # One thread cannot copy as fast as the bus to the GPU.
+# Tensors with at most this many bytes between them are copied as one piece, with those bytes. It is
+# safe to read such a gap, because it is too small to contain a whole page of unmapped memory.
 _MOST_GAP = 128
 
 
 def empty_bytes(size: int, device: torch.device) -> Tensor:
-    """A flat tensor to fill: on this device if that is a CUDA GPU, and else on the CPU."""
+    """An uninitialised tensor of bytes, on this device if it is a CUDA GPU and else on the CPU."""
     if device.type == "cuda" or not size:
         return torch.empty(size, dtype=torch.uint8, device=device)
-    # numpy asks the system for huge pages, which are several times quicker to fill.
+    # NumPy asks the system for huge pages, which are several times faster to fill.
     return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
-    """Fills a flat tensor, on the CPU or a CUDA GPU, from what only the CPU can reach.
+    """Fills a flat tensor on the CPU or a CUDA GPU, block by block and in several threads.
 
-    `write(block, start)` must fill a CPU tensor with the values from `target[start]` on. Several
-    threads call it, for a block each.
+    `write(block, start)` gets a tensor on the CPU. It must put the values into it that belong in
+    `target[start : start + len(block)]`, for example by reading them from a file.
     """
     step = _BLOCK_BYTES // target.itemsize
     stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
 
-    @torch.inference_mode()  # the target may have been made in it, as in a ComfyUI node
+    @torch.inference_mode()  # A target that was made in this mode, as in ComfyUI, needs it.
     def fill_block(start: int) -> None:
         span = target[start : start + step]
         if stream is None:
             write(span, start)
             return
         write(block := _pinned_like(span), start)
-        stream.synchronize()  # or blocks would pile up behind the kernels that are queued
+        stream.synchronize()  # Otherwise many full blocks could wait behind queued kernels.
         with torch.cuda.stream(stream):
             span.copy_(block, non_blocking=True)
 
@@ -56,14 +58,15 @@ def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
 
 
 def gather(target: Tensor, addresses: Sizes, sizes: Sizes) -> None:
-    """Copies runs of bytes from the CPU's memory into a flat tensor of bytes, end to end.
+    """Copies the `sizes[i]` bytes at each of these CPU addresses into `target`, end to end.
 
-    By addresses: slicing a tensor takes longer than copying a small one. The caller keeps the
-    tensors at those addresses alive.
+    It takes addresses because slicing a tensor takes longer than copying a small one. The caller
+    must keep the tensors at those addresses alive.
     """
-    places = sizes.cumsum() - sizes
+    places = sizes.cumsum() - sizes  # where each piece starts in the target
 
     def write(block: Tensor, begin: int) -> None:
+        # Each piece has its part from `lows` to `highs` in this block, which is often empty.
         lows, highs = np.maximum(places, begin), np.minimum(places + sizes, begin + len(block))
         moves = np.array([block.data_ptr() + lows - begin, addresses + lows - places, highs - lows])
         list(map(ctypes.memmove, *moves[:, highs > lows].tolist()))
@@ -72,7 +75,7 @@ def gather(target: Tensor, addresses: Sizes, sizes: Sizes) -> None:
 
 
 def fetch(source: Tensor) -> Iterator[Tensor]:
-    """A flat tensor's values on the CPU, in pieces and in order."""
+    """A flat tensor as blocks on the CPU. While the caller uses one, the next is being copied."""
     if not source.is_cuda:
         yield source.cpu()
         return
@@ -86,7 +89,7 @@ def fetch(source: Tensor) -> Iterator[Tensor]:
 
 
 def upload(batches: Sequence[Ragged], device: torch.device) -> list[Ragged]:
-    """Batches of one dtype and one device, on the device that is to work on them."""
+    """Moves batches to the device of a job. They must have one dtype and be on one device."""
     if batches[0].device == device:
         return list(batches)
     if (batches[0].device.type, device.type) == ("cpu", "cuda"):
@@ -98,10 +101,10 @@ def upload(batches: Sequence[Ragged], device: torch.device) -> list[Ragged]:
 
 
 def packed(batches: Sequence[Ragged], device: torch.device) -> list[Ragged]:
-    """Batches of one dtype on the CPU, each copied into one buffer on the device.
+    """Copies batches from the CPU to the device, where each gets a buffer of its own.
 
-    Threads that copy small pieces mostly wait for Python's lock. So neighbours in memory, as a
-    file's tensors are, travel as one piece, and the device puts each matrix in its place.
+    Threads that copy small pieces mostly wait for Python's lock. But the tensors of a file are
+    neighbours in memory, so they travel as a few large pieces and are sorted out on the device.
     """
     dtype = batches[0].dtype
     addresses = np.concatenate([x.addresses for x in batches])
@@ -114,11 +117,15 @@ def packed(batches: Sequence[Ragged], device: torch.device) -> list[Ragged]:
 
 
 def _pieces(addresses: Sizes, sizes: Sizes, itemsize: int) -> tuple[Sizes, Sizes, Sizes]:
-    """The addresses and lengths of pieces of memory that hold these runs of bytes, and where each
-    run lies once the pieces are put end to end."""
+    """Joins the tensors at these addresses into pieces, wherever they are neighbours in memory.
+
+    Returns the address and the length of each piece, and the offset that each tensor has once the
+    pieces are put end to end. All are in bytes.
+    """
     order = np.lexsort((sizes, addresses))
     starts, stops = addresses[order], (addresses + sizes)[order]
     gaps = starts[1:] - stops[:-1]
+    # `begins` marks the first tensor of each piece.
     begins = np.r_[True, (gaps < 0) | (gaps > _MOST_GAP) | (gaps % itemsize > 0)]
     firsts, lengths = starts[begins], stops[np.r_[begins[1:], True]] - starts[begins]
     piece, places = begins.cumsum() - 1, np.empty_like(addresses)
@@ -127,7 +134,7 @@ def _pieces(addresses: Sizes, sizes: Sizes, itemsize: int) -> tuple[Sizes, Sizes
 
 
 def _arranged(x: Ragged, values: Tensor, places: Sizes) -> Ragged:
-    """Matrices like those of `x`, from these places in a flat tensor, in a buffer of their own."""
+    """A batch like `x`, whose matrices are copied from these offsets in the flat `values`."""
     out = Ragged.empty(
         x.heights,
         x.widths,
@@ -136,6 +143,8 @@ def _arranged(x: Ragged, values: Tensor, places: Sizes) -> Ragged:
         dtype=x.dtype,
         device=values.device,
     )
+    # Every matrix starts on a row of this view. So one `index_select` can copy them all, given the
+    # offset in `values` at which each row starts.
     rows = out.buffer.view(-1, ALIGNMENT)
     counts = np.diff(out.starts // ALIGNMENT, append=len(rows))
     shifts, repeats = to_device(np.array([places - out.starts, counts]), values.device)
@@ -146,14 +155,14 @@ def _arranged(x: Ragged, values: Tensor, places: Sizes) -> Ragged:
 
 
 def download(x: Ragged, device: torch.device) -> Ragged:
-    """A batch that lies in one buffer, as results do, on the device that is to keep it."""
+    """Moves a batch of results, which lie in one buffer, from the device of a job to another."""
     if x.device == device:
         return x
     if (x.device.type, device.type) != ("cuda", "cpu"):
         return x.over(x.buffer.to(device))
     source = x.buffer.view(torch.uint8)
     target, stream = empty_bytes(len(source), device), torch.cuda.current_stream(x.device)
-    # Most of the time goes to the first touch of new memory, so even a small batch is shared out.
+    # The first write to new memory is the slowest part, so even a small batch uses several threads.
     step = min(_BLOCK_BYTES, max(_BLOCK_BYTES // 4, -(-len(source) // _THREADS)))
 
     @torch.inference_mode()
@@ -175,13 +184,13 @@ def _in_threads(move: Callable[[int], None], starts: range) -> None:
     try:
         for each in moves:
             each.result()
-    finally:  # after an error too, none may go on with memory that its caller then frees
+    finally:  # After an error, no thread may go on writing to memory that the caller will free.
         wait([each for each in moves if not each.cancel()])
 
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """Starting them takes as long as a transfer. A forked process has none of its parent's."""
+    """Starting threads is slow, so they are kept. A forked `process` must start its own."""
     return ThreadPoolExecutor(_THREADS, "lora-spectra-transfer")
 
 

@@ -1,6 +1,6 @@
-"""The spectral form of a layer, what to keep of it under a limit, and the truncation to that.
+"""The SVD of a LoRA's layers, the choice of their ranks under a limit, and their truncation.
 
-The verbs work on batches through these names, and import nothing of the kernels themselves.
+Only this folder and `runtime/` import the kernels. The verbs get the few names they need from here.
 """
 
 from ...kernels.backend import Backend

@@ -6,7 +6,7 @@ Energy is the squared Frobenius norm, Σs². `rank_allocation.py` chooses ranks 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -24,50 +24,21 @@ UNCHANGED = -1
 
 # Rounding both factors costs about this many times a dtype's epsilon, as a relative error.
 _EXPECTED_ROUNDING = 0.31
-# A second attempt keeps other components, whose rounding may cost this many times as much energy.
-_ROUNDING_MARGIN = 1.04
 
 
-class Allocation(NamedTuple):
-    """A rank for each layer, and the file that those ranks give."""
+def break_even_ranks(layers: Collection[Layer | Outline]) -> Floats:
+    """For each layer, the rank from which plain factors are no smaller than the layer as it is.
 
-    ranks: Ints  # 0 drops a layer
-    bytes: int
-    error: float  # without rounding
-    feasible: bool = True  # False if `max_error` seems out of reach; this is then the nearest
-    effect_error: float | None = None  # under a calibration
-
-    def point(self) -> SizePoint:
-        point: SizePoint = {"bytes": self.bytes, "error": self.error}
-        if self.effect_error is not None:
-            point["effect_error"] = self.effect_error
-        return point
-
-
-class Kinds(NamedTuple):
-    """For each layer, its rank, and the rank from which its own kind is smaller than factors."""
-
-    ranks: Ints
-    break_even: Floats  # infinite for a layer that already is plain factors
-
-    @classmethod
-    def of(cls, layers: Collection[Layer | Outline]) -> "Kinds":
-        break_even = [
+    From that rank on, the layer stays `UNCHANGED`. For plain factors themselves, it is infinite.
+    """
+    return np.array(
+        [
             math.inf
             if isinstance(layer, LowRank | Outline)
             else sum(map(torch.numel, factors(layer))) / sum(layer.shape)
             for layer in layers
         ]
-        return cls(np.array([layer.rank for layer in layers], np.int64), np.array(break_even))
-
-    def may_stay(self, cap: int | None) -> np.ndarray:
-        """The layers that may stay unchanged: within the cap, or no larger than factors at it."""
-        within = cap is None or np.minimum(self.ranks, self.break_even) <= cap
-        return np.isfinite(self.break_even) & within
-
-    def unchanged_where_smaller(self, ranks: Ints) -> Ints:
-        """These ranks, with `UNCHANGED` where plain factors would be no smaller than the layer."""
-        return np.where(ranks >= self.break_even, UNCHANGED, ranks)
+    )
 
 
 def expected_rounding(dtype: torch.dtype) -> float:
@@ -75,46 +46,26 @@ def expected_rounding(dtype: torch.dtype) -> float:
     return 0.0 if dtype.itemsize >= 4 else _EXPECTED_ROUNDING * torch.finfo(dtype).eps
 
 
-class RoundingCosts(NamedTuple):
-    """The energy that rounding costs, as (layers, 2): for plain factors, and for `UNCHANGED`."""
-
-    expected: Floats  # from the dtype alone
-    measured: Floats  # the most in any attempt so far
-
-    @classmethod
-    def of(
-        cls, layers: Collection[Layer | Outline], energies: Floats, dtype: torch.dtype
-    ) -> "RoundingCosts":
-        needs_rounding = [
-            not (isinstance(x, LowRank | Outline) or is_stored_as(x, dtype)) for x in layers
-        ]
-        rounded = np.column_stack([energies, energies * needs_rounding])
-        return cls(expected_rounding(dtype) ** 2 * rounded, np.zeros((len(layers), 2)))
-
-    def having_measured(self, costs: Floats, unchanged: np.ndarray) -> "RoundingCosts":
-        """With the costs of one more attempt, in which the `unchanged` layers kept their kind."""
-        measured = costs[:, None] * np.column_stack([~unchanged, unchanged])
-        return self._replace(measured=np.maximum(self.measured, measured))
-
-    def cautious(self) -> Floats:
-        """The costs that the next attempt should leave room for."""
-        return np.maximum(self.expected, _ROUNDING_MARGIN * self.measured)
-
-
 @dataclass(frozen=True)
 class Budget:
-    """Tables with a row for each layer, a column for each rank, and a last one for `UNCHANGED`."""
+    """All that choosing the ranks needs to know about a LoRA. Each array has a row for each layer.
+
+    The tables have a column for each rank from 0, and a last column for `UNCHANGED`.
+    """
 
     name: str  # of the LoRA, for messages
     dtype: torch.dtype
-    kinds: Kinds
+    fixed_bytes: int  # The file takes these whatever the ranks are.
+    full_ranks: Ints
+    break_even: Floats  # from `break_even_ranks`
     required: Ints  # 1 for the layers that may never be dropped
-    least_ranks: Ints  # what loaders need, which is given up only if a size leaves no room for it
-    fixed_bytes: int  # of the file, whatever the ranks
-    bytes: Floats
-    lost: Floats  # the energy that truncation loses
-    rounding: RoundingCosts
-    effect: Floats | None = None  # under a calibration: like `lost`, the squared effect
+    least_ranks: Ints  # Loaders need these. They are given up only if a size has no room for them.
+    bytes: Floats  # the table of sizes
+    lost: Floats  # the table of the energy that truncation loses
+    # (layers, 2): the energy that rounding costs a layer as plain factors, and `UNCHANGED`.
+    expected_rounding: Floats  # from the dtype alone
+    measured_rounding: Floats  # the most in any attempt so far
+    effect: Floats | None = None  # For a calibrated LoRA, the table of the squared effect lost.
 
     @classmethod
     def of(
@@ -147,17 +98,24 @@ class Budget:
         component = np.array([model.per_component[name] for name in layers], float)
         sizes = overhead[:, None] + component[:, None] * np.arange(lost.shape[1])
         sizes[:, 0] = 0
+        is_exact = [
+            not isinstance(x, LowRank | Outline) and is_stored_as(x, dtype) for x in layers.values()
+        ]
+        rounded = np.column_stack([lost[:, 0], np.where(is_exact, 0, lost[:, 0])])
+        nothing = np.zeros(len(layers))
         return cls(
             template.name,
             dtype,
-            Kinds.of(layers.values()),
-            np.array(required, np.int64),
-            np.maximum(required, [name in needed for name in layers]).astype(np.int64),
             model.fixed,
-            np.column_stack([sizes, [model.as_it_is.get(name, 0) for name in layers]]),
-            np.column_stack([lost, np.zeros(len(layers))]),
-            RoundingCosts.of(layers.values(), lost[:, 0], dtype),
-            None if effects is None else np.column_stack([losses(effects), np.zeros(len(layers))]),
+            full_ranks=np.array([layer.rank for layer in layers.values()], np.int64),
+            break_even=break_even_ranks(layers.values()),
+            required=np.array(required, np.int64),
+            least_ranks=np.maximum(required, [name in needed for name in layers]).astype(np.int64),
+            bytes=np.column_stack([sizes, [model.as_it_is.get(name, 0) for name in layers]]),
+            lost=np.column_stack([lost, nothing]),
+            expected_rounding=expected_rounding(dtype) ** 2 * rounded,
+            measured_rounding=np.zeros_like(rounded),
+            effect=None if effects is None else np.column_stack([losses(effects), nothing]),
         )
 
     @property
@@ -169,23 +127,33 @@ class Budget:
     def energy(self) -> float:
         return float(self.lost[:, 0].sum())
 
-    def barred(self, cap: int | None) -> Floats:
+    def penalties(self, cap: int | None) -> Floats:
         """A table that is infinite for each choice that this cap rules out, and otherwise zero."""
         ranks, most = np.arange(self.lost.shape[1]), Limits(cap).ranks(self.lost_by_rank)
         allowed = (self.least_ranks[:, None] <= ranks) & (ranks <= most[:, None])
-        allowed[:, UNCHANGED] = self.kinds.may_stay(cap)
+        # Another kind of layer may stay if it is within the cap, or no larger than factors at it.
+        may_stay = np.minimum(self.full_ranks, self.break_even) <= (cap or math.inf)
+        allowed[:, UNCHANGED] = may_stay & np.isfinite(self.break_even)
         return np.where(allowed, 0, np.inf)
 
+    def unchanged_where_smaller(self, ranks: Ints) -> Ints:
+        return np.where(ranks >= self.break_even, UNCHANGED, ranks)
+
     def by_effect(self) -> "Budget":
-        """The budget that ranks are chosen by: under a calibration, its energies are effects."""
+        """For a calibrated LoRA, the budget whose energies are squared effects."""
         if self.effect is None:
             return self
         gains = relative(self.effect[:, :1], self.lost[:, :1]) ** 2
-        rounding = RoundingCosts(*(gains * costs for costs in self.rounding))
-        return replace(self, lost=self.effect, rounding=rounding, effect=None)
+        return replace(
+            self,
+            lost=self.effect,
+            expected_rounding=gains * self.expected_rounding,
+            measured_rounding=gains * self.measured_rounding,
+            effect=None,
+        )
 
     def points(self, allocations: Ints) -> list[SizePoint]:
-        """The size and the errors of each row of ranks."""
+        """The size and the errors of each row of ranks. The errors leave out the rounding."""
         chosen = np.arange(allocations.shape[1]), allocations
         columns = {
             "bytes": self.fixed_bytes + self.bytes[chosen].sum(1).astype(np.int64),
@@ -196,11 +164,10 @@ class Budget:
         rows = zip(*(x.tolist() for x in columns.values()), strict=True)
         return [cast(SizePoint, dict(zip(columns, row, strict=True))) for row in rows]
 
-    def priced(self, ranks: Ints) -> Allocation:
-        """The allocation that gives each layer this rank, or this column of the tables."""
-        [point] = self.points(ranks[None])
-        return Allocation(np.where(ranks == self.lost.shape[1] - 1, UNCHANGED, ranks), **point)
+    def size(self, ranks: Ints) -> int:
+        """The bytes of the file in which each layer has this rank."""
+        return self.points(ranks[None])[0]["bytes"]
 
-    def full_bytes(self) -> int:
-        """The size of the file with every layer as it is."""
-        return self.priced(np.where(self.kinds.may_stay(None), UNCHANGED, self.kinds.ranks)).bytes
+    def full_size(self) -> int:
+        """The bytes of the file with every layer as it is."""
+        return self.size(np.where(np.isfinite(self.break_even), UNCHANGED, self.full_ranks))

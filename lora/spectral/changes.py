@@ -1,4 +1,4 @@
-"""All that some LoRAs add to one stored tensor of a checkpoint."""
+"""The sum of the changes that some LoRAs make to one tensor of a checkpoint, for baking."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from .dora import rescaled
 
 
 class Term(NamedTuple):
+    """One LoRA layer that changes the tensor."""
+
     layer: Layer
     weight: float
     place: Place
@@ -21,12 +23,12 @@ class Term(NamedTuple):
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    """As a layer has it: (out, in)."""
+    """The tensor in the shape of a layer, which is (out, in)."""
     return tensor.reshape(len(tensor) if tensor.ndim else 1, math.prod(tensor.shape[1:]))
 
 
 def as_factors(terms: Sequence[Term], stored: Tensor) -> LowRank | None:
-    """The terms' sum as two float32 factors at a scale of 1, if each of them is a plain product."""
+    """The terms' sum as two float32 factors at a scale of 1, or None unless all terms are plain."""
     ups, downs = [], []
     for layer, weight, place, spans in terms:
         if not isinstance(layer, LowRank | Tucker) or layer.magnitude is not None or place.part:

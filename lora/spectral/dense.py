@@ -17,17 +17,16 @@ from torch import Tensor
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
 from ..core.limits import Floats, Limits, losses, padded_spectra
-from ..core.reports import CutReport, RankPoint
+from ..core.reports import RankPoint, ResizeReport
 from ..core.value import Lora
 from ..families.family import pattern
-from ..runtime.batching import split
+from ..runtime.batching import split, tabulate
 from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
-from ..runtime.table import tabulate
 from .budget import Budget
 from .noise import Noise
-from .range_finder import Probes, Sketch, probes, sketch, sketch_width
+from .range_finder import PartialSVD, Probes, partial_svd, probes, vectors_needed
 from .rank_allocation import allocate
 from .source import Source
 from .truncation import OutOfReach, truncate
@@ -62,7 +61,7 @@ class Components(NamedTuple):
     def optimistic(self, limits: Limits) -> tuple[Floats, float]:
         """`s` and `rest` if the unknown components were as strong as the last known one."""
         s, rest, most = self.s, self.rest, self.most_rank(limits)
-        if limits.size_mb is not None:  # It takes fewer passes if no layer promises too much.
+        if limits.size_mb is not None:  # With a modest guess for each layer, it takes fewer passes.
             most = min(most, 2 * len(s))
         if len(s) >= most:
             return s, rest
@@ -92,7 +91,7 @@ class Search:
 
     def truncate(
         self, job: Job, names: Mapping[str, str], template: Lora, command: str
-    ) -> tuple[Lora, CutReport]:
+    ) -> tuple[Lora, ResizeReport]:
         """After the first pass: finds as many components as the limits need, and truncates.
 
         `names` has each layer's name in the result, by its key. `template` is as for `truncate`.
@@ -127,7 +126,7 @@ class Search:
         """The layers that would get more components than are known, if all were `optimistic`."""
         guesses = [self.layers[key].optimistic(self.limits) for key in keys]
         spectra, rest = padded_spectra([s for s, _ in guesses]), np.array([x for _, x in guesses])
-        if self.limits.shared and keys:
+        if self.limits.shares_budget and keys:
             budget = Budget.of(known, step, known.layers, spectra, rest, self.limits.dtype)
             allocation = allocate(budget, self.limits)
             if not allocation.feasible:
@@ -138,7 +137,7 @@ class Search:
         wanted = zip(keys, ranks.tolist(), strict=True)
         return {key: rank for key, rank in wanted if rank > len(self.layers[key].s)}
 
-    def _uniform_if_known(self, report: CutReport) -> RankPoint | None:
+    def _uniform_if_known(self, report: ResizeReport) -> RankPoint | None:
         """The result of one rank for all layers is known only if all are known beyond that rank."""
         point = report["uniform"]
         unknown = point and any(
@@ -165,7 +164,7 @@ class Search:
         ranks = {}
         for key, rank in wanted.items():
             # Under a shared budget, one optimistic layer can seem to deserve all of it.
-            least = max(2 * len(self.layers[key].s), 0 if self.limits.shared else rank)
+            least = max(2 * len(self.layers[key].s), 0 if self.limits.shares_budget else rank)
             power = 2 ** math.ceil(math.log2(least))  # Few different ranks give large batches.
             ranks[key] = min(power, self.limits.rank or power)
         self._find(job, ranks)
@@ -192,11 +191,11 @@ class Search:
             groups: dict[tuple[torch.Size, int], list[str]] = {}
             for key in batch:
                 groups.setdefault((changes[key].shape, ranks[key]), []).append(key)
-            sketches = [
-                self._sketch(job, [changes.pop(key) for key in group], rank, probe)
+            svds = [
+                self._decompose(job, [changes.pop(key) for key in group], rank, probe)
                 for (_, rank), group in groups.items()
             ]
-            for ((shape, _), group), result in zip(groups.items(), sketches, strict=True):
+            for ((shape, _), group), result in zip(groups.items(), svds, strict=True):
                 self._record(job, group, tuple(shape[2:]), result)
         device = self._device_for_factors(job)
         for key, x in self.layers.items():
@@ -204,17 +203,19 @@ class Search:
         if job.progress and keys:
             job.progress(len(keys), len(keys))
 
-    def _sketch(self, job: Job, changes: list[Tensor], rank: int, probe: Probes) -> Sketch:
+    def _decompose(self, job: Job, changes: list[Tensor], rank: int, probe: Probes) -> PartialSVD:
         batch = (torch.stack(changes) if len(changes) > 1 else changes[0][None]).flatten(2)
         changes.clear()  # This frees their memory.
         _, out, inputs = batch.shape
         rank = min(rank, out, inputs)
-        width = sketch_width(rank, (out, inputs))
+        width = vectors_needed(rank, (out, inputs))
         if width == min(out, inputs) and not self._only_rank:
             rank = min(width, self.limits.rank or width)  # A whole SVD gives all at no extra cost.
-        return sketch(batch, rank, job.backend(width), probe)
+        return partial_svd(batch, rank, job.backend(width), probe)
 
-    def _record(self, job: Job, keys: list[str], kernel: tuple[int, ...], result: Sketch) -> None:
+    def _record(
+        self, job: Job, keys: list[str], kernel: tuple[int, ...], result: PartialSVD
+    ) -> None:
         spectra, rests = result.s.cpu().double().numpy(), result.rest.cpu().double().square().sum(1)
         ups, downs = (x.to(self._device_for_factors(job)) for x in (result.up, result.down))
         for key, up, down, s, rest in zip(keys, ups, downs, spectra, rests.tolist(), strict=True):
@@ -235,7 +236,7 @@ class Search:
         return job.device if 2 * held < job.budget else CPU
 
     def _not_finite(self, job: Job, key: str) -> LoraError:
-        change = self.change(key, job.device)  # The sketch has overwritten the first copy.
+        change = self.change(key, job.device)  # `partial_svd` has overwritten the first copy.
         if change is not None and not change.isfinite().all():
             cause = "its weights hold NaN or infinity"
             return LoraError(cause, file=" or ".join(self.inputs), layer=key)

@@ -10,9 +10,11 @@ from ..core.notes import Note, note
 
 
 def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor]:
-    """(W + ΔW) · m / ‖W + ΔW‖ − W in the place of ΔW, with a norm for each output or input channel.
+    """The DoRA's whole change to the weight W, which is (W + ΔW) · m / ‖W + ΔW‖ − W.
 
-    Also its squared distance from what ComfyUI 0.30 gives, which divides by each output's ‖W‖.
+    The norm is taken for each output or each input channel, as the magnitude m has them. `delta` is
+    overwritten. The second result is the squared distance from the change that ComfyUI 0.30 makes,
+    which divides by ‖W‖ where m is for the outputs.
     """
     axis, tiny = 0 if len(magnitude) == len(weight) else 1, torch.finfo(torch.float32).eps
     others = [dim for dim in range(weight.ndim) if dim != axis]
@@ -24,7 +26,7 @@ def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, 
 
 
 def division_notes(distances: Iterable[Tensor], norm: float) -> list[Note]:
-    """From the distances that `rescaled` gave, and the norm of all changes."""
+    """Says how far ComfyUI's result is from ours, given `rescaled`'s distances and our norm."""
     distance = math.sqrt(sum(map(float, distances)))
     if not (distance and norm):
         return []

@@ -1,11 +1,11 @@
-"""The spectral form under a calibration: the components that matter most to the model come first.
+"""The spectral form of a calibrated LoRA, in which the components that matter most come first.
 
-It is that of ΔW · C^½, where C is the covariance of the layer's inputs times the sensitivity. A
-cut keeps U·Uᵀ·ΔW for the first columns of its U, so both the weight and the effect that it loses
-are sums over components.
+A calibration knows C: the covariance of a layer's inputs, times the model's sensitivity to that
+layer. A change D to the layer moves the model's output by ‖D · C^½‖, which we call its effect. So
+the best truncation comes from the SVD of ΔW · C^½. It keeps U·Uᵀ·ΔW for the first columns of that
+SVD's U. Both the energy and the squared effect that it loses are then sums over the components.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -18,35 +18,33 @@ from torch import Tensor
 from ...kernels.ragged import Ragged, to_device
 from ..core.calibration import Calibration, LayerSample
 from ..core.layers import Layer
-from ..core.limits import Floats
 from ..core.notes import Note, first_few, note
 from ..families.family import Slice, flat
-from ..runtime.batching import Batch
 from ..runtime.transfer import upload
-from .forms import Factors, Spectral, singular_values
+from .forms import Factors, SpectralForm
 
-# This share of the metric is the weights' own, for the sake of prompts unlike those that were seen.
+# This share of C is the identity, so that inputs which the calibration never saw count a little.
 PLAIN_SHARE = 0.001
-_ROWS = 128  # of each layer at a time
+_ROWS = 128  # This many sampled inputs of each layer are processed at a time.
 
 
 def samples_by_layer(
     calibration: Calibration, layers: Mapping[str, Layer]
 ) -> dict[str, list[LayerSample]]:
-    """For each layer, what every run saw of it, or else of a fused weight that it is a part of."""
-    found: dict[str, list[LayerSample]] = {name: [] for name in layers}
+    """Each layer's samples from all runs. The parts of a fused weight can use each other's."""
+    samples: dict[str, list[LayerSample]] = {name: [] for name in layers}
     for run in calibration:
         by_weight: dict[str, list[LayerSample]] = {}
         for name, seen in run.layers.items():
             by_weight.setdefault(_weight_of(name), []).append(seen)
         for name, layer in layers.items():
             own = [run.layers[name]] if name in run.layers else by_weight.get(_weight_of(name), [])
-            found[name] += [x for x in own if x.rows.shape[1] == layer.shape[1]]
-    return found
+            samples[name] += [x for x in own if x.rows.shape[1] == layer.shape[1]]
+    return samples
 
 
 def unseen_notes(names: list[str]) -> list[Note]:
-    text = f"Calibration did not see {len(names):,} of the layers, so those go by their weights"
+    text = f"Calibration did not see {len(names):,} of the layers, so their weights are used"
     return [note("not_calibrated", f"{text}: {first_few(names)}.", names)] if names else []
 
 
@@ -56,9 +54,9 @@ def _weight_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class Metric:
-    """A calibration for some layers, in units in which the weights' own metric is 1."""
+    """The C of each layer, scaled so that the identity stands for a layer of mean sensitivity."""
 
-    # By layer. C is the sum over these samples. A layer with none is judged by its weights.
+    # A layer's C is the sum over its samples here. If it has none, its C is the identity.
     seen: dict[str, list[LayerSample]]
 
     @classmethod
@@ -68,37 +66,33 @@ class Metric:
         unit = fmean(
             [run.plain_sensitivity for run in calibration if run.plain_sensitivity] or [1.0]
         )
-        found = samples_by_layer(calibration, layers).items()
-        return cls(
-            {
-                k: [LayerSample(x.rows, x.sensitivity / unit / len(own)) for x in own]
-                for k, own in found
-            }
-        )
+        samples = samples_by_layer(calibration, layers)
+        for own in samples.values():
+            own[:] = [LayerSample(x.rows, x.sensitivity / unit / len(own)) for x in own]
+        return cls(samples)
 
     def notes(self) -> list[Note]:
         return unseen_notes([name for name, own in self.seen.items() if not own])
 
-    def decompose(self, factors: Factors, names: list[str]) -> Spectral:
-        """With the norm of each component's weights as `s`, and unit columns in V."""
+    def decompose(self, factors: Factors, names: list[str]) -> SpectralForm:
+        """The form of these named layers. `s` is the norm of each component's change to ΔW."""
         backend, plain = factors.backend, factors.spectrum()
         root = plain.right_root.mT  # rootᵀ · root = downᵀ · down
-        metric = torch.cat([*self._blocks(factors, names), root * self._plain(names, root)], 1)
+        shares = [PLAIN_SHARE if self.seen[name] else 1 for name in names]
+        plain_root = root * to_device(np.sqrt(shares, dtype=np.float32), root.device)[:, None, None]
+        metric = torch.cat([*self._sampled(factors, names), plain_root], 1)
         form = replace(factors, metric=Ragged(list(metric), width=root.shape[2])).decompose()
-        # Each column of V is ΔWᵀ·u / s, so its length is the component's weight over its effect.
+        # Each column of V is ΔWᵀ·u / s, so its length is the component's norm over its effect.
         lengths = torch.linalg.vector_norm(backend.matmul(root, form.to_v), dim=1)
         to_v = form.to_v / lengths.masked_fill(lengths == 0, 1)[:, None, :]
         return replace(form, s=form.s * lengths, to_v=to_v, size=plain.size, effect=form.s)
 
-    def _plain(self, names: list[str], like: Tensor) -> Tensor:
-        shares = [PLAIN_SHARE if self.seen[name] else 1 for name in names]
-        return to_device(np.sqrt(shares, dtype=np.float32), like.device)[:, None, None]
-
-    def _blocks(self, factors: Factors, names: list[str]) -> list[Tensor]:
-        """rows · down for all of the layers' rows, in blocks of (batch, `_ROWS`, width)."""
+    def _sampled(self, factors: Factors, names: list[str]) -> list[Tensor]:
+        """Each layer's weighted sample times its `down`, in blocks of (batch, `_ROWS`, width)."""
         backend, down = factors.backend, factors.down
         identity = torch.eye(down.width, device=down.device).expand(len(down), -1, -1)
-        down = backend.multiply(down, identity, down.widths)  # `cross` takes no joined sides
+        # In a merge, `down` may be several inputs side by side. `cross` needs them as one matrix.
+        down = backend.multiply(down, identity, down.widths)
         pieces = [
             [
                 LayerSample(rows, x.sensitivity)
@@ -110,17 +104,10 @@ class Metric:
         nothing = [LayerSample(torch.empty(0, n, dtype=torch.bfloat16), 0.0) for n in down.heights]
         blocks = []
         for row in zip_longest(*pieces):
-            found = [x or blank for x, blank in zip(row, nothing, strict=True)]
-            sampled = Ragged([x.rows for x in found], width=_ROWS, transposed=True)
-            (rows,) = upload([sampled], down.device)
-            gains = np.array(
-                [math.sqrt((1 - PLAIN_SHARE) * x.sensitivity) for x in found], np.float32
-            )
+            # A layer that has fewer samples than others gets an empty one.
+            samples = [x or empty for x, empty in zip(row, nothing, strict=True)]
+            inputs = Ragged([x.rows for x in samples], width=_ROWS, transposed=True)
+            (rows,) = upload([inputs], down.device)
+            gains = np.sqrt([(1 - PLAIN_SHARE) * x.sensitivity for x in samples]).astype(np.float32)
             blocks.append(backend.cross(rows, down) * to_device(gains, down.device)[:, None, None])
         return blocks
-
-
-def effects(batch: Batch, form: object) -> Floats:
-    """The `effect` of a form from `Metric.decompose`, on the CPU."""
-    assert isinstance(form, Spectral) and form.effect is not None
-    return singular_values(batch, form.effect)

@@ -1,102 +1,97 @@
-"""One choice from each row of a table, for the least total `goal` within a total of `spent`.
+"""The multiple-choice knapsack problem, on two tables `goal` and `spent` of one shape.
 
-At a price p, each row's least goal + p · spent is the best choice for what it spends in all.
-A search for the price comes to within a step of the limit; the rows nearest to changing their
-choice are then tried in combination, which matters where one step is a large part of the whole.
+It picks one column in each row, so that the total of `goal` is as small as possible while the total
+of `spent` stays within a limit. For us, a row is a layer and a column is a rank. One table has the
+errors and the other has the bytes.
+
+The first step is a Lagrangian relaxation. At a given price, each row simply takes the column with
+the least `goal + price · spent`, and we search for the lowest price that keeps the limit. This can
+leave a part of the limit unused, which matters when there are few rows. So the second step tries
+other columns for the rows whose choice was close, by dynamic programming.
 """
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ..core.limits import Floats, Ints
 
-_LEAST_PRICE = 1e-40
-_MOST_TRIES = 100  # about ten are needed
-_NEGLIGIBLE = 1e-4
-_OPEN_ROWS = 32
-_STATES = 2048
-
-
-def total(table: Floats, choices: Ints) -> float:
-    return float(table[np.arange(len(table)), choices].sum())
-
-
-def least(goal: Floats, spent: Floats) -> float:
-    """The least that any choice spends."""
-    return float(np.where(np.isfinite(goal), spent, np.inf).min(1).sum())
+_PRICE_RANGE = 1e-40, 1e150
+_BISECTIONS = 44  # These find the price to ten digits.
+_NEGLIGIBLE_GAIN = 1e-4  # The second step is skipped if it can gain only this share of the goal.
+_MOST_ROWS = 32  # The second step reconsiders this many rows,
+_MOST_STATES = 2048  # and follows this many combinations of their columns.
 
 
 def solve(goal: Floats, spent: Floats, limit: float) -> Ints:
-    """Each row's column. An infinite `goal` rules a choice out.
+    """The column for each row. A column with an infinite `goal` is never chosen.
 
-    `limit` must be at least `least(goal, spent)`.
+    `limit` must be at least `least_spent(goal, spent)`.
     """
-    choices, price = _search(goal, spent, limit)
-    room = limit - total(spent, choices)
-    if price * room < _NEGLIGIBLE * total(goal, choices):  # no other choice can gain more
+    best_at, (low, high) = choices_by_price(goal, spent), _PRICE_RANGE
+    for _ in range(_BISECTIONS):
+        price = math.sqrt(low * high)
+        low, high = (low, price) if total(spent, best_at(price)) <= limit else (price, high)
+    choices = best_at(high)
+    unused = limit - total(spent, choices)
+    if high * unused < _NEGLIGIBLE_GAIN * total(goal, choices):
         return choices
-    return _refine(choices, price, goal, spent, room)
+    return _use_the_rest(goal, spent, choices, high, unused)
 
 
-def untied(spent: Floats) -> Floats:
-    """Rows that are alike must not all change their choice at one price."""
-    return spent * (1 + 1e-9 * np.arange(len(spent)))[:, None]
+def choices_by_price(goal: Floats, spent: Floats) -> Callable[[float], Ints]:
+    """A function from a price to each row's column with the least `goal + price · spent`."""
+    # Each row gets a slightly different price, so that equal rows do not all switch at once.
+    costs = spent * (1 + 1e-9 * np.arange(len(spent)))[:, None]
+    return lambda price: (goal + price * costs).argmin(1)
 
 
-def _search(goal: Floats, spent: Floats, limit: float) -> tuple[Ints, float]:
-    """The choices at the lowest price that keeps the limit, and that price.
-
-    One set of choices is within the limit and one is over it. The best set at the price that makes
-    those two equal replaces one of them, until there is none between them.
-    """
-    costs, price = untied(spent), _LEAST_PRICE
-    within = np.where(np.isfinite(goal), spent, np.inf).argmin(1)
-    over = (goal + price * costs).argmin(1)
-    if total(spent, over) <= limit:
-        return over, price
-    for _ in range(_MOST_TRIES):
-        rows = np.flatnonzero(within != over)  # the others are settled
-        low, high = (rows, within[rows]), (rows, over[rows])
-        price = float((goal[low] - goal[high]).sum() / (costs[high] - costs[low]).sum())
-        found = (goal[rows] + price * costs[rows]).argmin(1)
-        if (found == low[1]).all() or (found == high[1]).all():
-            break
-        tried = within.copy()
-        tried[rows] = found
-        within, over = (tried, over) if total(spent, tried) <= limit else (within, tried)
-    return within, price
+def total(table: Floats, choices: Ints) -> float:
+    """The sum of the chosen entries, one from each row."""
+    return float(table[np.arange(len(table)), choices].sum())
 
 
-def _refine(choices: Ints, price: float, goal: Floats, spent: Floats, room: float) -> Ints:
+def least_spent(goal: Floats, spent: Floats) -> float:
+    """The smallest total of `spent` that is possible."""
+    return float(np.where(np.isfinite(goal), spent, np.inf).min(1).sum())
+
+
+def _use_the_rest(goal: Floats, spent: Floats, choices: Ints, price: float, unused: float) -> Ints:
+    """Improves the choices that are best at this price, by spending up to `unused` more."""
     chosen = np.arange(len(goal)), choices
     goal, spent = goal - goal[chosen][:, None], spent - spent[chosen][:, None]
-    # A better solution's regrets add up to less than the worth of the room that is left.
-    regret, worth = goal + price * spent, price * room
+    # A column's regret is how much worse it is than the chosen one, at this price. The regrets of
+    # any better solution add up to less than `most_regret`, which rules out nearly all columns.
+    regret, most_regret = goal + price * spent, price * unused
     regret[chosen] = np.inf
-    nearest = regret.min(1)
-    rows = [row for row in np.argsort(nearest, kind="stable")[:_OPEN_ROWS] if nearest[row] < worth]
+    closest = regret.min(1)
+    rows = np.argsort(closest, kind="stable")[:_MOST_ROWS]
+    rows = rows[closest[rows] < most_regret]
     regret[chosen] = 0
 
-    goals, spends, paths = np.zeros(1), np.zeros(1), np.zeros((1, 0), np.int64)
-    best, best_goal = paths[0], 0.0
+    # A state is a column for each of the rows so far, with the changes that it makes to the totals.
+    states, goals, spends = np.zeros((1, 0), np.int64), np.zeros(1), np.zeros(1)
+    best, best_goal = states[0], 0.0
     for row in rows:
-        options = np.flatnonzero(regret[row] < worth)
-        goals = np.add.outer(goals, goal[row, options]).ravel()
-        spends = np.add.outer(spends, spent[row, options]).ravel()
-        kept = _front(goals, spends, goals + price * spends, worth)
-        earlier, option = np.divmod(kept, len(options))
+        columns = np.flatnonzero(regret[row] < most_regret)
+        goals = np.add.outer(goals, goal[row, columns]).ravel()
+        spends = np.add.outer(spends, spent[row, columns]).ravel()
+        kept = _pareto_front(goals, spends, goals + price * spends, most_regret)
+        earlier, column = np.divmod(kept, len(columns))
+        states = np.column_stack([states[earlier], columns[column]])
         goals, spends = goals[kept], spends[kept]
-        paths = np.column_stack([paths[earlier], options[option]])
-        within = np.where(spends <= room, goals, np.inf)
-        if within.min() < best_goal:
-            best, best_goal = paths[within.argmin()], within.min()
+        affordable = np.where(spends <= unused, goals, np.inf)
+        if affordable.min() < best_goal:
+            best, best_goal = states[affordable.argmin()], affordable.min()
     choices[rows[: len(best)]] = best
     return choices
 
 
-def _front(goals: Floats, spends: Floats, regrets: Floats, worth: float) -> Ints:
-    """The most promising states that no other beats in both goal and spending."""
-    open_ = np.flatnonzero(regrets < worth)
-    order = open_[np.lexsort((goals[open_], spends[open_]))]
+def _pareto_front(goals: Floats, spends: Floats, regrets: Floats, most_regret: float) -> Ints:
+    """The states that no other beats in both totals. Those with the least regret come first."""
+    possible = np.flatnonzero(regrets < most_regret)
+    order = possible[np.lexsort((goals[possible], spends[possible]))]
     lowest = np.minimum.accumulate(goals[order])
     front = order[np.r_[True, lowest[1:] < lowest[:-1]]]
-    return front[np.argsort(regrets[front], kind="stable")[:_STATES]]
+    return front[np.argsort(regrets[front], kind="stable")[:_MOST_STATES]]

@@ -1,6 +1,7 @@
 """The leading singular components of dense matrices, by a randomised range finder.
 
-The method is subspace iteration from Halko, Martinsson and Tropp (arXiv 0909.4061), with a shift.
+The method is subspace iteration (Halko, Martinsson and Tropp, arXiv 0909.4061). It multiplies a few
+random vectors by A and by Aᵀ in turn, until they span A's strongest directions.
 """
 
 from collections.abc import Callable
@@ -13,35 +14,35 @@ from torch import Tensor
 from ...kernels.backend import Backend
 from ...kernels.runtime.precision import has_plain_float32, precision_is_lowered
 
-# With these, the error is within 1% of the least possible even where the spectrum hardly falls.
+# With these values, the error is within 1% of the least possible, even for a nearly flat spectrum.
 _POWER_STEPS = 3
-_LEAST_SPARE = 16
+_LEAST_EXTRA_VECTORS = 16
 # A component under this share of the largest is the rounding noise of float32.
 _NULL = 1e-6
 
-# A Gaussian matrix of a height and a width, on a device.
+# Gives a matrix of random Gaussian numbers, from its height, its width and its device.
 Probes = Callable[[int, int, torch.device], Tensor]
 
 
-class Sketch(NamedTuple):
-    """A[i] = up[i] @ down[i] + a rest that is orthogonal to every component."""
+class PartialSVD(NamedTuple):
+    """A[i] is up[i] @ down[i], plus a rest that is orthogonal to all those components."""
 
     up: Tensor  # U√s: (batch, out, rank)
     down: Tensor  # √s·Vᵀ: (batch, rank, in)
-    s: Tensor  # (batch, rank), descending; 0 for null components
+    s: Tensor  # (batch, rank), descending
     rest: Tensor  # (batch, out): the length of each row of A − up @ down
 
 
-def sketch_width(rank: int, shape: tuple[int, int]) -> int:
-    """How many directions are followed to find `rank`. Near the whole, the whole is cheaper."""
-    width = rank + max(_LEAST_SPARE, rank // 2)
+def vectors_needed(rank: int, shape: tuple[int, int]) -> int:
+    """How many vectors it takes to find `rank` components. From half of all, a full SVD is used."""
+    width = rank + max(_LEAST_EXTRA_VECTORS, rank // 2)
     return width if 2 * width < min(shape) else min(shape)
 
 
 def probes(seed: int) -> Probes:
-    """Drawn on the CPU, so that a layer meets the same numbers on any device and in any batch."""
+    """The numbers are drawn on the CPU, so a layer gets the same ones on any device."""
 
-    @lru_cache(maxsize=8)  # a GPU would stand idle for each draw
+    @lru_cache(maxsize=8)  # A GPU would have to wait for each new matrix.
     def probe(height: int, width: int, device: torch.device) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         return torch.randn(height, width, generator=generator, dtype=torch.float32).to(device)
@@ -49,18 +50,18 @@ def probes(seed: int) -> Probes:
     return probe
 
 
-def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
-    """Of float32 matrices (batch, out, in), which it overwrites. `rank` is at most both sizes.
+def partial_svd(a: Tensor, rank: int, backend: Backend, probe: Probes) -> PartialSVD:
+    """The first `rank` components of float32 matrices (batch, out, in), which it overwrites.
 
-    On Triton it waits for nothing. A matrix that is not finite has a rest that is not.
+    `rank` is at most both sizes. If a matrix holds NaN or infinity, so does its `rest`.
     """
     batch, out, inputs = a.shape
-    width = sketch_width(rank, (out, inputs))
+    width = vectors_needed(rank, (out, inputs))
     matmul = backend.matmul if backend.name == "triton" else _torch_matmul
     if width == min(out, inputs):
         u, s, vh = backend.svd(a)
     else:
-        # Of A or of Aᵀ, whichever is tall: a model's layers then share a few small probes.
+        # We start from the shorter side of A, so that all layers share a few small random matrices.
         products: list[Callable[[Tensor], Tensor]] = [
             partial(matmul, a),
             lambda x: matmul(x.mT, a).mT,
@@ -70,7 +71,8 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
         basis = backend.svd(forward(start))[0]
         v, s, rotation = backend.svd(back(basis))
         for _ in range(_POWER_STEPS):
-            # A step with AAᵀ less half the weakest s² found, which a flat tail survives far less.
+            # This multiplies by AAᵀ − ½·σ²·I, where σ is the weakest singular value so far. The
+            # shift makes the unwanted components shrink much faster if the spectrum is flat.
             shift = (s[:, -1:] / s).nan_to_num(0) * s[:, -1:] / 2
             basis = backend.svd(forward(v) - matmul(basis, rotation.mT * shift[:, None, :]))[0]
             v, s, rotation = backend.svd(back(basis))
@@ -79,18 +81,18 @@ def sketch(a: Tensor, rank: int, backend: Backend, probe: Probes) -> Sketch:
     u, vh = u[:, :, :rank], vh[:, :rank]
     s = s[:, :rank]
     s = s.masked_fill(s <= _NULL * s[:, :1], 0)
-    # The sign that makes each column's largest entry positive.
+    # An SVD's signs are arbitrary. We make the largest entry of each column of U positive.
     signs = u.gather(1, u.abs().argmax(1, keepdim=True))[:, 0].sign()
     root = s.sqrt() * signs
     up, down = (u * root[:, None, :]).contiguous(), (vh * root[:, :, None]).contiguous()
-    # Measured, since ‖A‖² − Σs² has no digits left when the rest is small.
+    # We build the rest itself, because ‖A‖² − Σs² has no correct digits when the rest is small.
     in_one_step = has_plain_float32(a.device)
     rest = a.baddbmm_(up, down, alpha=-1) if in_one_step else a.sub_(matmul(up, down))
-    return Sketch(up, down, s, rest.norm(dim=2))
+    return PartialSVD(up, down, s, rest.norm(dim=2))
 
 
 def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """On the matrices' own device, which the torch back end's product for small ones is not."""
+    """A product in full precision. The torch back end's `matmul` is only for small matrices."""
     if (a.is_cpu or a.is_cuda) and precision_is_lowered(a.device):
         return torch.bmm(a.double(), b.double()).float()
     return torch.bmm(a, b)

@@ -1,4 +1,4 @@
-"""Orthogonal Procrustes on balanced factors: the rotation that brings one LoRA nearest another."""
+"""The orthogonal Procrustes problem: the rotation that brings some factors nearest to others."""
 
 import numpy as np
 import torch
@@ -7,36 +7,37 @@ from torch import Tensor
 from ...kernels.backend import Backend
 from ...kernels.ragged import to_device
 
-# Below this share of the largest possible, a singular value of the cross product is noise.
-_UNDECIDED = 1e-6
+# A singular value of XᵀY is rounding noise if it is below this share of the largest possible.
+_NOISE = 1e-6
 
 
 def polar(backend: Backend, a: Tensor) -> Tensor:
+    """The orthogonal matrix that is nearest to each matrix of a batch."""
     u, _, vh = backend.svd(a)
     return backend.matmul(u, vh)
 
 
 def best_rotation(backend: Backend, cross: Tensor, size: Tensor, ranks: Tensor) -> Tensor:
-    """The orthogonal R with the greatest tr(Rᵀ · cross). It keeps the first `ranks` columns apart
-    from the padding, and `size` (batch,) is about the largest that `cross` could be.
+    """For each layer, the orthogonal R that brings X · R nearest to Y.
 
-    At unequal ranks, or where the two share nothing, part of R is free. It is then taken from a
-    fixed matrix, because the SVD's own choice would depend on rounding errors.
+    If X and Y differ in rank or share no direction, many rotations are equally good, and the SVD
+    would pick one by its rounding errors. So that part of R is taken from a fixed matrix.
+
+    Args:
+        backend: Computes the products and the SVDs.
+        cross: XᵀY, as (batch, width, width).
+        size: About the largest that each XᵀY could be, as (batch,).
+        ranks: How many columns are not padding, as (batch,). R does not mix them with the padding.
     """
     matmul, width = backend.matmul, cross.shape[-1]
     u, s, vh = backend.svd(cross)
-    decided = (s > _UNDECIDED * size[:, None]).float()
-    known = matmul(u * decided[:, None, :], vh)
+    determined = matmul(u * (s > _NOISE * size[:, None]).float()[:, None, :], vh)
     identity = torch.eye(width, dtype=cross.dtype, device=cross.device)
-    live = torch.arange(width, device=cross.device) < ranks[:, None]
-    fixed = torch.where(
-        live[:, :, None] & live[:, None, :], _generic(width, cross.device), identity
-    )
-    free_left, free_right = identity - matmul(known, known.mT), identity - matmul(known.mT, known)
-    return polar(backend, known + matmul(matmul(free_left, fixed), free_right))
-
-
-def _generic(width: int, device: torch.device) -> Tensor:
-    """A matrix with no structure, whose corner does not depend on `width`."""
-    rows, columns = np.ogrid[1 : width + 1, 1 : width + 1]
-    return to_device(np.sin(rows**2 * columns + np.sqrt(2) * columns**2).astype(np.float32), device)
+    used = torch.arange(width, device=cross.device) < ranks[:, None]
+    # This matrix has no structure, and its entries do not depend on the width.
+    i, j = np.ogrid[1 : width + 1, 1 : width + 1]
+    fixed = to_device(np.sin(i**2 * j + np.sqrt(2) * j**2).astype(np.float32), cross.device)
+    fixed = torch.where(used[:, :, None] & used[:, None, :], fixed, identity)
+    free_left = identity - matmul(determined, determined.mT)
+    free_right = identity - matmul(determined.mT, determined)
+    return polar(backend, determined + matmul(matmul(free_left, fixed), free_right))

@@ -1,8 +1,11 @@
-"""Rounding layers to the dtype of a file, and what exactly that costs.
+"""Rounding layers to the dtype of a file, and measuring exactly what error that adds.
 
-In a file, a layer's scale is part of its factors. Before rounding, the factors are balanced by
-powers of two, which changes no digit and keeps each of them inside the dtype's range. A layer
-whose components all but cancel is first factored anew, since rounding would otherwise wipe it out.
+A file has no place for a layer's scale, so the scale is multiplied into a factor. That factor could
+then overflow or underflow fp16 or fp8. To prevent this, one factor is multiplied and the other is
+divided by a power of two, which changes none of their digits. We call that balancing.
+
+Plain factors are rounded in batches, and their error is computed from small Gram matrices. All
+other layers are rounded one at a time, and their error is computed from their dense matrices.
 """
 
 import math
@@ -19,17 +22,16 @@ from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_
 from ..core.reports import Report
 from ..core.value import Lora
 from ..files.encoding import vector_dtype
-from ..runtime.batching import Batch, batches, unpack
+from ..runtime.batching import Batch, batches, tabulate, unpack
 from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import narrow
 from ..runtime.job import Job, Run, run_job
-from ..runtime.table import tabulate
 from .forms import entry_sum, load
 from .sums import cancels, sum_in_float64
 
-# A squared length under this may have lost digits in float32, or vanished.
+# In float32, a squared norm below this may have lost digits or become zero.
 _LEAST_SQUARE = 1e-30
-_NEGLIGIBLE = 1e-12  # of a layer's energy
+_NEGLIGIBLE = 1e-12  # Such a loss does not matter if it is below this share of a layer's energy.
 
 
 class Loss(NamedTuple):
@@ -44,7 +46,7 @@ class Loss(NamedTuple):
 class Rounded(NamedTuple):
     lora: Lora
     losses: dict[str, Loss]  # by layer; empty if there was nothing to round
-    report: Report  # says where it was done
+    report: Report  # It names the device and the back end.
 
 
 def round_lora(lora: Lora, dtype: torch.dtype | None, run: Run | None = None) -> Rounded:
@@ -55,7 +57,7 @@ def round_lora(lora: Lora, dtype: torch.dtype | None, run: Run | None = None) ->
 
 
 def combined_error(truncation: float, rounding: float) -> float:
-    """The error of both steps. Rounding changes what was kept, at right angles to what was lost."""
+    """The error of both steps. Rounding changes the kept part, which is orthogonal to the rest."""
     return math.hypot(truncation, rounding * math.sqrt(max(1 - truncation**2, 0)))
 
 
@@ -86,10 +88,18 @@ def round_factors(
     dtype: torch.dtype,
     unit: Tensor,
 ) -> tuple[tuple[Ragged, Ragged], Tensor]:
-    """Balanced U and V in `dtype`, and ‖U·Vᵀ − rounded‖² / unit²; not finite if they overflow.
+    """Rounds a batch of balanced factors U and V, and measures the error.
 
-    `sides` are float32 results of `Backend.multiply`, and `grams` are their UᵀU and VᵀV. `unit`
-    (batch,) is about the size of U·Vᵀ: the square of a very small error would vanish in float32.
+    Args:
+        backend: Computes the products.
+        sides: U and V, in float32 and each in one buffer.
+        grams: UᵀU and VᵀV.
+        dtype: What to round to.
+        unit: About the norm of each U·Vᵀ, as (batch,). The error is divided by this before it is
+            squared, because the square of a very small error would be zero in float32.
+
+    Returns:
+        The rounded factors, and ‖U·Vᵀ − rounded‖² / unit², which is not finite after an overflow.
     """
     unit = unit.clamp(min=torch.finfo(torch.float32).tiny)[:, None, None]
     rounded, products = [], []
@@ -97,18 +107,20 @@ def round_factors(
         rounded.append(side.over(narrow(side.buffer, dtype)))
         change = side.over(rounded[-1].buffer.float().sub_(side.buffer))
         products.append([backend.cross(change, other) / unit for other in (side, change)])
-    # With U + E and V + F stored, the product changes by E·(V + F)ᵀ + U·Fᵀ.
+    # If U + E and V + F are stored, the product changes by E·(V + F)ᵀ + U·Fᵀ. The squared norm of
+    # that needs only small matrices: `eu` is EᵀU, `ff` is FᵀF, and so on.
     (uu, vv), ((eu, ee), (fv, ff)) = (gram / unit for gram in grams), products
     lost = ee * (vv + fv + fv.mT + ff) + uu * ff + 2 * eu * (fv.mT + ff)
     return (rounded[0], rounded[1]), entry_sum(backend, lost).clamp(min=0)
 
 
 def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
-    """One layer of any kind in `dtype`, still of that kind, and its loss."""
+    """Rounds one layer of any kind, which keeps its kind. Also returns what that loses."""
     exact = _balanced(layer)
     stored = is_stored_as(layer, dtype)
     result = layer if stored else map_factors(exact, lambda factor: narrow(factor, dtype))
-    if isinstance(exact, Kronecker) and isinstance(result, Kronecker):  # too large to form
+    if isinstance(exact, Kronecker) and isinstance(result, Kronecker):
+        # The dense matrix is large, but ⟨A ⊗ B, C ⊗ D⟩ = ⟨A, C⟩ · ⟨B, D⟩ needs only the parts.
         a, b, c, d = (x.dense().double() for y in (exact, result) for x in (y.outer, y.inner))
         total = _dot(a, a) * _dot(b, b)
         loss = Loss(total - 2 * _dot(a, c) * _dot(b, d) + _dot(c, c) * _dot(d, d), total)
@@ -119,15 +131,17 @@ def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
 
 
 def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Layer, Loss]]:
+    """Each layer of a batch of plain factors in `dtype`, with what that loses."""
     backend, layers, (loaded,) = batch.backend, batch.layers[0], load(job, batch)
     grams = [backend.cross(side, side) for side in (loaded.up, loaded.down)]
-    # (layers, width): each component's squared length on either side.
+    # (layers, width): the squared norm of each column of `up`, and of `down`.
     up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)
     scale = torch.tensor([[x.scale] for x in layers], dtype=torch.float64)
-    # For each component, the power of two that evens out its lengths in up and in down.
+    # `balance` is the power of two that gives each pair of columns about the same norm. A layer
+    # that is already stored in this dtype is left as it is.
     shift = ((down_energy / (up_energy * scale**2)).log2() / 4).round().nan_to_num(0, 0, 0)
     balance = shift.masked_fill(torch.tensor([[is_stored_as(x, dtype)] for x in layers]), 0).exp2()
-    size = (up_energy * down_energy * scale**2).sum(1).sqrt()  # as in `Spectral`
+    size = (up_energy * down_energy * scale**2).sum(1).sqrt()  # ‖ΔW‖, if no terms cancel
 
     sides = []
     for i, (side, gain) in enumerate(((loaded.up, scale * balance), (loaded.down, 1 / balance))):
@@ -139,20 +153,19 @@ def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[L
     total = entry_sum(backend, torch.mul(*(gram / unit[:, None, None] for gram in grams)))
     lost, total = (x.cpu() * size**2 for x in (lost, total.nan_to_num(0).clamp(min=0)))
 
-    # Float32 cannot measure a layer whose squares leave its range, or whose terms all but cancel.
-    unseen = _LEAST_SQUARE * (scale**2 * (up_energy + down_energy + _LEAST_SQUARE)).sum(1)
-    in_range = size.isfinite() & (unseen < _NEGLIGIBLE * size**2)
-    wiped_out = (lost != 0) & torch.from_numpy(cancels(total.sqrt().numpy(), size.numpy()))
-    losses, measured = map(Loss, lost.tolist(), total.tolist()), (in_range & ~wiped_out).tolist()
-    results = unpack(rounded, layers, job.origin)
-    for layer, result, loss, is_measured in zip(layers, results, losses, measured, strict=True):
-        if is_measured or not all(x.float().any() for x in factors(layer)):
-            yield result, loss
-            continue
-        anew, loss = round_layer(
-            layer if is_stored_as(layer, dtype) else sum_in_float64([layer]), dtype
-        )
-        yield map_factors(anew, lambda x: x.to(job.origin)), loss
+    # Two kinds of layer are done again. In the first, the squares above left the range of float32.
+    # In the second, the terms nearly cancel, so rounding them would destroy their small sum.
+    underflow = _LEAST_SQUARE * (scale**2 * (up_energy + down_energy + _LEAST_SQUARE)).sum(1)
+    in_range = size.isfinite() & (underflow < _NEGLIGIBLE * size**2)
+    destroyed = (lost != 0) & torch.from_numpy(cancels(total.sqrt().numpy(), size.numpy()))
+    losses, reliable = map(Loss, lost.tolist(), total.tolist()), (in_range & ~destroyed).tolist()
+    results: Sequence[Layer] = unpack(rounded, layers, job.origin)
+    for layer, result, loss, is_reliable in zip(layers, results, losses, reliable, strict=True):
+        if not is_reliable and all(x.float().any() for x in factors(layer)):
+            refactored = layer if is_stored_as(layer, dtype) else sum_in_float64([layer])
+            result, loss = round_layer(refactored, dtype)
+            result = map_factors(result, lambda x: x.to(job.origin))
+        yield result, loss
 
 
 def _unscaled(layer: Layer) -> Layer:
@@ -164,7 +177,7 @@ def _unscaled(layer: Layer) -> Layer:
 
 
 def _balanced(layer: Layer) -> Layer:
-    """In float32 at a scale of 1, with the largest values of all factors about equal."""
+    """The layer in float32 at a scale of 1, with about the same largest value in each factor."""
     wide = _unscaled(layer)
     sizes = [math.frexp(float(factor.abs().max()))[1] for factor in factors(wide)]
     shifts = [sum(sizes) // len(sizes) - size for size in sizes[1:]]

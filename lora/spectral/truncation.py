@@ -1,14 +1,15 @@
-"""The one road from factors to a smaller LoRA: decompose, choose ranks, truncate, round, report.
+"""How every verb makes a smaller LoRA: it decomposes, chooses ranks, truncates, rounds and reports.
 
 Under a limit on the rank or the energy, each layer's rank follows from that layer alone, so one
 pass over the batches is enough. Under a limit on the file's size or error, the layers share a
 budget: a first pass finds all singular values, and a second truncates to the ranks allocated.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,19 +17,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..core.errors import LoraError
-from ..core.layers import LowRank
+from ..core.layers import Layer, LowRank
 from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.notes import Note, note
-from ..core.reports import CutReport
+from ..core.reports import Report, ResizeReport
 from ..core.value import Lora
+from ..families.blocks import Blocks
 from ..runtime.batching import Batch, unpack
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
-from .budget import UNCHANGED, Allocation, Budget, Kinds
-from .effect import effects
-from .forms import Spectral, cancelling_rows, singular_values
-from .ledger import Ledger
-from .rank_allocation import allocate, uniform
+from .budget import UNCHANGED, Budget, break_even_ranks
+from .forms import SpectralForm, cancelling_rows, singular_values
+from .rank_allocation import allocate, uniform_rank
 from .rounding import round_factors, round_layer
 from .source import Form, Source
 
@@ -39,9 +39,63 @@ class OutOfReach(LoraError):
     rounding = 0.0  # the error of rounding alone, in the attempt that came nearest
 
 
+@dataclass
+class Outcome:
+    """What a truncation kept and lost, for each layer. An energy is a squared Frobenius norm."""
+
+    names: list[str]
+    shapes: Ints
+    ranks: Ints  # A layer that was dropped has a rank of 0.
+    energy: Floats  # before truncation
+    truncation: Floats  # the energy of the components that were left out
+    rounding: Floats  # the energy of what rounding changed in the others
+    # For a calibrated LoRA, (2, layers): the squared effect before truncation, and what was lost.
+    effect: Floats | None = None
+    layers: dict[str, Layer] = field(default_factory=dict)  # the new layers
+
+    def error(self) -> float:
+        # `fsum` gives the same sum in any order, so the order of layers does not change the recipe.
+        lost = math.fsum((self.truncation + self.rounding).tolist())
+        return float(relative(lost, math.fsum(self.energy.tolist())))
+
+    def by_effect(self) -> "Outcome":
+        """The same with squared effects as its energies. Rounding costs the same share of both."""
+        assert self.effect is not None
+        effect, lost = self.effect
+        rounding = effect * relative(self.rounding, self.energy) ** 2
+        return replace(self, energy=effect, truncation=lost, rounding=rounding, effect=None)
+
+    def report(self, common: Report) -> ResizeReport:
+        blocks, lost = Blocks(self.names), self.truncation + self.rounding
+        shapes, ranks = self.shapes.tolist(), self.ranks.tolist()
+        by_layer = self.names, shapes, ranks, *_norms_and_errors(lost, self.energy)
+        by_block = blocks.names, *_norms_and_errors(blocks.sum(lost), blocks.sum(self.energy))
+        report: ResizeReport = {
+            **common,
+            "error": self.error(),
+            "layers": [
+                {"name": name, "shape": shape, "rank": rank, "norm": norm, "error": error}
+                for name, shape, rank, norm, error in zip(*by_layer, strict=True)
+            ],
+            "blocks": [
+                {"name": name, "norm": norm, "error": error}
+                for name, norm, error in zip(*by_block, strict=True)
+            ],
+            "dropped": [self.names[row] for row in np.flatnonzero(self.ranks == 0)],
+            "bytes": None,
+            "uniform": None,
+        }
+        if self.effect is not None:
+            both = report, self.by_effect().report(common)
+            entries: list[Any] = [[x, *x["layers"], *x["blocks"]] for x in both]
+            for entry, by_effect in zip(*entries, strict=True):
+                entry["effect_error"] = by_effect["error"]
+        return report
+
+
 def truncate(
     job: Job, source: Source, limits: Limits, template: Lora, step: Mapping[str, object]
-) -> tuple[Lora, CutReport]:
+) -> tuple[Lora, ResizeReport]:
     """The source's layers within the limits, and the report.
 
     Everything else in the result comes from `template`, such as its vectors and its metadata.
@@ -53,31 +107,31 @@ def truncate(
     saved_as = limits.dtype or template.dtype
     dtype_name(saved_as)  # This refuses a dtype that no file can have.
     # A limit on the error must hold for the saved file, so its rounding is measured in any case.
-    measures_rounding = limits.rounds or limits.promised is not None
+    measures_rounding = limits.rounds or limits.error_limit is not None
     passes = _Passes(job, source, limits, saved_as if measures_rounding else None)
-    if limits.shared:
+    if limits.shares_budget:
         spectra, effect = passes.find_spectra()
     else:
-        ledger = passes.truncate()
+        outcome = passes.truncate()
     if rows := sorted(passes.cancelling):
         del passes  # This frees the spectral forms that it holds.
         return truncate(job, source.with_exact_sums(job, rows), limits, template, step)
-    if limits.shared:
+    if limits.shares_budget:
         outlines = source.outlines()
         budget = Budget.of(template, step, outlines, spectra, source.rest, limits.dtype, effect)
-        ledger, allocation = _within_budget(passes, budget)
+        outcome, size = _within_budget(passes, budget)
     if not limits.rounds:
-        ledger.rounding[:] = 0
+        outcome.rounding[:] = 0
 
-    notes = _unchanged_notes(ledger, limits) + (source.metric.notes() if source.metric else [])
-    report = ledger.report(job.report(str(step["command"]), source.table.loras, notes))
-    if limits.shared:
-        report["bytes"], report["uniform"] = allocation.bytes, uniform(budget, limits)
+    notes = _unchanged_notes(outcome, limits) + (source.metric.notes() if source.metric else [])
+    report = outcome.report(job.report(str(step["command"]), source.table.loras, notes))
+    if limits.shares_budget:
+        report["bytes"], report["uniform"] = size, uniform_rank(budget, limits)
     for name in report["dropped"]:
-        del ledger.layers[name]
+        del outcome.layers[name]
     step = {**step, **limits.given(), "error": float(f"{report['error']:.6g}")}
     recipe = (*template.recipe, step)
-    return replace(template, layers=ledger.layers, dtype=saved_as, recipe=recipe), report
+    return replace(template, layers=outcome.layers, dtype=saved_as, recipe=recipe), report
 
 
 def find_spectra(job: Job, source: Source) -> tuple[Floats, Floats | None]:
@@ -118,27 +172,32 @@ class _Passes:
         for number, batch in enumerate(self.batches):
             form = self._decompose(batch)
             spectra[batch.rows, : form.s.shape[1]] = self._values(batch, form)
-            if effect is not None:
-                effect[batch.rows, : form.s.shape[1]] = effects(batch, form)
+            if effect is not None and form.effect is not None:
+                effect[batch.rows, : form.s.shape[1]] = singular_values(batch, form.effect)
             if batch.held_bytes <= room:
                 self.held[number], room = form, room - batch.held_bytes
             self.job.advance(len(batch.rows), 2 * count)
         return spectra, effect
 
-    def truncate(self, allocated: Ints | None = None) -> Ledger:
+    def truncate(self, allocated: Ints | None = None) -> Outcome:
         """Truncates each row to its `allocated` rank, or else to the rank that the limits give."""
         early = self._start_early() if allocated is None else {}
-        ledger = Ledger.empty(self.source.table, calibrated=bool(self.source.metric))
-        total = len(ledger.ranks) * (1 if allocated is None else 2)
+        table, count = self.source.table, len(self.source.table.names)
+        outcome = Outcome(
+            table.names, table.shapes, np.zeros(count, np.int64), *np.zeros((3, count))
+        )
+        outcome.layers = dict(table.layers)  # The new layers will take these places, in this order.
+        outcome.effect = np.zeros((2, count)) if self.source.metric else None
+        total = count if allocated is None else 2 * count
         for number, batch in enumerate(self.batches):
             form = self.held.pop(number, None) or self._decompose(batch)
-            self._record(ledger, batch, form, allocated, early.pop(number, None))
+            self._record(outcome, batch, form, allocated, early.pop(number, None))
             del form
             self.job.advance(len(batch.rows), total)
-        for row in (~np.isfinite(ledger.rounding)).nonzero()[0]:
+        for row in (~np.isfinite(outcome.rounding)).nonzero()[0]:
             cause = f"it overflows {dtype_name(self.dtype or torch.float32)}: choose a wider dtype"
-            raise self.source.table.error(cause, int(row))
-        return ledger
+            raise table.error(cause, int(row))
+        return outcome
 
     def _start_early(self) -> dict[int, _Truncated]:
         """Queues as much work on a GPU as its memory holds, so that it does not wait for Python.
@@ -157,53 +216,53 @@ class _Passes:
         early = {}
         for number, form in self.held.items():
             batch = self.batches[number]
-            if isinstance(form, Spectral) and batch.plain:
+            if isinstance(form, SpectralForm) and batch.plain:
                 full = np.minimum(np.minimum(form.up.heights, form.down.heights), form.up.widths)
                 cap = min(self.limits.rank or batch.width, batch.width)
                 early[number] = self._new_layers(batch, form, np.minimum(full, cap))
         return early
 
     def _decompose(self, batch: Batch) -> Form:
-        keep = None if self.limits.shared else self.limits.rank
+        keep = None if self.limits.shares_budget else self.limits.rank
         return self.source.decompose(self.job, batch, keep)
 
     def _values(self, batch: Batch, form: Form) -> Floats:
         """The batch's singular values on the CPU. Rows where they are unreliable are remembered."""
         values = singular_values(batch, form.s)
-        if isinstance(form, Spectral) and (self.source.linear or len(batch.inputs) == 1):
+        if isinstance(form, SpectralForm) and (self.source.linear or len(batch.inputs) == 1):
             self.cancelling.update(cancelling_rows(batch, values, form.size))
         return values
 
     def _record(
         self,
-        ledger: Ledger,
+        outcome: Outcome,
         batch: Batch,
         form: Form,
         allocated: Ints | None,
         new: _Truncated | None,
     ) -> None:
-        """Truncates one batch, unless `new` already has it, and enters it into the ledger."""
+        """Truncates one batch, unless `new` already has it, and enters it into the outcome."""
         rows, rest, values = batch.rows, self.source.rest, self._values(batch, form)
         lost = losses(values, None if rest is None else rest[rows])
-        lost_effect = losses(effects(batch, form)) if self.source.metric else lost
+        lost_effect = lost if form.effect is None else losses(singular_values(batch, form.effect))
         ranks = self.limits.ranks(lost_effect) if allocated is None else allocated[rows]
         if allocated is None and not batch.plain and len(batch.inputs) == 1:
-            ranks = Kinds.of(batch.layers[0]).unchanged_where_smaller(ranks)
+            ranks = np.where(ranks >= break_even_ranks(batch.layers[0]), UNCHANGED, ranks)
         if new is None or (new.ranks != ranks).any():
             new = self._new_layers(batch, form, np.maximum(ranks, 0))
-        ledger.layers.update(zip(batch.names, new.layers, strict=True))
-        ledger.ranks[rows], ledger.energy[rows] = ranks, lost[:, 0]
-        ledger.truncation[rows] = lost[np.arange(len(rows)), ranks]
-        if ledger.effect is not None:
-            ledger.effect[:, rows] = lost_effect[:, 0], lost_effect[np.arange(len(rows)), ranks]
+        outcome.layers.update(zip(batch.names, new.layers, strict=True))
+        outcome.ranks[rows], outcome.energy[rows] = ranks, lost[:, 0]
+        outcome.truncation[rows] = lost[np.arange(len(rows)), ranks]
+        if outcome.effect is not None:
+            outcome.effect[:, rows] = lost_effect[:, 0], lost_effect[np.arange(len(rows)), ranks]
         if new.rounding is not None:
-            ledger.rounding[rows] = new.rounding.cpu().numpy() * values[:, 0] ** 2
+            outcome.rounding[rows] = new.rounding.cpu().numpy() * values[:, 0] ** 2
         for row in rows[ranks == UNCHANGED].tolist():
             layer = rounded = self.source.whole_layer(row)
             if self.dtype:
-                rounded, (ledger.rounding[row], _) = round_layer(layer, self.dtype)
-            ledger.layers[ledger.table.names[row]] = rounded if self.limits.rounds else layer
-            ledger.ranks[row] = layer.rank
+                rounded, (outcome.rounding[row], _) = round_layer(layer, self.dtype)
+            outcome.layers[outcome.names[row]] = rounded if self.limits.rounds else layer
+            outcome.ranks[row] = layer.rank
 
     def _new_layers(self, batch: Batch, form: Form, ranks: Ints) -> _Truncated:
         sides, rounding = form.balanced(ranks, cap=self.limits.rank), None
@@ -218,22 +277,24 @@ class _Passes:
         return _Truncated(ranks, unpack(sides, batch.layers[0], self.job.origin), rounding)
 
 
-def _within_budget(passes: _Passes, budget: Budget) -> tuple[Ledger, Allocation]:
-    """Truncates to the best ranks. If rounding costs more than expected, it allocates again."""
+def _within_budget(passes: _Passes, budget: Budget) -> tuple[Outcome, int]:
+    """The outcome and the size at the best ranks. If rounding costs too much, it tries again."""
     limits = passes.limits
     tried: dict[bytes, tuple[float, float]] = {}  # each attempt's error, and that of its rounding
-    while (allocation := allocate(budget, limits)).ranks.tobytes() not in tried:
-        ledger = passes.truncate(allocation.ranks)
-        judged = ledger if limits.max_effect_error is None else ledger.of_effect()
-        if limits.promised is None or judged.error() <= limits.promised:
-            return ledger, allocation
+    while (ranks := allocate(budget, limits).ranks).tobytes() not in tried:
+        outcome = passes.truncate(ranks)
+        judged = outcome if limits.max_effect_error is None else outcome.by_effect()
+        if limits.error_limit is None or judged.error() <= limits.error_limit:
+            return outcome, budget.size(ranks)
         rounding = float(relative(judged.rounding.sum(), judged.energy.sum()))
-        tried[allocation.ranks.tobytes()] = judged.error(), rounding
-        costs = budget.rounding.having_measured(ledger.rounding, allocation.ranks == UNCHANGED)
-        budget = replace(budget, rounding=costs)
+        tried[ranks.tobytes()] = judged.error(), rounding
+        costs = (
+            np.column_stack([ranks != UNCHANGED, ranks == UNCHANGED]) * outcome.rounding[:, None]
+        )
+        budget = replace(budget, measured_rounding=np.maximum(budget.measured_rounding, costs))
     least, rounding = min(tried.values())
     error = OutOfReach(
-        f"cannot keep the error within {limits.promised:g} in {dtype_name(budget.dtype)}"
+        f"cannot keep the error within {limits.error_limit:g} in {dtype_name(budget.dtype)}"
         f"{f' at rank {limits.rank}' if limits.rank else ''}: "
         f"the least possible is {Context(3, ROUND_CEILING).create_decimal(least):f}",
         file=budget.name,
@@ -242,11 +303,15 @@ def _within_budget(passes: _Passes, budget: Budget) -> tuple[Ledger, Allocation]
     raise error
 
 
-def _unchanged_notes(ledger: Ledger, limits: Limits) -> list[Note]:
+def _unchanged_notes(outcome: Outcome, limits: Limits) -> list[Note]:
     """Names the layers that kept their kind, and with it a higher rank than the limit."""
-    rows = np.flatnonzero(ledger.ranks > (limits.rank or np.inf))
+    rows = np.flatnonzero(outcome.ranks > (limits.rank or np.inf))
     text = (
         f"{len(rows):,} LoHa, LoKr or dense layers stay as they are. As plain factors of rank "
         f"{limits.rank} they would be larger, and less exact."
     )
-    return [note("kept_kind", text, (ledger.table.names[row] for row in rows))] if len(rows) else []
+    return [note("kept_kind", text, (outcome.names[row] for row in rows))] if len(rows) else []
+
+
+def _norms_and_errors(lost: Floats, energy: Floats) -> tuple[list[float], list[float]]:
+    return np.sqrt(energy).tolist(), relative(lost, energy).tolist()

@@ -1,8 +1,9 @@
-"""The change that acts on each LoRA's own inputs as that LoRA does, by least squares.
+"""A merge that acts like each LoRA on that LoRA's own inputs, found by least squares.
 
-With Cₜ the covariance of a layer's inputs under LoRA t, it is Σ ΔWₜ·Cₜ · (Σ Cₜ)⁻¹: RegMean (Jin et
-al., arXiv 2212.09849), and the aim of Mix-of-Show's gradient fusion (Gu et al., arXiv 2305.18292).
-Here it stays in factors: the inputs' `up` side by side, with a new `down`.
+Let Cₜ be the covariance of a layer's inputs under LoRA t, from its calibration. The merged layer is
+then Σ ΔWₜ·Cₜ · (Σ Cₜ)⁻¹. This is RegMean (Jin et al., arXiv 2212.09849), and also the aim of
+Mix-of-Show's gradient fusion (Gu et al., arXiv 2305.18292). We compute it on the factors: each
+input keeps its `up`, and gets a new `down`.
 """
 
 import math
@@ -17,13 +18,13 @@ from ...core.errors import LoraError
 from ...core.layers import Layer, LowRank, factors, map_factors
 from ...core.notes import Note, note, warning
 from ...core.value import Lora
+from ...runtime.batching import Table
 from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
-from ...runtime.table import Table
 from ...spectral.effect import samples_by_layer
-from ...spectral.sums import narrow_sum
+from ...spectral.sums import compact_sum
 
-# Of each covariance's mean eigenvalue. It stands for the inputs that the sample lacks.
+# This share of its mean eigenvalue is added to each covariance, for inputs that the sample lacks.
 RIDGE = 0.003
 
 
@@ -35,7 +36,7 @@ def check_calibrated(loras: Sequence[Lora], needed_by: str) -> None:
 
 
 def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]:
-    """The merged layer of each row that several inputs have, and that each of those has seen."""
+    """The merged layer for each row that several inputs have, if all their calibrations saw it."""
     seen = [samples_by_layer(lora.calibration, lora.layers) for lora in table.loras]
     merged: dict[str, Layer] = {}
     unseen = []
@@ -51,7 +52,7 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
         rows = [_rows(seen[i][name], job.device) for i in inputs]
         downs = _solve([layer.down for layer in layers], rows)
         parts = [LowRank(x.up, y, x.scale, x.kernel) for x, y in zip(layers, downs, strict=True)]
-        layer = narrow_sum(parts, [weights[i] for i in inputs], job.device)
+        layer = compact_sum(parts, [weights[i] for i in inputs], job.device)
         merged[name] = map_factors(layer, lambda x: x.to(job.origin))
     if unseen:
         text = (
@@ -64,7 +65,7 @@ def fitted(job: Job, table: Table, weights: Sequence[float]) -> dict[str, Layer]
 
 
 def _seed_warnings(loras: Sequence[Lora]) -> list[Note]:
-    """From one seed, two LoRAs' inputs come in close pairs, which only large weights tell apart."""
+    """With one seed, two LoRAs see nearly the same inputs, and separating those overfits."""
     for a, b in combinations(loras, 2):
         starts = ([run.noise for run in x.calibration if run.noise is not None] for x in (a, b))
         if any(is_repeat(y, x) and x.any() for x, y in product(*starts)):
@@ -77,19 +78,20 @@ def _seed_warnings(loras: Sequence[Lora]) -> list[Note]:
 
 
 def _rows(seen: list[LayerSample], device: torch.device) -> Tensor:
-    """R, in float64, with RᵀR the mean covariance of these runs."""
+    """A float64 matrix R for which RᵀR is the mean covariance of these samples."""
     device = torch.device("cpu") if device.type == "mps" else device
     return torch.cat([x.rows.to(device).double() for x in seen]) / math.sqrt(len(seen))
 
 
 def _solve(downs: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
-    """Each downₜ·Cₜ·(Σ Cₜ)⁻¹, for Cₜ = rowsₜᵀ·rowsₜ + ridgeₜ."""
+    """The new `down` of each input t: downₜ·Cₜ·(Σ Cₜ)⁻¹, where Cₜ = rowsₜᵀ·rowsₜ + ridgeₜ·I."""
     downs = [down.to(rows[0]) for down in downs]
     ridges = [RIDGE * float(x.square().sum()) / x.shape[1] or 1e-30 for x in rows]
     terms = zip(downs, rows, ridges, strict=True)
     wanted = torch.cat([(down @ x.T) @ x + ridge * down for down, x, ridge in terms])
     every, ridge = torch.cat(rows), sum(ridges)
-    wide = len(every) < every.shape[1]  # Woodbury's identity then gives the smaller system
+    # With fewer samples than channels, Woodbury's identity gives a smaller system to solve.
+    wide = len(every) < every.shape[1]
     gram = every @ every.T if wide else every.T @ every
     gram.diagonal().add_(ridge)
     root = torch.linalg.cholesky(gram)

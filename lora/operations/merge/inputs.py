@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 from ...core.layers import Layer, LowRank
 from ...runtime.job import Job
 from ...spectral import Backend, Ragged, to_device
-from ...spectral.forms import Factors, Spectral, expand
-from ...spectral.sums import for_exact_products, narrow_sum
+from ...spectral.forms import Factors, SpectralForm, factors_of
+from ...spectral.sums import compact_sum, for_exact_products
 
 # Takes what `procrustes` measured on the way. `Distances.add` explains the two tensors.
 Recorder = Callable[[Tensor, Tensor], None]
@@ -95,10 +95,9 @@ class LayerInputs:
     density: float
     record: Recorder
 
-    def decompose(self) -> Spectral:
+    def decompose(self) -> SpectralForm:
         """The unweighted inputs' spectral forms, as a batch with one entry for each input."""
-        backend = self.job.backend(rank := max(layer.rank for layer in self.layers))
-        form = expand(self.job, self.layers, backend, backend.bucket(rank)).decompose()
+        form = factors_of(self.job, self.layers).decompose()
         if not form.s.isfinite().all():
             raise FloatingPointError
         return form
@@ -120,7 +119,7 @@ class LayerInputs:
     def as_layer(self, up: Tensor, down: Tensor, scale: float = 1.0) -> LowRank:
         """scale · up · downᵀ, as a layer with the inputs' convolution window."""
         layer = LowRank(up, down.T, scale, self.layers[0].kernel)
-        return narrow_sum([layer], [1.0], self.job.device)
+        return compact_sum([layer], [1.0], self.job.device)
 
     def weighted_sum(self) -> LowRank:
-        return narrow_sum(self.layers, self.weights, self.job.device)
+        return compact_sum(self.layers, self.weights, self.job.device)

@@ -1,8 +1,10 @@
 """The weighted mean of the changes: a model soup (Wortsman et al., arXiv 2203.05482).
 
-It is `sum` with weights that add up to 1, and as exact. But a sum of LoKr or LoHa layers is of
-neither kind, and as plain factors many times their size. So where no limit says otherwise, such
-layers become one layer of their own size that is near to the mean.
+For plain factors, that is just `sum` with weights that add up to 1, so it needs no code here.
+
+But the sum of several LoKr or LoHa layers is not a LoKr or LoHa layer, and as plain factors it is
+many times larger. So if the user gives no limit, this file approximates the mean by one layer of
+the inputs' own kind and size. That is accurate for the checkpoints of one training run.
 """
 
 from collections.abc import Sequence
@@ -24,13 +26,15 @@ from ..resize import resize
 
 Part = Dense | LowRank | Tucker
 
-# Beyond this error of a LoHa layer, plain factors of the same size are tried too.
-_CLOSE = 0.02
-_FAR = 0.1
+_GOOD_ERROR = 0.02  # If a LoHa layer misses by more, plain factors of its size are tried too.
+_WARNING_ERROR = 0.1
 
 
 def in_own_kinds(job: Job, source: Source, shares: Sequence[float]) -> Source:
-    """The source with one layer for each row of LoKr or LoHa layers, and what that leaves out."""
+    """Averages the rows in which all inputs have a LoKr layer, or all have a LoHa layer.
+
+    Returns a source with those layers. Its `rest` is the energy by which each misses the true mean.
+    """
     table, means = source.table, {}
     rest = np.zeros(len(table.names))
     for row in table.shared_rows():
@@ -51,19 +55,20 @@ def in_own_kinds(job: Job, source: Source, shares: Sequence[float]) -> Source:
 
 
 def kind_warnings(error: float) -> list[Note]:
-    """For a mean without a limit, whose error is that of `in_own_kinds` and of the rounding."""
+    """A warning if the result of `in_own_kinds` is far from the true mean."""
     text = (
         f"At the size of its LoKr or LoHa inputs, it is {error:.0%} off their mean. A limit such "
         "as max_error gives plain factors, which are nearer and larger."
     )
-    return [warning("inexact_mean", text)] if error > _FAR else []
+    return [warning("inexact_mean", text)] if error > _WARNING_ERROR else []
 
 
 def _kronecker(layers: Sequence[Kronecker], shares: Sequence[float]) -> tuple[Layer, float]:
     """The nearest Kronecker product (Van Loan and Pitsianis, 1993), and the energy that it misses.
 
-    With each part flattened to a vector, Σ w · A ⊗ B has the entries of Σ w · a · bᵀ. The nearest
-    single product is that matrix's first singular component, a mix of the A with a mix of the B.
+    If each part is flattened to a vector, Σ w · A ⊗ B has the same entries as the matrix
+    M = Σ w · a · bᵀ. So the nearest single product is the first singular component of M. Its outer
+    part is a weighted sum of the A, and its inner part is a weighted sum of the B.
     """
     outers, inners = [x.outer for x in layers], [x.inner for x in layers]
     a, b = (
@@ -71,46 +76,48 @@ def _kronecker(layers: Sequence[Kronecker], shares: Sequence[float]) -> tuple[La
     )
     w = a.new_tensor([share * x.scale for share, x in zip(shares, layers, strict=True)])
     inner_products = (b @ b.T) * w * w[:, None]
+    # M is too large to build. Its first left singular vector is `basis @ first`.
     basis, coordinates = torch.linalg.qr(a.T)
     first = torch.linalg.eigh(coordinates @ inner_products @ coordinates.T).eigenvectors[:, -1]
     inner_mix = w * (a @ (basis @ first))
-    inner_mix *= 1 if inner_mix[0] >= 0 else -1  # so that the sign follows a rule
-    inner = _mixed(inners, inner_mix)
+    inner_mix *= 1 if inner_mix[0] >= 0 else -1  # An eigenvector's sign is arbitrary.
+    inner = _weighted_sum(inners, inner_mix)
+    # The inner part may have been truncated, so we fit the outer part to what it really is.
     along_inner = w * (b @ inner.dense().flatten().double())
-    outer = _mixed(outers, along_inner / along_inner.norm().clamp(min=1e-300))
+    outer = _weighted_sum(outers, along_inner / along_inner.norm().clamp(min=1e-300))
     own_a, own_b = (part.dense().flatten().double() for part in (outer, inner))
     product = float(along_inner @ (a @ own_a))
     energy = float(own_a.square().sum() * own_b.square().sum())
     total = float((inner_products * (a @ a.T)).sum())
-    return _fitted(Kronecker(outer, inner), product, energy, total)
+    return _rescaled(Kronecker(outer, inner), product, energy, total)
 
 
 def _hadamard(layers: Sequence[Hadamard], shares: Sequence[float]) -> tuple[Layer, float]:
-    """The product of the two parts' means, and the energy that it misses.
+    """A layer near to the mean of LoHa layers, and the energy by which it misses the mean.
 
-    That is near for the checkpoints of one run. For others, plain factors may be nearer.
+    It is the product of the means of their two parts, or plain factors if those are nearer.
     """
     exact = reduce(torch.add, (x.dense().mul_(w) for x, w in zip(layers, shares, strict=True)))
     total = _dot(exact, exact)
 
-    def fitted(layer: Layer) -> tuple[Layer, float]:
+    def rescaled(layer: Layer) -> tuple[Layer, float]:
         change = layer.dense()
-        return _fitted(layer, _dot(change, exact), _dot(change, change), total)
+        return _rescaled(layer, _dot(change, exact), _dot(change, change), total)
 
     mix = torch.tensor(shares)
-    first = _mixed([x.first for x in layers], mix * torch.tensor([x.scale for x in layers]))
-    second = _mixed([x.second for x in layers], mix)
-    candidates = [fitted(Hadamard(first.low_rank(), second.low_rank()))]
-    if candidates[0][1] > _CLOSE**2 * total:
+    first = _weighted_sum([x.first for x in layers], mix * torch.tensor([x.scale for x in layers]))
+    second = _weighted_sum([x.second for x in layers], mix)
+    candidates = [rescaled(Hadamard(first.low_rank(), second.low_rank()))]
+    if candidates[0][1] > _GOOD_ERROR**2 * total:
         factors = Dense(exact, kernel=first.kernel).low_rank()
         if sum(x.rank for x in layers) < factors.rank:
             factors = side_by_side(_in_float32(layers), shares)
-        candidates.append(fitted(_truncated(factors, first.rank + second.rank)))
+        candidates.append(rescaled(_truncated(factors, first.rank + second.rank)))
     return min(candidates, key=lambda candidate: candidate[1])
 
 
-def _fitted(layer: Layer, product: float, energy: float, total: float) -> tuple[Layer, float]:
-    """The layer at the scale that is nearest to the mean, and the energy that it then misses.
+def _rescaled(layer: Layer, product: float, energy: float, total: float) -> tuple[Layer, float]:
+    """Scales a layer to be as near to the mean as possible. Also returns the energy it misses by.
 
     `product` is its inner product with the mean, `energy` its own energy, and `total` the mean's.
     """
@@ -118,8 +125,8 @@ def _fitted(layer: Layer, product: float, energy: float, total: float) -> tuple[
     return replace(layer, scale=layer.scale * scale), max(total - scale * product, 0.0)
 
 
-def _mixed(parts: Sequence[Part], mix: Tensor) -> Dense | LowRank:
-    """Their weighted sum at a scale of 1: dense if one of them is, else at their highest rank."""
+def _weighted_sum(parts: Sequence[Part], mix: Tensor) -> Dense | LowRank:
+    """The weighted sum of some parts. It is dense if one is, and else keeps their top rank."""
     weights = mix.tolist()
     if any(isinstance(part, Dense) for part in parts):
         terms = (part.dense() * weight for part, weight in zip(parts, weights, strict=True))
@@ -132,8 +139,8 @@ def _in_float32(layers: Sequence[Layer]) -> list[LowRank]:
 
 
 def _truncated(layer: LowRank, rank: int) -> LowRank:
-    cut, _ = resize(Lora({"part": layer}), rank=rank, device=layer.up.device)
-    return cut.layers["part"].low_rank()
+    resized, _ = resize(Lora({"part": layer}), rank=rank, device=layer.up.device)
+    return resized.layers["part"].low_rank()
 
 
 def _dot(a: Tensor, b: Tensor) -> float:

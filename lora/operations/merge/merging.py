@@ -1,4 +1,7 @@
-"""Merging any number of LoRAs into one."""
+"""The verb `merge`: its checks, its report, and all that it merges besides the layers.
+
+The layers are merged by a method from `methods.py`, and then truncated like those of any LoRA.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,9 +24,9 @@ from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
 from ...files.publishing import merged_metadata
+from ...runtime.batching import tabulate
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, Run, run_job
-from ...runtime.table import tabulate
 from ...spectral.effect import Metric
 from ...spectral.truncation import truncate
 from ..inspect import inspect_lora
@@ -208,14 +211,14 @@ def _merged_carried(loras: list[Lora]) -> dict[str, Tensor]:
         for name, tensor in lora.carried.items():
             kept = merged.setdefault(name, tensor)
             if kept is not tensor and not torch.equal(kept.cpu().double(), tensor.cpu().double()):
-                cause = f"{name} is no additive change, and differs from an earlier input's"
+                cause = f"{name} is not an additive change, and differs from an earlier input's"
                 raise LoraError(cause, file=lora.name)
     return merged
 
 
 def _notes(used: list[Lora], result: Lora) -> Iterator[Note]:
     if count := len(result.carried):
-        text = f"{count} tensors are no additive change, and were kept without a weight."
+        text = f"{count} tensors are not additive changes, and were kept without a weight."
         yield note("carried_unweighted", text, result.carried)
     if any(lora.calibration for lora in used) and not result.calibration:
         text = "Only some of the LoRAs are calibrated, so the result is not."

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.layers import Layer, LowRank, factors, map_factors
-from ...runtime.batching import Batch, check_widths
+from ...runtime.batching import Batch, Table, check_widths
 from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
-from ...runtime.table import Table
 from ...spectral.forms import Factors
 from ...spectral.source import Source
 from . import fit, mean, procrustes, ties, tsv

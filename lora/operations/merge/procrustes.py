@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from ...core.layers import LowRank
 from ...core.limits import Floats, relative
 from ...core.notes import Note, warning
-from ...core.reports import CutReport
+from ...core.reports import ResizeReport
 from ...core.value import Lora
 from ...spectral.forms import Factors, crosses, entry_sum
 from ...spectral.relations import RELATED
@@ -136,7 +136,7 @@ class Distances:
         self.energies[pairs] += products.diagonal()[:, None] * np.isfinite(products)
         self.squares += squares.cpu().double().sum(0).numpy()
 
-    def from_mean(self, report: CutReport) -> float:
+    def from_mean(self, report: ResizeReport) -> float:
         """The result's relative distance from the exact mean. A layer of one input adds none."""
         alone = sum(x["norm"] ** 2 for x in report["layers"] if x["name"] not in self.names)
         return float(relative(max(self.squares[0], 0), self.squares[1] + alone))

@@ -7,9 +7,9 @@ from ...core import reports
 from ...core.reports import (
     AlignReport,
     CompareReport,
-    CutReport,
     InspectReport,
     MergeReport,
+    ResizeReport,
     worded,
 )
 from ...core.spelling import Spelling
@@ -88,7 +88,7 @@ def compared(report: CompareReport, inputs: Sequence[InspectReport]) -> Panel:
     )
 
 
-def extracted(report: CutReport, result: InspectReport) -> Panel:
+def extracted(report: ResizeReport, result: InspectReport) -> Panel:
     title = (
         f"{count(len(result['layers']), 'layer')}, rank {ranks(result['layers'])}, "
         f"{megabytes(result['bytes'])}, {percent(report['error'])} error"

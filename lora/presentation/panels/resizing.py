@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.limits import Limits
-from ...core.reports import CutReport, InspectReport
+from ...core.reports import InspectReport, ResizeReport
 from ...core.value import Lora
 from ...operations.inspect import spectra_of
 from ...operations.resize import resize_budget
 from ...runtime.dtypes import DTYPES
 from ...spectral.budget import Budget, expected_rounding
-from ...spectral.rank_allocation import allocate
 from ...spectral.rounding import combined_error
 from ..words import count, error_of, megabytes, ranks
 from . import Panel, panel_of, views
@@ -24,19 +22,21 @@ _GROWN = 1.05  # less is only a longer header
 
 
 def resized(
-    report: CutReport,
+    report: ResizeReport,
     lora: Lora,
     before: InspectReport,
-    limits: Limits,
     widgets: dict[str, Any],
 ) -> Panel:
-    """`before` inspects `lora` as if it had the result's dtype. `widgets` are the node's values
-    that the `limits` came from."""
+    """The panel of the Resize node.
+
+    `before` is the report of `inspect` for `lora`, as if it had the result's dtype. `widgets` has
+    the values of the node's widgets in this run.
+    """
     spectra, typed = spectra_of(before), replace(lora, dtype=DTYPES[before["dtype"]])
     # Only a budget reports a size. Other limits are priced as the curves are.
-    size = report["bytes"] or _size(report, resize_budget(typed, spectra), limits)
+    size = report["bytes"] or _size(report, resize_budget(typed, spectra))
     if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
-        before = {**before, "bytes": resize_budget(lora, spectra).full_bytes()}
+        before = {**before, "bytes": resize_budget(lora, spectra).full_size()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
     title += error_of(report)
     if size > _GROWN * before["bytes"]:
@@ -54,14 +54,12 @@ def resized(
     return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
 
 
-def _size(report: CutReport, budget: Budget, limits: Limits) -> int:
-    if "effect_error" not in report:
-        return allocate(budget, limits).bytes
+def _size(report: ResizeReport, budget: Budget) -> int:
     kept = np.array([layer["rank"] for layer in report["layers"]], np.int64)
-    return budget.priced(budget.kinds.unchanged_where_smaller(kept)).bytes
+    return budget.size(budget.unchanged_where_smaller(kept))
 
 
-def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) -> float:
+def _rounding(report: ResizeReport, before: InspectReport, kept: dict[str, int]) -> float:
     """The share of the kept components that rounding cost: the error less that of the cut."""
     if "effect_error" in report:  # it kept other components than the weights' strongest
         return expected_rounding(DTYPES[before["dtype"]])
@@ -71,7 +69,7 @@ def _rounding(report: CutReport, before: InspectReport, kept: dict[str, int]) ->
     return 0.0 if exact else math.sqrt(max(report["error"] ** 2 - cut, 0) / (1 - cut))
 
 
-def _cut(report: CutReport, before: InspectReport, size: int, rounding: float) -> views.View:
+def _cut(report: ResizeReport, before: InspectReport, size: int, rounding: float) -> views.View:
     def with_rounding(point: Any) -> Any:
         return point | {x: combined_error(point[x], rounding) for x in _ERRORS if x in point}
 

@@ -9,10 +9,10 @@ from ...core.reports import (
     AlignReport,
     CalibrateReport,
     CompareReport,
-    CutReport,
     InspectReport,
     Likeness,
     Pair,
+    ResizeReport,
 )
 from ...families import is_text_encoder
 from ...families.blocks import block_of, matching
@@ -149,7 +149,7 @@ def overlay(
     return view("overlay", "Spectra", answer, bands=bands)
 
 
-def errors(report: CutReport) -> View:
+def errors(report: ResizeReport) -> View:
     blocks = report["blocks"]
     answer = f"The whole file's error is {percent(report['error'])}"
     if report["error"] and blocks:

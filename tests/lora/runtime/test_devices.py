@@ -14,7 +14,7 @@ from lora_spectra.kernels.backend import KernelFailure
 from lora_spectra.kernels.ragged.reference import TorchBackend
 from lora_spectra.kernels.runtime import building
 from lora_spectra.lora.core.layers import LowRank
-from lora_spectra.lora.runtime import devices, table
+from lora_spectra.lora.runtime import batching, devices
 from lora_spectra.lora.runtime import job as jobs
 from lora_spectra.lora.runtime.devices import CPU
 
@@ -47,7 +47,7 @@ def card(monkeypatch):
 
 def chosen(count, rank, backend="auto"):
     layer = LowRank(torch.empty(1280, rank), torch.empty(rank, 1280))
-    workload = table.tabulate([of(*[layer] * count)]).workload
+    workload = batching.tabulate([of(*[layer] * count)]).workload
     run = jobs.Run(backend=backend)
     return jobs.run_job(lambda job: (job.device, job.backend(rank).name), workload, run)
 

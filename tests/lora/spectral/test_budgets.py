@@ -133,12 +133,13 @@ def test_energy_beyond_the_spectrum_counts_as_lost():
     budget = Budget.of(lora, {}, lora.layers, np.array([[3.0, 1], [2, 0]]), np.array([2.0, 0]))
     assert allocate(budget, Limits(energy=0.8)).ranks.tolist() == [2, 1]
     plan = allocate(budget, Limits(max_error=0.44))
-    assert (plan.ranks.tolist(), plan.error) == ([1, 1], pytest.approx((3 / 16) ** 0.5))
+    [point] = budget.points(plan.ranks[None])
+    assert (plan.ranks.tolist(), point["error"]) == ([1, 1], pytest.approx((3 / 16) ** 0.5))
     model = size_model(lora)
-    assert plan.bytes == model.fixed + sum(model.overhead.values()) + 2 * (96 + 64) * 4
+    assert point["bytes"] == model.fixed + sum(model.overhead.values()) + 2 * (96 + 64) * 4
     nearest = allocate(budget, Limits(max_error=0.3))
     assert plan.feasible and not nearest.feasible
-    assert nearest.error == pytest.approx((2 / 16) ** 0.5)
+    assert budget.points(nearest.ranks[None])[0]["error"] == pytest.approx((2 / 16) ** 0.5)
 
 
 @pytest.mark.parametrize("layout", layouts.NAMES)

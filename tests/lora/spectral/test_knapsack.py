@@ -12,7 +12,7 @@ def test_small_tables_are_solved_exactly(seed):
     goal = np.sort(random.exponential(size=(5, 4)) ** 3, axis=1)[:, ::-1].copy()
     spent = random.integers(1, 200, size=(5, 4)).cumsum(1).astype(float)
     goal[random.integers(5), random.integers(4)] = np.inf
-    limit = random.uniform(knapsack.least(goal, spent), spent[:, -1].sum())
+    limit = random.uniform(knapsack.least_spent(goal, spent), spent[:, -1].sum())
     everything = np.array(list(product(range(4), repeat=5)))
     goals, spends = (table[np.arange(5), everything].sum(1) for table in (goal, spent))
     choices = knapsack.solve(goal, spent, limit)

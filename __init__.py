@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.core.value import Lora as Lora
     from .lora.files.loading import load as load
     from .lora.operations.align import align as align
+    from .lora.operations.attach import attach as attach
     from .lora.operations.bake.baking import bake as bake
     from .lora.operations.calibrate import calibrate as calibrate
     from .lora.operations.check import check as check
@@ -50,6 +51,7 @@ _HOMES = {
     "reweight": ".lora.operations.reweight",
     "extract": ".lora.operations.extract",
     "dora_to_lora": ".lora.operations.dora_to_lora",
+    "attach": ".lora.operations.attach",
     "bake": ".lora.operations.bake.baking",
     "calibrate": ".lora.operations.calibrate",
     "measure": ".lora.operations.measure",

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import lora_spectra as ls
-from lora_spectra.lora.calibration.branches import applied
-from lora_spectra.lora.calibration.sites import locate
+from lora_spectra import attach
 from lora_spectra.lora.core.layers import LowRank
 
 STEPS, RANK, HEADS = 20, 64, 24
@@ -133,7 +132,7 @@ def main() -> None:
 
     run(1)
     picture, bare_peak, _ = cost(run, device)
-    with applied(model, lora, locate(model, lora)):
+    with attach(model, [lora]):
         _, lora_peak, _ = cost(lambda: run(2), device)
     seconds, peak, (seen, report) = cost(lambda: ls.calibrate(model, lora, run), device)
     assert not (report["unseen"] or report["warnings"]), report

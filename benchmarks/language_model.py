@@ -12,8 +12,7 @@ from result_tables import print_head, print_row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lora_spectra as ls
-from lora_spectra.lora.calibration.branches import applied
-from lora_spectra.lora.calibration.sites import locate
+from lora_spectra import attach
 
 PROMPTS = "ሰላም ", "ትማሊ ", "ሓደ ሰብ", "ኣብ ዓዲ", "እዚ ናይ", "ንሕና ", "ከመይ ", "ሎሚ ኣብ"
 ENGLISH = (
@@ -30,13 +29,13 @@ def main() -> None:
     words = AutoTokenizer.from_pretrained("openai-community/gpt2")
     starts = torch.tensor([words(prompt).input_ids[:9] for prompt in PROMPTS])
     torch.manual_seed(0)
-    with applied(model, lora, locate(model, lora)):
+    with attach(model, [lora]):
         options = {"do_sample": True, "max_new_tokens": 55, "min_new_tokens": 55, "pad_token_id": 0}
         texts = model.generate(starts, attention_mask=torch.ones_like(starts), **options)
     judged = texts[4:], torch.tensor([words(ENGLISH).input_ids])
 
     def predictions(x: ls.Lora) -> list[torch.Tensor]:
-        with applied(model, x, locate(model, x)):
+        with attach(model, [x]):
             return [model(text).logits.log_softmax(-1) for text in judged]
 
     whole = predictions(lora)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import lora_spectra as ls
-from lora_spectra.lora.calibration.branches import applied
-from lora_spectra.lora.calibration.sites import locate
+from lora_spectra.lora.attachment.attachment import attached
+from lora_spectra.lora.attachment.placement import locate
 from lora_spectra.lora.core.layers import LowRank
 
 WATCHED = {"count": 4, "seed": 100, "steps": 20}
@@ -43,7 +43,7 @@ class Trials:
         return torch.load(path, weights_only=False)
 
     def on(self, lora: ls.Lora) -> Any:
-        return applied(self.model, lora, locate(self.model, lora))
+        return attached(self.model, locate(self.model, lora).terms)
 
     def pictures(self, label: str, make: Callable[[], ls.Lora], word: str | None) -> Tensor:
         def draw() -> Tensor:
@@ -105,16 +105,19 @@ class Trials:
             covariance[key] += (z.T @ z).cpu()
             energy[key] += outputs[0].float().square().sum().item()
 
-        with self.on(ls.Lora(layers)) as branches:
-            for branch in branches:
-                branch.watch = lambda *seen, key=branch.site.layer: watch(key, *seen)
+        with self.on(ls.Lora(layers)) as attachment:
+            for term in attachment.terms:
+                term.watch = lambda *seen, key=term.name: watch(key, *seen)
             with model.register_forward_pre_hook(lambda _, arguments: shown.append(arguments)):
                 cifar.draw(model, word_of(name), **WATCHED)
             few = [torch.cat(column)[::5] for column in zip(*shown, strict=True)]
 
             def predict(off: list[str]) -> Tensor:
-                for branch in branches:
-                    branch.watch, branch.strength = None, float(branch.site.layer not in off)
+                for term in attachment.terms:
+                    term.watch = None
+                attachment.set_gains(
+                    {term: float(term.name not in off) for term in attachment.terms}
+                )
                 return model(*few).sample.float()
 
             full, parts = predict([]), {}

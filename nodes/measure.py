@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..lora.calibration.branches import left_out
+from ..lora.attachment.placement import left_out
 from ..lora.core.value import Lora
 from ..lora.operations.measure import picture_report
 from ..lora.presentation.panels.pictures import measured

@@ -13,6 +13,7 @@ FLOORS = [
     ("collection",),
     ("operations",),
     ("calibration",),
+    ("attachment",),
     ("spectral",),
     ("files",),
     ("runtime",),
@@ -57,6 +58,6 @@ def test_imports_point_down_and_are_relative(part):
         other = rest.removeprefix("lora.").partition(".")[0]
         if top == "pack" and other not in (part, "__version__"):
             assert FLOOR[other] > FLOOR[part], (path, name)
-            assert other != "kernels" or part in ("spectral", "runtime"), (path, name)
+            assert other != "kernels" or part in ("attachment", "spectral", "runtime"), (path, name)
         if top in HOST:
             assert path.parent == ROOT / "nodes" / "host" and not at_top, (path, name)

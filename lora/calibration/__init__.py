@@ -1,1 +1,1 @@
-"""Watching a running model: a LoRA beside its modules, their inputs, and their sensitivity."""
+"""Watching a running model: its calls, each layer's inputs, and its sensitivity to each layer."""

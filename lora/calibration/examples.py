@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..attachment.attachment import attached
+from ..attachment.placement import Placement
 from ..core.errors import LoraError
 from ..core.value import Lora
-from .branches import applied
 from .calls import Call
-from .sites import Placement
 
 _HELD_OUT = 5  # one call in this many
 # A call at which the LoRA does little counts for more than its share, by this power.
@@ -49,7 +49,7 @@ def examples_of(
         tick()
         return call(model, device).cpu()
 
-    with applied(model, lora, placement):
+    with attached(model, placement.terms):
         wanted = [predict(call) for call in calls]
     effects = [float((predict(x) - y).square().sum()) for x, y in zip(calls, wanted, strict=True)]
     first = min(_HELD_OUT // 2, len(calls) - 1)

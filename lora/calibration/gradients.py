@@ -14,8 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from .sites import Site
-from .state import keep_statistics, swap
+from ..attachment.attachment import keep_statistics, swap
+from ..attachment.branches import Term
 
 
 @contextmanager
@@ -43,9 +43,9 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def recomputed(model: nn.Module, sites: Iterable[Site]) -> Iterator[int]:
+def recomputed(model: nn.Module, terms: Iterable[Term]) -> Iterator[int]:
     """The model whose blocks keep only their inputs for the backward pass. Gives their number."""
-    paths = {found[0] for x in sites if (found := re.match(r".*?\.\d+(?=\.)", x.path))}
+    paths = {found[0] for x in terms if (found := re.match(r".*?\.\d+(?=\.)", x.path))}
     with ExitStack() as undo:
         for block in map(model.get_submodule, paths):
             for part in block if isinstance(block, nn.Sequential | nn.ModuleList) else [block]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..attachment.branches import CONVOLUTIONS, Term
 from ..runtime.transfer import fetch
 from ..spectral import to_device
-from .branches import CONVOLUTIONS, Branch
 
 _MOST_BYTES = 320e6  # of all layers' samples, in the CPU's memory
 _MOST_ROWS = 512
@@ -18,19 +18,19 @@ _LEAST_ROWS = 64
 _NULL = 1e-6  # of a layer's largest eigenvalue
 
 
-def sample_size(branches: Sequence[Branch]) -> int:
+def sample_size(terms: Sequence[Term]) -> int:
     """How many rows each layer may keep."""
-    row_bytes = 2 * sum(branch.layer.shape[1] for branch in branches)
+    row_bytes = 2 * sum(term.layer.shape[1] for term in terms)
     return int(np.clip(_MOST_BYTES / max(row_bytes, 1), _LEAST_ROWS, _MOST_ROWS))
 
 
 class Inputs:
-    """Is called with each of a branch's inputs. A row is one token, or one patch of a picture."""
+    """Is called with each of a term's inputs. A row is one token, or one patch of a picture."""
 
-    def __init__(self, branch: Branch, size: int, random: np.random.Generator) -> None:
-        self.branch, self.random = branch, random
+    def __init__(self, term: Term, size: int, random: np.random.Generator) -> None:
+        self.term, self.random = term, random
         self.count = 0  # of all rows so far
-        self.sample = torch.empty(size, branch.layer.shape[1], dtype=torch.bfloat16)
+        self.sample = torch.empty(size, term.layer.shape[1], dtype=torch.bfloat16)
         # Each row draws a number, and those with the lowest stay.
         self.draws = np.full(size, np.inf)
         # Rows that are still on the model's device, with their slots: fetching them is a wait.
@@ -54,7 +54,7 @@ class Inputs:
         slots, new = np.flatnonzero(~stays[:size]), np.flatnonzero(stays[size:])
         if len(new):
             self.draws[slots] = draws[size:][new]
-            taken = _rows(self.branch.site.module, x, np.unravel_index(new, positions))
+            taken = _rows(self.term.module, x, np.unravel_index(new, positions))
             self._waiting.append((slots, taken.bfloat16()))
         if 2 * sum(len(slots) for slots, _ in self._waiting) >= size:
             self._fetch()
@@ -79,7 +79,9 @@ class Inputs:
         if len(sample) == self.count or not isinstance(self.gram, Tensor):
             return sample
         return _matched(
-            sample, self.branch.layer.down.to(sample.device).float(), self.gram / self.count
+            sample,
+            self.term.layer.low_rank().down.to(sample.device).float(),
+            self.gram / self.count,
         )
 
 

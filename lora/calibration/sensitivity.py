@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from ..attachment.attachment import Attachment
+from ..attachment.branches import Term
 from ..core.limits import Floats, Ints
 from ..core.notes import Note, warning
-from .branches import Branch
 from .calls import Call, Recording
 
 # With the run itself, calibration should cost under ten pictures of 20 steps.
@@ -37,19 +38,20 @@ _BLOCK = re.compile(r"(.*?\.\d+(?:\..*?\.\d+)?)\.(\D.*)")
 
 
 class Effects(NamedTuple):
-    squared: Floats  # for each branch
+    squared: Floats  # for each term
     probes: int  # the passes that it took
     warnings: list[Note]
 
 
 def effects(
     model: nn.Module,
-    branches: Sequence[Branch],
+    attachment: Attachment,
+    terms: Sequence[Term],
     shares: Floats,
     recording: Recording,
     advance: Callable[[int], None],
 ) -> Effects:
-    """`shares` has each branch's energy over its module's. `advance` gets the number of probes."""
+    """`shares` has each term's energy over its module's. `advance` gets the number of probes."""
     calls = recording.calls
     allowed = int(np.clip(_PASSES - _WATCHED_PASS * recording.passes, _LEAST_PROBES, _MOST_PROBES))
     one_by_one = bool(calls) and _repeats(model, calls[-1].of_picture(-1))
@@ -61,8 +63,8 @@ def effects(
         return Effects(shares, 0, [warning("calls_not_repeatable", text)])
     allowed //= 1 if one_by_one else calls[-1].batch
 
-    blocks, kinds = _groups(branches, allowed // _LEAST_STEPS - 2)
-    # For each block and each kind, its branches. Two more probes go to all on, and to the noise.
+    blocks, kinds = _groups(terms, allowed // _LEAST_STEPS - 2)
+    # For each block and each kind, its terms. Two more probes go to all on, and to the noise.
     members = [groups == n for groups in (blocks, kinds) for n in range(groups.max() + 1)]
     count = min((len(calls) + 1) // 2, max(1, allowed // (len(members) + 2)))
     # Neither the first steps, which are all noise, nor the last, which change only the grain.
@@ -71,14 +73,13 @@ def effects(
 
     def predict(call: Call, strengths: Floats) -> Tensor:
         advance(probes)
-        for branch, strength in zip(branches, strengths.tolist(), strict=True):
-            branch.strength = strength
+        attachment.set_gains(dict(zip(terms, strengths.tolist(), strict=True)))
         return call(model)
 
     for number, place in enumerate(places.astype(int)):
         call = calls[place].of_picture(number) if one_by_one else calls[place]
-        on = predict(call, np.ones(len(branches)))
-        trials = [np.full(len(branches), _ALMOST_ON), *(1.0 - off for off in members)]
+        on = predict(call, np.ones(len(terms)))
+        trials = [np.full(len(terms), _ALMOST_ON), *(1.0 - off for off in members)]
         noise, *moved = (float((predict(call, x) - on).square().mean()) for x in trials)
         found = np.maximum(np.array(moved) - _NOISE_SHARE * noise, _LEAST_SHARE * noise)
         totals += found / (found.sum() or 1) ** _EVENING / count
@@ -96,9 +97,9 @@ def _repeats(model: nn.Module, call: Call) -> bool:
         return False
 
 
-def _groups(branches: Sequence[Branch], most: int) -> tuple[Ints, Ints]:
-    """Each branch's block and kind, as numbers from 0. Neighbours share a block if need be."""
-    paths = (x.site.path + "".join(x.site.name.partition(":")[1:]) for x in branches)
+def _groups(terms: Sequence[Term], most: int) -> tuple[Ints, Ints]:
+    """Each term's block and kind, as numbers from 0. Neighbours share a block if need be."""
+    paths = (x.path + "".join((x.slice_name or x.name).partition(":")[1:]) for x in terms)
     parts = [found.groups() if (found := _BLOCK.fullmatch(x)) else (x, "") for x in paths]
     common = Counter(kind for _, kind in parts).most_common(max(0, min(_MOST_KINDS, most // 3) - 1))
     numbers = {kind: number for number, (kind, _) in enumerate(common)}

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..attachment.attachment import attached
+from ..attachment.branches import Term
+from ..attachment.placement import locate_as_factors
 from ..calibration import sensitivity
-from ..calibration.branches import Branch, applied, unapplied_warnings
 from ..calibration.calls import Recording
 from ..calibration.inputs import Inputs, sample_size
-from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import LayerSample, Observation
 from ..core.errors import LoraError
@@ -59,42 +60,43 @@ def calibrate_on(
     check_lora(lora)
     check_run(run)
     refuse_dora(lora, "calibrated")
-    placement, recording = locate(model, lora, stems), Recording()
+    placement, recording = locate_as_factors(model, lora, stems), Recording()
     job = Job(CPU, CPU, progress=progress)
-    with applied(model, lora, placement, in_weights=in_weights) as branches:
-        size, random = sample_size(branches), np.random.default_rng(0)
-        inputs = {branch: Inputs(branch, size, random) for branch in branches}
-        for branch in branches:
-            branch.watch = inputs[branch]
+    with attached(model, placement.terms, already_patched=in_weights) as attachment:
+        terms = [term for term in placement.terms if term.name in lora.layers]
+        size, random = sample_size(terms), np.random.default_rng(0)
+        inputs = {term: Inputs(term, size, random) for term in terms}
+        for term in terms:
+            term.watch = inputs[term]
         with recording.of(model, lambda: job.advance(0, 1)):
             run()
         if not (recording.count or any(x.count for x in inputs.values())):
             raise LoraError("run did not call the model, so there was nothing to watch")
 
         seen, figures = {}, []
-        for branch in branches:
-            branch.watch = None
-            if (watched := inputs.pop(branch)).count:  # each sample is freed as it is used
+        for term in terms:
+            term.watch = None
+            if (watched := inputs.pop(term)).count:  # each sample is freed as it is used
                 job.advance(0, 1)
                 found = watched.rows()
-                job.device, seen[branch] = found.device, found.bfloat16().cpu()
-                figures.append([*_energies(branch, found), watched.mean_output_energy])
+                job.device, seen[term] = found.device, found.bfloat16().cpu()
+                figures.append([*_energies(term, found), watched.mean_output_energy])
                 if not np.isfinite(figures[-1]).all():
                     cause = "the model gave it NaN or infinity, or it holds one"
-                    raise LoraError(cause, file=lora.name, layer=branch.site.layer)
+                    raise LoraError(cause, file=lora.name, layer=term.name)
         weight, change, output = np.reshape(figures, (-1, 3)).T
         shares = change / np.where(output > 0, output, np.inf)
         effects = sensitivity.Effects(shares, 0, [])
         if shares.any():
             effects = sensitivity.effects(
-                model, [*seen], shares, recording, lambda n: job.advance(1, n)
+                model, attachment, [*seen], shares, recording, lambda n: job.advance(1, n)
             )
+        job.notes += [] if in_weights else attachment.warnings(lora, placement)
 
     job.notes += effects.warnings
-    job.notes += [] if in_weights else unapplied_warnings(lora, placement, branches)
     found_layers = {
-        branch.site.name: LayerSample(sample, effect / (own or 1))
-        for (branch, sample), effect, own in zip(
+        _sample_name(term): LayerSample(sample, effect / (own or 1))
+        for (term, sample), effect, own in zip(
             seen.items(), effects.squared.tolist(), change.tolist(), strict=True
         )
     }
@@ -104,7 +106,7 @@ def calibrate_on(
     observation = Observation(found_layers, plain_sensitivity, recording.calls, recording.noise)
     result = replace(lora, calibration=(*lora.calibration, observation))
 
-    names = [branch.site.layer for branch in seen]
+    names = [term.name for term in seen]
     blocks, unseen = Blocks(names), sorted(lora.layers.keys() - names)
     by_block = zip(blocks.names, blocks.sum(effects.squared / (total or 1)).tolist(), strict=True)
     if not seen:
@@ -120,10 +122,16 @@ def calibrate_on(
     }
 
 
-def _energies(branch: Branch, sample: Tensor) -> tuple[float, float]:
+def _sample_name(term: Term) -> str:
+    """The layer's own name, with the slice's after a colon if the model has it in slices."""
+    return term.name + "".join(term.slice_name.partition(":")[1:])
+
+
+def _energies(term: Term, sample: Tensor) -> tuple[float, float]:
     """‖ΔW‖², and the mean ‖ΔW · x‖² on these inputs."""
-    up, down = (x.to(sample.device).float() for x in (branch.layer.up, branch.layer.down))
-    up = rows.take(up, branch.site.taken) * branch.layer.scale
+    layer = term.layer.low_rank()
+    up, down = (x.to(sample.device).float() for x in (layer.up, layer.down))
+    up = rows.take(up, term.taken) * term.layer.scale
     gram, z = up.T @ up, sample @ down.T
     weight, change = (gram * (down @ down.T)).sum(), (gram * (z.T @ z)).sum()
     return float(weight.clamp(min=0)), float(change.clamp(min=0))

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..calibration.branches import applied, unapplied_warnings
-from ..calibration.sites import locate
-from ..calibration.state import gpus_of
+from ..attachment.attachment import attached, gpus_of
+from ..attachment.placement import locate
 from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import is_repeat
 from ..core.errors import LoraError
@@ -56,13 +55,13 @@ def measure(
             progress(len(pictures), len(loras))
         with (
             torch.random.fork_rng(gpus_of(model)),
-            applied(model, each, placement) as branches,
+            attached(model, placement.terms) as attachment,
             _noting_first_input(model, starts),
         ):
             made = run()
+            warnings += attachment.warnings(each, placement)
         # The next run may write its pictures into the same tensor.
         pictures.append(made.clone() if isinstance(made, Tensor) else made)
-        warnings += unapplied_warnings(each, placement, branches)
         _check_same_start(starts)
     if progress:
         progress(len(loras), len(loras))

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..attachment.attachment import attached
+from ..attachment.branches import Term
+from ..attachment.placement import left_out, locate
 from ..calibration import gradients
-from ..calibration.branches import Branch, applied, left_out, unapplied_warnings
 from ..calibration.calls import Call
 from ..calibration.examples import Example, Examples, examples_of
-from ..calibration.sites import locate
 from ..core.arguments import check_lora, check_loras, refuse_dora
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
@@ -90,13 +91,13 @@ def refit_on(
     placement = locate(model, lora, stems)
     device = device or next(model.parameters()).device
     job = Job(device, device, progress=progress)
-    placed = {site.layer for site in placement.sites}
+    placed = {term.name for term in placement.terms} & lora.layers.keys()
     layers = {
         k: map_factors(lora.layers[k], lambda x: x.to(device, torch.float32, copy=True))
         for k in placed
     }
     tuned = {k: x for k, x in sorted(layers.items()) if isinstance(x, LowRank)}
-    student = replace(lora, layers=layers)
+    terms = [replace(term, layer=layers.get(term.name, term.layer)) for term in placement.terms]
 
     def tick() -> None:
         job.advance(0, steps)
@@ -107,19 +108,19 @@ def refit_on(
         teachers = [(x, locate(model, x, stems)) for x in to]
         first, *_ = [_tried_call(model, x, device) for x in to]
         factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
-        with applied(model, student, placement) as branches:
+        with attached(model, terms) as attachment:
             first(model, device)
-            job.notes += unapplied_warnings(lora, placement, branches)
-            recomputes = _try_a_step(model, lambda: first(model, device), factors, branches, device)
+            job.notes += attachment.warnings(lora, placement)
+            recomputes = _try_a_step(model, lambda: first(model, device), factors, terms, device)
         examples = []
         for teacher, where in teachers:
             examples.append(examples_of(model, teacher, where, device, tick))
             job.notes += left_out(teacher, where.lacking)
-        undo.enter_context(applied(model, student, placement))
+        undo.enter_context(attached(model, terms))
         before = _error(model, examples, tick)
         with ExitStack() as saving, torch.enable_grad():
             if recomputes:
-                saving.enter_context(gradients.recomputed(model, placement.sites))
+                saving.enter_context(gradients.recomputed(model, terms))
             for _ in _descend(model, factors, examples, steps, RATE * min(before, 1) ** 0.5):
                 job.advance(1, steps)
         after = _error(model, examples, tick)
@@ -176,17 +177,16 @@ def _try_a_step(
     model: nn.Module,
     predict: Callable[[], Tensor],
     factors: list[Tensor],
-    branches: list[Branch],
+    terms: list[Term],
     device: torch.device,
 ) -> bool:
     """Whether blocks must be recomputed to fit the memory. Raises if no step can be taken."""
-    sites = [branch.site for branch in branches]
     state = 3 * sum(x.nbytes for x in factors)  # the gradients, and Adam's two means
     try:
         with ExitStack() as saving:
             free, saved = gradients.free_bytes(device), gradients.saved_bytes(model, predict)
             if recomputes := _SPARE_MEMORY * saved + state > free:
-                blocks = saving.enter_context(gradients.recomputed(model, sites))
+                blocks = saving.enter_context(gradients.recomputed(model, terms))
                 saved = gradients.saved_bytes(model, predict) + 2 * saved // max(blocks, 2)
             if (needed := _SPARE_MEMORY * saved + state) > free:
                 raise LoraError(

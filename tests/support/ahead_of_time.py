@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from lora_spectra import kernels
 from lora_spectra.kernels.backend import select_backend
 from lora_spectra.kernels.bake import Dither, add_product
+from lora_spectra.kernels.branch import fused as branch
 from lora_spectra.kernels.matmul.fused import matmul
 from lora_spectra.kernels.ragged import Ragged
 from lora_spectra.kernels.ragged.fused import lengths, roots
@@ -76,6 +77,9 @@ def launch_everything():
     dither = Dither(*torch.empty(2, 64, dtype=torch.int32))
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         add_product(points[0].to(dtype), points[0], points[0], dtype, dither, fused=True)
+    for rank in (152, branch.MOST_RANK):
+        half = torch.empty(256, rank, dtype=torch.bfloat16)
+        branch.add_branch(half, half, torch.empty(rank), half[:rank])
     backend, factor = select_backend(points.device), torch.empty(64, 64, dtype=torch.float16)
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))

@@ -20,6 +20,7 @@ from .merge import Merge
 from .refit import Refit
 from .resize import Resize
 from .save import Save
+from .stack import Stack
 from .sweep import Sweep
 from .to_hooks import ToHooks
 from .to_stack import ToStack
@@ -32,7 +33,7 @@ NODE_CLASS_MAPPINGS = {
         *(ExtractFiles, ExtractModels, DoraToLora, Apply, Save, FromLoraModel, ToLoraModel),
         *(Library, History),
         *(Sweep, FromPatches, ToHooks, ToStack, TriggerWords),
-        *(Calibrate, Refit, Measure, Bake),
+        *(Calibrate, Refit, Measure, Bake, Stack),
     )
 }
 NODE_DISPLAY_NAME_MAPPINGS = {

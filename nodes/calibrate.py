@@ -11,7 +11,7 @@ from ..lora.core.value import Lora
 from ..lora.operations.calibrate import calibrate_on
 from ..lora.presentation.panels.pictures import calibrated
 from .host.models import described
-from .host.patching import patch
+from .host.patching import check_fits_at_all, fit, patched
 from .host.sampling import sample_within
 from .host.work import progress_bar
 from .sampler import Sampler
@@ -35,11 +35,12 @@ class Calibrate(Sampler):
 
     def run(self, model: Any, lora: Lora, **settings: Any) -> Result:
         refuse_dora(lora, "calibrated")
-        patched, _ = patch(model, None, lora, 1.0, 0.0).clones
+        check_fits_at_all(fitted := fit(model, None, lora), has_clip=False)
+        with_lora, _ = patched(model, None, fitted, 1.0, 0.0)
         stems = described(model, None).stems
 
         def watch(module: nn.Module, run: Callable[[], None]) -> tuple[Lora, CalibrateReport]:
             return calibrate_on(module, lora, run, progress_bar(), in_weights=True, stems=stems)
 
-        latent, (seen, report) = sample_within(patched, watch, **settings)
+        latent, (seen, report) = sample_within(with_lora, watch, **settings)
         return result(calibrated(report), seen, latent, report=report)

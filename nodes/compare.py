@@ -1,9 +1,14 @@
 """The node for `compare`."""
 
+import math
 from typing import Any
 
+import numpy as np
+
 from ..lora.operations.compare import compare_loras
+from ..lora.operations.stack import Shares
 from ..lora.presentation import panels
+from ..lora.presentation.panels.stack import with_shares
 from .host.work import host_run, spectra
 from .schema import REPORT, Result, result
 from .several import SeveralLoras
@@ -17,8 +22,13 @@ class Compare(SeveralLoras):
     outputs = {"report": REPORT}
 
     def run(self, lora_stack: Any = None, **sockets: Any) -> Result:
-        loras = [*self.connected(sockets).values(), *(lora for lora, _ in self.stacked(lora_stack))]
+        loras, weights = self.weighted(sockets, "", lora_stack)
         with host_run() as run:
             report = compare_loras(loras, run)
-        panel = panels.compared(report, [spectra(lora) for lora in loras])
-        return result(panel, report=report)
+        inputs = [spectra(lora) for lora in loras]
+        norms = np.array([x["norm"] for x in inputs]) * weights
+        total = math.sqrt(max(norms @ np.array(report["cosine"]) @ norms, 0))
+        shares = Shares.of(inputs, weights, total)
+        return result(
+            with_shares(panels.compared(report, inputs), report["inputs"], shares), report=report
+        )

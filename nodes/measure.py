@@ -7,10 +7,13 @@ import torch
 from ..lora.attachment.placement import left_out
 from ..lora.core.value import Lora
 from ..lora.operations.measure import picture_report
+from ..lora.operations.stack import Row
 from ..lora.presentation.panels.pictures import measured
-from .host.patching import patch
+from .host.held_factors import HeldFactors
+from .host.patching import check_fits_at_all, fit
 from .host.pictures import thumbnail
 from .host.sampling import decode, sample
+from .host.stacking import StackedLora, stack_on
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
 
@@ -39,11 +42,10 @@ class Measure(Sampler):
     def run(self, model: Any, vae: Any, lora: Lora, reference: Lora, **settings: Any) -> Result:
         models, warnings = [model], []
         for each in (reference, lora):
-            clones, whole, applied, _ = patch(model, None, each, 1.0, 0.0)
-            models.append(clones[0])
-            warnings += left_out(
-                each, [name for name in whole.layers if name not in applied.layers]
-            )
+            check_fits_at_all(fitted := fit(model, None, each), has_clip=False)
+            stacked = StackedLora(fitted, Row(), Row().gains(fitted.whole))
+            models.append(stack_on(model, None, [stacked], HeldFactors())[0])
+            warnings += left_out(each, fitted.lacking(has_clip=True))
         pictures = [decode(vae, sample(x, **settings)) for x in models]
         report = picture_report(pictures, lora, reference, warnings)
         shown = torch.linspace(0, len(pictures[0]) - 1, min(_SHOWN, len(pictures[0]))).long()

@@ -1,10 +1,13 @@
 """The node for `merge`."""
 
+import math
 from typing import Any
 
 from ..lora.operations.merge.merging import MergeOptions, merge_loras
 from ..lora.operations.merge.methods import METHODS
+from ..lora.operations.stack import Shares
 from ..lora.presentation import panels
+from ..lora.presentation.panels.stack import with_shares
 from .host.work import host_run, spectra
 from .schema import LORA, REPORT, Result, field, limit_inputs, limits, result
 from .several import WEIGHTS, SeveralLoras
@@ -62,5 +65,9 @@ class Merge(SeveralLoras):
             merged, report = merge_loras(
                 loras, factors, options, limits(limit, value, max_rank), run
             )
-        panel = panels.merged(report, [spectra(lora) for lora in loras], spectra(merged))
+        inputs = [spectra(lora) for lora in loras]
+        panel = panels.merged(report, inputs, spectra(merged))
+        if method == "sum" and not match_strengths:
+            total = math.hypot(*(layer["norm"] for layer in report["layers"]))
+            panel = with_shares(panel, report["inputs"], Shares.of(inputs, factors, total))
         return result(panel, merged, report=report)

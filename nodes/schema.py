@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 
 from ..lora.core.errors import LoraError
 from ..lora.core.limits import Limits
+from ..lora.core.value import Lora
 from ..lora.presentation.panels import Panel
 from ..lora.runtime.dtypes import DTYPES
 
@@ -21,6 +24,17 @@ Inputs = Mapping[str, Input]
 Result = dict[str, Any]
 
 REPORT = ("STRING", "The full report, as JSON.")
+
+
+@dataclass(eq=False)
+class Deferred:
+    """A LoRA output that is made only when one of our nodes takes it as an input."""
+
+    make: Callable[[], Lora]
+
+    @cached_property
+    def lora(self) -> Lora:
+        return self.make()
 
 
 class Node:
@@ -55,7 +69,8 @@ class Node:
     def execute(self, **inputs: Any) -> Any:
         """What ComfyUI calls. An error gets the remedy that works in a graph."""
         try:
-            return self.run(**inputs)
+            made = {name: x.lora if isinstance(x, Deferred) else x for name, x in inputs.items()}
+            return self.run(**made)
         except LoraError as error:
             error.args = (error.message("node"),)
             raise

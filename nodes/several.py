@@ -56,7 +56,7 @@ class SeveralLoras(Node):
     def stacked(self, stack: Any) -> list[tuple[Lora, float]]:
         """The LoRAs of a stack, each with its weight."""
         loras = []
-        for name, model, clip in _used(stack):
+        for name, model, clip in stack_entries(stack):
             _stacked_files.add(path_of("loras", name))
             weight = model or clip
             lora = load_listed(name)
@@ -68,10 +68,10 @@ class SeveralLoras(Node):
 
 def stack_stamps(stack: Any) -> str:
     """A value that changes when a stack does, or one of its files."""
-    return str([(entry, stamp(path_of("loras", entry[0]))) for entry in _used(stack)])
+    return str([(entry, stamp(path_of("loras", entry[0]))) for entry in stack_entries(stack)])
 
 
-def _used(stack: Any) -> list[tuple[str, float, float]]:
+def stack_entries(stack: Any) -> list[tuple[str, float, float]]:
     """The entries that name a file and give it a strength."""
     entries = (_entry(entry) for entry in stack or () if entry is not None)
     return [(x, model, clip) for x, model, clip in entries if x and x != "None" and (model or clip)]

@@ -14,7 +14,7 @@ _BY_BLOCK = ["each block off", "each block alone"]
 
 
 class Sweep(Node):
-    """Makes a labelled list of variants of a LoRA. Apply LoRA and a sampler after it run once for
+    """Makes a labelled list of variants of a LoRA. LoRA Stack and a sampler after it run once for
     each, so their pictures can be compared."""
 
     title = "Sweep LoRA"

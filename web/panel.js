@@ -25,6 +25,7 @@ import { table } from "./views/table.js";
  * @property {string[]} warnings
  * @property {string[]} notes
  * @property {import("./maths/spectra.js").PackedLayer[]} layers
+ * @property {import("./comfy/rows.js").Status[]} [rows] of a LoRA Stack
  * @property {{type: string, tab: string, answer: string}[]} views
  */
 /**

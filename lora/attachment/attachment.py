@@ -105,6 +105,7 @@ def attached(
     with ExitStack() as undo:
         keep_statistics(undo, model)
         undo.callback(attachment.restore_weights)
+        undo.callback(attachment.branches.release)
         undo.enter_context(attachment.branches.hooked())
         if not already_patched:
             attachment.copy_weights([x for x in terms if (x.module, x.parameter) in in_weights])

@@ -20,7 +20,7 @@ from ...kernels.branch import RANK_ALIGNMENT, add_branch
 from ...kernels.ragged import Ragged, to_device
 from ..core.layers import Kronecker, Layer, LowRank, Tucker, factors, map_factors
 from ..families import rows
-from ..families.rows import Spans
+from ..families.family import Spans
 from ..runtime.batching import split
 from ..runtime.transfer import upload
 
@@ -175,10 +175,16 @@ class Branch:
             columns = to_device(indices, up.device)
         return _Segment(start, stop, up, columns, np.r_[owners, owners[-1:].repeat(padding[1])])
 
-    def _joined_like(self, y: Tensor) -> _Joined:
+    def is_joined(self, device: torch.device, dtype: torch.dtype) -> bool:
         joined = self._joined
-        if joined and (joined.down.device, joined.down.dtype) == (y.device, y.dtype):
-            return joined
+        return joined is not None and (joined.down.device, joined.down.dtype) == (device, dtype)
+
+    def release(self) -> None:
+        self._joined = self._gains = None
+
+    def _joined_like(self, y: Tensor) -> _Joined:
+        if self._joined and self.is_joined(y.device, y.dtype):
+            return self._joined
         return self.join([term.layer for term in self.terms], y.device, y.dtype)
 
     def _is_plain_call(self, arguments: tuple[Any, ...], y: Any) -> bool:
@@ -275,6 +281,7 @@ class Branches:
         for branch in self.all:
             if dropped.intersection(branch.terms):
                 branch.set_gains([0.0] * len(branch.terms))
+                branch.release()
         self.all = [branch for branch in self.all if dropped.isdisjoint(branch.terms)]
 
     def values(self) -> int:
@@ -287,20 +294,26 @@ class Branches:
         def size(branch: Branch) -> int:
             return sum(x.nbytes for term in branch.terms for x in factors(term.layer))
 
-        for group in split(((branch, size(branch)) for branch in self.all), _UPLOAD_BYTES):
+        waiting = (branch for branch in self.all if not branch.is_joined(device, dtype))
+        for group in split(((branch, size(branch)) for branch in waiting), _UPLOAD_BYTES):
             terms = chain.from_iterable(branch.terms for branch in group)
             moved = _moved([term.layer for term in terms], device)
             for branch in group:
                 branch.join([next(moved) for _ in branch.terms], device, dtype)
 
+    def release(self) -> None:
+        """Frees the joined factors."""
+        for branch in self.all:
+            branch.release()
+
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        """The model has the branches inside this block. Afterwards their memory is free again."""
+        """The model has the branches inside this block."""
         with ExitStack() as undo:
             for branch in self.all:
                 # It comes first, because the module's other hooks must see the changed output.
                 undo.enter_context(branch.module.register_forward_hook(branch, prepend=True))
-                undo.callback(setattr, branch, "_joined", None)
+                branch.was_called = False
             yield
 
     @contextmanager

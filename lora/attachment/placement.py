@@ -12,9 +12,8 @@ from ..core.notes import Note, first_few, warning
 from ..core.value import Lora
 from ..families import is_text_encoder
 from ..families.family import Shape
-from ..families.model import Model, Target
-from ..families.renaming import as_family
-from ..files.checkpoints.headers import shape_of
+from ..families.model import Model, Target, shape_of
+from ..families.names import as_family
 from .branches import Term, is_transposed
 
 COMPILED = "_orig_mod."  # torch.compile puts this into the path of every parameter.

@@ -17,6 +17,7 @@ from ..attachment.attachment import Attachment
 from ..attachment.branches import Term
 from ..core.limits import Floats, Ints
 from ..core.notes import Note, warning
+from ..families.family import Slice
 from .calls import Call, Recording
 
 # With the run itself, calibration should cost under ten pictures of 20 steps.
@@ -99,7 +100,7 @@ def _repeats(model: nn.Module, call: Call) -> bool:
 
 def _groups(terms: Sequence[Term], most: int) -> tuple[Ints, Ints]:
     """Each term's block and kind, as numbers from 0. Neighbours share a block if need be."""
-    paths = (x.path + "".join((x.slice_name or x.name).partition(":")[1:]) for x in terms)
+    paths = (Slice(x.path, Slice.parse(x.slice_name or x.name).part).name for x in terms)
     parts = [found.groups() if (found := _BLOCK.fullmatch(x)) else (x, "") for x in paths]
     common = Counter(kind for _, kind in parts).most_common(max(0, min(_MOST_KINDS, most // 3) - 1))
     numbers = {kind: number for number, (kind, _) in enumerate(common)}

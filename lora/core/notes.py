@@ -56,6 +56,11 @@ REMEDIES = {
         cli="Give the model's checkpoint with --model.",
         node="Connect the MODEL to Check LoRA.",
     ),
+    "needs_partial": Remedy(
+        python="Pass partial=True to go on without them.",
+        cli="Add --partial to go on without them.",
+        node="Switch on partial to go on without them.",
+    ),
     "other_loader": Remedy(
         python="For that loader, call convert(lora, loader=...).",
         cli="For that loader, use convert --for.",

@@ -32,7 +32,7 @@ _COMPONENT_ROOM = 300  # PEFT's settings for one component, without the names of
 def encode(lora: Lora) -> dict[str, Tensor]:
     """The file's tensors, for a LoRA that is rounded and has a key for everything."""
     tensors: dict[str, Tensor] = {}
-    for key, tensor, is_factor in _named_tensors(lora):
+    for key, tensor, is_factor in named_tensors(lora):
         if key in tensors:
             raise LoraError(f"two of its tensors would both be written as {key}")
         narrowed = is_factor and tensor.dtype != lora.dtype
@@ -51,13 +51,13 @@ def encode(lora: Lora) -> dict[str, Tensor]:
 def planned_manifest(lora: Lora) -> Manifest:
     """The manifest of the file that a LoRA from `convert` is saved as."""
     lora, config = peft_folder.as_peft(lora) if lora.spelling.loader == "peft" else (lora, None)
-    shapes = {key: tuple(tensor.shape) for key, tensor, _ in _named_tensors(lora)}
+    shapes = {key: tuple(tensor.shape) for key, tensor, _ in named_tensors(lora)}
     alphas = {stem: float(rank) for stem, rank, _ in _alphas(lora)}
     shapes |= {f"{stem}.alpha": () for stem in alphas}
     return Manifest(shapes, alphas, true_metadata(lora, folder=bool(config)), config)
 
 
-def _named_tensors(lora: Lora) -> Iterator[tuple[str, Tensor, bool]]:
+def named_tensors(lora: Lora) -> Iterator[tuple[str, Tensor, bool]]:
     """Each tensor except the alphas, with its key and whether it is a factor."""
     keys = lora.spelling.keys
     magnitude = ".lora_magnitude_vector" if lora.spelling.loader == "peft" else ".dora_scale"

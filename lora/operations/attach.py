@@ -68,8 +68,8 @@ def attach(
 
     def leave_out(lora: Lora, names: list[str], cause: str) -> None:
         if names and not partial:
-            cause = f"{cause}: {first_few(names)}. Pass partial=True to go on without them"
-            raise LoraError(cause, file=lora.name, layer=names[0])
+            cause = f"{cause}: {first_few(names)}"
+            raise LoraError(cause, file=lora.name, layer=names[0], code="needs_partial")
         left_out.extend(name for name in names if name not in left_out)
 
     def check_applied(attachment: Attachment) -> None:

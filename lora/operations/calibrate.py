@@ -21,6 +21,7 @@ from ..core.reports import CalibrateReport
 from ..core.value import Lora
 from ..families import rows
 from ..families.blocks import Blocks
+from ..families.family import Slice
 from ..families.model import Target
 from ..runtime.devices import CPU
 from ..runtime.job import Job, Progress
@@ -124,7 +125,7 @@ def calibrate_on(
 
 def _sample_name(term: Term) -> str:
     """The layer's own name, with the slice's after a colon if the model has it in slices."""
-    return term.name + "".join(term.slice_name.partition(":")[1:])
+    return Slice(term.name, Slice.parse(term.slice_name).part).name
 
 
 def _energies(term: Term, sample: Tensor) -> tuple[float, float]:

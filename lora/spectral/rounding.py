@@ -67,7 +67,7 @@ def _round_lora(job: Job, lora: Lora, dtype: torch.dtype | None) -> Rounded:
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
     losses: dict[str, Loss] = {}
     if dtype == torch.float32:
-        layers = {name: _unscaled(layer) for name, layer in layers.items()}
+        layers = {name: unscaled(layer) for name, layer in layers.items()}
     elif not all(is_stored_as(layer, dtype) for layer in layers.values()):
         pairs = {name: layer for name, layer in layers.items() if isinstance(layer, LowRank)}
         for batch in batches(job, tabulate([replace(lora, layers=pairs)])):
@@ -168,7 +168,7 @@ def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[L
         yield result, loss
 
 
-def _unscaled(layer: Layer) -> Layer:
+def unscaled(layer: Layer) -> Layer:
     """In float32, with the scale in its first factor."""
     if is_stored_as(layer, torch.float32):
         return layer
@@ -178,7 +178,7 @@ def _unscaled(layer: Layer) -> Layer:
 
 def _balanced(layer: Layer) -> Layer:
     """The layer in float32 at a scale of 1, with about the same largest value in each factor."""
-    wide = _unscaled(layer)
+    wide = unscaled(layer)
     sizes = [math.frexp(float(factor.abs().max()))[1] for factor in factors(wide)]
     shifts = [sum(sizes) // len(sizes) - size for size in sizes[1:]]
     gains = iter(2.0**shift for shift in (-sum(shifts), *shifts))

@@ -1,5 +1,6 @@
 """A MODEL's and a CLIP's weights by name and shape, with the LoRA keys that ComfyUI takes."""
 
+import math
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
@@ -12,30 +13,41 @@ from ...lora.families.family import Shape, Spans
 from ...lora.families.model import Model, Target, shape_of
 
 
-def described(model: Any, clip: Any) -> Model:
-    """`clip` may be None."""
+def key_map(model: Any, clip: Any) -> dict[str, Any]:
+    """ComfyUI's own map from the stem of a LoRA's key to its weight. `clip` may be None."""
     import comfy.lora
 
-    modules = [(model.model, comfy.lora.model_lora_keys_unet, "")]
-    if clip is not None:
-        modules.append((clip.cond_stage_model, comfy.lora.model_lora_keys_clip, PREFIX))
+    targets = comfy.lora.model_lora_keys_unet(model.model, {})
+    return comfy.lora.model_lora_keys_clip(clip.cond_stage_model, targets) if clip else targets
+
+
+def described(model: Any, clip: Any, targets: dict[str, Any] | None = None) -> Model:
+    """`targets` is the `key_map`, if the caller has it already."""
+    modules = [(model.model, ""), *([(clip.cond_stage_model, PREFIX)] if clip else [])]
     shapes: dict[str, Shape | None] = {}
+    paths: dict[str, str] = {}
+    for module, prefix in modules:
+        # A state dict has quantised weights as packed bytes. A parameter knows its true shape.
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        for key, stored in module.state_dict().items():
+            if prefix or key.startswith(COMFY.prefix):
+                paths[key] = prefix + key.removeprefix(COMFY.prefix).removesuffix(".weight")
+                shapes[paths[key]] = _true_shape(parameters.get(key, stored))
     stems = {}
-    for module, key_map, prefix in modules:
-        weights = module.state_dict()
-        paths = {
-            key: prefix + key.removeprefix(COMFY.prefix).removesuffix(".weight")
-            for key in weights
-            if prefix or key.startswith(COMFY.prefix)
-        }
-        shapes |= {path: shape_of(weights[key]) for key, path in paths.items()}
-        for stem, target in key_map(module, {}).items():
-            key, part, *reorder = (target, None) if isinstance(target, str) else target
-            if key in paths:
-                rows = part and [(part[1], part[1] + part[2])]  # (axis, start, length)
-                rows = _reordered(reorder[0], len(weights[key])) if reorder else rows
-                stems[stem] = Target(paths[key], rows)
+    for stem, target in (targets or key_map(model, clip)).items():
+        key, part, *reorder = (target, None) if isinstance(target, str) else target
+        if key in paths:
+            rows = part and [(part[1], part[1] + part[2])]  # `part` is (axis, start, length).
+            if reorder and (shape := shapes[paths[key]]):
+                rows = _reordered(reorder[0], shape[0])
+            stems[stem] = Target(paths[key], rows)
     return Model("the MODEL", shapes, stems)
+
+
+def _true_shape(weight: torch.Tensor) -> Shape | None:
+    if shape := getattr(weight, "tensor_shape", None):  # ComfyUI-GGUF's weights have this.
+        return shape[0], math.prod(shape[1:])
+    return shape_of(weight)
 
 
 def _reordered(reorder: Callable[[torch.Tensor], torch.Tensor], height: int) -> Spans:

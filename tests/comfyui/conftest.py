@@ -53,6 +53,13 @@ def quantised(server):
             scaled = weights[f"{name}.weight"] * 400
             stored = scaled.round().char() if "int8" in kind else scaled.to(torch.float8_e4m3fn)
             weights |= {f"{name}.weight": stored, f"{name}.weight_scale": torch.tensor(1 / 400)}
+            rows, columns = scaled.shape
+            if kind == "mxfp8":  # Each block of 32 has the scale 2⁻⁹.
+                weights[f"{name}.weight_scale"] = torch.full((rows, columns // 32), 118).byte()
+            if kind == "nvfp4":  # Any bytes are pairs of 4-bit values.
+                weights[f"{name}.weight"] = stored.view(torch.uint8)[:, ::2].contiguous()
+                weights[f"{name}.weight_scale"] = torch.ones(rows, columns // 16).to(stored.dtype)
+                weights[f"{name}.weight_scale_2"] = torch.tensor(0.02)
             weights[f"{name}.comfy_quant"] = torch.tensor([*stated.encode()]).byte()
         file = f"{'-'.join([kind, *settings])}.safetensors"
         save_file(weights, folder / file)

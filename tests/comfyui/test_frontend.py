@@ -171,7 +171,7 @@ def test_every_example_opens_clean(ui):
     for path in (ROOT / "example_workflows").glob("*.json"):
         assert not re.search(r"\.(safetensors|bin)", path.read_text("utf-8"))
         ui.open(path.stem, files=())
-        ui.focus("ExtractFiles" if "Extract" in path.stem else "Load")
+        ui.focus({"Extract": "ExtractFiles", "Stack": "Stack"}.get(path.stem.split()[0], "Load"))
         assert not ui.page.evaluate("app.graph.nodes.some((node) => node.has_errors)"), path.stem
         for (a, x, y, w, h), (b, x2, y2, w2, h2) in combinations(ui.page.evaluate(boxes), 2):
             assert x + w <= x2 or x2 + w2 <= x or y + h <= y2 or y2 + h2 <= y, f"{a} covers {b}"

@@ -33,6 +33,10 @@ def filled_in(prompt):
             saved["inputs"]["vae"] = ["vae", 0]
         if "steps" in saved["inputs"]:
             saved["inputs"]["steps"] = 2
+        if saved["inputs"].get("rows", "[]") != "[]":
+            saved["inputs"]["rows"] = json.dumps([{"file": name} for name in loras])
+        if saved["class_type"] == "LoraSpectraStack":
+            del saved["inputs"]["clip"]
         if make := stand_ins.get(saved["class_type"]):
             prompt[key] = make(key)
     return prompt | {"vae": node("probe_first_channels")}
@@ -49,7 +53,9 @@ def test_a_template_runs_and_each_node_reports(server, template):
     }
     outputs = server.run(prompt | texts)["outputs"]
     reports = [json.loads(outputs[key]["text"][0]) for key in texts]
-    assert reports and not any("Plain torch did" in str(x["notes"]) for x in reports)
+    images = [image for output in outputs.values() for image in output.get("images", [])]
+    assert reports or len(images) == (1 if "grid" in template.stem else 2)
+    assert not any("Plain torch did" in str(x["notes"]) for x in reports)
     for report in reports:
         assert 0 <= report.get("error", 0) < 1
         if report["command"] == "save":

@@ -19,7 +19,9 @@ def test_merge_passes_on_its_method_and_limit(run, load, deltas, method):
     out = run("Merge", lora_1=a, lora_2=b, method=method, density=0.5, limit="rank", value=2.0)
     wanted, _ = merge([a, b], method=method, density=0.5, rank=2)
     assert distance(deltas(out.lora), deltas(wanted)) < 1e-6
-    assert [view["tab"] for view in out.panel["views"]] == ["Spectra", "Error"]
+    assert [view["tab"] for view in out.panel["views"]] == ["Spectra", "Error"] + ["Share"] * (
+        method == "sum"
+    )
 
 
 @pytest.mark.parametrize("weights", ["1", "1, 2, 3", "0,7 0,3", "one two", "nan 1"])

@@ -7,6 +7,8 @@ import torch
 
 from lora_spectra import NODE_CLASS_MAPPINGS
 
+_WIDGETS = "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "COLOR"
+
 
 def node(kind, **inputs):
     """A node in API form. Ours go by their short names, and their widgets by their defaults."""
@@ -48,13 +50,15 @@ def from_workflow(path, input_types):
     prompt = {}
     for saved in sent:
         widgets = []
-        for name, (kind, *options) in input_types(saved["type"])["required"].items():
-            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING"):
+        types = input_types(saved["type"])
+        for name, (kind, *options) in (types["required"] | types.get("optional", {})).items():
+            if isinstance(kind, list) or kind in _WIDGETS:
                 has_control = options and options[0].get("control_after_generate")
                 widgets += [name, None] if has_control else [name]
         # A template leaves its files to the user, and has no values for those nodes.
-        values = saved.get("widgets_values", [])
-        inputs = {name: x for name, x in zip(widgets, values, strict=bool(values)) if name}
+        values = saved.get("widgets_values") or []
+        assert len(values) <= len(widgets)  # An older workflow lacks the inputs that came later.
+        inputs = {name: x for name, x in zip(widgets, values, strict=False) if name}
         linked = (x for x in saved["inputs"] if x.get("link") in sources)
         inputs |= {x["name"]: sources[x["link"]] for x in linked}
         prompt[str(saved["id"])] = {"class_type": saved["type"], "inputs": inputs}

@@ -141,7 +141,7 @@ def wait_for(probe, timeout=300):
 
 
 @contextmanager
-def serve(base, *flags):
+def serve(base, *flags, precision="--fp32-unet"):
     """A server on a free loopback port, and on the GPU if there is one.
 
     Packs go in `base`/custom_nodes before it starts.
@@ -153,7 +153,7 @@ def serve(base, *flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [python, folder / "main.py", "--listen", "127.0.0.1", "--port", str(port)]
-    command += ["--fp32-unet"] if torch.cuda.is_available() else ["--cpu"]  # in one precision
+    command += precision.split() if torch.cuda.is_available() else ["--cpu"]
     command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", base]
     command += ["--database-url", "sqlite:///:memory:", *flags]
     with (base / "server.log").open("w") as log:

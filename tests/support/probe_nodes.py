@@ -4,7 +4,8 @@ import gc
 import json
 import runpy
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -88,6 +89,81 @@ def write_matrices(model, names, path):
     save_file(found, path)
 
 
+def sample(model, steps):
+    import nodes
+
+    text, empty = conditioning(), {"samples": torch.zeros(1, 16, 8, 8)}
+    arguments = 1, steps, 1.0, "euler", "simple", text, text, empty
+    return nodes.KSampler().sample(model, *arguments)[0]["samples"]
+
+
+@node(model="MODEL", names="STRING", path="STRING")
+def write_layers(model, names, path):
+    """While it samples: each of these modules' input, its output, and its output without hooks."""
+    seen = {}
+
+    def note(name, module, inputs, output):
+        parts = {"input": inputs[0], "output": output, "bare": module.forward(inputs[0])}
+        seen.update({f"{name} {k}": x.flatten(0, -2).cpu().clone() for k, x in parts.items()})
+
+    with ExitStack() as undo:
+        for name in names.split():
+            module = model.model.diffusion_model.get_submodule(name)
+            undo.enter_context(module.register_forward_hook(partial(note, name)))
+        sample(model, 1)
+    save_file(seen, path)
+
+
+@node(model="MODEL", steps="INT", trouble="STRING")
+def sampled(model, steps, trouble):
+    """The tiny Flux's latent, and how its weights were patched meanwhile.
+
+    `change` has, for each step, how much hooks have changed one layer for an input of ones.
+    """
+    model, seen = model.clone(), {"change": []}
+    block = model.model.diffusion_model.double_blocks[0]
+    layer = block.img_mlp[0]
+
+    def step(apply_model, inputs):
+        if trouble == "cancel" and seen["change"]:
+            comfy.model_management.interrupt_current_processing()
+        keys = model.model.current_patcher.patches
+        seen["patched"] = sorted(key.removeprefix("diffusion_model.") for key in keys)
+        seen["weights"] = str(model.model.current_weight_patches_uuid)
+        if trouble == "low memory":
+            model.model.current_patcher.partially_unload(model.offload_device, 2**40)
+        seen["partly loaded"] = model.model.model_loaded_weight_memory < model.model_size() / 2
+        output = apply_model(inputs["input"], inputs["timestep"], **inputs["c"])
+        ones = output.new_ones(1, layer.in_features)
+        seen["change"].append(float((layer(ones) - layer.forward(ones)).norm()))
+        return output
+
+    model.set_model_unet_function_wrapper(step)
+    with ExitStack() as undo:
+        if trouble == "direct":  # as models do that multiply by a weight themselves
+            proj = block.img_attn.proj
+            undo.callback(setattr, proj, "__class__", type(proj))
+            proj.__class__ = type("Direct", (type(proj),), {"__call__": type(proj).forward})
+        if trouble == "compiled":
+            from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+            set_torch_compile_wrapper(model, "eager", keys=["diffusion_model.final_layer"])
+        latent = sample(model, steps).flatten().tolist()
+    return seen | {"latent": latent, "hooks left": hooks(model, ""), "factors": held_factors("")}
+
+
+@node(nonce="STRING")
+def held_factors(nonce):
+    """For each stack's factors: their address, and how many bytes ComfyUI counts for them."""
+    gc.collect()
+    loaded = {
+        x.model.model: x.model_loaded_memory() for x in comfy.model_management.current_loaded_models
+    }
+    stacks = (x for x in gc.get_objects() if type(x).__name__ == "StackFactors")
+    joined = ((x.branches.all[0]._joined, loaded.get(x)) for x in stacks)
+    return [[x.down.data_ptr(), size] for x, size in joined if x]
+
+
 @node("MODEL", builds=True, path="STRING")
 def cifar(path):
     return runpy.run_path(str(Path(__file__).resolve().with_name("cifar_model.py")))["load"](path)
@@ -163,6 +239,12 @@ def latent(samples):
 def clip_row(clip, key):
     (weight, _), *patches = clip.get_key_patches()[key]
     return comfy.lora.calculate_weight(patches, weight.float(), key)[0].tolist()
+
+
+@node(model="MODEL")
+def patch_bytes(model):
+    adapters = (entry[1] for own in model.patches.values() for entry in own)
+    return sum(x.nbytes for adapter in adapters for x in adapter.weights if torch.is_tensor(x))
 
 
 @node(model="MODEL", other="MODEL")

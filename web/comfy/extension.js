@@ -7,6 +7,7 @@ import { Panel } from "../panel.js";
 import { fitValueToLimit } from "./limit.js";
 import { chain, inputsOf, locator, widgetOf } from "./nodes.js";
 import { Results } from "./results.js";
+import { RowEditor } from "./rows.js";
 import { keepOneSocketFree } from "./sockets.js";
 import { Strengths } from "./strengths.js";
 
@@ -14,6 +15,7 @@ const [CHART, LIST, TEXT] = [{ width: 480, height: 340 }, { width: 340, height: 
 
 /** @type {Record<string, [typeof CHART, string]>} each panel's least size, and its first words */
 const PANELS = {
+  Stack: [{ width: 480, height: 260 }, "Add LoRAs above and press Run to see each one's share of the change."],
   Analyse: [CHART, "Connect a LoRA and press Run to see how much of it is used, where it acts and how small it can get."],
   Resize: [CHART, "Connect a LoRA and press Run to see size against error. Then drag the cut and run again."],
   Align: [CHART, "Connect two LoRAs and press Run to see how well they agree before and after alignment."],
@@ -28,7 +30,7 @@ const PANELS = {
   Calibrate: [CHART, "Connect it as a KSampler, with a LoRA. Press Run to see which blocks matter to the picture."],
   Measure: [CHART, "Connect it as a KSampler, with two LoRAs. Press Run to see their pictures side by side."],
   Refit: [TEXT, "Connect a cut or a merge, and the calibrated LoRAs that it should draw like."],
-  Sweep: [LIST, "Connect a LoRA, then Apply LoRA and a sampler. Press Run for one picture of each variant."],
+  Sweep: [LIST, "Connect a LoRA, then LoRA Stack and a sampler. Press Run for one picture of each variant."],
   FromPatches: [TEXT, "Connect a MODEL or a CLIP that LoRA loaders have patched."],
   TriggerWords: [TEXT, "Connect a LoRA and press Run to see its trigger words."],
   Load: [TEXT, "After a run, this says which model the file is for, and whether it loads."],
@@ -42,10 +44,12 @@ const PANELS = {
 const panels = new WeakMap();
 /** @type {WeakMap<any, Strengths>} by Merge or Bake node */
 const strengths = new WeakMap();
+/** @type {WeakMap<any, RowEditor>} by Stack node */
+const editors = new WeakMap();
 /** @type {Results | undefined} */
 let results;
 
-/** @type {Map<string, HTMLElement>} the slots of nodes that were just removed */
+/** @type {Map<string, HTMLElement[]>} the elements of nodes that were just removed */
 const vacated = new Map();
 
 /** @type {(node: any, size: typeof CHART, prompt: string) => void} */
@@ -58,17 +62,18 @@ function addPanel(node, { width, height }, prompt) {
   Object.defineProperty(widget, "width", { get() {}, set() {} });
   node.setSize([width, node.computeSize()[1]]);
 
+  const elements = () => [slot, editors.get(node)?.element ?? []].flat();
   chain(node, "onAdded", () => {
     panels.get(node)?.close();
     const panel = new Panel({ tabs: true, prompt, inputs: inputsOf(node) });
     panels.set(node, panel);
     slot.replaceChildren(panel.element);
     // Undo makes every node anew, but the Vue renderer goes on showing the old one's element.
-    vacated.get(locator(node))?.replaceWith(slot);
+    vacated.get(locator(node))?.forEach((old, i) => old.replaceWith(elements()[i]));
   });
   chain(node, "onRemoved", () => {
     panels.get(node)?.close();
-    vacated.set(locator(node), slot);
+    vacated.set(locator(node), elements());
   });
   chain(node, "onConfigure", () => fitValueToLimit(node, false));
   fitValueToLimit(node, false);
@@ -89,6 +94,7 @@ function warn(detail) {
 function update() {
   for (const { node, payload, stale } of results?.current() ?? []) {
     strengths.get(node)?.update();
+    editors.get(node)?.update(stale ? [] : payload?.rows);
     panels.get(node)?.update(payload, stale);
   }
 }
@@ -120,9 +126,10 @@ app.registerExtension({
   /** @param {any} node */
   nodeCreated(node) {
     const name = /^LoraSpectra(\w+)$/.exec(node.comfyClass)?.[1] ?? "";
+    if (name === "Stack") editors.set(node, new RowEditor(node, app));
     if (name in PANELS) addPanel(node, ...PANELS[name]);
     if (name === "Merge" || name === "Bake") strengths.set(node, new Strengths(node, warn));
-    if (["Merge", "Compare", "Refit", "Bake"].includes(name)) {
+    if (["Merge", "Compare", "Refit", "Bake", "Stack"].includes(name)) {
       // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
       chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));
     }

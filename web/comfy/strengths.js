@@ -118,7 +118,7 @@ function lostItsComma(typed, value) {
  * A node's n-th LoRA output is made from its n-th LoRA input.
  * @type {(source?: {node: any, slot?: number}, steps?: number) => string}
  */
-function fileOf({ node, slot = 0 } = { node: undefined }, steps = 20) {
+export function fileOf({ node, slot = 0 } = { node: undefined }, steps = 20) {
   const file = node && widgetOf(node, "lora_name")?.value;
   if (file) return String(file).replace(/\.\w+$/, "");
   const inputs = node?.inputs?.filter((/** @type {any} */ x) => ["lora", "reference", ""].includes(x.name));

@@ -35,13 +35,13 @@ def view(kind: str, tab: str, answer: str, **data: Any) -> View:
     return {"type": kind, "tab": tab, "answer": answer, **data}
 
 
-def _bars(
+def bars(
     tab: str, answer: str, blocks: Sequence[Any], series: list[str], *choices: tuple[str, Any]
 ) -> View:
     """A bar for each block and series. Each choice has a name, and values by series and block."""
     names = [block["name"] for block in blocks]
     rows = [{"name": name, "values": values} for name, values in choices]
-    axis = {"title": tab.lower(), "reach": 0.01 if tab in ("Error", "Effect") else 1}
+    axis = {"title": tab.lower(), "reach": 0.01 if tab in ("Error", "Effect", "Share") else 1}
     return view("bars", tab, answer, blocks=names, series=series, choices=rows, **axis)
 
 
@@ -85,7 +85,7 @@ def _where_it_matters(blocks: Sequence[Any]) -> str:
 def effect_shares(report: CalibrateReport) -> View:
     blocks = report["blocks"]
     shares = "", [[block["effect_share"] for block in blocks]]
-    return _bars("Effect", _where_it_matters(blocks), blocks, ["share of the effect"], shares)
+    return bars("Effect", _where_it_matters(blocks), blocks, ["share of the effect"], shares)
 
 
 def sliders(report: InspectReport, weights: Mapping[str, float]) -> View:
@@ -159,7 +159,7 @@ def errors(report: ResizeReport) -> View:
     if "effect_error" in report:
         answer += f". Its effect error is {percent(report['effect_error'])}"
         values["effect error"] = [block["effect_error"] for block in blocks]
-    return _bars("Error", f"{answer}.", blocks, [*values], ("", [*values.values()]))
+    return bars("Error", f"{answer}.", blocks, [*values], ("", [*values.values()]))
 
 
 def agreement(report: AlignReport) -> View:
@@ -170,7 +170,7 @@ def agreement(report: AlignReport) -> View:
         if after < _RELATED:
             answer += " Unrelated LoRAs reach that much: do not average these two."
     values = [[b["agreement_before"] for b in blocks], [b["agreement_after"] for b in blocks]]
-    return _bars("Agreement", answer, blocks, ["before", "after"], ("", values))
+    return bars("Agreement", answer, blocks, ["before", "after"], ("", values))
 
 
 def _likeness(of: Likeness, pair: Pair) -> list[float]:
@@ -199,7 +199,7 @@ def likeness_by_block(report: CompareReport) -> View:
         (_pair_name(report, pair), [*zip(*(_likeness(b, pair) for b in blocks), strict=True)])
         for pair in report["pairs"]
     ]
-    return _bars("Likeness", "Where in the model a pair is alike.", blocks, _LIKENESS, *choices)
+    return bars("Likeness", "Where in the model a pair is alike.", blocks, _LIKENESS, *choices)
 
 
 def likeness(report: CompareReport) -> View:

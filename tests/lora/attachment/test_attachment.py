@@ -12,7 +12,7 @@ from lora_spectra.lora.attachment.attachment import attached
 from lora_spectra.lora.attachment.branches import Branches
 from lora_spectra.lora.attachment.placement import locate
 from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, Tucker
-from lora_spectra.lora.files import from_state_dict
+from lora_spectra.lora.files.loading import from_state_dict
 
 
 class Conv1D(nn.Module):

@@ -23,7 +23,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from ..lora.collection.check_files import check_files
+    from ..lora.collection.folder_jobs import check_files
     from ..lora.operations.check import check
 
     if len(args.files) == 1:

@@ -18,12 +18,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.history import history
-    from ..lora.files.outputs import Plan
+    from ..lora.files.outputs import OutputPlan
     from ..lora.files.transaction import write_text
     from ..lora.presentation.page import render
 
     if args.html:
-        Plan(args.force, args.files).add_document(args.html, "history.html")
+        OutputPlan(args.force, args.files).add_document(args.html, "history.html")
     report = history(args.files, **vars(flags.read_run(args)))
     if args.html:
         write_text(args.html, render(report), args.force)

@@ -21,7 +21,7 @@ def run(args: Namespace) -> Outcome:
     from ..lora.collection.folder_jobs import for_each
     from ..lora.collection.members import hidden_beside, is_collection
     from ..lora.files.loading import load
-    from ..lora.files.outputs import Plan
+    from ..lora.files.outputs import OutputPlan
     from ..lora.files.transaction import write_text
     from ..lora.operations.inspect import inspect
     from ..lora.presentation.page import render, render_index
@@ -51,7 +51,7 @@ def run(args: Namespace) -> Outcome:
                 write_text(index, render_index(args.file.resolve().name, pages), args.force)
         return report, ["", *wrote, text.summary(len(report["files"]), report["failed"])]
     if args.html:
-        Plan(args.force, [args.file]).add_document(args.html, "page.html")
+        OutputPlan(args.force, [args.file]).add_document(args.html, "page.html")
     report = one(args.file, args.html)
     report = with_notes(report, hidden_beside(args.file))
     return report, [*text.inspected(report), *wrote]

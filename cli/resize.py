@@ -32,7 +32,7 @@ def run(args: Namespace) -> Outcome:
     limits = flags.read_limits(args, required=not args.total_mb)
     from ..lora.collection.members import hidden_beside, is_collection
     from ..lora.collection.resize_folder import resize_folder
-    from ..lora.collection.resize_tasks import Settings
+    from ..lora.collection.resize_tasks import ResizeSettings
     from ..lora.operations.file_jobs import resize_file
     from ..lora.operations.reweight import Strengths
 
@@ -41,7 +41,9 @@ def run(args: Namespace) -> Outcome:
     if args.total_mb and (scaling != Strengths() or args.base or limits.given()):
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):
-        job = Settings(*settings, args.total_mb, args.dry_run, args.index, args.discard_originals)
+        job = ResizeSettings(
+            *settings, args.total_mb, args.dry_run, args.index, args.discard_originals
+        )
         tell = listener(args, lambda file: library.resized_file(file, args.dry_run, job.in_place))
         report = resize_folder(job, tell)
         lines = library.resized_folder(report, args.dry_run)

@@ -23,12 +23,12 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.originals import recover
     from ..lora.collection.scan import scan, set_aside
-    from ..lora.files.outputs import Plan
+    from ..lora.files.outputs import OutputPlan
     from ..lora.files.transaction import write_text
     from ..lora.presentation.page import render
 
     asked = [(args.html, "library.html", render), (args.csv, "library.csv", library.as_csv)]
-    plan, outputs = Plan(args.force, filter(None, [args.index])), [x for x in asked if x[0]]
+    plan, outputs = OutputPlan(args.force, filter(None, [args.index])), [x for x in asked if x[0]]
     for path, example, _ in outputs:
         plan.add_document(path, example)
     if args.set_aside:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 
 from ..core.reports import Json, build_report
@@ -11,6 +11,7 @@ from ..families.matching import are_for_one_model
 from ..files.loading import load
 from ..operations.compare import compare_loras
 from ..runtime.job import Run
+from ..spectral.relations import relation
 from .folder_jobs import Failures, Listener
 from .members import is_collection, members
 
@@ -19,19 +20,15 @@ def compare_folder(paths: Sequence[Path], tell: Listener, run: Run) -> Json:
     """The report for these files and folders, with a report of `compare` for each model."""
     failed = Failures(tell)
     loras = _load_all(paths, failed)
-    names = [lora.name for lora in loras]
+    names, reports, near = [lora.name for lora in loras], [], []
     cosines: dict[tuple[str, str], float] = {}
-    reports, near = [], []
     for group in _by_model(loras):
-        cosines[group[0].name, group[0].name] = 1.0
+        cosines[group[0].name, group[0].name] = 1.0  # A group of one gets no report.
         if report := _compare_group(group, failed, run):
             reports.append(report)
-            values = (value for row in report["cosine"] for value in row)
-            cosines.update(zip(product(report["inputs"], repeat=2), values, strict=True))
-            for (a, b), pair in zip(
-                combinations(report["inputs"], 2), report["pairs"], strict=True
-            ):
-                if pair["relation"] == "near copies":
+            for (i, a), (j, b) in product(enumerate(report["inputs"]), repeat=2):
+                cosines[a, b] = report["cosine"][i][j]
+                if i < j and relation(cosines[a, b]) == "near copies":
                     near.append({"inputs": [a, b], "cosine": cosines[a, b]})
     matrix = [[cosines.get((a, b)) for b in names] for a in names]
     fields = {"cosine": matrix, "near_duplicates": near, "groups": reports, "failed": [*failed]}

@@ -1,15 +1,19 @@
-"""What all jobs on many files share: they go on past a bad file, and mirror the folder's layout."""
+"""Running a job on each of many files. A bad file is reported, and the job goes on with the next.
+
+Outputs are laid out like the folder of inputs. `check` starts from here, so nothing imports torch.
+"""
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ..core.errors import LoraError, explain
 from ..core.reports import Json, build_report
-from ..files.outputs import Plan, check_free
+from ..files.outputs import OutputPlan, check_free
+from ..operations.check import check
 from .members import members, stem_of
 
 # It is called with each file's report, or with its entry in `failed`, as soon as that is known.
@@ -49,6 +53,20 @@ class Failures(list[Json]):
         return reports
 
 
+def check_files(
+    paths: Sequence[Path], loaders: Sequence[str] | None, model: Path | None, tell: Listener
+) -> Json:
+    """`check` for several files. Their reports are in `files`, and unreadable ones in `failed`."""
+    checkpoint, failed = None, Failures(tell)
+    if model:
+        from ..files.checkpoints import read_model  # Here, because it imports torch.
+
+        checkpoint = read_model(model)
+    files = failed.each((x.name, partial(check, x, loaders, model=checkpoint)) for x in paths)
+    common = build_report("check", [path.name for path in paths])
+    return {**common, "files": files, "failed": [*failed]}
+
+
 def check_output_folder(out: Path, suffix: str) -> None:
     """Refuses an `out` that cannot be a folder, or that ends in the suffix of a single result."""
     if not os.path.isdir(out):
@@ -78,7 +96,7 @@ def for_each(
     paths, failed = members(folder, pages), Failures(tell)
     if pages:
         check_output_folder(pages, ".html")
-    outputs, jobs = Plan(force, paths), []
+    outputs, jobs = OutputPlan(force, paths), []
     for path in paths:
         with failed.of(path):
             if page := pages and mirrored(path, folder, pages, ".html"):

@@ -1,4 +1,8 @@
-"""How a LoRA changed over the checkpoints of its training run."""
+"""How a LoRA changed over the checkpoints of its training run.
+
+Most of the work is to find the checkpoints among a trainer's other files, to put them in order, and
+to refuse files from more than one run. The figures themselves come from `inspect` and `compare`.
+"""
 
 import math
 import os
@@ -8,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypedDict
 
 from ..core.errors import LoraError
 from ..core.notes import Note, first_few, note, warning
-from ..core.reports import CompareReport, InspectReport, build_report, notes_of
+from ..core.reports import CompareReport, InspectReport, Report, build_report, notes_of
 from ..core.value import Lora
 from ..files.loading import load
 from ..files.metadata import training_step
@@ -22,9 +26,8 @@ from ..runtime.devices import Device
 from ..runtime.job import Progress, Run
 from ..spectral.relations import RELATED
 from .members import find_loras, is_trainer_state
-from .reports import Figures, HistoryReport, Step
 
-Source = Lora | str | os.PathLike[str]
+LoraOrPath = Lora | str | os.PathLike[str]
 
 # A run has settled where the weights stay within this relative distance of the last ones,
 _NEAR = 0.1
@@ -35,6 +38,29 @@ _SAME_WEIGHTS = 0.99  # The least cosine of two files that one run saved at the 
 _COPY_SUFFIX = re.compile(r"( ?\(\d+\)| - Copy| copy( \d+)?)+(?=(\.\w+)?$)")
 # To resume a run, kohya's scripts and diffusers save the weights once more under such a name.
 _STATE_COPY = re.compile(r"(-state|checkpoint-\d+)/(pytorch_)?model(_\d+)?\.\w+$")
+
+
+class Figures(TypedDict):
+    norm: float
+    effective_rank: float
+    change: float  # the norm of the difference from the checkpoint before, or from zero
+
+
+class StepBlock(Figures):
+    name: str
+
+
+class HistoryStep(Figures):
+    file: str
+    step: int | None  # as its metadata states it
+    cosine_to_last: float
+    blocks: list[StepBlock]
+
+
+class HistoryReport(Report):
+    steps: list[HistoryStep]  # in training order
+    ordered_by: str  # "step", "epoch" or "name"
+    settled: str | None  # the file from which on the weights hardly moved
 
 
 class _Checkpoint(NamedTuple):
@@ -58,7 +84,7 @@ class _Checkpoint(NamedTuple):
 
 
 def history(
-    checkpoints: Sequence[Source],
+    checkpoints: Sequence[LoraOrPath],
     *,
     device: Device = None,
     backend: str = "auto",
@@ -78,7 +104,7 @@ def history(
     ordered, ordered_by = _in_order(found)
     run = Run(device, backend)
     last, before = ordered[-1].read(), None
-    steps: list[Step] = []
+    steps: list[HistoryStep] = []
     for position, checkpoint in enumerate(ordered):
         lora = last if checkpoint is ordered[-1] else checkpoint.read()
         # One comparison gives the cosines with the last checkpoint and with the one before.
@@ -99,7 +125,7 @@ def history(
     return {**report, "steps": steps, "ordered_by": ordered_by, "settled": _settled(steps)}
 
 
-def _find(given: Sequence[Source]) -> tuple[list[_Checkpoint], list[Note]]:
+def _find(given: Sequence[LoraOrPath]) -> tuple[list[_Checkpoint], list[Note]]:
     """The checkpoints among the sources, and notes on the files that are left out."""
     sources: list[Lora | Path] = []
     from_folders: set[Path] = set()
@@ -158,10 +184,8 @@ def _check_names(checkpoints: Sequence[_Checkpoint]) -> None:
 def _check_weights(ordered: Sequence[_Checkpoint], position: int, cosine: float) -> list[Note]:
     """Refuses a checkpoint whose cosine with the one before shows that it is from another run."""
     a, b = ordered[position - 1], ordered[position]
-    is_same_step = all(x.step is not None for x in ordered) and (a.step, a.epoch) == (
-        b.step,
-        b.epoch,
-    )
+    has_steps = all(x.step is not None for x in ordered)
+    is_same_step = has_steps and (a.step, a.epoch) == (b.step, b.epoch)
     is_same_name = a.series == b.series and a.numbers == b.numbers != () and a.name != b.name
     if (is_same_step or is_same_name) and cosine < _SAME_WEIGHTS:
         _refuse(f"{a.name} and {b.name} are of the same step, but differ")
@@ -178,8 +202,11 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _step(
-    checkpoint: _Checkpoint, inspected: InspectReport, compared: CompareReport, before: Step | None
-) -> Step:
+    checkpoint: _Checkpoint,
+    inspected: InspectReport,
+    compared: CompareReport,
+    before: HistoryStep | None,
+) -> HistoryStep:
     """One row of the report. `compared` is of this checkpoint, the last one and the one before."""
 
     def figures(now: Any, earlier: Any, comparison: Any) -> Figures:
@@ -207,7 +234,7 @@ def _distance(first_norm: float, second_norm: float, cosine: float) -> float:
     return math.sqrt((first_norm - second_norm) ** 2 + 2 * first_norm * second_norm * (1 - cosine))
 
 
-def _settled(steps: Sequence[Step]) -> str | None:
+def _settled(steps: Sequence[HistoryStep]) -> str | None:
     """The first checkpoint from which on the weights are near the last ones, and move slowly."""
     last_norm, settled = steps[-1]["norm"], None
     for steps_left, step in enumerate(steps[-2::-1], 1):

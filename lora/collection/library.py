@@ -33,7 +33,7 @@ from .members import Member
 from .similarity import Sketch, are_copies, inner_product, sketch
 
 
-class Entry(NamedTuple):
+class LoraInfo(NamedTuple):
     """One LoRA of a library."""
 
     name: str  # As reports show it.
@@ -66,7 +66,7 @@ class Library:
         # One file is usually compared with several others in a row.
         self._load = lru_cache(maxsize=2)(_load_unchanged)
 
-    def entries(self, loras: Mapping[str, Path | Member], failed: Failures) -> dict[str, Entry]:
+    def entries(self, loras: Mapping[str, Path | Member], failed: Failures) -> dict[str, LoraInfo]:
         """The entry for each name. LoRAs that cannot be read go to `failed`."""
         entries = {}
         for done, (name, lora) in enumerate(loras.items(), 1):
@@ -75,29 +75,33 @@ class Library:
             self.advance(done, len(loras))
         return entries
 
-    def entry(self, name: str, lora: Path | Member) -> Entry:
+    def entry(self, name: str, lora: Path | Member) -> LoraInfo:
         with in_file(Path(name).name):
             member = Member.at(lora) if isinstance(lora, Path) else lora
             stamp = _stamp(member)
-            sha256, content = self._cached(f"hashes {stamp}", lambda: hash_member(member))
-            entry = Entry(name, member, stamp, member.size(), sha256, content, {})
-            facts = self._cached(f"facts {content}", lambda: self._analyse(entry))
+            sha256, content = self._json(f"hashes {stamp}", lambda: hash_member(member))
+            entry = LoraInfo(name, member, stamp, member.size(), sha256, content, {})
+            facts = self._json(f"facts {content}", lambda: self._analyse(entry))
         return entry._replace(facts=facts)
 
-    def sketch(self, entry: Entry) -> Sketch:
-        key = f"sketch {entry.content}"
-        if not (stored := self._index.get(key)):
-            self._index.put(key, stored := sketch(self._lora(entry)).tobytes())
-        return np.frombuffer(stored, np.float32)
+    def sketch(self, entry: LoraInfo) -> Sketch:
+        data = self._cached(f"sketch {entry.content}", lambda: sketch(self._lora(entry)).tobytes())
+        return np.frombuffer(data, np.float32)
 
-    def forecast(self, entry: Entry, dtype: torch.dtype | None) -> Forecast:
+    def forecast(
+        self, entry: LoraInfo, dtype: torch.dtype | None, report: InspectReport | None = None
+    ) -> Forecast:
         """What resizing would give, if the result has this dtype or else the file's own."""
         dtype = dtype or DTYPES[entry.facts["dtype"]]
-        if stored := self._index.get(_forecast_key(entry, dtype)):
-            return Forecast.decode(stored)
-        return self._add_forecast(entry, self._inspect(entry), dtype)
 
-    def cosine(self, first: Entry, second: Entry) -> float | None:
+        def compute() -> bytes:
+            return Forecast.of(self._lora(entry), report or self._inspect(entry), dtype).encode()
+
+        # The file's name is a part of the key, because the name takes room in the result's recipe.
+        key = f"forecast {entry.content} {dtype} {entry.member.path.name}"
+        return Forecast.decode(self._cached(key, compute))
+
+    def cosine(self, first: LoraInfo, second: LoraInfo) -> float | None:
         """The exact cosine of two LoRAs' changes, or None if they are for different models."""
         if first.content == second.content:
             return 1.0
@@ -105,7 +109,7 @@ class Library:
         norms = first.facts["norm"] * second.facts["norm"]
         return product and max(-1.0, min(product / (norms or np.inf), 1.0))
 
-    def are_copies(self, first: Entry, second: Entry) -> bool:
+    def are_copies(self, first: LoraInfo, second: LoraInfo) -> bool:
         return first.content == second.content or self._compare(are_copies, first, second)
 
     def advance(self, done: int, total: int) -> None:
@@ -116,20 +120,25 @@ class Library:
         """The start of a report. Its back end is that of the last file that was analysed."""
         return build_report(command, inputs, **self._last_used)
 
-    def _cached(self, key: str, compute: Callable[[], Any]) -> Any:
-        """A JSON value from the index. If it is missing, it is computed and stored."""
-        if not (stored := self._index.get(key)):
-            self._index.put(key, stored := json.dumps(compute()).encode())
-        return json.loads(stored)
+    def _cached(self, key: str, compute: Callable[[], bytes]) -> bytes:
+        """A value from the index. If it is missing, it is computed and stored."""
+        if not (value := self._index.get(key)):
+            self._index.put(key, value := compute())
+        return value
 
-    def _compare(self, function: Callable[[Lora, Lora], Any], first: Entry, second: Entry) -> Any:
+    def _json(self, key: str, compute: Callable[[], Any]) -> Any:
+        return json.loads(self._cached(key, lambda: json.dumps(compute()).encode()))
+
+    def _compare(
+        self, function: Callable[[Lora, Lora], Any], first: LoraInfo, second: LoraInfo
+    ) -> Any:
         key = " ".join([function.__name__, *sorted([first.content, second.content])])
-        return self._cached(key, lambda: function(self._lora(first), self._lora(second)))
+        return self._json(key, lambda: function(self._lora(first), self._lora(second)))
 
-    def _lora(self, entry: Entry) -> Lora:
+    def _lora(self, entry: LoraInfo) -> Lora:
         return self._load(entry.member, entry.stamp)
 
-    def _inspect(self, entry: Entry) -> InspectReport:
+    def _inspect(self, entry: LoraInfo) -> InspectReport:
         self._inspected_bytes += entry.bytes
         if self._run.device is None:
             start_cuda_for(self._inspected_bytes)
@@ -138,17 +147,12 @@ class Library:
         self._last_used = {"backend": report["backend"], "device": report["device"]}
         return report
 
-    def _add_forecast(self, entry: Entry, report: InspectReport, dtype: torch.dtype) -> Forecast:
-        forecast = Forecast.of(self._lora(entry), report, dtype)
-        self._index.put(_forecast_key(entry, dtype), forecast.encode())
-        return forecast
-
-    def _analyse(self, entry: Entry) -> dict[str, Any]:
+    def _analyse(self, entry: LoraInfo) -> dict[str, Any]:
         """The facts of a new file. While it is in memory, we store its sketch and forecast too."""
         self._load.cache_clear()  # Only comparisons need two files in memory.
         lora, report = self._lora(entry), self._inspect(entry)
         self.sketch(entry)
-        self._add_forecast(entry, report, lora.dtype)
+        self.forecast(entry, lora.dtype, report)
         return {
             "family": lora.base.family,
             "rank": report["rank"],
@@ -170,15 +174,10 @@ def _load_unchanged(member: Member, stamp: str) -> Lora:
 
 
 def _stamp(member: Member) -> str:
-    """It leaves out the folder, so that renaming a folder costs nothing, unless it has no inode."""
+    """A text that changes whenever a file does. It survives renaming the folder, given inodes."""
     stats = {file: file.stat() for file in member.files}
     states = [
         (x.st_ino or str(file.absolute()), x.st_size, x.st_mtime_ns, x.st_ctime_ns)
         for file, x in stats.items()
     ]
     return str([member.path.name, *states])
-
-
-def _forecast_key(entry: Entry, dtype: torch.dtype) -> str:
-    """The file's name is a part of it, because the name takes room in the result's recipe."""
-    return f"forecast {entry.content} {dtype} {entry.member.path.name}"

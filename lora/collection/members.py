@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, warning
-from ..files import peft_folder
 from ..files.outputs import SAFETENSORS_SUFFIXES, SUFFIXES
+from ..files.peft_folder import CONFIG, WEIGHTS, files_read, is_adapter, possible_files
 
 # Torch files that trainers save beside their checkpoints, in order to resume a run.
 _TRAINER_STATE = re.compile(
@@ -29,11 +29,11 @@ class Member(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "Member":
-        weights, config = peft_folder.files_read(path)
+        weights, config = files_read(path)
         if not stat.S_ISREG(weights.stat().st_mode):
             raise LoraError("it is not a regular file")
         # A PEFT folder may have its weights in two formats.
-        all_weights = [file for file in peft_folder.possible_files(path)[0] if file.is_file()]
+        all_weights = [file for file in possible_files(path)[0] if file.is_file()]
         return cls(path, (*all_weights, config) if config else (weights,))
 
     @property
@@ -56,9 +56,7 @@ class Member(NamedTuple):
 
 def is_collection(path: Path) -> bool:
     """Whether this is a folder of LoRAs. A PEFT folder is not: it is one LoRA."""
-    is_peft = os.path.exists(path / peft_folder.CONFIG) and any(
-        path.glob(f"{peft_folder.WEIGHTS}.*")
-    )
+    is_peft = os.path.exists(path / CONFIG) and any(path.glob(f"{WEIGHTS}.*"))
     return os.path.isdir(path) and not is_peft
 
 
@@ -72,7 +70,7 @@ def find_loras(folder: Path, leave_out: Path | None = None) -> list[Path]:
     A PEFT folder is among them, and so are the LoRAs inside it.
     A subfolder that cannot be listed is among them, so that it is reported like a bad file.
     """
-    found: set[Path] = set()
+    loras: set[Path] = set()
     visited = {os.path.realpath(leave_out)} - {os.path.realpath(folder)} if leave_out else set()
     queue = deque([folder])
     while queue:
@@ -88,23 +86,23 @@ def find_loras(folder: Path, leave_out: Path | None = None) -> list[Path]:
                 raise
             is_peft, paths = True, []
         if is_peft:
-            found.add(place)
+            loras.add(place)
         for path in paths:
             if not os.path.isdir(path):
                 if _is_other_lora(path) if is_peft else _is_lora_file(path):
-                    found.add(path)
+                    loras.add(path)
             elif os.path.realpath(path) == os.path.join(real, path.name):
                 queue.appendleft(path)
             else:  # Links come last, so that a folder with two names is found by its own.
                 queue.append(path)
-    return sorted(found)
+    return sorted(loras)
 
 
 def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
     """As `find_loras`, for a job that needs at least one."""
     with in_file(str(folder)):
-        if found := find_loras(folder, leave_out):
-            return found
+        if loras := find_loras(folder, leave_out):
+            return loras
         raise LoraError("the folder holds no LoRA")
 
 
@@ -114,7 +112,7 @@ def hidden_beside(lora: Path) -> list[Note]:
     if not (others := [file.name for file in files if _is_other_lora(file)]):
         return []
     text = (
-        f"With its {peft_folder.CONFIG}, the folder is one LoRA: "
+        f"With its {CONFIG}, the folder is one LoRA: "
         f"{len(others)} more in it, such as {others[0]}, are left out."
     )
     return [warning("beside_peft_adapter", text)]
@@ -152,4 +150,4 @@ def _is_lora_file(path: Path) -> bool:
 
 def _is_other_lora(path: Path) -> bool:
     """For a file in a PEFT folder, where torch files are only ever the trainer's."""
-    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not peft_folder.is_adapter(path)
+    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not is_adapter(path)

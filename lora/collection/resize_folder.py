@@ -15,7 +15,14 @@ from pathlib import Path
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, first_few, note, warning
 from ..core.reports import Json, build_report, with_notes
-from ..files.outputs import EXTENSION, SAFETENSORS_SUFFIXES, SUFFIXES, Plan, Target, check_free
+from ..files.outputs import (
+    EXTENSION,
+    SAFETENSORS_SUFFIXES,
+    SUFFIXES,
+    OutputPlan,
+    Target,
+    check_free,
+)
 from ..files.transaction import copy_files, remove, remove_abandoned
 from ..runtime.devices import start_cuda_for
 from .folder_jobs import Failures, Listener, check_output_folder, mirrored
@@ -24,10 +31,10 @@ from .library import Library
 from .marks import read_mark
 from .members import Member, members, sidecars
 from .originals import Original, Originals, check_discarding
-from .resize_tasks import Settings, Task, share_total
+from .resize_tasks import ResizeSettings, Task, share_total
 
 
-def resize_folder(settings: Settings, tell: Listener) -> Json:
+def resize_folder(settings: ResizeSettings, tell: Listener) -> Json:
     """Does the job and returns its report. `tell` gets each file's report as soon as it is done."""
     check_output_folder(settings.out, EXTENSION)
     with ExitStack() as resources:
@@ -38,7 +45,7 @@ def resize_folder(settings: Settings, tell: Listener) -> Json:
 class _FolderResize(ABC):
     """The steps of a run, wherever its results go. `resources` stay open until it ends."""
 
-    def __init__(self, settings: Settings, tell: Listener, resources: ExitStack) -> None:
+    def __init__(self, settings: ResizeSettings, tell: Listener, resources: ExitStack) -> None:
         self.settings, self.tell, self.resources = settings, tell, resources
         self.failed = Failures(tell)
         self.notes: list[Note] = []
@@ -107,7 +114,7 @@ class _ToOtherFolder(_FolderResize):
         paths = members(settings.folder, settings.out)
         self.started, self.sidecars = time.time(), sidecars(paths)
         self.bytes += sum(map(_size_now, self.sidecars))
-        self.outputs = Plan(force=True, inputs=[*paths, *self.sidecars])
+        self.outputs = OutputPlan(force=True, inputs=[*paths, *self.sidecars])
         self.originals: Originals | None = None
         # If two LoRAs would get one name, it goes to the one that has that name already.
         for path in sorted(paths, key=lambda path: path.suffix != EXTENSION):
@@ -176,7 +183,7 @@ class _InPlace(_FolderResize):
         self.originals = self.resources.enter_context(originals)
         paths = members(folder)
         self.original_of = originals.of_results(paths)
-        linked, outputs = self._linked(paths), Plan(force=False, inputs=paths)
+        linked, outputs = self._linked(paths), OutputPlan(force=False, inputs=paths)
         for path in paths:
             with self.failed.of(path):
                 if original := self.original_of.get(path):

@@ -20,7 +20,7 @@ from ..operations.reweight import Strengths
 from ..runtime.dtypes import DTYPES
 from ..runtime.job import Run
 from .index import IndexPath
-from .library import Entry, Library, hash_member, load_member
+from .library import Library, LoraInfo, hash_member, load_member
 from .marks import HASH_DIGITS, Mark, marked, read_mark
 from .members import Member
 
@@ -29,7 +29,7 @@ _WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
-class Settings:
+class ResizeSettings:
     """What the user asked for. The fields that `resize_file` also takes mean the same here."""
 
     folder: Path
@@ -72,11 +72,11 @@ class Resized(NamedTuple):
 class Task:
     """The work on one LoRA."""
 
-    settings: Settings
+    settings: ResizeSettings
     path: Path  # The LoRA that is in the folder now.
     source: Member  # What we resize: that LoRA, or its original if it is an earlier result.
     result: Path
-    entry: Entry | None = None  # What the index knows of the source, if the run uses the index.
+    entry: LoraInfo | None = None  # What the index knows of the source, if the run uses it.
 
     def __post_init__(self) -> None:
         self.size = self.source.size()

@@ -3,22 +3,56 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..core.errors import LoraError
-from ..core.reports import Json
+from ..core.reports import Json, Report, SizePoint
 from ..runtime.devices import Device
 from ..runtime.job import Progress, Run
 from .folder_jobs import Failures
-from .groups import find_copies, find_relatives
+from .groups import Copies, find_copies, find_relatives
 from .index import IndexPath, open_index
-from .library import Entry, Library, load_member
+from .library import Library, LoraInfo, load_member
 from .members import Member, members
 from .originals import Originals
-from .reports import Copies, Match, ScanReport, SimilarReport
 from .similarity import are_copies
 
 _MATCHES = 10
+
+
+class ScannedFile(TypedDict):
+    file: str  # its path from the folder
+    family: str | None  # None if its layers do not tell
+    bytes: int
+    rank: int  # the highest
+    dtype: str
+    triggers: list[str]
+    sha256: str  # of the weights file
+    loads: bool | None  # whether ComfyUI loads all its keys; None for an unknown model
+    norm: float
+    suggestion: SizePoint | None  # the smallest file within 5% error, if that saves anything
+    earlier_error: float  # a bound on what it lost when it was resized, as its recipe says
+    # For a file in a group of `duplicates`, both are relative to the first file of that group.
+    cosine: float | None
+    strength: float | None
+
+
+class ScanReport(Report):
+    files: list[ScannedFile]
+    failed: list[Json]  # a `file` and a `message` for each file that could not be read
+    copies: list[Copies]
+    duplicates: list[list[str]]  # relatives: every pair in a group has a cosine of 0.95 or more
+
+
+class Match(TypedDict):
+    file: str
+    cosine: float
+    strength: float  # its norm over the query's
+
+
+class SimilarReport(Report):
+    matches: list[Match]  # the nearest first
+    failed: list[Json]  # a `file` and a `message` for each file that could not be read
 
 
 def scan(
@@ -98,13 +132,13 @@ def set_aside(folder: Path, copies: Sequence[Copies]) -> Json:
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
-    """The folder's LoRAs by their paths from it. A PEFT folder itself goes by its weights file."""
+    """The folder's LoRAs by their paths from it. If it is a PEFT folder, that is its weights."""
     paths = (Member.at(x).files[0] if x == folder else x for x in members(folder))
     return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def _scan_report(
-    library: Library, entries: Mapping[str, Entry], failed: Failures, title: str
+    library: Library, entries: Mapping[str, LoraInfo], failed: Failures, title: str
 ) -> ScanReport:
     relatives = find_relatives(library, [*entries.values()], failed)
     copies = find_copies(library, [*entries.values()], failed)
@@ -128,7 +162,7 @@ def _scan_report(
 
 
 def _nearest(
-    library: Library, query: Entry, entries: Mapping[str, Entry], failed: Failures
+    library: Library, query: LoraInfo, entries: Mapping[str, LoraInfo], failed: Failures
 ) -> list[Match]:
     """The best matches for the query among the entries, the nearest first."""
     own_file, family = os.path.realpath(query.member.files[0]), query.facts["family"]

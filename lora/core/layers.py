@@ -171,10 +171,10 @@ class Kronecker:
 
 
 Layer = LowRank | Dense | Tucker | Hadamard | Kronecker
-Kind = TypeVar("Kind", bound=Layer)
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
-class Outline(NamedTuple):
+class LayerOutline(NamedTuple):
     """The sizes of a `LowRank` that is yet to be made, which are enough to plan its file."""
 
     shape: tuple[int, int]
@@ -201,7 +201,7 @@ def factors(layer: Layer) -> Iterator[Tensor]:
             yield part
 
 
-def map_factors(layer: Kind, change: Callable[[Tensor], Tensor]) -> Kind:
+def map_factors(layer: AnyLayer, change: Callable[[Tensor], Tensor]) -> AnyLayer:
     """The layer with `change` applied to each of its `factors`, in their order."""
     changed: dict[str, Any] = {
         name: map_factors(part, change) if isinstance(part, Layer) else change(part)

@@ -266,7 +266,7 @@ class SharedComponent(TypedDict):
     singular_values: list[float]
 
 
-class Pair(TypedDict):
+class LoraPair(TypedDict):
     inputs: list[int]
     relation: str  # "near copies", "one concept", "opposed" or "unrelated"
     shared_count: int
@@ -276,7 +276,7 @@ class Pair(TypedDict):
 class CompareReport(Report, Likeness):
     layers: list[LayerEntry]  # of all inputs together, at the highest rank
     blocks: list[ComparedBlock]
-    pairs: list[Pair]
+    pairs: list[LoraPair]
     advice: list[str]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import LoraError
-from ..core.layers import Dense, Layer, LowRank, Outline, Tucker, factors
+from ..core.layers import Dense, Layer, LayerOutline, LowRank, Tucker, factors
 from ..core.spelling import Key, Manifest, Style
 from ..core.value import Lora
 from ..families import rows
@@ -105,7 +105,7 @@ class SizeModel(NamedTuple):
 def size_model(
     lora: Lora,
     *,
-    layers: Mapping[str, Layer | Outline] | None = None,
+    layers: Mapping[str, Layer | LayerOutline] | None = None,
     step: Mapping[str, object] | None = None,
     dtype: torch.dtype | None = None,
 ) -> SizeModel:
@@ -147,7 +147,7 @@ def size_model(
                 common += 3 * len(json.dumps(json.dumps(peft_folder.as_pattern(found[1])))) + 9
             overhead[name] += common + entry(key.stem + key.pair.up, out, layer.rank, *layer.kernel)
             overhead[name] += entry(key.stem + key.pair.down, layer.rank, inputs, *layer.kernel)
-            if not isinstance(layer, LowRank | Outline):
+            if not isinstance(layer, LowRank | LayerOutline):
                 size = common + (0 if key.alpha else entry(f"{key.stem}.alpha") + 4)
                 for ending, x in kinds.write_layer(layer, key.pair).items():
                     size += entry(key.stem + ending, *x.shape) + x.numel() * factor_dtype.itemsize

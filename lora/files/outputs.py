@@ -30,7 +30,7 @@ class Target(NamedTuple):
 Destination = str | os.PathLike[str] | Target
 
 
-class Plan:
+class OutputPlan:
     """The files that one job will write. Each is checked as it is added, and nothing is written.
 
     `force` allows replacing existing files, but never one of the `inputs`.

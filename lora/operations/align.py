@@ -23,7 +23,7 @@ from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import to_device
 from ..spectral.forms import Sides, SpectralForm, crosses, entry_sum, load, singular_values
 from ..spectral.rotation import best_rotation, polar
-from ..spectral.source import Source
+from ..spectral.source import LayerSource
 
 
 def align(
@@ -59,7 +59,7 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
                 moved, fixed = (part.decompose() for part in load(job, batch))
                 results, sums[batch.rows] = _align_batch(batch, moved, fixed)
             else:  # Only one of the LoRAs has these layers, so they are balanced and not rotated.
-                form = Source(table, weights=(1, 1)).decompose(job, batch)
+                form = LayerSource(table, weights=(1, 1)).decompose(job, batch)
                 results = [form.balanced(_nonzero_ranks(singular_values(batch, form.s)))]
             for i, old, sides in zip(batch.inputs, batch.layers, results, strict=True):
                 new_layers[i].update(zip(batch.names, unpack(sides, old, job.origin), strict=True))

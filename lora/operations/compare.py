@@ -18,7 +18,7 @@ from ..core.arguments import check_loras, dora_layers
 from ..core.errors import LoraError
 from ..core.limits import Floats
 from ..core.notes import note
-from ..core.reports import CompareReport, Likeness, Pair, Report, SharedComponent, with_notes
+from ..core.reports import CompareReport, Likeness, LoraPair, Report, SharedComponent
 from ..core.value import Lora
 from ..families import common_form
 from ..families.blocks import Blocks
@@ -64,18 +64,21 @@ def compare_loras(loras: Sequence[Lora], run: Run) -> CompareReport:
     if len(loras) < 2:
         raise LoraError("comparing takes at least two LoRAs")
     table = tabulate(common_form(loras, fuse=True))
-    blocks = Blocks(table.names)
+    blocks, notes = Blocks(table.names), []
+    if any(map(dora_layers, loras)):
+        text = "DoRAs are compared by their factors, without the magnitudes."
+        notes.append(note("dora_factors_only", text))
 
     def work(job: Job) -> tuple[Report, _Comparison]:
         comparison = _Comparison(blocks, len(loras))
         for batch in batches(job, table):
             comparison.add_batch(job, batch)
             job.advance(len(batch.rows), len(table.names))
-        return job.report("compare", table.loras), comparison
+        return job.report("compare", table.loras, notes), comparison
 
     report, comparison = run_job(work, table.workload, run)
     whole = _likeness(comparison.sums.sum(0))
-    pairs: list[Pair] = [
+    pairs: list[LoraPair] = [
         {
             "inputs": [i, j],
             "relation": relation(whole["cosine"][i][j]),
@@ -84,9 +87,6 @@ def compare_loras(loras: Sequence[Lora], run: Run) -> CompareReport:
         }
         for i, j in combinations(range(len(loras)), 2)
     ]
-    if any(map(dora_layers, loras)):
-        text = "DoRAs are compared by their factors, without the magnitudes."
-        report = with_notes(report, [note("dora_factors_only", text)])
     layers = zip(table.names, table.shapes.tolist(), table.ranks.max(0).tolist(), strict=True)
     return {
         **report,

@@ -20,7 +20,7 @@ from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
 from ..files.checkpoints import read_model
 from ..files.loading import load
-from ..files.outputs import Destination, Plan, Target
+from ..files.outputs import Destination, OutputPlan, Target
 from ..files.transaction import Transaction
 from ..runtime.job import Run
 from ..spectral.rounding import combined_error
@@ -91,7 +91,7 @@ def extract_file(
 
 def align_files(path: Path, to: Path, output: Output, reference_out: str | None, run: Run) -> Json:
     """The balanced reference is saved too if `reference_out` names a file for it."""
-    plan = Plan(output.force)
+    plan = OutputPlan(output.force)
     targets = [plan.add_lora(name) for name in filter(None, (output.path, reference_out))]
     lora, reference = (load(file, device=run.device) for file in (path, to))
     aligned, reference, report = align_lora(lora, reference, run)
@@ -111,7 +111,7 @@ def convert_file(
     finish: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
     """`loader` and `model` are as for `convert`. `finish` may change the metadata before saving."""
-    target, lora = Plan(output.force).add_lora(output.path), load(path)
+    target, lora = OutputPlan(output.force).add_lora(output.path), load(path)
     if target.config and loader not in (None, "peft"):
         cause = f"a folder is for PEFT: for {loader}, give a name that ends in .safetensors"
         raise LoraError(cause)
@@ -141,7 +141,7 @@ def bake_files(
 ) -> Json:
     out = str(output.path)
     if Path(out).is_file():
-        Plan(output.force, paths).add_file(Path(out))  # This refuses to replace one of the LoRAs.
+        OutputPlan(output.force, paths).add_file(Path(out))  # It refuses to replace a LoRA.
     loras, dtype, force = [load(path) for path in paths], output.dtype, output.force
     return bake(checkpoint, loras, out, weights, dtype=dtype, seed=seed, force=force, **vars(run))
 
@@ -150,7 +150,7 @@ def _make_and_write(
     make: Callable[[Limits], tuple[Lora, Json]], limits: Limits, output: Output, run: Run
 ) -> Json:
     """Saves the LoRA that `make` gives, so that the limits hold for what is on the disk."""
-    target = Plan(output.force).add_lora(output.path)
+    target = OutputPlan(output.force).add_lora(output.path)
     limits, wanted_mb = limits.for_file(output.dtype), limits.size_mb
     lora, report = make(limits)
     # A size limit counts one file. A PEFT folder has longer keys, and a configuration file too.

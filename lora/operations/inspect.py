@@ -41,7 +41,7 @@ from ..spectral.forms import (
     singular_values,
 )
 from ..spectral.rank_allocation import allocate, rank_curve, size_curve
-from ..spectral.source import Source
+from ..spectral.source import LayerSource
 from ..spectral.truncation import find_spectra
 from .resize import resize_budget
 
@@ -68,7 +68,7 @@ def inspect(
 
 def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectReport:
     check_lora(lora)
-    source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
+    source = LayerSource(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> InspectReport:
         spectra, dominant = _spectra_and_channels(job, source.table, channels)
@@ -134,7 +134,7 @@ def _spectra_and_channels(
             dominant |= {int(batch.rows[i]): x for i, x in by_index.items()}
         job.advance(len(batch.rows), len(table.names))
     if cancelling:  # These layers need float64, so we replace them and start again.
-        exact = Source(table).with_exact_sums(job, cancelling)
+        exact = LayerSource(table).with_exact_sums(job, cancelling)
         return _spectra_and_channels(job, exact.table, channels)
     return spectra, dominant
 

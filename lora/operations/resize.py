@@ -16,7 +16,7 @@ from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral.budget import Budget
 from ..spectral.effect import Metric
-from ..spectral.source import Source
+from ..spectral.source import LayerSource
 from ..spectral.truncation import truncate
 
 
@@ -61,7 +61,7 @@ def resize(
 def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, ResizeReport]:
     check_lora(lora)
     limits.required()
-    source = Source(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
+    source = LayerSource(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> tuple[Lora, ResizeReport]:
         return truncate(job, source, limits, lora, _step(lora))

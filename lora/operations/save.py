@@ -18,7 +18,7 @@ from ..families.dialects import in_dialect, respell
 from ..families.names import dialect_of
 from ..files.encoding import encode
 from ..files.metadata import true_metadata
-from ..files.outputs import Plan, Target
+from ..files.outputs import OutputPlan, Target
 from ..files.peft_folder import as_peft
 from ..files.safetensors import check_finite, file_size, write_safetensors
 from ..files.transaction import Transaction
@@ -48,7 +48,7 @@ def save(
     rounding runs on `device`, or where the tensors are. Returns the file's size and what it lost.
     """
     check_lora(lora)
-    target = Plan(force).add_lora(path)
+    target = OutputPlan(force).add_lora(path)
     with Transaction(force) as transaction:
         return stage(lora, target, transaction, dtype, dialect, Run(device, backend, progress))
 
@@ -61,7 +61,7 @@ def stage(
     dialect: str | None,
     run: Run,
 ) -> SaveReport:
-    """`save` as one part of a transaction, to a target that a `Plan` gave."""
+    """`save` as one part of a transaction, to a target that a `OutputPlan` gave."""
 
     def half(first: int) -> Progress:
         report = run.progress

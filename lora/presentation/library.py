@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.notes import first_few
 from ..core.reports import Json
 from .text import plain, summary, table, written
-from .words import count, fine_percent, listed, megabytes
+from .words import count, fine_percent, megabytes
 
 _UNKNOWN = "unknown"
 _LOADS = {True: "yes", False: "no", None: "?"}
@@ -103,7 +104,7 @@ def matched(report: Json) -> list[str]:
     lines = table(match_rows(report["matches"]))
     lines = lines if report["matches"] else ["No other LoRA there is for the same model."]
     if failed := [x["file"] for x in report["failed"]]:
-        lines.append(f"{count(len(failed), 'file')} could not be read: {listed(failed)}.")
+        lines.append(f"{count(len(failed), 'file')} could not be read: {first_few(failed)}.")
     return lines
 
 

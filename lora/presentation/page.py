@@ -1,4 +1,4 @@
-"""A report as one self-contained page, drawn by the same modules as the nodes."""
+"""A report as one self-contained HTML page. The JavaScript that draws the nodes draws it too."""
 
 import json
 import os
@@ -52,7 +52,10 @@ _INDEX = """\
 
 
 def _modules(name: str) -> dict[str, str]:
-    """A module and those it imports, as data URLs. These have no folder, so paths become names."""
+    """A JavaScript module and all that it imports, as data URLs for the page's import map.
+
+    A data URL cannot import a relative path, so each such path is replaced by its name in the map.
+    """
     imported = {}
 
     def rename(path: re.Match[str]) -> str:
@@ -79,7 +82,7 @@ def render(report: Any, spelling: Spelling | None = None) -> str:
     panel = collection(report) if collection else panels.inspected(report, spelling)
     return _head(report["inputs"][0]) + _PANEL.format(
         imports=json.dumps({"imports": _modules("panel.js")}),
-        # No name in the file can close the script.
+        # With "<" escaped, no text from a user's file can end the script element.
         payload=json.dumps(panel).replace("<", "\\u003c"),
     )
 

@@ -4,21 +4,22 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.notes import first_few
 from ..core.reports import Json, worded
-from .words import count, dominant_channels, fine_percent, listed, megabytes, ranks, survival
+from .words import count, dominant_channels, fine_percent, megabytes, ranks, survival
 
-_LISTED = 5
-# Control codes, line breaks, marks that reverse the text, and bytes that are no text.
+_LISTED = 5  # shared components
+# Control codes, line breaks, marks that reverse the text, and bytes that are not text.
 _CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: object) -> str:
-    """Names come from files, so their control characters are shown and not obeyed."""
+    """The text with its control characters escaped, because names in files may have any."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """The first column to the left, the others to the right."""
+    """The lines of a table. Its first column is aligned to the left, and the rest to the right."""
     cells = [[plain(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
@@ -31,6 +32,8 @@ def remarks(report: Json) -> list[str]:
 
 
 def inspected(report: Any) -> list[str]:
+    """For `inspect`: a table by block, and then what the user may want to act on."""
+
     def row(name: str, number: int, share: float, x: Json) -> list[object]:
         means = [f"{x[key]:.1f}" for key in ("effective_rank", "rank_90", "rank_95", "rank_99")]
         return [name, number, x["rank"], f"{x['norm']:.3g}", f"{share:.1%}", *means]
@@ -47,16 +50,16 @@ def inspected(report: Any) -> list[str]:
         "",
     ]
     if zero := [x["name"] for x in layers if not x["norm"]]:
-        lines.append(f"All zero: {listed(zero)}.")
+        lines.append(f"All zero: {first_few(zero)}.")
     if channels := dominant_channels(report):
         named = [f"{c['side']} {c['index']} of {name} ({c['gain']:.0f}x)" for c, name in channels]
-        lines.append(f"Dominant channels: {listed(named)}.")
+        lines.append(f"Dominant channels: {first_few(named)}.")
     if point := report["suggestion"]:
         size, error = megabytes(point["bytes"]), fine_percent(point["error"])
         lines.append(f"Suggested size: {size}, at an error of {error} (resize --max-error 0.05).")
         return lines
     half = [p for p in report["size_curve"] if p["bytes"] <= report["bytes"] / 2]
-    lines.append("Suggested size: as it is. Little can go within an error of 5%.")
+    lines.append("Suggested size: as it is. An error of 5% would save little.")
     if half:
         size, error = megabytes(half[-1]["bytes"]), fine_percent(half[-1]["error"])
         lines.append(f"At {size}, the error would be {error}.")
@@ -73,14 +76,14 @@ def written(report: Json) -> list[str]:
     if not report["output"].lower().endswith(".safetensors"):
         lines.append("That is a PEFT folder. For ComfyUI, give a name that ends in .safetensors.")
     if report.get("reference_output"):
-        lines.append(f"Wrote {report['reference_output']}: the reference, in the same frame.")
+        lines.append(f"Wrote {report['reference_output']}: the reference, with balanced factors.")
     if report.get("agreement_after") is not None:
         before, after = report["agreement_before"], report["agreement_after"]
         lines.append(f"Agreement of the factors: {before:.3f} before, {after:.3f} after.")
     if report.get("distance") is not None:
         lines.append(f"Distance from the exact mean: {fine_percent(report['distance'])}.")
     if report.get("dropped"):
-        lines.append(f"Dropped whole: {listed(report['dropped'])}.")
+        lines.append(f"Dropped layers: {first_few(report['dropped'])}.")
     if uniform := report.get("uniform"):
         lines.append(
             f"Rank {uniform['rank']} for all layers would give {megabytes(uniform['bytes'])} "
@@ -98,6 +101,7 @@ def baked(report: Json) -> list[str]:
 
 
 def compared(report: Json) -> list[str]:
+    """For `compare`: a table by block for two LoRAs, or by pair for more, and then advice."""
     names, measures = report["inputs"], ("cosine", "agreement", "input_overlap", "output_overlap")
 
     def row(name: str, x: Json, i: int, j: int) -> list[str]:

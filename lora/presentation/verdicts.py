@@ -4,7 +4,7 @@ from ..core.reports import Json
 from .words import count
 
 _TITLES = {"comfyui": "ComfyUI", "diffusers": "diffusers", "peft": "PEFT", "nunchaku": "Nunchaku"}
-_ANSWERS = {True: "loads whole", False: "does not load as it should", None: "not known"}
+_ANSWERS = {True: "loads completely", False: "does not load as it should", None: "not known"}
 
 
 def any_fails(report: Json) -> bool:
@@ -24,7 +24,7 @@ def checked(report: Json) -> list[str]:
     for loader, verdict in report["loaders"].items():
         lines.append(f"  {_TITLES[loader]}: {_ANSWERS[verdict['loads']]}")
         lines += [f"    {problem}" for problem in verdict["problems"]]
-        lines += [f"    To mend it: {verdict['mend']}"] if verdict["mend"] else []
+        lines += [f"    To fix it: {verdict['mend']}"] if verdict["mend"] else []
     return lines
 
 
@@ -43,6 +43,6 @@ def remarks(report: Json) -> tuple[list[str], list[str]]:
         words = [f"In {_TITLES[loader]}'s own loader: {_ANSWERS[verdict['loads']]}."]
         words += verdict["problems"]
         if verdict["mend"]:
-            words.append(f"Save LoRA (Spectra) mends it, with its loader set to {loader}.")
+            words.append(f"Save LoRA (Spectra) fixes it, with its loader set to {loader}.")
         (warnings if verdict["loads"] is False else notes).append(" ".join(words))
     return warnings, notes

@@ -1,4 +1,4 @@
-"""Figures and lists as text. Sizes and shares read as `web/maths/scales.js` writes them."""
+"""Figures as text, for the terminal and the panels. `web/maths/scales.js` has the same formats."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from ..core.reports import Channel, InspectReport, LayerEntry
 
 
 def percent(share: float) -> str:
-    return f"{round(100 * share, 1) + 0:.1f}%"  # adding 0 turns −0 into 0
+    return f"{round(100 * share, 1) + 0:.1f}%"  # Adding 0 turns −0 into 0.
 
 
 def fine_percent(share: float) -> str:
@@ -29,21 +29,16 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def listed(items: Sequence[str], most: int = 5) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")
-
-
 def ranks(layers: Sequence[LayerEntry]) -> str:
     """The rank of these layers, or its range."""
-    found = sorted({layer["rank"] for layer in layers} - {0}) or [0]
-    return f"{found[0]}" if len(found) == 1 else f"{found[0]} to {found[-1]}"
+    values = {layer["rank"] for layer in layers} - {0} or {0}
+    return f"{min(values)}" if len(values) == 1 else f"{min(values)} to {max(values)}"
 
 
 def dominant_channels(report: InspectReport) -> list[tuple[Channel, str]]:
-    """Each with its layer's name, in the order to tell them: the strongest first."""
-    found = [(c, layer["name"]) for layer in report["layers"] for c in layer["dominant_channels"]]
-    return sorted(found, key=lambda entry: -entry[0]["gain"])
+    """All dominant channels of a LoRA, each with its layer's name. The strongest come first."""
+    named = [(c, layer["name"]) for layer in report["layers"] for c in layer["dominant_channels"]]
+    return sorted(named, key=lambda entry: -entry[0]["gain"])
 
 
 def survival(report: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from ..core.layers import Layer, LowRank, Outline, factors, is_stored_as
+from ..core.layers import Layer, LayerOutline, LowRank, factors, is_stored_as
 from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import SizePoint
 from ..core.value import Lora
@@ -26,7 +26,7 @@ UNCHANGED = -1
 _EXPECTED_ROUNDING = 0.31
 
 
-def break_even_ranks(layers: Collection[Layer | Outline]) -> Floats:
+def break_even_ranks(layers: Collection[Layer | LayerOutline]) -> Floats:
     """For each layer, the rank from which plain factors are no smaller than the layer as it is.
 
     From that rank on, the layer stays `UNCHANGED`. For plain factors themselves, it is infinite.
@@ -34,7 +34,7 @@ def break_even_ranks(layers: Collection[Layer | Outline]) -> Floats:
     return np.array(
         [
             math.inf
-            if isinstance(layer, LowRank | Outline)
+            if isinstance(layer, LowRank | LayerOutline)
             else sum(map(torch.numel, factors(layer))) / sum(layer.shape)
             for layer in layers
         ]
@@ -72,7 +72,7 @@ class Budget:
         cls,
         template: Lora,
         step: Mapping[str, object],
-        layers: Mapping[str, Layer | Outline],
+        layers: Mapping[str, Layer | LayerOutline],
         spectra: Floats,
         rest: Floats | None = None,
         dtype: torch.dtype | None = None,
@@ -99,7 +99,8 @@ class Budget:
         sizes = overhead[:, None] + component[:, None] * np.arange(lost.shape[1])
         sizes[:, 0] = 0
         is_exact = [
-            not isinstance(x, LowRank | Outline) and is_stored_as(x, dtype) for x in layers.values()
+            not isinstance(x, LowRank | LayerOutline) and is_stored_as(x, dtype)
+            for x in layers.values()
         ]
         rounded = np.column_stack([lost[:, 0], np.where(is_exact, 0, lost[:, 0])])
         nothing = np.zeros(len(layers))

@@ -28,12 +28,12 @@ from .budget import Budget
 from .noise import Noise
 from .range_finder import PartialSVD, Probes, partial_svd, probes, vectors_needed
 from .rank_allocation import allocate
-from .source import Source
+from .source import LayerSource
 from .truncation import OutOfReach, truncate
 
 # Computes one layer's change from its key, or gives None if it has none. The change is a float32
 # tensor of shape (out, in, *kernel) on the given device, and may be overwritten.
-Change = Callable[[str, torch.device], Tensor | None]
+ChangeFunction = Callable[[str, torch.device], Tensor | None]
 
 _FIRST_RANK = 64  # of the first pass, if the limit is not a rank
 _MOST_BATCH_BYTES = 2**32
@@ -74,7 +74,7 @@ class Components(NamedTuple):
 class Search:
     """The search for every layer's components. If a job runs out of memory, its retry goes on."""
 
-    change: Change
+    change: ChangeFunction
     limits: Limits
     seed: int
     inputs: list[str]  # the names of the files
@@ -103,7 +103,8 @@ class Search:
             if wanted := self._wanted_ranks(keys, known, step):
                 self._find_more(job, wanted)
                 continue
-            source = Source(tabulate([known]), rest=np.array([self.layers[k].rest for k in keys]))
+            rest = np.array([self.layers[key].rest for key in keys])
+            source = LayerSource(tabulate([known]), rest=rest)
             try:
                 silent = replace(job, progress=None)
                 lora, report = truncate(silent, source, self.limits, template, step)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.layers import Kronecker, Layer, Outline, map_factors
+from ..core.layers import Kronecker, Layer, LayerOutline, map_factors
 from ..core.limits import Floats
 from ..runtime.batching import Batch, Table, batches
 from ..runtime.job import Job
@@ -15,7 +15,7 @@ Form = SpectralForm | KroneckerForm
 
 
 @dataclass(frozen=True)
-class Source:
+class LayerSource:
     """One layer for each row of a table. If only `table` is set, these are the layers of one LoRA.
 
     In a merge, several inputs can have a layer in the same row. `combine` makes one layer of those,
@@ -50,13 +50,13 @@ class Source:
             return self.metric.decompose(factors, batch.names)
         return factors.decompose(keep)
 
-    def replacing(self, layers: Mapping[str, Layer]) -> "Source":
+    def replacing(self, layers: Mapping[str, Layer]) -> "LayerSource":
         """A source in which these finished layers replace the rows of the same names."""
         if not layers:
             return self
         return replace(self, table=self.table.replacing(layers), weights=(*self.weights, 1.0))
 
-    def with_exact_sums(self, job: Job, rows: Iterable[int]) -> "Source":
+    def with_exact_sums(self, job: Job, rows: Iterable[int]) -> "LayerSource":
         """A source in which these rows, whose terms nearly cancel, are summed in float64."""
         layers: dict[str, Layer] = {}
         for row in rows:
@@ -72,11 +72,11 @@ class Source:
         layer, weight = self.table.layers[self.table.names[row]], self.weights[owner]
         return layer if weight == 1 else replace(layer, scale=layer.scale * weight)
 
-    def outlines(self) -> dict[str, Layer | Outline]:
+    def outlines(self) -> dict[str, Layer | LayerOutline]:
         """Each row's layer, or only its sizes if `combine` has still to make it."""
         table, ranks = self.table, self.table.ranks.sum(0).tolist()
         shared = ((table.ranks > 0).sum(0) > 1).tolist()
         return {
-            name: Outline(layer.shape, ranks[row], layer.kernel) if shared[row] else layer
+            name: LayerOutline(layer.shape, ranks[row], layer.kernel) if shared[row] else layer
             for row, (name, layer) in enumerate(table.layers.items())
         }

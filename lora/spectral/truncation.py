@@ -30,7 +30,7 @@ from .budget import UNCHANGED, Budget, break_even_ranks
 from .forms import SpectralForm, cancelling_rows, singular_values
 from .rank_allocation import allocate, uniform_rank
 from .rounding import round_factors, round_layer
-from .source import Form, Source
+from .source import Form, LayerSource
 
 
 class OutOfReach(LoraError):
@@ -94,7 +94,7 @@ class Outcome:
 
 
 def truncate(
-    job: Job, source: Source, limits: Limits, template: Lora, step: Mapping[str, object]
+    job: Job, source: LayerSource, limits: Limits, template: Lora, step: Mapping[str, object]
 ) -> tuple[Lora, ResizeReport]:
     """The source's layers within the limits, and the report.
 
@@ -134,7 +134,7 @@ def truncate(
     return replace(template, layers=outcome.layers, dtype=saved_as, recipe=recipe), report
 
 
-def find_spectra(job: Job, source: Source) -> tuple[Floats, Floats | None]:
+def find_spectra(job: Job, source: LayerSource) -> tuple[Floats, Floats | None]:
     """What `truncate` chooses from: each component's weight, and its effect if it is calibrated."""
     passes = _Passes(job, source, Limits(), None)
     spectra = passes.find_spectra()
@@ -155,11 +155,11 @@ class _Passes:
     """The passes over a source's batches, and what one pass leaves for the next."""
 
     job: Job
-    source: Source
+    source: LayerSource
     limits: Limits
     dtype: torch.dtype | None  # The error of rounding to this is measured.
     held: dict[int, Form] = field(default_factory=dict)  # spectral forms, by the batch's number
-    cancelling: set[int] = field(default_factory=set)  # rows that need `Source.with_exact_sums`
+    cancelling: set[int] = field(default_factory=set)  # rows that need `with_exact_sums`
 
     def __post_init__(self) -> None:
         self.batches = self.source.batches(self.job, self.limits.rank)

@@ -16,7 +16,7 @@ from ...core.reports import BakeReport, Survival
 from ...core.value import Lora
 from ...files.checkpoints import Weights, rewriting
 from ...files.checkpoints.rewriting import rewrite
-from ...files.outputs import Plan
+from ...files.outputs import OutputPlan
 from ...files.transaction import Transaction
 from ...runtime.devices import Device
 from ...runtime.dtypes import dtype_name
@@ -74,7 +74,7 @@ def bake(
     outlines = {x.source.path: planning.outline(x, base, changes) for x in base.containers}
     paths = rewriting.new_paths(base.containers, path)
     beside = rewriting.companions(outlines) if paths != [Path(path)] else {}
-    plan, size = Plan(force, outlines), sum(x.size for x in outlines.values())
+    plan, size = OutputPlan(force, outlines), sum(x.size for x in outlines.values())
     for target in (*paths, *(Path(path, name) for name in beside)):
         plan.add_file(target)
     rewriting.check_room(paths[0], size)

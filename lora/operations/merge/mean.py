@@ -20,17 +20,17 @@ from ...core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker, m
 from ...core.notes import Note, warning
 from ...core.value import Lora
 from ...runtime.job import Job
-from ...spectral.source import Source
+from ...spectral.source import LayerSource
 from ...spectral.sums import side_by_side
 from ..resize import resize
 
-Part = Dense | LowRank | Tucker
+_Part = Dense | LowRank | Tucker
 
 _GOOD_ERROR = 0.02  # If a LoHa layer misses by more, plain factors of its size are tried too.
 _WARNING_ERROR = 0.1
 
 
-def in_own_kinds(job: Job, source: Source, shares: Sequence[float]) -> Source:
+def in_own_kinds(job: Job, source: LayerSource, shares: Sequence[float]) -> LayerSource:
     """Averages the rows in which all inputs have a LoKr layer, or all have a LoHa layer.
 
     Returns a source with those layers. Its `rest` is the energy by which each misses the true mean.
@@ -125,7 +125,7 @@ def _rescaled(layer: Layer, product: float, energy: float, total: float) -> tupl
     return replace(layer, scale=layer.scale * scale), max(total - scale * product, 0.0)
 
 
-def _weighted_sum(parts: Sequence[Part], mix: Tensor) -> Dense | LowRank:
+def _weighted_sum(parts: Sequence[_Part], mix: Tensor) -> Dense | LowRank:
     """The weighted sum of some parts. It is dense if one is, and else keeps their top rank."""
     weights = mix.tolist()
     if any(isinstance(part, Dense) for part in parts):

@@ -1,4 +1,4 @@
-"""The table of merge methods, and the `Source` of merged layers that a method gives."""
+"""The table of merge methods, and the `LayerSource` of merged layers that a method gives."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from ...runtime.batching import Batch, Table, check_widths
 from ...runtime.dtypes import all_finite
 from ...runtime.job import Job
 from ...spectral.forms import Factors
-from ...spectral.source import Source
+from ...spectral.source import LayerSource
 from . import fit, mean, procrustes, ties, tsv
 from .inputs import BatchInputs, LayerInputs
 
@@ -59,7 +59,7 @@ def merged_source(
     method: Method,
     density: float,
     keep_kinds: bool,
-) -> tuple[Source, procrustes.Distances]:
+) -> tuple[LayerSource, procrustes.Distances]:
     """The merged layers, and the distances that are filled in while those are made.
 
     Most layers are merged later, batch by batch, when the truncation asks for them. The others are
@@ -87,7 +87,7 @@ def merged_source(
         return map_factors(merged, lambda x: x.to(job.origin))
 
     weights_alone = [1.0] * len(weights) if method.averages else weights
-    source = Source(table, weights_alone, merge_batch, method.same_input_size, method.linear)
+    source = LayerSource(table, weights_alone, merge_batch, method.same_input_size, method.linear)
     if method.calibrated:
         source = source.replacing(fit.fitted(job, table, weights))
     if keep_kinds:

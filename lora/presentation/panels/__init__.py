@@ -1,22 +1,19 @@
-"""Reports as `web/panel.js` shows them, in a node or on a page: plain words, and what to draw."""
+"""Turning reports into panels, which `web/panel.js` draws in a node or on a page.
+
+A panel is a JSON object with a title, warnings, notes, and a view from `views.py` for each tab.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core import reports
-from ...core.reports import (
-    AlignReport,
-    CompareReport,
-    InspectReport,
-    MergeReport,
-    ResizeReport,
-    worded,
-)
+from ...core.notes import first_few
+from ...core.reports import AlignReport, CompareReport, InspectReport, ResizeReport, worded
 from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
 from .. import verdicts
-from ..words import count, error_of, fine_percent, listed, megabytes, percent, ranks, survival
+from ..words import count, error_of, fine_percent, megabytes, percent, ranks, survival
 from . import views
 from .spectra import pack
 from .views import View
@@ -55,12 +52,14 @@ def aligned(report: AlignReport, inputs: Sequence[InspectReport]) -> Panel:
     return panel_of(title, report, views.agreement(report), spectra)
 
 
-def merged(report: MergeReport, inputs: Sequence[InspectReport], result: InspectReport) -> Panel:
+def merged(
+    report: reports.MergeReport, inputs: Sequence[InspectReport], result: InspectReport
+) -> Panel:
     title = (
         f"{report['method']} of {count(len(inputs), 'LoRA')}: rank "
         f"{ranks(report['layers'])}, {megabytes(result['bytes'])}"
     )
-    # The error is the limit's, or what keeping a LoKr's size cost a mean.
+    # An error comes from the limit, except that a mean of LoKr layers has one without a limit.
     if report["error"]:
         cause = "" if report["method"] == "mean" else " from the limit"
         title += f", {error_of(report)}{cause}"
@@ -95,7 +94,7 @@ def extracted(report: ResizeReport, result: InspectReport) -> Panel:
     )
     if not result["norm"]:
         return panel_of(title, report)
-    # What was cut off is not drawn, so a steep line does not mean that there is rank to spare.
+    # The components that were left out are not drawn, so a steep line does not show spare rank.
     answer = "The components that were kept. A higher limit keeps more, and lowers the error."
     shown = views.view("spectra", "Spectrum", answer), views.block_map(result), views.errors(report)
     return panel_of(title, report, *shown) | {"layers": [pack(layer) for layer in result["layers"]]}
@@ -124,16 +123,18 @@ def with_verdicts(panel: Panel, report: reports.CheckReport) -> Panel:
 
 
 def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: bool) -> Panel:
-    """`fitting` is the part of `lora` that the model took. `misfits` had the wrong shape."""
+    """`fitting` is the part of `lora` that was applied. `misfits` had the wrong shape."""
     names, found = [*lora.layers, *lora.vectors], {*fitting.layers, *fitting.vectors}
     left = [name for name in names if name not in found and name not in misfits]
     lacking = [name for name in left if has_clip or not is_text_encoder(name)]
     warnings = []
     if misfits:
-        each = listed([f"{name} ({cause})" for name, cause in misfits.items()], 20)
+        each = first_few([f"{name} ({cause})" for name, cause in misfits.items()], 20)
         warnings.append(f"{count(len(misfits), 'layer')} did not fit: {each}.")
     if lacking:
-        warnings.append(f"The model lacks {count(len(lacking), 'layer')}: {listed(lacking, 20)}.")
+        warnings.append(
+            f"The model lacks {count(len(lacking), 'layer')}: {first_few(lacking, 20)}."
+        )
     if unused := len(left) - len(lacking):
         warnings.append(f"Connect a CLIP to apply {count(unused, 'text-encoder layer')}.")
     title = f"Applied {len(found):,} of {count(len(names), 'layer')}"
@@ -149,11 +150,11 @@ def weighted(before: InspectReport, weights: Mapping[str, float]) -> Panel:
 def swept(lora: Lora, labels: Sequence[str]) -> Panel:
     rows = [[label, str(number)] for number, label in enumerate(labels, 1)]
     answer = "The nodes after this one run once for each, in this order."
-    listing = views.view("table", "Variants", answer, columns=["variant", "picture"], rows=rows)
+    listing = views.view("table", "Variants", answer, columns=["variant", "image"], rows=rows)
     return message(f"{lora.name}: {count(len(labels), 'variant')}") | {"views": [listing]}
 
 
 def gathered(lora: Lora) -> Panel:
-    """Of the LoRA that a model's patches make."""
+    """The panel of a LoRA that was made from a model's patches."""
     layers = count(len(lora.layers) + len(lora.vectors), "layer")
     return message(f"Took the patches of {layers}, exactly", notes=lora.notes)

@@ -23,13 +23,13 @@ def refitted(report: RefitReport) -> Panel:
 
 def measured(report: MeasureReport, rows: Sequence[Sequence[bytes]]) -> Panel:
     """Each row has three JPEG files: of no LoRA, of the reference and of the candidate."""
-    answer = "0% is the reference's picture, and 100% is as far from it as no LoRA."
+    answer = "0% is the reference's image, and 100% is as far from it as no LoRA."
     shown = views.view(
         "pictures",
         "Pictures",
         answer,
         columns=["no LoRA", "reference", "candidate"],
-        rows=[[b64encode(picture).decode() for picture in row] for row in rows],
+        rows=[[b64encode(image).decode() for image in row] for row in rows],
     )
     return panel_of(
         f"{report['inputs'][0]}: {percent(report['picture_error'])} picture error", report, shown

@@ -1,4 +1,4 @@
-"""The panel of a resize: size against error, with the cut that was made."""
+"""The panel of a resize: the curve of size against error, with the point that was chosen."""
 
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ from . import Panel, panel_of, views
 from .spectra import pack
 
 _ERRORS = "error", "effect_error"
-_GROWN = 1.05  # less is only a longer header
+_GROWN = 1.05  # A file that grows by less than this only has a longer header.
 
 
 def resized(
@@ -33,9 +33,9 @@ def resized(
     the values of the node's widgets in this run.
     """
     spectra, typed = spectra_of(before), replace(lora, dtype=DTYPES[before["dtype"]])
-    # Only a budget reports a size. Other limits are priced as the curves are.
+    # The report has a size only under `size_mb` and `max_error`.
     size = report["bytes"] or _size(report, resize_budget(typed, spectra))
-    if typed.dtype != lora.dtype:  # the saving is counted from the file as it came
+    if typed.dtype != lora.dtype:  # The size before is that of the file in its own dtype.
         before = {**before, "bytes": resize_budget(lora, spectra).full_size()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
     title += error_of(report)
@@ -47,11 +47,11 @@ def resized(
     kept = {layer["name"]: layer["rank"] for layer in report["layers"]}
     whole = count(sum(layer["rank"] for layer in before["layers"]), "component")
     spectrum = views.view("spectra", "Spectrum", f"{sum(kept.values()):,} of {whole} were kept.")
-    cut = _cut(report, before, size, _rounding(report, before, kept)) | {"ran": widgets}
+    sizes = _size_view(report, before, size, _rounding(report, before, kept)) | {"ran": widgets}
     layers = [
         pack(layer, lora.spelling) | {"kept": kept[layer["name"]]} for layer in before["layers"]
     ]
-    return panel_of(title, report, cut, spectrum, views.errors(report)) | {"layers": layers}
+    return panel_of(title, report, sizes, spectrum, views.errors(report)) | {"layers": layers}
 
 
 def _size(report: ResizeReport, budget: Budget) -> int:
@@ -60,16 +60,18 @@ def _size(report: ResizeReport, budget: Budget) -> int:
 
 
 def _rounding(report: ResizeReport, before: InspectReport, kept: dict[str, int]) -> float:
-    """The share of the kept components that rounding cost: the error less that of the cut."""
-    if "effect_error" in report:  # it kept other components than the weights' strongest
+    """The relative error of rounding alone. It is the part of the error not due to truncation."""
+    if "effect_error" in report:  # The singular values do not say what a calibrated resize lost.
         return expected_rounding(DTYPES[before["dtype"]])
     dropped = (s for x in before["layers"] for s in x["singular_values"][kept[x["name"]] :])
-    cut = (math.hypot(*dropped) / before["norm"]) ** 2
-    exact = before["dtype"] == "fp32" or cut >= 1
-    return 0.0 if exact else math.sqrt(max(report["error"] ** 2 - cut, 0) / (1 - cut))
+    lost = (math.hypot(*dropped) / before["norm"]) ** 2
+    exact = before["dtype"] == "fp32" or lost >= 1
+    return 0.0 if exact else math.sqrt(max(report["error"] ** 2 - lost, 0) / (1 - lost))
 
 
-def _cut(report: ResizeReport, before: InspectReport, size: int, rounding: float) -> views.View:
+def _size_view(
+    report: ResizeReport, before: InspectReport, size: int, rounding: float
+) -> views.View:
     def with_rounding(point: Any) -> Any:
         return point | {x: combined_error(point[x], rounding) for x in _ERRORS if x in point}
 
@@ -79,7 +81,7 @@ def _cut(report: ResizeReport, before: InspectReport, size: int, rounding: float
     if uniform := report["uniform"]:
         answer += f". One rank for all ({uniform['rank']}) would give {megabytes(uniform['bytes'])}"
         answer += f" and {error_of(with_rounding(uniform))}"
-    # The curves are of cuts alone, so each point gains the rounding that this run measured.
+    # The curves leave out rounding, so we add the rounding that this run measured to each point.
     curves = views.curves(before)
     curves |= {name: [*map(with_rounding, curves[name])] for name in ("size_curve", "rank_curve")}
     chosen = {"bytes": size, **{x: report.get(x) for x in _ERRORS if x in report}}

@@ -9,14 +9,14 @@ from ...core.reports import InspectedLayer, InspectReport
 from ...core.spelling import Spelling
 from ...operations.inspect import spectra_of
 
-# 16 bits then span the eight decades that float32 factors can hold, to 0.015%.
+# A value is sent as a 16-bit logarithm. That covers eight powers of ten, to within 0.015%.
 _STEPS_PER_DECADE = 8000
 _SHOWN = {"name", "block", "kind", "shape", "rank", "norm", "effective_rank", "rank_95"}
 _SHOWN |= {"effect_share"}
 
 
 def pack(layer: InspectedLayer, spelling: Spelling | None = None) -> dict[str, Any]:
-    """A layer's figures, with its non-zero singular values as steps down from the largest.
+    """A layer's figures, with each non-zero singular value as its steps below the largest.
 
     With its file's `spelling`, the filter finds it by its key too.
     """

@@ -11,7 +11,7 @@ from ...core.reports import (
     CompareReport,
     InspectReport,
     Likeness,
-    Pair,
+    LoraPair,
     ResizeReport,
 )
 from ...families import is_text_encoder
@@ -173,13 +173,13 @@ def agreement(report: AlignReport) -> View:
     return bars("Agreement", answer, blocks, ["before", "after"], ("", values))
 
 
-def _likeness(of: Likeness, pair: Pair) -> list[float]:
+def _likeness(of: Likeness, pair: LoraPair) -> list[float]:
     i, j = pair["inputs"]
     tables = of["cosine"], of["agreement"], of["input_overlap"], of["output_overlap"]
     return [table[i][j] for table in tables]
 
 
-def _pair_name(report: CompareReport, pair: Pair) -> str:
+def _pair_name(report: CompareReport, pair: LoraPair) -> str:
     return " and ".join(report["inputs"][index] for index in pair["inputs"])
 
 

@@ -28,7 +28,7 @@ def kernel_ms(job: Callable[[], object]) -> float:
     job()
     if (once := wall_ms(job, 1)) > 20:  # long enough that launches and the cache do not matter
         return min(once, wall_ms(job, 1))
-    return do_bench(job, warmup=5, rep=40, return_mode="median")
+    return do_bench(job, warmup=2, rep=max(12, 3 * once), return_mode="median")
 
 
 def wall_ms(job: Callable[[], object], repeats: int = 7) -> float:

@@ -1,30 +1,52 @@
 """The kernels' peers: what a skilled torch user would write for the same jobs."""
 
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 Factors = tuple[Tensor, Tensor, Tensor]
+Eigh = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def batched_eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """Before 2.12, torch takes matrices wider than 32 one at a time, and CuPy does not."""
-    if gram.shape[-1] <= 32 or torch.__version__ >= "2.12":
-        return torch.linalg.eigh(gram)
+def cupy_eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
     import cupy
 
     values, vectors = cupy.linalg.eigh(cupy.from_dlpack(gram))
     return torch.from_dlpack(values), torch.from_dlpack(vectors)
 
 
-def gram_svd(a: Tensor) -> Factors:
+def batched_eighs(width: int) -> dict[str, Eigh]:
+    """Those that are installed. Before 2.12, torch takes matrices wider than 32 one at a time."""
+    found: dict[str, Eigh] = {"CuPy": cupy_eigh} if find_spec("cupy") else {}
+    if width <= 32 or torch.__version__ >= "2.12":
+        found["torch"] = torch.linalg.eigh
+    if not found:
+        raise SystemExit(
+            "Install CuPy, or torch 2.12 or later: the Gram peer needs a batched eigh."
+        )
+    return found
+
+
+def gram_svd(a: Tensor, eigh: Eigh) -> Factors:
     if a.shape[1] < a.shape[2]:
-        v, s, uh = gram_svd(a.mT)
+        v, s, uh = gram_svd(a.mT, eigh)
         return uh.mT, s, v.mT
-    values, vectors = batched_eigh(a.mT @ a)
+    values, vectors = eigh(a.mT @ a)
     s, v = values.flip(-1).clamp_min(1e-30).sqrt(), vectors.flip(-1)
     return a @ (v / s[:, None]), s, v.mT
+
+
+def svd_peers(m: int, n: int) -> dict[str, Callable[[Tensor], Factors]]:
+    """Every batched SVD for this shape. Torch's default is batched only up to 32 × 32."""
+    peers = {"gesvda": partial(torch.linalg.svd, full_matrices=False, driver="gesvda")}
+    for name, eigh in batched_eighs(min(m, n)).items():
+        peers[f"Gram, {name}"] = partial(gram_svd, eigh=eigh)
+    if max(m, n) <= 32:
+        peers["default"] = partial(torch.linalg.svd, full_matrices=False)
+    return peers
 
 
 def _roots(g: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +71,7 @@ def plain_procrustes(source: Tensor, target: Tensor, svd: Callable[[Tensor], Fac
         rotation = u @ vh
     else:
         eye = torch.eye(n, device=source.device)
-        basis = batched_eigh(cross + cross.mT)[1][:, :, :24]
+        basis = next(iter(batched_eighs(n).values()))(cross + cross.mT)[1][:, :, :24]
         u, _, vh = svd(basis.mT @ cross @ basis)
         rotation = eye + basis @ (u @ vh - eye[:24, :24]) @ basis.mT
     return torch.baddbmm(mean, x, inverse_root[:batch] @ rotation @ root[batch:])

@@ -2,19 +2,20 @@
 
     python benchmarks/svd.py [--plot FILE.svg]
 
-Needs a CUDA GPU. Before torch 2.12, install CuPy too: it gives the Gram peer a batched `eigh`.
+Needs a CUDA GPU. Install CuPy too: its batched `eigh` can make the fastest peer.
 """
 
 import argparse
+import math
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from gpu_timing import all_fp32, kernel_ms, machine
-from plain_torch import Factors, gram_svd, plain_kabsch, plain_procrustes
+from plain_torch import Factors, plain_kabsch, plain_procrustes, svd_peers
 from result_tables import print_head, print_row, verdict
 from torch import Tensor
 
@@ -25,74 +26,95 @@ from matrices import svd_errors
 
 Shape = tuple[int, int, int]
 
-PEERS: dict[str, Callable[[Tensor], Factors]] = {
-    "gesvda": partial(torch.linalg.svd, full_matrices=False, driver="gesvda"),
-    "Gram": gram_svd,
-    "default": partial(torch.linalg.svd, full_matrices=False),
+CONDITIONS = 1, 100, 10_000  # 1 stands for plain Gaussian matrices
+# Each shape's least ratio to the fastest peer, at each condition.
+TALL = {
+    **dict.fromkeys((2, 3, 4, 8), (3, 3, 2.5)),
+    16: (5, 4, 3),
+    32: (4, 3.5, 2.5),
+    48: (3, 3, 2.5),
+    64: (7, 6, 5),
+    96: (3, 3, 2.5),
+    128: (8, 7, 5),
+    256: (6, 5, 4),
 }
-FAST = ("gesvda", "Gram")
-# (shape, peers, the least ratio to the fastest of them)
-TALL = [
-    *[((512, 1024, n), ("gesvda",), 9) for n in (2, 3)],
-    *[((512, 1024, n), FAST, 3) for n in (4, 8)],
-    *[((512, 1024, n), FAST, 6 if n == 64 else 5) for n in (16, 24, 32, 48, 64, 96, 128)],
-    ((512, 1024, 256), FAST, 3),
-]
-SQUARE = [
-    *[((2**20, n, n), ("default",), 1000) for n in (2, 3)],
-    *[((batch, n, n), (*FAST, "default"), 3) for batch, n in ((16384, 8), (16384, 16), (1024, 32))],
-    ((1024, 64, 64), FAST, 3),
-    ((1024, 128, 128), FAST, 2),
-]
-ODD = [
-    *[(333, 777, 5), (701, 999, 27), (500, 1001, 51), (301, 1500, 101), (7, 50001, 19)],
-    *[(512, 40, 1000), (1000, 333, 11), (129, 2049, 33), (250, 700, 70), (304, 3072, 40)],
-]
+OTHERS = {(64, 2048, 512): (3, 3, 3), (304, 128, 128): (4, 4, 4)} | dict.fromkeys(
+    [
+        *[(2**15, 3, 3), (16384, 8, 8), (16384, 16, 16), (1024, 32, 32), (1024, 64, 64)],
+        *[(333, 777, 5), (701, 999, 27), (500, 1001, 51), (301, 1500, 101), (7, 50001, 19)],
+        *[(512, 40, 1000), (1000, 333, 11), (129, 2049, 33), (250, 700, 70), (304, 3072, 40)],
+    ],
+    (3, 3, 2.5),
+)
 
 
-def ill_conditioned(batch: int, m: int, n: int) -> Tensor:
-    """Singular values that fall evenly, on a log scale, from 1 to 1e-6."""
+def conditioned(batch: int, m: int, n: int, condition: float) -> Tensor:
+    """Gaussian matrices, times values that fall evenly on a log scale, times a rotation."""
     if m < n:
-        return ill_conditioned(batch, n, m).mT.contiguous()
-    rotation = torch.linalg.qr(torch.randn(n, n, device="cuda")).Q
-    basis = batched_svd(torch.randn(batch, m, n, device="cuda"))[0]
-    return basis * torch.logspace(0, -6, n, device="cuda") @ rotation
+        return conditioned(batch, n, m, condition).mT.contiguous()
+    rotation, values = torch.linalg.qr(torch.randn(n, n)).Q, condition ** -torch.linspace(0, 1, n)
+    return torch.randn(batch, m, n, device="cuda") @ (values[:, None] * rotation).cuda()
 
 
-def accuracy(svd: Callable[[Tensor], Factors], a: Tensor) -> str:
-    """The worse error of S and of U S Vh / how far U or V is from orthonormal; of 4 matrices."""
+class Entry(NamedTuple):
+    ms: float
+    name: str
+    error: float  # the worst of S, of U S Vh, and of how far U and V are from orthonormal
+
+
+def measure(name: str, svd: Callable[[Tensor], Factors], a: Tensor) -> Entry:
+    """The error is that of the first matrix. A contestant that raises takes forever."""
     try:
         factors = svd(a)
-    except torch.linalg.LinAlgError:
-        return "raises"
-    if not all(x[:4].isfinite().all() for x in factors):
-        return "NaN"
-    worst = {name: x.max() for name, x in svd_errors(*(x[:4] for x in (a, *factors))).items()}
-    return f"{max(worst['S'], worst['USVh']):.0e} / {max(worst['U'], worst['Vh']):.0e}"
+    except RuntimeError:
+        return Entry(math.inf, name, math.inf)
+    errors = svd_errors(*(x[:1] for x in (a, *factors))).values()
+    error = max(x.nan_to_num(math.inf, math.inf).item() for x in errors)
+    return Entry(kernel_ms(partial(svd, a)), name, error)
 
 
-def contest(
-    shape: Shape, peers: tuple[str, ...], target: float, fp32_target: float | None = None
-) -> dict[str, float]:
-    """Print one row; return the times."""
-    easy, hard = torch.randn(shape, device="cuda"), ill_conditioned(*shape)
+def contest(shape: Shape, targets: Sequence[float]) -> dict[str, float]:
+    """Prints one row, and returns the times at a condition of 100.
 
-    def entry(svd: Callable[[Tensor], Factors], ms: float) -> str:
-        return f"{ms:.3g} ({accuracy(svd, easy)}; {accuracy(svd, hard)})"
+    The fastest peer counts however wrong its result is.
+    """
+    peers, ours, single = [], [], []
+    for condition in CONDITIONS:
+        a = conditioned(*shape, condition)
+        peers.append(min(measure(*peer, a) for peer in svd_peers(*shape[1:]).items()))
+        ours.append(measure("ours", batched_svd, a))
+        with all_fp32():
+            single.append(measure("all fp32", batched_svd, a))
+    copy, results = kernel_ms(a.clone), zip(peers, ours, targets, strict=True)
+    print_row(
+        [
+            " × ".join(map(str, shape)),
+            copy,
+            "; ".join(f"{x.name} {x.ms:.3g} ({x.error:.0e})" for x in peers),
+            *(", ".join(f"{x.ms:.3g}" for x in entries) for entries in (ours, single)),
+            ", ".join(verdict(peer.ms / own.ms, least) for peer, own, least in results),
+            f"{max(x.error for x in ours + single):.0e}",
+        ]
+    )
+    return {
+        "fastest peer": peers[1].ms,
+        "all fp32": single[1].ms,
+        "ours": ours[1].ms,
+        "one copy": copy,
+    }
 
-    times = {name: kernel_ms(partial(PEERS[name], easy)) for name in peers}
-    cells = [", ".join(f"{name} {entry(PEERS[name], ms)}" for name, ms in times.items())]
-    best = min(times.values())
-    variants = ("ours", nullcontext, target), ("all fp32", all_fp32, fp32_target)
-    for name, variant, least in variants:
-        with variant():
-            times[name] = kernel_ms(partial(batched_svd, easy))
-            slowdown = kernel_ms(partial(batched_svd, hard)) / times[name]
-            cells += [entry(batched_svd, times[name]), verdict(best / times[name], least)]
-            cells.append(f"{slowdown:.1f}×")
-    times["one copy"] = kernel_ms(easy.clone)
-    print_row([" × ".join(map(str, shape)), times["one copy"], *cells])
-    return times
+
+def gradients() -> None:
+    print_head("512 × 1024 ×", "forward, ms", "with the gradient of U, S and Vh", "ratio")
+    for n in (16, 32, 64, 128, 256):
+        a = conditioned(512, 1024, n, 100)
+        forward, grads = (
+            kernel_ms(partial(batched_svd, a)),
+            [*map(torch.randn_like, batched_svd(a))],
+        )
+        a.requires_grad_()
+        both = kernel_ms(lambda a=a, grads=grads: torch.autograd.grad(batched_svd(a), a, grads))
+        print_row([n, forward, both, f"{both / forward:.1f}× (at most 3)"])
 
 
 def alignment_contest(
@@ -112,14 +134,18 @@ def alignments() -> None:
         source = torch.randn(512, 1024, n, device="cuda")
         rotation = torch.linalg.qr(torch.randn(24, 24, device="cuda")).Q
         target = source @ torch.block_diag(rotation, torch.eye(n - 24, device="cuda")) + 1
-        peers = {how: partial(plain_procrustes, source, target, PEERS[how]) for how in FAST}
+        peers = {
+            how: partial(plain_procrustes, source, target, svd)
+            for how, svd in svd_peers(min(n, 32), min(n, 32)).items()
+        }
         ours = partial(lambda x, y: batched_procrustes(x, y)[0], source, target)
         alignment_contest(f"Procrustes, 512 × 1024 × {n}", ours, peers, target)
     source = torch.randn(65536, 64, 3, device="cuda")
     rotation = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]])).cuda()
     target = source @ rotation.T + 1
     peers = {
-        how: partial(lambda f: plain_kabsch(source, target, f)[0], f) for how, f in PEERS.items()
+        how: partial(lambda f: plain_kabsch(source, target, f)[0], f)
+        for how, f in svd_peers(3, 3).items()
     }
     alignment_contest("Kabsch, 65536 × 64 × 3", lambda: kabsch(source, target)[0], peers, rotation)
 
@@ -128,20 +154,15 @@ def plot(times: dict[int, dict[str, float]], path: str) -> None:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    styles = {
-        "gesvda": "C1s-",
-        "Gram": "C4^-",
-        "all fp32": "C0o:",
-        "ours": "C0o-",
-        "one copy": "k--",
-    }
+    styles = {"fastest peer": "C1s-", "all fp32": "C0o:", "ours": "C0o-", "one copy": "k--"}
     for name, style in styles.items():
-        widths = [n for n in times if name in times[n]]
-        axes.loglog(widths, [times[n][name] for n in widths], style, label=name, markersize=4)
+        axes.loglog(list(times), [x[name] for x in times.values()], style, label=name, markersize=4)
     axes.set_xticks(list(times), map(str, times))
     axes.set_xticks([], minor=True)
     axes.set(
-        xlabel="N", ylabel="ms", title=f"SVD of 512 × 1024 × N, {torch.cuda.get_device_name()}"
+        xlabel="N",
+        ylabel="ms",
+        title=f"SVD of 512 × 1024 × N at a condition of 100, {torch.cuda.get_device_name()}",
     )
     axes.legend()
     with pyplot.rc_context({"svg.fonttype": "none"}):
@@ -154,14 +175,12 @@ def main() -> None:
     path = parser.parse_args().plot
     torch.manual_seed(0)
     print(machine())
-    print("Each contestant: ms (error / orthonormality on Gaussian input; at condition 1e6).")
-    variant = ("ratio", "time at 1e6")
-    print_head("shape", "one copy", "peers", "ours", *variant, "ours, all fp32", *variant)
-    tall = {row[0][2]: contest(*row) for row in TALL}
-    for row in SQUARE:
-        contest(*row)
-    for shape in ODD:
-        contest(shape, FAST, 3, 2)
+    print(f"Times are in ms, at the conditions {CONDITIONS}. A peer's error is in brackets.")
+    print_head("shape", "one copy", "fastest peer", "ours", "all fp32", "ratio", "our worst error")
+    tall = {n: contest((512, 1024, n), targets) for n, targets in TALL.items()}
+    for shape, targets in OTHERS.items():
+        contest(shape, targets)
+    gradients()
     alignments()
     if path:
         plot(tall, path)

@@ -34,6 +34,8 @@ def gains(iters: int, dtype: torch.dtype) -> list[float]:
 
 def roots(g: Tensor, iters: int, ridge: float) -> tuple[Tensor, Tensor]:
     """(G^½, G^-½), after adding `ridge` times a bound on G's largest eigenvalue to its diagonal."""
+    if not g.numel():
+        return g.clone(), g.clone()
     bound = g.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
     bound = torch.where(bound > 0, bound, 1)
     eye = torch.eye(g.shape[-1], dtype=g.dtype, device=g.device).expand_as(g)

@@ -1,10 +1,13 @@
 """RMS norm by rows, written into the caller's tensors. No gradient flows through it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..runtime.cards import card_of
-from ..runtime.dispatch import or_torch, triton_code, uses_triton
+from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.operators import operator
 from . import reference
 from .reference import Operands
 
@@ -13,8 +16,7 @@ _FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 _NAMES = ("x", "weight", "the output", "residual", "the input scale", "the output scale")
 
 
-def _check(operands: Operands) -> list[Tensor]:
-    """The tensors that are given, once each is known to suit x."""
+def _check(operands: Operands) -> None:
     x = operands.x
     if not isinstance(x, Tensor) or x.ndim != 2:
         raise ValueError("x must be a tensor of the shape (rows, columns)")
@@ -29,7 +31,6 @@ def _check(operands: Operands) -> list[Tensor]:
             raise ValueError(f"{name} must have {expected}, not the shape {tuple(tensor.shape)}")
         if tensor.device != x.device:
             raise ValueError(f"{name} must be on {x.device}, as x is, not on {tensor.device}")
-    return [tensor for tensor in operands if tensor is not None]
 
 
 def _fusable(x: Tensor, tensors: list[Tensor]) -> bool:
@@ -43,13 +44,24 @@ def _fusable(x: Tensor, tensors: list[Tensor]) -> bool:
     return all(t.stride(1) == 1 for t in tensors if t.ndim == 2)
 
 
-@or_torch
+@operator(
+    "rms_norm(Tensor x, Tensor weight, Tensor(a!) out, Tensor(b!)? residual, Tensor? in_scale, "
+    "Tensor? out_scale, float eps) -> ()",
+    lambda *_: None,
+    None,
+    batched=False,
+)
+def _rms_norm(*arguments: Any) -> None:
+    operands, eps = Operands(*arguments[:-1]), arguments[-1]
+    is_fused = _fusable(operands.x, [tensor for tensor in operands if tensor is not None])
+    (triton_code("norm.fused") if is_fused else reference).rms_norm(operands, eps)
+
+
 def _run(operands: Operands, eps: float) -> None:
-    tensors = _check(operands)
+    _check(operands)
     if not eps >= 0:
         raise ValueError(f"eps must be at least 0, not {eps!r}")
-    code = triton_code("norm.fused") if _fusable(operands.x, tensors) else reference
-    code.rms_norm(operands, float(eps))
+    _rms_norm(*operands, float(eps))
 
 
 def rms_norm(

@@ -1,5 +1,6 @@
 """Aligning one set of points to another by an orthogonal map."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ from torch import Tensor
 
 from ..matmul import matmul
 from ..newton_schulz import roots
-from ..runtime.arguments import check_count, check_floats, restored, wants_gradient, working
-from ..runtime.dispatch import or_torch, triton_code, uses_triton
-from ..svd import right_vectors
+from ..runtime.arguments import check_count, check_floats, restored, working
+from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.operators import is_traced, operator
+from ..svd import decompose
 from . import reference
 from .polar import polar
 
+# The moved points, their cosines with the targets, the rotation, and the basis of its subspace.
+Alignment = tuple[Tensor, Tensor, Tensor, Tensor]
 _ALWAYS_FULL = 32  # up to this many dimensions, a subspace saves nothing
 
 
@@ -27,22 +31,61 @@ def _check_points(source: Tensor, target: Tensor) -> None:
         raise ValueError(f"at least one point of one dimension is needed, not {shape}")
 
 
-def _fusable(x: Tensor, y: Tensor) -> bool:
-    usable = uses_triton(x.device) and not wants_gradient(x, y)
-    return usable and triton_code("procrustes.fused").fits(x)
-
-
-def _moments(x: Tensor, y: Tensor, weights: Tensor | None = None) -> reference.Moments:
-    if weights is None and _fusable(x, y):
-        return triton_code("procrustes.fused").moments(x, y)
-    return reference.moments(x, y, weights)
-
-
 def _between(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return matmul(matmul(a, b), c)
 
 
-@or_torch
+def _code(x: Tensor) -> Any:
+    """What makes the passes over the points."""
+    is_fused = uses_triton(x.device) and triton_code("procrustes.fused").fits(x)
+    return triton_code("procrustes.fused") if is_fused else reference
+
+
+def _align(code: Any, x: Tensor, y: Tensor, rank: int, whiten: bool, iters: int) -> Alignment:
+    batch, _, n = x.shape
+    _, (x_unit, y_unit), products = found = code.moments(x, y)
+    own, cross = products[:2].flatten(0, 1), products[2]
+    if whiten:
+        ridge = 8 * torch.finfo(x.dtype).eps  # keeps a singular covariance positive
+        root, white = roots(own, iters, ridge)
+        cross = _between(white[:batch], cross, white[batch:])
+
+    if rank == n:
+        mapping = rotation = polar(cross)
+        basis = x.new_empty(batch, n, 0)
+    else:
+        # The leading eigenvectors of (X − Y)ᵀ(X − Y).
+        if whiten:
+            squares = torch.add(*_between(white, own, white).unflatten(0, (2, batch)))
+        else:
+            squares = own[:batch] * (x_unit / y_unit) + own[batch:] * (y_unit / x_unit)
+        basis = decompose(squares - cross - cross.mT)[2][:, :rank].mT.clone()
+        rotation = polar(_between(basis.mT, cross, basis))
+        eye = torch.eye(n, dtype=x.dtype, device=x.device)
+        mapping = eye + _between(basis, rotation - eye[:rank, :rank], basis.mT)
+
+    if whiten:
+        mapping = _between(white[:batch], mapping, root[batch:]) * (y_unit / x_unit)
+    aligned, cosines = code.moved(x, found, mapping)
+    return aligned, cosines, rotation, basis
+
+
+def _empty_alignment(x: Tensor, y: Tensor, rank: int, *_: object) -> Alignment:
+    batch, _points, n = x.shape
+    basis = x.new_empty(batch, n, 0 if rank == n else rank)
+    return x.new_empty(x.shape), x.new_empty(batch), x.new_empty(batch, rank, rank), basis
+
+
+@operator(
+    "procrustes(Tensor x, Tensor y, SymInt rank, bool whiten, int iters)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _empty_alignment,
+    partial(_align, reference),
+)
+def _procrustes(x: Tensor, y: Tensor, rank: int, whiten: bool, iters: int) -> Alignment:
+    return _align(_code(x), x, y, rank, whiten, iters)
+
+
 def batched_procrustes(
     source: Tensor, target: Tensor, rank: int = 24, whiten: bool = True, schulz_iters: int = 10
 ) -> tuple[Tensor, dict[str, Any]]:
@@ -58,40 +101,38 @@ def batched_procrustes(
     _check_points(source, target)
     check_count("rank", rank, 1)
     check_count("schulz_iters", schulz_iters, 1)
-    x, y = working(source), working(target)
-    batch, _, n = x.shape
-    _, (x_unit, y_unit), products = found = _moments(x, y)
-    own, cross = products[:2].flatten(0, 1), products[2]
-    if whiten:
-        ridge = 8 * torch.finfo(x.dtype).eps  # keeps a singular covariance positive
-        root, white = roots(own, schulz_iters, ridge)
-        cross = _between(white[:batch], cross, white[batch:])
-
-    info: dict[str, Any] = {"method": "full", "N": n, "rank": n}
-    if n <= _ALWAYS_FULL or rank >= n:
-        mapping = polar(cross)
-        info["rotation"] = restored(mapping, source)
-    else:
-        # The leading eigenvectors of (X − Y)ᵀ(X − Y).
-        if whiten:
-            squares = torch.add(*_between(white, own, white).unflatten(0, (2, batch)))
-        else:
-            squares = own[:batch] * (x_unit / y_unit) + own[batch:] * (y_unit / x_unit)
-        basis = right_vectors(squares - cross - cross.mT)[:, :, :rank]
-        rotation = polar(_between(basis.mT, cross, basis))
-        eye = torch.eye(n, dtype=x.dtype, device=x.device)
-        mapping = eye + _between(basis, rotation - eye[:rank, :rank], basis.mT)
-        info.update(method="subspace", rank=rank, rotation_k=restored(rotation, source))
-        info["projection"] = restored(basis, source)
-
-    if whiten:
-        mapping = _between(white[:batch], mapping, root[batch:]) * (y_unit / x_unit)
-    code = triton_code("procrustes.fused") if _fusable(x, y) else reference
-    aligned, cosines = code.moved(x, found, mapping)
-    return restored(aligned, source), {**info, "cos_after": cosines.mean().item()}
+    n = source.shape[-1]
+    rank = n if n <= _ALWAYS_FULL else min(rank, n)
+    found = _procrustes(working(source), working(target), rank, bool(whiten), schulz_iters)
+    aligned, cosine, rotation = (
+        restored(found[0], source),
+        found[1].mean(),
+        restored(found[2], source),
+    )
+    info = {"N": n, "rank": rank, "cos_after": cosine if is_traced() else cosine.item()}
+    if rank == n:
+        return aligned, {"method": "full", **info, "rotation": rotation}
+    projection = restored(found[3], source)
+    return aligned, {"method": "subspace", **info, "rotation_k": rotation, "projection": projection}
 
 
-@or_torch
+def _fit(found: reference.Moments) -> tuple[Tensor, Tensor]:
+    rotation = polar(found.products[2].mT, proper=True)
+    return rotation, found.means[1, :, 0] - (rotation * found.means[0]).sum(2)
+
+
+@operator(
+    "kabsch(Tensor x, Tensor y, Tensor? weights) -> (Tensor, Tensor)",
+    lambda x, *_: (
+        x.new_empty(x.shape[0], x.shape[2], x.shape[2]),
+        x.new_empty(x.shape[0], x.shape[2]),
+    ),
+    lambda *arguments: _fit(reference.moments(*arguments)),
+)
+def _kabsch(x: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _fit(_code(x).moments(x, y) if weights is None else reference.moments(x, y, weights))
+
+
 def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The rotation R (..., N, N) and shift t (..., N) that minimise ‖source·Rᵀ + t − target‖.
 
@@ -107,7 +148,5 @@ def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> tup
             raise ValueError(f"weights must have the shape {expected}, not {tuple(weights.shape)}")
         weights = working(weights.to(x).expand(source.shape[:-1])[..., None])
         weights = weights / weights.sum(1, keepdim=True)
-    means, _, products = _moments(x, y, weights)
-    rotation = polar(products[2].mT, proper=True)
-    shift = means[1, :, 0] - (rotation * means[0]).sum(2)
+    rotation, shift = _kabsch(x, y, weights)
     return restored(rotation, source), restored(shift, source)

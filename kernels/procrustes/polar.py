@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..matmul import matmul
-from ..runtime.arguments import wants_gradient
-from ..svd import decompose, reciprocal
+from ..runtime.operators import wants_gradient
+from ..svd import decompose
+from ..svd.derivative import reciprocal
 
 
 def _determinant(r: Tensor) -> Tensor:
@@ -17,37 +18,39 @@ def _determinant(r: Tensor) -> Tensor:
     return torch.linalg.det(r)
 
 
-def _signed_svd(m: Tensor, proper: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """An SVD; if `proper`, one with det(U Vh) = +1, whose last singular value may be negative."""
-    u, s, vh = decompose(m)
-    if proper:
-        sign = _determinant(torch.cat([u, vh])).view(2, -1).prod(0).sign()
-        u[:, :, -1] *= sign[:, None]
-        s[:, -1] *= sign
-    return u, s, vh
-
-
 class _Polar(torch.autograd.Function):
-    """Its derivative divides by sums of singular values, where the SVD's divides by differences."""
+    """U Vh, as a function of the matrix that has this SVD. Its derivative divides by sums of
+    singular values, where the SVD's divides by differences."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, m: Tensor, proper: bool) -> Tensor:
-        u, s, vh = _signed_svd(m, proper)
-        ctx.save_for_backward(u, s, vh)
+    def forward(m: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
         return matmul(u, vh)
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Polar.jvp(ctx, grad), None, None, None  # The derivative is its own transpose.
+
+    @staticmethod
+    def jvp(ctx: Any, change: Tensor, *_: Tensor) -> Tensor:
         u, s, vh = ctx.saved_tensors
-        inner = matmul(matmul(u.mT, grad), vh.mT)
+        inner = matmul(matmul(u.mT, change), vh.mT)
         skew = (inner - inner.mT) * reciprocal(s[:, :, None] + s[:, None, :], s)
-        return matmul(matmul(u, skew), vh), None
+        return matmul(matmul(u, skew), vh)
 
 
 def polar(m: Tensor, proper: bool = False) -> Tensor:
     """The orthogonal R with the largest trace of Rᵀ m; a rotation if `proper`. (batch, n, n)."""
-    if wants_gradient(m):
-        return _Polar.apply(m, proper)
-    u, _, vh = _signed_svd(m, proper)
-    return matmul(u, vh)
+    u, s, vh = decompose(m.detach())
+    if proper:  # The last singular value takes the sign that makes the determinant +1.
+        sign = _determinant(torch.cat([u, vh])).view(2, -1).prod(0).sign()
+        u[:, :, -1] *= sign[:, None]
+        s[:, -1] *= sign
+    return _Polar.apply(m, u, s, vh) if wants_gradient(m) else matmul(u, vh)

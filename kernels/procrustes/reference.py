@@ -17,7 +17,7 @@ class Moments(NamedTuple):
     products: Tensor  # (3, batch, n, n): XᵀX, YᵀY, XᵀY
 
 
-def moments(x: Tensor, y: Tensor, weights: Tensor | None) -> Moments:
+def moments(x: Tensor, y: Tensor, weights: Tensor | None = None) -> Moments:
     """`weights`, (batch, points, 1), sum to 1."""
     both = torch.stack([x, y])
     peaks = torch.linalg.vector_norm(both.detach(), torch.inf, (2, 3), keepdim=True)

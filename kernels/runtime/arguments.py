@@ -1,5 +1,7 @@
 """Checks that say what was expected, and the dtype that the work is done in."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ def working(x: Tensor) -> Tensor:
     """x as a batch with one leading axis, in float32 unless it is float64."""
     if x.dtype not in (torch.float32, torch.float64):
         x = x.float()
-    return x if x.ndim == 3 else x.reshape(x.shape[:-2].numel(), *x.shape[-2:])
+    return x if x.ndim == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
 
 def restored(x: Tensor, like: Tensor) -> Tensor:
@@ -37,7 +39,3 @@ def restored(x: Tensor, like: Tensor) -> Tensor:
     if like.ndim != 3:
         x = x.reshape(like.shape[:-2] + x.shape[1:])
     return x if x.dtype == like.dtype else x.to(like.dtype)
-
-
-def wants_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)

@@ -5,29 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..runtime.arguments import check_count, check_floats, wants_gradient
-from ..runtime.dispatch import or_torch, triton_code, uses_triton
+from ..runtime.arguments import check_count, check_floats
+from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.operators import operator
 from . import reference
-
-
-class _MhcSinkhorn(torch.autograd.Function):
-    """Keeps only its input: the rounds are run again for the derivative."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, repeat: int, eps: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.options = repeat, eps
-        return triton_code("sinkhorn.fused").mhc_sinkhorn(x, repeat, eps)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        with torch.enable_grad():
-            x = ctx.saved_tensors[0].detach().requires_grad_()
-            balanced = reference.mhc_sinkhorn(x, *ctx.options)
-            return torch.autograd.grad(balanced, x, grad)[0], None, None
 
 
 def _fusable(x: Tensor) -> bool:
@@ -39,7 +21,57 @@ def _check_eps(eps: float) -> None:
         raise ValueError(f"eps must be a finite number of at least 0, not {eps!r}")
 
 
-@or_torch
+@operator(
+    "mhc_sinkhorn(Tensor x, int repeat, float eps) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape),
+    lambda x, *rest: (_Recomputed.apply if _fusable(x) else reference.mhc_sinkhorn)(x, *rest),
+)
+def _mhc_sinkhorn(x: Tensor, repeat: int, eps: float) -> Tensor:
+    is_fused = _fusable(x) and max(x.shape[1:]) <= triton_code("sinkhorn.fused").MOST_SIDE
+    return (triton_code("sinkhorn.fused") if is_fused else reference).mhc_sinkhorn(x, repeat, eps)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Keeps only its input: the rounds are run again for the derivative."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, repeat: int, eps: float) -> Tensor:
+        return _mhc_sinkhorn(x.detach(), repeat, eps)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int, float], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.rounds = lambda x: reference.mhc_sinkhorn(x, *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return torch.func.vjp(ctx.rounds, *ctx.saved_tensors)[1](grad)[0], None, None
+
+
+def _empty_scaled(x: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return (
+        x.new_empty(x.shape),
+        x.new_empty(x.shape[0], dtype=dtype),
+        x.new_empty(x.shape[1], dtype=dtype),
+    )
+
+
+@operator(
+    "l2_sinkhorn(Tensor x, int iters, float eps, float alpha) -> (Tensor, Tensor, Tensor)",
+    _empty_scaled,
+    reference.l2_sinkhorn,
+    batched=False,
+)
+def _l2_sinkhorn(x: Tensor, iters: int, eps: float, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
+    is_fused = _fusable(x) and x.shape[1] <= triton_code("sinkhorn.fused").MOST_COLUMNS
+    return (triton_code("sinkhorn.fused") if is_fused else reference).l2_sinkhorn(
+        x, iters, eps, alpha
+    )
+
+
 def mhc_sinkhorn(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
     """Turn logits x, (..., m, n), into matrices whose columns, and nearly rows, sum to 1.
 
@@ -49,13 +81,10 @@ def mhc_sinkhorn(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
     check_floats("x", x, "(..., m, n)", 2)
     check_count("repeat", repeat, 1)
     _check_eps(eps)
-    if not (_fusable(x) and max(x.shape[-2:]) <= triton_code("sinkhorn.fused").MOST_SIDE):
-        return reference.mhc_sinkhorn(x, repeat, eps)
-    run = _MhcSinkhorn.apply if wants_gradient(x) else triton_code("sinkhorn.fused").mhc_sinkhorn
-    return run(x.reshape(-1, *x.shape[-2:]), repeat, float(eps)).view(x.shape)
+    batch = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+    return _mhc_sinkhorn(batch, repeat, float(eps)).view(x.shape)
 
 
-@or_torch
 def l2_sinkhorn(
     matrix: Tensor, iters: int = 8, eps: float = 1e-20, alpha: float | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,7 +98,4 @@ def l2_sinkhorn(
     check_count("iters", iters, 0)
     _check_eps(eps)
     alpha = math.sqrt(matrix.shape[1]) if alpha is None else float(alpha)
-    fusable = _fusable(matrix) and not wants_gradient(matrix)
-    if fusable and matrix.shape[1] <= triton_code("sinkhorn.fused").MOST_COLUMNS:
-        return triton_code("sinkhorn.fused").l2_sinkhorn(matrix, iters, float(eps), alpha)
-    return reference.l2_sinkhorn(matrix, iters, eps, alpha)
+    return _l2_sinkhorn(matrix, iters, float(eps), alpha)

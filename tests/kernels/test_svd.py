@@ -234,6 +234,14 @@ def test_gradients_at_repeated_and_zero_values(path, device):
     assert torch.autograd.grad((u @ vh).cos().sum(), a)[0].isfinite().all()
 
 
+def test_it_can_replace_torchs_call(randn):
+    a = randn(2, 5, 3)
+    ours, theirs = (svd(a, full_matrices=False) for svd in (batched_svd, torch.linalg.svd))
+    torch.testing.assert_close(ours.S, theirs.S)
+    torch.testing.assert_close(ours.U @ ours.Vh, theirs.U @ theirs.Vh, atol=1e-4, rtol=0)
+    assert batched_svd(a[:, :3], full_matrices=True).U.shape == (2, 3, 3)
+
+
 def test_two_and_three_columns(path, randn):
     for svd, n in ((batched_svd2, 2), (batched_svd3, 3)):
         a = randn(2, 40, n)
@@ -273,6 +281,7 @@ def test_another_gpu_than_the_current_one():
         (lambda: batched_svd(torch.ones(3, 3), "fast"), ValueError, "gram_eigh"),
         (lambda: batched_svd(torch.ones(3, 3), block_m=48), ValueError, "power of two"),
         (lambda: batched_svd(torch.ones(600, 600), "triton"), ValueError, "at most 512"),
+        (lambda: batched_svd(torch.ones(4, 3), full_matrices=True), ValueError, "thin"),
         (lambda: batched_svd2(torch.ones(4, 3)), ValueError, r"\(..., m, 2\)"),
         (lambda: batched_svd3(torch.ones(4, 3), jacobi_iters=0), ValueError, "at least 1"),
     ],

@@ -6,7 +6,7 @@ import torch
 
 from ..lora.attachment.placement import left_out
 from ..lora.core.value import Lora
-from ..lora.operations.measure import picture_report
+from ..lora.operations.measure import image_report
 from ..lora.operations.stack import Row
 from ..lora.presentation.panels.pictures import measured
 from .host.held_factors import HeldFactors
@@ -47,7 +47,7 @@ class Measure(Sampler):
             models.append(stack_on(model, None, [stacked], HeldFactors())[0])
             warnings += left_out(each, fitted.lacking(has_clip=True))
         pictures = [decode(vae, sample(x, **settings)) for x in models]
-        report = picture_report(pictures, lora, reference, warnings)
+        report = image_report(pictures, lora, reference, warnings)
         shown = torch.linspace(0, len(pictures[0]) - 1, min(_SHOWN, len(pictures[0]))).long()
         rows = [[thumbnail(x[index:]) for x in pictures] for index in shown.tolist()]
         return result(measured(report, rows), torch.cat(pictures, 2), report=report)

@@ -1,4 +1,8 @@
-"""Recording the calls that a sampler makes to its model, to make them again."""
+"""Recording the calls that a sampler makes to its model, so that we can repeat them later.
+
+Calibration repeats a call with parts of the LoRA switched off, and `refit` trains on the calls. A
+call's output is not kept. Only a fingerprint of it is, which tells whether a repeat gave the same.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,32 +17,34 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..core.calibration import is_repeat
 from ..core.errors import LoraError
 
-_MOST_BYTES = 64e6  # of all calls that are kept, in the CPU's memory
-_LEAST_CALLS = 4
-_MARKS = 256  # about this many of a picture's values are kept, to know it again
+_MOST_BYTES = 64e6  # All recorded calls together may take this much of the CPU's memory,
+_LEAST_CALLS = 4  # but we always keep this many.
+_PER_IMAGE = 256  # A fingerprint has about this many values of each image.
 
 
 @dataclass(frozen=True, eq=False)
 class _Stored:
-    """A copy of a tensor among a call's arguments."""
+    """A tensor from a call's arguments, copied to the CPU."""
 
     value: Tensor
-    with_model: bool  # it was on the model's device
+    with_model: bool  # whether it was on the model's device
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """One recorded call of a model. Calling this object repeats it."""
+
     arguments: Any  # (args, kwargs), with a `_Stored` for each tensor
     autocast: torch.dtype | None
     device: torch.device
-    marks: Tensor  # (batch, a few): some values of the output, to know it again
+    fingerprint: Tensor  # (batch, values), of the output
 
     @property
     def batch(self) -> int:
-        return len(self.marks)
+        return len(self.fingerprint)
 
     def __call__(self, model: nn.Module, device: torch.device | None = None) -> Tensor:
-        """The model's prediction, in float32. It gets copies, since a model may change them."""
+        """The model's prediction in float32. The model gets copies, because it may change them."""
         device = device or self.device
 
         def restore(x: _Stored) -> Tensor:
@@ -48,8 +54,8 @@ class Call:
         with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
             return _prediction(model(*args, **kwargs)).float()
 
-    def of_picture(self, index: int) -> "Call":
-        """The call for one of the batch. This is a guess: check it with `gives`."""
+    def of_image(self, index: int) -> "Call":
+        """The call for one image. It guesses which arguments are batches, so check with `gives`."""
         index %= self.batch
 
         def part(x: _Stored) -> _Stored:
@@ -57,21 +63,22 @@ class Call:
             return replace(x, value=x.value[index : index + 1]) if is_batch else x
 
         arguments = tree_map_only(_Stored, part, self.arguments)
-        return replace(self, arguments=arguments, marks=self.marks[index : index + 1])
+        return replace(self, arguments=arguments, fingerprint=self.fingerprint[index : index + 1])
 
     def gives(self, prediction: Tensor) -> bool:
         """Whether this is what the model predicted when the call was recorded."""
-        return is_repeat(_marks(prediction), self.marks)
+        return is_repeat(_fingerprint(prediction), self.fingerprint)
 
 
 class Recording:
-    """An even sample of a model's calls, in their order."""
+    """A uniform random sample of a model's calls, in the order in which they were made."""
 
     def __init__(self) -> None:
         self.count = 0  # of all calls
-        self.passes = 0  # the same, with each picture of a batch counted
-        self.noise: Tensor | None = None  # as `Observation` has it
-        self._kept: dict[float, tuple[Call, int]] = {}  # by a random draw; with their bytes
+        self.passes = 0  # the same, but a call with a batch of n images counts n times
+        self.noise: Tensor | None = None  # the fingerprint of the model's first input
+        # Each call with its bytes, by a random number. The highest is dropped when memory is full.
+        self._kept: dict[float, tuple[Call, int]] = {}
 
     @property
     def calls(self) -> tuple[Call, ...]:
@@ -79,7 +86,7 @@ class Recording:
 
     @contextmanager
     def of(self, model: nn.Module, each: Callable[[], object]) -> Iterator[None]:
-        """Records inside this block, and calls `each` after every call."""
+        """Records the model's calls inside a `with` block, and calls `each` after every one."""
         random = np.random.default_rng(0)
         pending: list[Any] = []  # the arguments of the call that is under way
 
@@ -103,10 +110,10 @@ class Recording:
 
     def _keep(self, draw: float, arguments: Any, output: Tensor) -> None:
         kind = output.device.type
-        if kind == "cpu":
+        if kind == "cpu":  # Only now do we know that the model is on the CPU, like all its inputs.
             arguments = tree_map_only(_Stored, lambda x: replace(x, with_model=True), arguments)
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        call = Call(arguments, autocast, output.device, _marks(output))
+        call = Call(arguments, autocast, output.device, _fingerprint(output))
         size = sum(x.value.nbytes for x in tree_leaves(arguments) if isinstance(x, _Stored))
         self.count, self.passes = self.count + 1, self.passes + call.batch
         self._kept[draw] = call, size
@@ -117,20 +124,24 @@ class Recording:
 
 
 def _prediction(output: Any) -> Tensor:
-    """The first tensor of an output that is no single number, such as `sample` or `logits`."""
+    """The first tensor of an output that is not a single number, such as `sample` or `logits`."""
     leaves = tree_leaves(list(output.values()) if isinstance(output, dict) else output)
-    found = (x for x in leaves if isinstance(x, Tensor) and x.ndim and x.is_floating_point())
-    if (first := next(found, None)) is None:
+    tensors = (x for x in leaves if isinstance(x, Tensor) and x.ndim and x.is_floating_point())
+    if (first := next(tensors, None)) is None:
         raise LoraError(f"the model returns a {type(output).__name__} that holds no prediction")
     return first
 
 
 def _noise_in(arguments: Any) -> Tensor | None:
-    """Marks of the first picture in the first float tensor that is too large to be a timestep."""
+    """The fingerprint of the first image in the first tensor that is too large to be a timestep."""
     tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.is_floating_point())
-    return next((_marks(x[:1])[0] for x in tensors if x.ndim > 1 and x[0].numel() >= _MARKS), None)
+    images = (x[:1] for x in tensors if x.ndim > 1 and x[0].numel() >= _PER_IMAGE)
+    return next((_fingerprint(image)[0] for image in images), None)
 
 
-def _marks(prediction: Tensor) -> Tensor:
+def _fingerprint(prediction: Tensor) -> Tensor:
     values = prediction.detach().reshape(len(prediction), -1)
-    return values[:, :: max(1, values.shape[1] // _MARKS) | 1].to("cpu", torch.float32, copy=True)
+    step = (
+        values.shape[1] // _PER_IMAGE
+    ) | 1  # An odd step does not stay in one column of an image.
+    return values[:, ::step].to("cpu", torch.float32, copy=True)

@@ -1,4 +1,9 @@
-"""Making a model that was loaded for sampling take gradients, in the memory that is free."""
+"""Getting gradients from a model that was loaded only for sampling, within the free memory.
+
+Such a model has three problems, and each has a context manager here. Its weights may have been made
+in inference mode (`frozen`). It may change tensors in place (`copying`). And its activations may
+not fit into the memory (`recomputed`).
+"""
 
 import math
 import re
@@ -16,13 +21,18 @@ from torch.utils.checkpoint import checkpoint
 
 from ..attachment.attachment import keep_statistics, swap
 from ..attachment.branches import Term
+from ..core.errors import LoraError
+from ..runtime.devices import free_gpu_bytes
+
+_MEMORY_MARGIN = 1.3  # A step needs this many times the memory of the tensors that it saves.
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """The model with weights that need no gradient, and that a backward pass may read.
+    """Gives the model weights that need no gradient, and that a backward pass may read.
 
-    It may not read those that were made in inference mode, as ComfyUI's are. Nothing is copied.
+    It may not read weights that were made in inference mode, as ComfyUI's are. So each weight is
+    replaced by a new tensor on the same memory.
     """
     with ExitStack() as undo:
         for module in model.modules():
@@ -36,7 +46,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
                         alias = torch.empty(0, dtype=x.dtype, device=x.device).set_(*place)
                         if type(x) is nn.Parameter:
                             alias = nn.Parameter(alias, requires_grad=False)
-                        vars(alias).update(vars(x))  # a host may keep notes on its weights
+                        vars(alias).update(vars(x))  # ComfyUI keeps attributes on weights.
                         swap(undo, slots, name, alias)
         keep_statistics(undo, model)
         yield
@@ -44,8 +54,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def recomputed(model: nn.Module, terms: Iterable[Term]) -> Iterator[int]:
-    """The model whose blocks keep only their inputs for the backward pass. Gives their number."""
-    paths = {found[0] for x in terms if (found := re.match(r".*?\.\d+(?=\.)", x.path))}
+    """Turns on gradient checkpointing for each block that has a term. Yields how many those are."""
+    paths = {match[0] for x in terms if (match := re.match(r".*?\.\d+(?=\.)", x.path))}
     with ExitStack() as undo:
         for block in map(model.get_submodule, paths):
             for part in block if isinstance(block, nn.Sequential | nn.ModuleList) else [block]:
@@ -68,7 +78,7 @@ def _recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layouts.append(own)
         return tuple(outputs)
 
-    # Only the reentrant kind saves through `copying`. It needs an input that takes a gradient.
+    # Only reentrant checkpointing works with `copying`. It needs an input that takes a gradient.
     outputs = checkpoint(flat, torch.empty(0, requires_grad=True), *leaves, use_reentrant=True)
     return tree_unflatten(outputs, layouts[0])
 
@@ -79,13 +89,42 @@ def _is_weight(model: nn.Module) -> Callable[[Tensor], bool]:
 
 
 def copying(model: nn.Module) -> saved_tensors_hooks:
-    """Inside, a backward pass gets copies: models for sampling change their tensors in place."""
+    """Saves copies of the activations for the backward pass, in case the model overwrites them."""
     is_weight = _is_weight(model)
     return saved_tensors_hooks(lambda x: x if is_weight(x) else x.detach().clone(), lambda x: x)
 
 
-def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
-    """What a backward pass through `forward` would need to be kept. This keeps none of it."""
+@torch.enable_grad()
+def try_a_step(
+    model: nn.Module,
+    predict: Callable[[], Tensor],
+    factors: list[Tensor],
+    terms: list[Term],
+    device: torch.device,
+) -> bool:
+    """Tries one backward pass, and returns whether it needs `recomputed`. A failure is an error."""
+    state = 3 * sum(x.nbytes for x in factors)  # the gradients, and Adam's two means
+    try:
+        with ExitStack() as saving:
+            free, saved = free_bytes(device), _saved_bytes(model, predict)
+            if recomputes := _MEMORY_MARGIN * saved + state > free:
+                blocks = saving.enter_context(recomputed(model, terms))
+                saved = _saved_bytes(model, predict) + 2 * saved // max(blocks, 2)
+            if (needed := _MEMORY_MARGIN * saved + state) > free:
+                raise LoraError(
+                    f"refit needs about {needed / 1e9:.2g} GB on {device}, and {free / 1e9:.2g} GB "
+                    "are free. Calibrate on smaller images, or on fewer at a time"
+                )
+            predict().square().mean().backward()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        what = "memory is short" if "out of memory" in cause else "it cannot be differentiated"
+        raise LoraError(f"cannot refit on this model, since {what}: {cause}") from error
+    return recomputes
+
+
+def _saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
+    """The bytes that `forward` would save for a backward pass. Here they are only counted."""
     is_weight, sizes = _is_weight(model), []
 
     def count(x: Tensor) -> None:
@@ -97,10 +136,9 @@ def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
 
 
 def free_bytes(device: torch.device) -> float:
-    """Infinite where the system does not say."""
+    """The free memory of a device. It is infinite on a system that does not tell us."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return free_gpu_bytes(device)
     info = Path("/proc/meminfo")
-    found = info.is_file() and re.search(r"MemAvailable:\s*(\d+)", info.read_text())
-    return 1024 * int(found[1]) if found else math.inf
+    match = info.is_file() and re.search(r"MemAvailable:\s*(\d+)", info.read_text())
+    return 1024 * int(match[1]) if match else math.inf

@@ -1,4 +1,9 @@
-"""What one layer is fed: a sample of its inputs, and the exact covariance of what it reads."""
+"""Estimating the covariance of a layer's inputs while the model runs.
+
+The whole covariance matrix would be too large, so we keep a random sample of the input rows. A row
+is one token, or one patch of an image. The LoRA reads only z = down · x of an input x, and the
+covariance of z is small enough to add up exactly. At the end, the sample is corrected to match it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +17,10 @@ from ..attachment.branches import CONVOLUTIONS, Term
 from ..runtime.transfer import fetch
 from ..spectral import to_device
 
-_MOST_BYTES = 320e6  # of all layers' samples, in the CPU's memory
+_MOST_BYTES = 320e6  # All layers' samples together may take this much of the CPU's memory.
 _MOST_ROWS = 512
 _LEAST_ROWS = 64
-_NULL = 1e-6  # of a layer's largest eigenvalue
+_NULL = 1e-6  # An eigenvalue below this share of the largest counts as zero.
 
 
 def sample_size(terms: Sequence[Term]) -> int:
@@ -24,19 +29,19 @@ def sample_size(terms: Sequence[Term]) -> int:
     return int(np.clip(_MOST_BYTES / max(row_bytes, 1), _LEAST_ROWS, _MOST_ROWS))
 
 
-class Inputs:
-    """Is called with each of a term's inputs. A row is one token, or one patch of a picture."""
+class InputSampler:
+    """Watches one layer. The attachment calls it with each input x, its z, and the outputs."""
 
     def __init__(self, term: Term, size: int, random: np.random.Generator) -> None:
         self.term, self.random = term, random
         self.count = 0  # of all rows so far
         self.sample = torch.empty(size, term.layer.shape[1], dtype=torch.bfloat16)
-        # Each row draws a number, and those with the lowest stay.
+        # This is reservoir sampling: each row draws a random number, and the lowest numbers stay.
         self.draws = np.full(size, np.inf)
-        # Rows that are still on the model's device, with their slots: fetching them is a wait.
+        # Copying from a GPU makes us wait, so new rows stay there for a while, with their slots.
         self._waiting: list[tuple[np.ndarray, Tensor]] = []
         self.gram: Tensor | float = 0.0  # Σ z zᵀ for z = down · x, unless that is too wide
-        self.output_energy: Tensor | float = 0.0
+        self.output_energy: Tensor | float = 0.0  # of the module that the layer changes
 
     def __call__(self, x: Tensor, z: Tensor, outputs: list[Tensor]) -> None:
         positions = (len(z), *z.shape[2:])
@@ -78,18 +83,15 @@ class Inputs:
         sample = sample.float() / math.sqrt(len(sample))
         if len(sample) == self.count or not isinstance(self.gram, Tensor):
             return sample
-        return _matched(
-            sample,
-            self.term.layer.low_rank().down.to(sample.device).float(),
-            self.gram / self.count,
-        )
+        down = self.term.layer.low_rank().down.to(sample.device).float()
+        return _matched(sample, down, self.gram / self.count)
 
 
 def _typical_energy(y: Tensor) -> Tensor:
-    """‖y‖², were every channel as large as the median one.
+    """What ‖y‖² would be if every channel were as large as the median channel.
 
-    A few channels of a transformer are thousands of times the rest. Beside those, a change that
-    matters would look like nothing.
+    In a transformer, a few channels are thousands of times larger than the rest. Compared with
+    those, even an important change would look tiny.
     """
     channels = torch.linalg.vector_norm(y, dim=[0, *range(2, y.ndim)], dtype=torch.float32).square()
     median = channels.median()
@@ -97,7 +99,7 @@ def _typical_energy(y: Tensor) -> Tensor:
 
 
 def _rows(module: nn.Module, x: Tensor, positions: tuple[np.ndarray, ...]) -> Tensor:
-    """The inputs of the outputs at these positions, as (positions, in)."""
+    """The input rows for these positions of the output. For a convolution, they are patches."""
     index = tuple(to_device(np.stack(positions), x.device))
     if not isinstance(module, CONVOLUTIONS):
         return x.reshape(-1, x.shape[-1])[index]
@@ -110,18 +112,20 @@ def _rows(module: nn.Module, x: Tensor, positions: tuple[np.ndarray, ...]) -> Te
 
 
 def _matched(sample: Tensor, down: Tensor, covariance: Tensor) -> Tensor:
-    """The rows nearest to `sample` for which down · x has just this covariance.
+    """The rows nearest to `sample` for which z = down · x has exactly this covariance.
 
-    Only their part in the row space of `down` changes: an orthogonal Procrustes problem.
+    Only their part in the row space of `down` changes.
     """
     gram, z, covariance = (x.cpu().double() for x in (down @ down.T, sample @ down.T, covariance))
     if not (z.isfinite().all() and covariance.isfinite().all()):
         return sample * math.nan
+    # downᵀ · whiten is an orthonormal basis of that space, in which the rest is computed.
     lengths = gram.diagonal().sqrt().clamp(min=1e-30)
     values, vectors = torch.linalg.eigh(gram / lengths / lengths[:, None])
     live = values > _NULL * values[-1]
-    whiten = vectors[:, live] / values[live].sqrt() / lengths[:, None]  # downᵀ · whiten: a basis
+    whiten = vectors[:, live] / values[live].sqrt() / lengths[:, None]
     values, vectors = torch.linalg.eigh(whiten.T @ covariance @ whiten)
     root, z = vectors * values.clamp(min=0).sqrt(), z @ whiten
+    # Q · rootᵀ has the covariance for any orthonormal Q. Procrustes gives the one nearest to z.
     left, _, right = torch.linalg.svd(z @ root, full_matrices=False)
     return sample.addmm(((left @ right @ root.T - z) @ whiten.T).to(sample), down)

@@ -30,7 +30,7 @@ from .folder_jobs import Failures
 from .forecast import Forecast
 from .index import Index
 from .members import Member
-from .similarity import Sketch, are_copies, inner_product, sketch
+from .similarity import Sketch, are_copies, sketch, total_inner_product
 
 
 class LoraInfo(NamedTuple):
@@ -105,7 +105,7 @@ class Library:
         """The exact cosine of two LoRAs' changes, or None if they are for different models."""
         if first.content == second.content:
             return 1.0
-        product = self._compare(inner_product, first, second)
+        product = self._compare(total_inner_product, first, second)
         norms = first.facts["norm"] * second.facts["norm"]
         return product and max(-1.0, min(product / (norms or np.inf), 1.0))
 

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.errors import LoraError
-from ..core.layers import Dense, Hadamard, Kronecker, Layer, LowRank
+from ..core.layers import Dense, Hadamard, Kronecker, Layer, map_factors
 from ..core.value import Lora
 from ..families import common_form, rows
 from ..families.family import family_of, flat
 from ..files.metadata import training_step
+from ..spectral.inner_products import inner_product
 
 Sketch = NDArray[np.float32]
 
@@ -46,7 +47,7 @@ def sketch(lora: Lora) -> Sketch:
     return (total / total.norm()).nan_to_num(0, 0, 0).flatten().float().numpy()
 
 
-def inner_product(first: Lora, second: Lora) -> float | None:
+def total_inner_product(first: Lora, second: Lora) -> float | None:
     """Σ ⟨ΔW₁, ΔW₂⟩ over the layers, or None if the two are for different models."""
     try:
         a, b = common_form([first, second], fuse=True)
@@ -108,10 +109,7 @@ def _epsilon(*dtypes: torch.dtype) -> float:
 
 def _inner(a: Layer, b: Layer) -> float:
     """⟨ΔW₁, ΔW₂⟩ in float64. In float32, a difference under 0.1% would be lost in the noise."""
-    if isinstance(a, LowRank) and isinstance(b, LowRank):
-        ups, downs = a.up.double().T @ b.up.double(), a.down.double() @ b.down.double().T
-        return a.scale * b.scale * float((ups * downs).sum())
-    return float(a.dense().double().flatten() @ b.dense().double().flatten())
+    return inner_product(map_factors(a, Tensor.double), map_factors(b, Tensor.double))
 
 
 def _project(left: Tensor, layer: Layer, right: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""Watching a model make pictures with a LoRA, to learn which parts of the LoRA matter."""
+"""Watching a model generate images with a LoRA, to learn which parts of the LoRA matter.
+
+While the user's run goes on, we sample each layer's inputs and record the model's calls. Then we
+repeat some calls with parts of the LoRA switched off, which shows how much each layer matters.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,7 +16,7 @@ from ..attachment.branches import Term
 from ..attachment.placement import locate_as_factors
 from ..calibration import sensitivity
 from ..calibration.calls import Recording
-from ..calibration.inputs import Inputs, sample_size
+from ..calibration.inputs import InputSampler, sample_size
 from ..core.arguments import check_lora, check_run, refuse_dora
 from ..core.calibration import LayerSample, Observation
 from ..core.errors import LoraError
@@ -39,7 +43,7 @@ def calibrate(
     Args:
         model: The model without the LoRA. It is left as it was, and gets no backward pass.
         lora: The LoRA to watch.
-        run: Makes one to four pictures by calling the model, as its user would. It is called once.
+        run: Generates one to four images by calling the model. It is called once.
         progress: Called with (done, total). An exception from it cancels the job.
 
     Returns:
@@ -57,7 +61,7 @@ def calibrate_on(
     in_weights: bool = False,
     stems: Mapping[str, Target] | None = None,
 ) -> tuple[Lora, CalibrateReport]:
-    """`calibrate`, for a host that may have put the LoRA `in_weights`, and knows the keys."""
+    """`calibrate` for ComfyUI, which has put the LoRA `in_weights` and knows each key's weight."""
     check_lora(lora)
     check_run(run)
     refuse_dora(lora, "calibrated")
@@ -66,7 +70,7 @@ def calibrate_on(
     with attached(model, placement.terms, already_patched=in_weights) as attachment:
         terms = [term for term in placement.terms if term.name in lora.layers]
         size, random = sample_size(terms), np.random.default_rng(0)
-        inputs = {term: Inputs(term, size, random) for term in terms}
+        inputs = {term: InputSampler(term, size, random) for term in terms}
         for term in terms:
             term.watch = inputs[term]
         with recording.of(model, lambda: job.advance(0, 1)):
@@ -77,14 +81,15 @@ def calibrate_on(
         seen, figures = {}, []
         for term in terms:
             term.watch = None
-            if (watched := inputs.pop(term)).count:  # each sample is freed as it is used
+            if (watched := inputs.pop(term)).count:  # Popping frees the sample's memory.
                 job.advance(0, 1)
-                found = watched.rows()
-                job.device, seen[term] = found.device, found.bfloat16().cpu()
-                figures.append([*_energies(term, found), watched.mean_output_energy])
+                sample = watched.rows()
+                job.device, seen[term] = sample.device, sample.bfloat16().cpu()
+                figures.append([*_energies(term, sample), watched.mean_output_energy])
                 if not np.isfinite(figures[-1]).all():
                     cause = "the model gave it NaN or infinity, or it holds one"
                     raise LoraError(cause, file=lora.name, layer=term.name)
+        # For each layer: ‖ΔW‖², the mean ‖ΔW · x‖², and the mean energy of its module's output.
         weight, change, output = np.reshape(figures, (-1, 3)).T
         shares = change / np.where(output > 0, output, np.inf)
         effects = sensitivity.Effects(shares, 0, [])
@@ -95,7 +100,8 @@ def calibrate_on(
         job.notes += [] if in_weights else attachment.warnings(lora, placement)
 
     job.notes += effects.warnings
-    found_layers = {
+    # A layer's sensitivity is its squared effect over the energy of its own output.
+    samples = {
         _sample_name(term): LayerSample(sample, effect / (own or 1))
         for (term, sample), effect, own in zip(
             seen.items(), effects.squared.tolist(), change.tolist(), strict=True
@@ -104,7 +110,7 @@ def calibrate_on(
     if not np.isfinite(total := float(effects.squared.sum())):
         raise LoraError("without parts of it, the model's output is not finite", file=lora.name)
     plain_sensitivity = total / float(weight.sum() or 1)
-    observation = Observation(found_layers, plain_sensitivity, recording.calls, recording.noise)
+    observation = Observation(samples, plain_sensitivity, recording.calls, recording.noise)
     result = replace(lora, calibration=(*lora.calibration, observation))
 
     names = [term.name for term in seen]

@@ -1,4 +1,4 @@
-"""How far one LoRA's pictures are from another's."""
+"""How far one LoRA's images are from another's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,18 +28,18 @@ def measure(
     run: Callable[[], Tensor],
     progress: Progress = None,
 ) -> MeasureReport:
-    """Make the same pictures with no LoRA, with `reference` and with `lora`, and compare them.
+    """Generate the same images with no LoRA, with `reference` and with `lora`, and compare them.
 
     Args:
         model: The model without any of them. It is left as it was.
-        lora: The candidate, such as a cut of the reference.
-        reference: The LoRA whose pictures are wanted.
-        run: Makes pictures with the model, and returns them as one tensor with a picture in each
+        lora: The candidate, such as a resized version of the reference.
+        reference: The LoRA whose images are wanted.
+        run: Generates images with the model, and returns them as one tensor with an image in each
             row. It is called three times, each from the same state of torch's own generators.
         progress: Called with (done, total). An exception from it cancels the job.
 
     Returns:
-        A report with `picture_error`: 0 for the reference's pictures, 1 as far off as no LoRA.
+        A report with `picture_error`: 0 for the reference's images, 1 as far off as no LoRA.
     """
     for argument, x in (("lora", lora), ("reference", reference)):
         check_lora(x, argument)
@@ -47,12 +47,12 @@ def measure(
     check_run(run)
     loras = Lora({}), reference, lora
     placements = [locate(model, x) for x in loras]
-    pictures: list[Tensor] = []
+    images: list[Tensor] = []
     starts: list[Tensor] = []
     warnings = []
     for each, placement in zip(loras, placements, strict=True):
         if progress:
-            progress(len(pictures), len(loras))
+            progress(len(images), len(loras))
         with (
             torch.random.fork_rng(gpus_of(model)),
             attached(model, placement.terms) as attachment,
@@ -60,12 +60,12 @@ def measure(
         ):
             made = run()
             warnings += attachment.warnings(each, placement)
-        # The next run may write its pictures into the same tensor.
-        pictures.append(made.clone() if isinstance(made, Tensor) else made)
+        # The next run may write its images into the same tensor.
+        images.append(made.clone() if isinstance(made, Tensor) else made)
         _check_same_start(starts)
     if progress:
         progress(len(loras), len(loras))
-    return picture_report(pictures, lora, reference, warnings)
+    return image_report(images, lora, reference, warnings)
 
 
 @contextmanager
@@ -83,35 +83,35 @@ def _noting_first_input(model: nn.Module, starts: list[Tensor]) -> Iterator[None
 
 
 def _check_same_start(starts: list[Tensor]) -> None:
-    """Pictures from other noise would give an error near 1, whatever the LoRAs are."""
+    """Images from other noise would give an error near 1, whatever the LoRAs are."""
     if not all(is_repeat(x, starts[0]) for x in starts[1:]):
         raise LoraError(
             "run must start from the same noise each time: make and seed any generator inside it"
         )
 
 
-def picture_report(
-    pictures: Sequence[Tensor], lora: Lora, reference: Lora, warnings: list[Note]
+def image_report(
+    images: Sequence[Tensor], lora: Lora, reference: Lora, warnings: list[Note]
 ) -> MeasureReport:
-    """From the pictures of no LoRA, of the reference and of the candidate."""
-    if not all(isinstance(x, Tensor) and x.ndim and x.numel() for x in pictures):
-        raise LoraError(f"run must return pictures as a tensor, not {pictures[0]!r:.60}")
-    if len(shapes := {tuple(x.shape) for x in pictures}) > 1:
+    """From the images of no LoRA, of the reference and of the candidate."""
+    if not all(isinstance(x, Tensor) and x.ndim and x.numel() for x in images):
+        raise LoraError(f"run must return images as a tensor, not {images[0]!r:.60}")
+    if len(shapes := {tuple(x.shape) for x in images}) > 1:
         raise LoraError(f"run must return one shape each time, not {sorted(shapes)}")
-    bare, wanted, got = (x.cpu().reshape(len(x), -1).float() for x in pictures)
-    for name, x in (("the bare model", bare), (reference.name, wanted), (lora.name, got)):
+    bare, wanted, got = (x.cpu().reshape(len(x), -1).float() for x in images)
+    for name, x in (("the model without a LoRA", bare), (reference.name, wanted), (lora.name, got)):
         if not x.isfinite().all():
-            raise LoraError("its pictures hold NaN or infinity", file=name)
+            raise LoraError("its images hold NaN or infinity", file=name)
     effect = float((bare - wanted).norm(dim=1).mean())
     if not effect:
         cause = (
-            "it does not change the pictures, so there is nothing to measure against. "
+            "it does not change the images, so there is nothing to measure against. "
             "Are they made by this model?"
         )
         raise LoraError(cause, file=reference.name)
     errors = (got - wanted).norm(dim=1) / effect
     return {
-        **build_report("measure", [lora, reference], warnings, device=str(pictures[0].device)),
+        **build_report("measure", [lora, reference], warnings, device=str(images[0].device)),
         "picture_error": float(errors.mean()),
         "picture_errors": errors.tolist(),
     }

@@ -1,22 +1,19 @@
-"""Gradient steps from a cut or a merge, toward the predictions of the full LoRAs."""
+"""Fine-tuning a resized or merged LoRA, so that it predicts more like the full LoRAs."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
-from statistics import fmean
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..attachment.attachment import attached
-from ..attachment.branches import Term
 from ..attachment.placement import left_out, locate
 from ..calibration import gradients
 from ..calibration.calls import Call
-from ..calibration.examples import Example, Examples, examples_of
+from ..calibration.training import examples_of, held_out_error, train
 from ..core.arguments import check_lora, check_loras, refuse_dora
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
@@ -26,11 +23,7 @@ from ..core.value import Lora
 from ..families.model import Target
 from ..runtime.job import Job, Progress
 
-# Adam's step, as a share of each factor's typical entry, where the prediction error is 1. A start
-# that is close already takes smaller steps.
-RATE = 0.05
-_WARM_UP = 5
-_SPARE_MEMORY = 1.3
+RATE = 0.05  # The learning rate at a prediction error of 1. A better start gets a lower one.
 
 
 def refit(
@@ -49,7 +42,7 @@ def refit(
 
     Args:
         model: The model without any LoRA. It is left as it was.
-        lora: Where to start: a cut or a merge of the LoRAs in `to`.
+        lora: Where to start: a resized version or a merge of the LoRAs in `to`.
         to: LoRAs from `calibrate`, each on its own prompts.
         steps: How many gradient steps. Each takes one call for each LoRA in `to`.
         progress: Called with (done, total). An exception from it cancels the job.
@@ -86,11 +79,12 @@ def refit_on(
     device: torch.device | None = None,
     stems: Mapping[str, Target] | None = None,
 ) -> tuple[Lora, RefitReport]:
-    """`refit`, for a host that knows where the model runs, and its keys."""
+    """`refit` for ComfyUI, which knows the model's `device`, and in `stems` each key's weight."""
     check_refit(lora, to, steps)
     placement = locate(model, lora, stems)
     device = device or next(model.parameters()).device
     job = Job(device, device, progress=progress)
+    # We train float32 copies of the layers that the model has.
     placed = {term.name for term in placement.terms} & lora.layers.keys()
     layers = {
         k: map_factors(lora.layers[k], lambda x: x.to(device, torch.float32, copy=True))
@@ -108,27 +102,28 @@ def refit_on(
         teachers = [(x, locate(model, x, stems)) for x in to]
         first, *_ = [_tried_call(model, x, device) for x in to]
         factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
-        with attached(model, terms) as attachment:
+        with attached(model, terms) as attachment:  # Any refusal comes before the slow work.
             first(model, device)
             job.notes += attachment.warnings(lora, placement)
-            recomputes = _try_a_step(model, lambda: first(model, device), factors, terms, device)
+            predict = partial(first, model, device)
+            recomputes = gradients.try_a_step(model, predict, factors, terms, device)
         examples = []
         for teacher, where in teachers:
             examples.append(examples_of(model, teacher, where, device, tick))
             job.notes += left_out(teacher, where.lacking)
         undo.enter_context(attached(model, terms))
-        before = _error(model, examples, tick)
+        before = held_out_error(model, examples, tick)
         with ExitStack() as saving, torch.enable_grad():
             if recomputes:
                 saving.enter_context(gradients.recomputed(model, terms))
-            for _ in _descend(model, factors, examples, steps, RATE * min(before, 1) ** 0.5):
+            for _ in train(model, factors, examples, steps, RATE * min(before, 1) ** 0.5):
                 job.advance(1, steps)
-        after = _error(model, examples, tick)
+        after = held_out_error(model, examples, tick)
 
     improved, notes = after < before, []
     if others := sorted(layers.keys() - tuned.keys()):
         text = (
-            f"{len(others):,} of the layers, such as {others[0]}, are no plain low-rank ones, so "
+            f"{len(others):,} of the layers, such as {others[0]}, are not plain factors, so "
             "they stay as they are. Resize the LoRA first to have them tuned."
         )
         notes.append(note("not_tuned", text, others))
@@ -157,81 +152,15 @@ def refit_on(
 
 
 def _tried_call(model: nn.Module, teacher: Lora, device: torch.device) -> Call:
-    """The first call that a LoRA's calibration recorded, once this model is seen to take it."""
+    """The first call that a LoRA's calibration recorded. It is an error if the model rejects it."""
     call: Call = next(x for run in teacher.calibration for x in run.calls)
     try:
         call(model, device)
     except (RuntimeError, TypeError) as error:
-        found = str(error).partition("\n")[0]
-        if "out of memory" in found:
-            raise LoraError(
-                f"cannot refit on this model, since memory is short: {found}"
-            ) from error
-        cause = f"this model does not take the calls of its calibration ({found})"
+        reason = str(error).partition("\n")[0]
+        if "out of memory" in reason:
+            cause = f"cannot refit on this model, since memory is short: {reason}"
+            raise LoraError(cause) from error
+        cause = f"this model does not take the calls of its calibration ({reason})"
         raise LoraError(f"{cause}. Calibrate it on this model", file=teacher.name) from error
     return call
-
-
-@torch.enable_grad()
-def _try_a_step(
-    model: nn.Module,
-    predict: Callable[[], Tensor],
-    factors: list[Tensor],
-    terms: list[Term],
-    device: torch.device,
-) -> bool:
-    """Whether blocks must be recomputed to fit the memory. Raises if no step can be taken."""
-    state = 3 * sum(x.nbytes for x in factors)  # the gradients, and Adam's two means
-    try:
-        with ExitStack() as saving:
-            free, saved = gradients.free_bytes(device), gradients.saved_bytes(model, predict)
-            if recomputes := _SPARE_MEMORY * saved + state > free:
-                blocks = saving.enter_context(gradients.recomputed(model, terms))
-                saved = gradients.saved_bytes(model, predict) + 2 * saved // max(blocks, 2)
-            if (needed := _SPARE_MEMORY * saved + state) > free:
-                raise LoraError(
-                    f"refit needs about {needed / 1e9:.2g} GB on {device}, and {free / 1e9:.2g} GB "
-                    "are free. Calibrate on smaller pictures, or on fewer at a time"
-                )
-            predict().square().mean().backward()
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        what = "memory is short" if "out of memory" in cause else "it cannot be differentiated"
-        raise LoraError(f"cannot refit on this model, since {what}: {cause}") from error
-    return recomputes
-
-
-def _error(model: nn.Module, examples: list[Examples], tick: Callable[[], None]) -> float:
-    """The mean over the full LoRAs, on the calls that are held out."""
-
-    def loss(example: Example) -> float:
-        tick()
-        return float(example.loss(model))
-
-    return fmean(math.sqrt(sum(map(loss, x.held_out)) / x.held_out_effect) for x in examples)
-
-
-def _descend(
-    model: nn.Module, factors: list[Tensor], examples: list[Examples], steps: int, rate: float
-) -> Iterator[None]:
-    """Adam, with a cosine schedule. Yields after each step."""
-    sizes = [float(x.detach().square().mean().sqrt()) for x in factors]
-    optimiser = torch.optim.Adam([{"params": [x]} for x in factors], betas=(0.9, 0.99), eps=1e-12)
-    random = np.random.default_rng(0)
-    orders = [_shuffled(x.training, random) for x in examples]
-    for step in range(steps):
-        share = min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
-        for group, size in zip(optimiser.param_groups, sizes, strict=True):
-            group["lr"] = rate * share * size
-        optimiser.zero_grad()
-        for order in orders:
-            next(order).loss(model).backward()
-        # A step that overflows in half precision is left out.
-        if torch.nn.utils.clip_grad_norm_(factors, math.inf).nan_to_num(math.inf) < math.inf:
-            optimiser.step()
-        yield
-
-
-def _shuffled(examples: list[Example], random: np.random.Generator) -> Iterator[Example]:
-    while True:
-        yield from (examples[index] for index in random.permutation(len(examples)))

@@ -1,4 +1,4 @@
-"""What the cosine of two LoRAs says about them."""
+"""What the cosine between two LoRAs' changes says about them, and about how to merge them."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -21,7 +21,7 @@ _FIT_ADVICE = "If each has its own trigger and one is wanted at a time, merge th
 
 
 def cosines(inner: Floats) -> Floats:
-    """From a matrix of inner products; 0 beside a LoRA that changes nothing."""
+    """The cosines from a matrix of inner products. They are 0 for a LoRA that changes nothing."""
     lengths = np.sqrt(np.outer(inner.diagonal(), inner.diagonal()))
     return np.clip(inner / np.where(lengths > 0, lengths, np.inf), -1, 1)
 
@@ -37,16 +37,16 @@ def relation(cosine: float) -> str:
 def advice(
     names: Sequence[str], cosine: Sequence[Sequence[float]], calibrated: bool = False
 ) -> list[str]:
-    """A sentence for each pair; one for all that are unrelated, where those are several.
+    """A sentence for each pair of LoRAs. If several pairs are unrelated, they share one sentence.
 
-    Unrelated LoRAs that are all `calibrated` can also be fitted.
+    If all LoRAs are `calibrated`, the advice also offers the method `fit`.
     """
     pairs = [(names[i], names[j], cosine[i][j]) for i, j in combinations(range(len(names)), 2)]
-    told = [pair for pair in pairs if relation(pair[2]) != "unrelated"]
-    if len(pairs) - len(told) < 2:
-        told = pairs
+    named = [pair for pair in pairs if relation(pair[2]) != "unrelated"]
+    if len(pairs) - len(named) < 2:
+        named = pairs
     texts = _ADVICE | ({"unrelated": f"{_ADVICE['unrelated']} {_FIT_ADVICE}"} if calibrated else {})
-    lines = [f"{a} and {b} " + texts[relation(c)].format(f" (cosine {c:.3f})") for a, b, c in told]
-    if len(told) < len(pairs):
-        lines.append(f"All {'other ' * bool(told)}pairs " + texts["unrelated"].format(""))
+    lines = [f"{a} and {b} " + texts[relation(c)].format(f" (cosine {c:.3f})") for a, b, c in named]
+    if len(named) < len(pairs):
+        lines.append(f"All {'other ' if named else ''}pairs " + texts["unrelated"].format(""))
     return lines

@@ -5,7 +5,7 @@ then overflow or underflow fp16 or fp8. To prevent this, one factor is multiplie
 divided by a power of two, which changes none of their digits. We call that balancing.
 
 Plain factors are rounded in batches, and their error is computed from small Gram matrices. All
-other layers are rounded one at a time, and their error is computed from their dense matrices.
+other layers are rounded one at a time.
 """
 
 import math
@@ -27,6 +27,7 @@ from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import narrow
 from ..runtime.job import Job, Run, run_job
 from .forms import entry_sum, load
+from .inner_products import inner_product
 from .sums import cancels, sum_in_float64
 
 # In float32, a squared norm below this may have lost digits or become zero.
@@ -119,11 +120,10 @@ def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
     exact = _balanced(layer)
     stored = is_stored_as(layer, dtype)
     result = layer if stored else map_factors(exact, lambda factor: narrow(factor, dtype))
-    if isinstance(exact, Kronecker) and isinstance(result, Kronecker):
-        # The dense matrix is large, but ⟨A ⊗ B, C ⊗ D⟩ = ⟨A, C⟩ · ⟨B, D⟩ needs only the parts.
-        a, b, c, d = (x.dense().double() for y in (exact, result) for x in (y.outer, y.inner))
-        total = _dot(a, a) * _dot(b, b)
-        loss = Loss(total - 2 * _dot(a, c) * _dot(b, d) + _dot(c, c) * _dot(d, d), total)
+    if isinstance(layer, Kronecker):  # Its inner products are much faster than its dense matrix.
+        a, b = (map_factors(x, Tensor.double) for x in (exact, result))
+        total = inner_product(a, a)
+        loss = Loss(total - 2 * inner_product(a, b) + inner_product(b, b), total)
     else:
         delta = exact.dense()
         loss = Loss(_energy(result.dense().sub_(delta)), _energy(delta))
@@ -183,10 +183,6 @@ def _balanced(layer: Layer) -> Layer:
     shifts = [sum(sizes) // len(sizes) - size for size in sizes[1:]]
     gains = iter(2.0**shift for shift in (-sum(shifts), *shifts))
     return map_factors(wide, lambda factor: factor * next(gains))
-
-
-def _dot(a: Tensor, b: Tensor) -> float:
-    return float((a * b).sum())
 
 
 def _energy(matrix: Tensor) -> float:

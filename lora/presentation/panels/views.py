@@ -79,7 +79,7 @@ def block_map(report: InspectReport) -> View:
 def _where_it_matters(blocks: Sequence[Any]) -> str:
     most = sorted(blocks, key=lambda block: -block["effect_share"])[:3]
     each = ", ".join(f"{block['name']} ({block['effect_share']:.0%})" for block in most)
-    return f"The blocks that matter most to the picture: {each}."
+    return f"The blocks that matter most to the image: {each}."
 
 
 def effect_shares(report: CalibrateReport) -> View:

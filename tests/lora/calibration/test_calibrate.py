@@ -130,7 +130,7 @@ def test_a_model_that_does_not_repeat_itself_gets_a_warning(lora):
     model = Denoiser()
     model.register_forward_hook(lambda _, args, y: y + torch.randn_like(y))
     seen, report = ls.calibrate(model, lora, sampler(model))
-    assert "could not be made again" in report["warnings"][0] and not report["probes"]
+    assert "could not be repeated" in report["warnings"][0] and not report["probes"]
     assert 0 < ls.resize(seen, rank=2)[1]["effect_error"] < 1
 
 

@@ -126,8 +126,8 @@ def turned(angle):
     ids=["chain", "epochs", "close", "at the limit", "not close"],
 )
 def test_every_pair_of_relatives_is_close_and_few_pairs_are_read(monkeypatch, ups, largest):
-    changes, compared, inner = write_family(ups), [], library.inner_product
-    monkeypatch.setattr(library, "inner_product", lambda *x: compared.append(1) or inner(*x))
+    changes, compared, inner = write_family(ups), [], library.total_inner_product
+    monkeypatch.setattr(library, "total_inner_product", lambda *x: compared.append(1) or inner(*x))
     report = ls.scan("lib")
     files = {x["file"]: x for x in report["files"]}
     for group in report["duplicates"]:

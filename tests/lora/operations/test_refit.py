@@ -113,9 +113,9 @@ def test_measure_gives_a_run_without_a_seed_the_same_noise_each_time(model, seen
 
     errors = [ls.measure(model, x, reference=seen, run=run) for x in (seen, ls.Lora({}))]
     assert [x["picture_error"] for x in errors] == pytest.approx([0, 1])
-    with pytest.raises(ls.LoraError, match="does not change the pictures"):
+    with pytest.raises(ls.LoraError, match="does not change the images"):
         ls.measure(model, seen, reference=ls.Lora({}), run=run)
-    with pytest.raises(ls.LoraError, match="must return pictures"):
+    with pytest.raises(ls.LoraError, match="must return images"):
         ls.measure(model, seen, reference=seen, run=lambda: None)
 
 

@@ -24,7 +24,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
-from lora_spectra.lora.files.header import Entry, encode_header
+from lora_spectra.lora.files.header import TensorEntry, encode_header
 from lora_spectra.lora.files.safetensors import CODES
 from lora_spectra.lora.runtime.dtypes import DTYPES
 
@@ -37,7 +37,7 @@ def write_inputs(folder: Path, shapes: Shapes, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     entries, factors, end = {}, {}, 0
     for key, (out, size) in shapes.items():
-        entries[key] = Entry(
+        entries[key] = TensorEntry(
             end, end := end + dtype.itemsize * out * size, CODES[dtype], (out, size)
         )
         stem = f"diffusion_model.{key.removesuffix('.weight')}"

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_spectra.lora.files.header import Entry, encode_header
+from lora_spectra.lora.files.header import TensorEntry, encode_header
 from lora_spectra.lora.files.loading import load
 from lora_spectra.lora.operations.extract import extract
 
@@ -126,7 +126,7 @@ def speed(args: argparse.Namespace) -> None:
 def write_checkpoints(paths: list[Path], shapes: Shapes) -> None:
     entries, end = {}, 0
     for key, shape in shapes.items():
-        entries[key] = Entry(end, end := end + 2 * math.prod(shape), "BF16", shape)
+        entries[key] = TensorEntry(end, end := end + 2 * math.prod(shape), "BF16", shape)
     made = cache(partial(weights, seed=0, device="cpu"))
     for side, path in enumerate(paths):
         with path.open("wb") as file:

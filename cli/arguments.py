@@ -6,53 +6,21 @@ A verb is a module. Its docstring is its summary, `GROUPS` are the shared flags 
 
 import re
 from argparse import ArgumentParser
+from importlib import import_module
 from typing import NoReturn
 
 from .. import __version__
 from ..lora.presentation.text import plain
-from . import (
-    align,
-    bake,
-    check,
-    compare,
-    convert,
-    demo,
-    extract,
-    history,
-    inspect,
-    merge,
-    resize,
-    restore,
-    scan,
-    similar,
-)
-from .convert import DIALECTS
-from .flags import BACKENDS, DTYPES, add_running
-from .merge import METHODS
+from .flags import add_running
 
-__all__ = ["BACKENDS", "DIALECTS", "DTYPES", "METHODS", "build_parser"]
-
-_VERBS = (
-    inspect,
-    check,
-    resize,
-    align,
-    merge,
-    compare,
-    convert,
-    extract,
-    bake,
-    scan,
-    restore,
-    similar,
-    history,
-    demo,
-)
+# The modules of this folder, in the order of the help text.
+_VERBS = ["inspect", "check", "resize", "align", "merge", "compare", "convert", "extract", "bake"]
+_VERBS += ["scan", "restore", "similar", "history", "demo"]
 
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(plain(message))  # it may quote a file's name
+        super().error(plain(message))  # The message may quote a file's name.
 
 
 def build_parser() -> ArgumentParser:
@@ -63,11 +31,12 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
-    for verb in _VERBS:
-        name, summary = verb.__name__.rpartition(".")[2], verb.__doc__
+    for name in _VERBS:
+        verb = import_module(f".{name}", __package__)
+        summary = verb.__doc__
         sub = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(parser=sub, run=verb.run)
-        sub._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 would be taken for a flag
+        sub._negative_number_matcher = re.compile(r"-\.?\d")  # Otherwise -1e-3 counts as a flag.
         for add in (*verb.GROUPS, add_running, verb.add_flags):
             add(sub)
     return parser

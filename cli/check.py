@@ -1,8 +1,10 @@
-"""Tell whether LoRA files load, and how to mend those that do not."""
+"""Tell whether LoRA files load, and how to fix those that do not."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..lora.files.loaders import LOADERS
+from ..lora.operations.check import check
 from ..lora.presentation import verdicts
 from . import flags
 from .terminal import Outcome, listener
@@ -16,15 +18,14 @@ def add_flags(parser: ArgumentParser) -> None:
         "--for",
         dest="loaders",
         nargs="+",
-        choices=flags.LOADERS,
+        choices=LOADERS,
         metavar="LOADER",
-        help=f"any of {', '.join(flags.LOADERS)}; default: all",
+        help=f"any of {', '.join(LOADERS)}; default: all",
     )
 
 
 def run(args: Namespace) -> Outcome:
     from ..lora.collection.folder_jobs import check_files
-    from ..lora.operations.check import check
 
     if len(args.files) == 1:
         report = check(args.files[0], args.loaders, model=args.model)

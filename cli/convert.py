@@ -4,11 +4,12 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
+from ..lora.families import DIALECTS
+from ..lora.files.loaders import LOADERS
 from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome
 
-DIALECTS = ("kohya", "diffusers", "comfy")  # a test holds them equal to the library's
 GROUPS = (flags.add_writing, flags.add_scaling, flags.add_base, flags.add_model)
 
 
@@ -18,8 +19,8 @@ def add_flags(parser: ArgumentParser) -> None:
     keys.add_argument(
         "--for",
         dest="loader",
-        choices=flags.LOADERS,
-        help="write what this loader applies whole and at the right strength, or fail",
+        choices=LOADERS,
+        help="write what this loader applies completely and at the right strength, or fail",
     )
     keys.add_argument("--dialect", choices=DIALECTS, help="default: its own, if ComfyUI loads it")
     group = parser.add_argument_group("publishing")

@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from ..lora.operations.reweight import Strengths
     from ..lora.runtime.job import Run
 
-# Spelled out because their tables import torch; a test holds them equal.
+# The library's own tables import torch, so we repeat them here. A test keeps them equal.
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
-LOADERS = ("comfyui", "diffusers", "peft", "nunchaku")
 BACKENDS = ("auto", "triton", "torch")
 
 

@@ -19,7 +19,9 @@ class History(Node):
     OUTPUT_NODE = True
     required = {
         "files": field(
-            "STRING", "Part of the checkpoints' names or folder; * stands for anything.", default=""
+            "STRING",
+            "LayerPart of the checkpoints' names or folder; * stands for anything.",
+            default="",
         )
     }
     outputs = {"report": REPORT}

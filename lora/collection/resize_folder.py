@@ -19,8 +19,8 @@ from ..files.outputs import (
     EXTENSION,
     SAFETENSORS_SUFFIXES,
     SUFFIXES,
+    OutputFiles,
     OutputPlan,
-    Target,
     check_free,
 )
 from ..files.transaction import copy_files, remove, remove_abandoned
@@ -121,7 +121,7 @@ class _ToOtherFolder(_FolderResize):
             with self.failed.of(path):
                 # A result is never a PEFT folder, which would hide the files beside it.
                 result = mirrored(path, settings.folder, settings.out, EXTENSION)
-                self.outputs.add_lora(Target(result))
+                self.outputs.add_lora(OutputFiles(result))
                 tasks.append(Task(settings, path, Member.at(path), result))
         return sorted(tasks, key=lambda task: task.path)
 
@@ -194,7 +194,7 @@ class _InPlace(_FolderResize):
                         path if _keeps_name(path) else mirrored(path, folder, folder, EXTENSION)
                     )
                     if result != path:
-                        outputs.add_lora(Target(result))
+                        outputs.add_lora(OutputFiles(result))
                     tasks.append(Task(settings, path, Member.at(path), result))
         others = {*paths, *sidecars(paths)} - {task.path for task in tasks}
         self.bytes += sum(_size_now(path) for path in others if not _is_link(path, folder))

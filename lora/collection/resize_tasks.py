@@ -14,7 +14,7 @@ from ..core.arguments import dora_layers
 from ..core.errors import LoraError, in_file
 from ..core.limits import Limits
 from ..core.reports import Json, build_report
-from ..files.outputs import EXTENSION, Target
+from ..files.outputs import EXTENSION, OutputFiles
 from ..operations.file_jobs import Output, resize_file
 from ..operations.reweight import Strengths
 from ..runtime.dtypes import DTYPES
@@ -100,7 +100,7 @@ class Task:
         lora = load_member(self.source, settings.run.device)
         report = resize_file(
             marked(lora, settings.digest(), sha256, content),
-            settings.output._replace(path=Target(path), force=force),
+            settings.output._replace(path=OutputFiles(path), force=force),
             self.limits or Limits(),
             settings.strengths,
             settings.base,

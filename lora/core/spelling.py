@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 PathKind = Literal["native", "diffusers", "alias"]
 
 
-class Pair(NamedTuple):
+class Endings(NamedTuple):
     """The endings of the keys of a layer's two factors."""
 
     up: str
     down: str
 
 
-UP_DOWN = Pair(".lora_up.weight", ".lora_down.weight")  # kohya's scripts
-B_A = Pair(".lora_B.weight", ".lora_A.weight")  # PEFT
-PROCESSOR = Pair("_lora.up.weight", "_lora.down.weight")  # diffusers' attention processors
-DOTTED = Pair(".lora.up.weight", ".lora.down.weight")  # the other layers beside those
-EMBEDDING = Pair(".lora_embedding_A", ".lora_embedding_B")  # PEFT stores both transposed
+UP_DOWN = Endings(".lora_up.weight", ".lora_down.weight")  # kohya's scripts
+B_A = Endings(".lora_B.weight", ".lora_A.weight")  # PEFT
+PROCESSOR = Endings("_lora.up.weight", "_lora.down.weight")  # diffusers' attention processors
+DOTTED = Endings(".lora.up.weight", ".lora.down.weight")  # the other layers beside those
+EMBEDDING = Endings(".lora_embedding_A", ".lora_embedding_B")  # PEFT stores both transposed
 
 
 class Style(NamedTuple):
@@ -36,7 +36,7 @@ class Style(NamedTuple):
 
     prefix: str
     paths: PathKind = "native"
-    pair: Pair = UP_DOWN
+    pair: Endings = UP_DOWN
     alpha: bool = True  # whether each layer has an `.alpha` tensor
 
     @property
@@ -53,7 +53,7 @@ class Key(NamedTuple):
     """The spelling of one layer, or of one single tensor such as a bias."""
 
     stem: str
-    pair: Pair = UP_DOWN
+    pair: Endings = UP_DOWN
     alpha: bool = True
     ending: str = ""  # of a single tensor
     loads: bool = True  # False if we know that ComfyUI does not load it

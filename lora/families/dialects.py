@@ -28,42 +28,33 @@ _BLOCK = re.compile(r"(.*?\.)(\d+)\.")
 def in_dialect(lora: Lora, dialect: str | None) -> Lora:
     """The LoRA with a key for everything: in one of `DIALECTS`, or else with its own keys.
 
-    ComfyUI loads the result, if that is at all possible. So does diffusers, if it loaded the input
-    or if the dialect is "diffusers". For that, the keys may get another format that both load.
+    ComfyUI loads the result wherever that is possible. If diffusers loaded the input but would not
+    load the result, the keys get another format that both load, or there is a warning.
     """
-    family = family_of(lora)
-    if family.diffusers and dialect is None and lora.spelling.loader == "diffusers":
-        return in_diffusers_format(lora, family.diffusers)
-    result, pipeline = respell(lora, dialect), family.diffusers
-    plain = all(isinstance(x, LowRank) and x.magnitude is None for x in lora.layers.values())
-    if not pipeline or not plain or not (problem := _diffusers_problem(result, pipeline)):
-        return result
-    loaded_before = not _diffusers_problem(lora, pipeline, as_read=True)
-    has_its_prefix = any(
-        x.stem.startswith(pipeline.own.prefix) for x in lora.spelling.keys.values()
-    )
-    if dialect == "diffusers" or (
-        not dialect and lora.source and (loaded_before or has_its_prefix)
+    pipeline = family_of(lora).diffusers
+    if pipeline and dialect is None and lora.spelling.loader == "diffusers":
+        return in_diffusers_format(lora, pipeline)
+    result = respell(lora, dialect)
+    if (
+        not pipeline
+        or not _all_plain(lora)
+        or not (problem := _diffusers_problem(result, pipeline))
     ):
-        for other in (respell(lora, key_format.style) for key_format in pipeline.reads):
-            # Fusing or splitting changes the file's size, which a limit may have counted on.
-            same_size = other.layers.keys() == result.layers.keys()
-            if (dialect or same_size) and not _diffusers_problem(other, pipeline):
-                text = f"Its keys start with {other.spelling.style.prefix}, so diffusers loads it."
-                return other if dialect else other.with_notes(note("new_prefix", text))
-    if dialect != "diffusers":
+        return result
+    if dialect == "diffusers":
+        return _in_shared_format(lora, pipeline) or _for_one_of_both(lora, result, pipeline)
+    loaded = not _diffusers_problem(lora, pipeline, as_read=True)
+    stems = (key.stem for key in lora.spelling.keys.values())
+    was_for_diffusers = loaded or any(stem.startswith(pipeline.own.prefix) for stem in stems)
+    # Keys that the user chose stay. So does the fusion, which a size limit may have counted on.
+    other = was_for_diffusers and not dialect and lora.source and _in_shared_format(lora, pipeline)
+    if other and other.layers.keys() == result.layers.keys():
+        text = f"Its keys now start with {other.spelling.style.prefix}, so that diffusers loads it."
+        return other.with_notes(note("new_prefix", text))
+    if loaded and result.spelling.style.prefix not in pipeline.untested:
         text = f"It loads worse in diffusers than its input did: {problem}."
-        is_worse = loaded_before and result.spelling.style.prefix not in pipeline.untested
-        return result.with_notes(warning("other_loader", text)) if is_worse else result
-    # We give ComfyUI up only if diffusers would refuse the file, or would drop its biases.
-    refuses = pipeline.reads and all(x.others == "refused" for x in pipeline.reads)
-    own = in_diffusers_format(lora, pipeline)
-    keys = (key for name, key in own.spelling.keys.items() if not is_text_encoder(name))
-    is_complete = all(key.stem.startswith(pipeline.own.prefix) for key in keys if key.stem)
-    if is_complete and (refuses or lora.vectors):
-        return own
-    text = f"No form of it loads completely in both. This one is for ComfyUI, and {problem}."
-    return result.with_notes(note("other_loader", text))
+        return result.with_notes(warning("other_loader", text))
+    return result
 
 
 def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
@@ -75,7 +66,7 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
     layers = {name: layer for name, layer in lora.layers.items() if layer.rank}
     # A slice and its whole weight may both be present, so all layers of a weight move together.
     weights = {family.slice(name).weight for name in layers if name not in kept}
-    moving = {name: x for name, x in layers.items() if family.slice(name).weight in weights}
+    moving = {k: x for k, x in layers.items() if weights and family.slice(k).weight in weights}
     moved = (rows.split if style.paths == "diffusers" else rows.fuse)(moving, family)
     if moved.keys() != moving.keys():
         layers = {name: x for name, x in layers.items() if name not in moving} | moved
@@ -220,6 +211,27 @@ def in_diffusers_format(lora: Lora, pipeline: Pipeline) -> Lora:
     return replace(lora, layers=layers, vectors=vectors, spelling=spelling, messages=notes)
 
 
+def _in_shared_format(lora: Lora, pipeline: Pipeline) -> Lora | None:
+    """The LoRA in the first format that ComfyUI loads and that diffusers converts, if any."""
+    results = (respell(lora, key_format.style) for key_format in pipeline.reads)
+    return next((x for x in results if not _diffusers_problem(x, pipeline)), None)
+
+
+def _for_one_of_both(lora: Lora, for_comfyui: Lora, pipeline: Pipeline) -> Lora:
+    """We only give ComfyUI up if diffusers would refuse the file, or would drop its biases."""
+    refuses = pipeline.reads and all(x.others == "refused" for x in pipeline.reads)
+    own = in_diffusers_format(lora, pipeline)
+    stems = (key.stem for name, key in own.spelling.keys.items() if not is_text_encoder(name))
+    if (refuses or lora.vectors) and all(x.startswith(pipeline.own.prefix) for x in stems if x):
+        return own
+    text = "No form of it loads completely in both ComfyUI and diffusers. This one is for ComfyUI."
+    return for_comfyui.with_notes(note("other_loader", text))
+
+
+def _all_plain(lora: Lora) -> bool:
+    return all(isinstance(x, LowRank) and x.magnitude is None for x in lora.layers.values())
+
+
 def _diffusers_problem(lora: Lora, pipeline: Pipeline, as_read: bool = False) -> str:
     """Why diffusers cannot load the LoRA's keys, or "". `as_read` includes dropped layers."""
     family, keys = family_of(lora), lora.spelling.keys
@@ -228,10 +240,9 @@ def _diffusers_problem(lora: Lora, pipeline: Pipeline, as_read: bool = False) ->
     paths = {name: names.split_prefix(key.stem) for name, key in layers.items()}
     if all(path == (pipeline.own.prefix, family.paths[name]) for name, path in paths.items()):
         return "" if biases <= {".lora_B.bias"} else "diffusers does not read its biases"
+    prefixes, ups = {prefix for prefix, _ in paths.values()}, {x.pair.up for x in layers.values()}
     for found in pipeline.reads:
-        if any(
-            paths[x][0] != found.prefix or layers[x].pair.up not in found.up_endings for x in paths
-        ):
+        if prefixes != {found.prefix} or not ups <= set(found.up_endings):
             continue
         only = ("",) if found.others == "unknown" else found.only
         if bad := [x for x in layers if not x.startswith(only) or x.startswith(found.wrong)]:

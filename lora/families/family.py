@@ -47,7 +47,8 @@ class Slice(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "Slice":
         """The weight and the part in a layer's name. `Family.slice` also knows the rows."""
-        return cls(*name.split(":", 1))  # type: ignore[arg-type]
+        weight, _, part = name.partition(":")
+        return cls(weight, part)
 
     @property
     def name(self) -> str:
@@ -168,7 +169,7 @@ class Family:
     def paths(self) -> dict[str, str]:
         """By layer name, the path in diffusers' model; "" where we know of none."""
         paths = dict(pairs(self.layers, self.parts))
-        return {Slice.parse(name).weight: "" for name in (*paths, *self.parameters)} | paths
+        return {Slice.parse(name).weight: "" for name in (*paths, *expand(self.parameters))} | paths
 
     def alias_paths(self, alias: Alias) -> dict[str, str]:
         """The names of the layers, by their paths under this alias."""
@@ -185,6 +186,11 @@ class Family:
         """The layer's name for every flat path that a file may use."""
         aliased = (item for alias in self.aliases for item in self.alias_paths(alias).items())
         return {flat(path): name for path, name in aliased} | self.own_names
+
+    @cached_property
+    def text(self) -> str:
+        """All its rules as one text, for a quick search."""
+        return str([self.layers, self.parts, self.parameters, self.aliases])
 
     @cached_property
     def patterns(self) -> frozenset[str]:
@@ -251,10 +257,8 @@ class Family:
 
 # It has no layers and no rules, so a model that we do not know needs no code of its own.
 UNKNOWN = Family()
-_WITH_BRACES = (
-    *("parameters", "stored_weights", "marks", "context_layers", "unmapped"),
-    *("uneven_stacks", "unnumbered_blocks", "inner_stacks"),
-)
+_WITH_BRACES = ["stored_weights", "marks", "context_layers", "unmapped", "uneven_stacks"]
+_WITH_BRACES += ["unnumbered_blocks", "inner_stacks"]
 
 
 @cache

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 from ..core.errors import LoraError
 from ..core.layers import Dense, Layer, factors
@@ -209,12 +210,15 @@ def _with_keys_of(first: Lora, others: Sequence[Lora]) -> Lora:
 
 def check_shapes(loras: Sequence[Lora]) -> None:
     """Raise unless each layer and vector has the same shape in all the LoRAs that have it."""
-    seen: dict[str, tuple[Lora, tuple[int, ...]]] = {}
+    seen: dict[str, tuple[int, ...]] = {}
     for lora in loras:
-        for name, item in (*lora.layers.items(), *lora.vectors.items()):
-            first, shape = seen.setdefault(name, (lora, item.shape))
-            if shape != item.shape:
-                raise _different_shapes(first, lora, name, shape, item.shape)
+        items: dict[str, Any] = {**lora.layers, **lora.vectors}
+        shapes = {name: x.shape for name, x in items.items()}
+        if seen and shapes != seen:
+            for name in (name for name in shapes if seen.get(name, shapes[name]) != shapes[name]):
+                first = next(x for x in loras if name in all_names(x))
+                raise _different_shapes(first, lora, name, seen[name], shapes[name])
+        seen |= shapes
 
 
 def _check_same_model(a: Lora, b: Lora) -> None:

@@ -31,7 +31,7 @@ class Target(NamedTuple):
     rows: Spans | None = None  # if the layer changes only some rows, or has another order
 
 
-class Part(NamedTuple):
+class LayerPart(NamedTuple):
     """The rows of a layer that change one weight. A fused layer may have several parts."""
 
     name: str  # of the layer, or of its slice
@@ -110,18 +110,20 @@ class Model:
         path = self.find(split_prefix(stem)[1]) or self.find(name)
         return Target(path) if path else None
 
-    def parts(self, name: str, shape: Shape, stem: str | None = None) -> list[Part]:
+    def parts(self, name: str, shape: Shape, stem: str | None = None) -> list[LayerPart]:
         """Where the rows of a layer go, fused or split as in the model. Empty if any cannot."""
         every_row, own = [(0, shape[0])], self.family.slice(name)
         if path := self.exact(name):
-            return [Part(name, every_row, Target(path))]
+            return [LayerPart(name, every_row, Target(path))]
         if name not in self.family.paths:
             target = self.target(name, stem or name)
-            return [Part(name, every_row, target)] if target else []
+            return [LayerPart(name, every_row, target)] if target else []
         if path := self.exact(own.weight):
-            return [Part(name, every_row, Target(path, own.rows(shape[1])))]
+            return [LayerPart(name, every_row, Target(path, own.rows(shape[1])))]
         slices = self.family.split(name, shape)
-        found = [Part(k, x, Target(path)) for k, x in slices.items() if (path := self.exact(k))]
+        found = [
+            LayerPart(k, x, Target(path)) for k, x in slices.items() if (path := self.exact(k))
+        ]
         return found if len(found) == len(slices) else []
 
     def fits(self, name: str, shape: Shape, stem: str | None = None) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, get_args
 
 from ..core.errors import LoraError
@@ -16,6 +16,7 @@ from ..core.spelling import B_A, COMFY, KOHYA, BaseModel, PathKind, Style
 from ..core.value import Lora
 from . import encoders, recognition, rows
 from .family import UNKNOWN, Family, Shape, Shapes, flat
+from .rules import expand
 
 DIALECTS = ("kohya", "diffusers", "comfy")
 NATIVE_PREFIXES = (COMFY.prefix, KOHYA.prefix)  # ComfyUI loads these for every model.
@@ -49,6 +50,7 @@ def unwrapped(key: str) -> str:
     return _WRAPPER.sub("", key) if "orig_mod" in key or ".base_model" in key else key
 
 
+@lru_cache(maxsize=2**13)
 def split_prefix(stem: str) -> tuple[str, str]:
     """A stem's prefix and its path. An attention processor's layer gets the path it changes."""
     stem = unwrapped(stem)
@@ -76,9 +78,8 @@ def recognise(shapes: Shapes) -> Naming:
         return read_stems(shapes, UNKNOWN)._replace(candidates=tuple(x.name for x in found))
     # The file is most likely for the family in which ComfyUI loads the most of it.
     best = read_stems(shapes, likely[0])
-    if not all(best.loads.values()):
-        namings = (read_stems(shapes, family) for family in likely)
-        best = max(namings, key=lambda x: sum(map(bool, x.loads.values())))
+    for family in likely[1:] if not all(best.loads.values()) else ():
+        best = max(best, read_stems(shapes, family), key=lambda x: sum(map(bool, x.loads.values())))
     found = recognition.without_deeper(found, best.family, layers)
     found.sort(key=lambda family: family is not best.family)
     return best._replace(candidates=tuple(x.name for x in found))
@@ -133,7 +134,7 @@ def _stems(family: Family, prefix: str, kind: PathKind) -> list[tuple[str, str]]
             paths = [(name, _in_processor(path)) for name, path in paths]
     elif kind == "native" and prefix in (*NATIVE_PREFIXES, *family.native_prefixes):
         # Only ComfyUI's own prefix reaches a parameter that is not a weight or a bias.
-        skipped = set() if prefix == COMFY.prefix else set(family.parameters)
+        skipped = set() if prefix == COMFY.prefix else set(expand(family.parameters))
         paths = [(x, x) for x in family.paths if not family.slice(x).part and x not in skipped]
     return [(name, prefix + (flat(path) if prefix.endswith("_") else path)) for name, path in paths]
 
@@ -151,9 +152,8 @@ def _nearest_that_loads(style: Style, family: Family) -> Style:
     kinds: list[PathKind] = ["native", "alias"] if may_be_alias else ["native"]
     if any(comfyui_stems(family, prefix, kind) for kind in kinds):
         return Style(prefix)
-    return dialect_style(
-        "kohya" if style.flat else "diffusers" if in_diffusers else "comfy", family
-    )
+    dialect = "kohya" if style.flat else "diffusers" if in_diffusers else "comfy"
+    return dialect_style(dialect, family)
 
 
 def dialect_style(dialect: str, family: Family) -> Style:

@@ -28,10 +28,8 @@ def candidates(shapes: Shapes, native_prefix: str | None = None) -> list[Family]
         return likely
     likely = _prefer(likely, lambda x: _has_ratios(x, shapes))
     if wide := [family for family in likely if _has_width(family, shapes)]:
-        likely = wide
-        unproven = [
-            x for x in unproven if not (x.widths or x.context_widths) or _has_width(x, shapes)
-        ]
+        stated = [x for x in unproven if x.widths or x.context_widths]
+        likely, unproven = wide, [x for x in unproven if x not in stated or _has_width(x, shapes)]
     elif min(_block_widths(shapes), default=0) >= _REAL_WIDTH and all(x.widths for x in likely):
         sides = {side for shape in shapes.values() for side in shape or ()}
         likely = [family for family in likely if sides.intersection(family.widths)]
@@ -68,7 +66,10 @@ def without_deeper(found: list[Family], family: Family, shapes: Shapes) -> list[
 def _by_paths(paths: set[str]) -> list[Family]:
     """The families that know the most of these flat paths, if the rest can be extra layers."""
     counts = Counter(map(pattern, paths))
-    bounds = {x: sum(map(counts.__getitem__, x.patterns)) for x in families().values()}
+    # Most families are ruled out quickly, because no path starts with a word from their rules.
+    words = {re.split("[^a-zA-Z]", path)[0] for path in counts}
+    possible = [x for x in families().values() if any(word in x.text for word in words)]
+    bounds = {x: sum(map(counts.__getitem__, x.patterns & counts.keys())) for x in possible}
     # Listing every block of a family takes time, so we only list the families that can still win.
     known, most = {}, 1
     for family in sorted(bounds, key=bounds.__getitem__, reverse=True):

@@ -44,7 +44,7 @@ _OTHER_FILES = {
 }
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     start: int  # in bytes, from the end of the header
     stop: int
     dtype: str  # a key of `DTYPES`
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
 class Header(NamedTuple):
     path: Path
     status: os.stat_result  # of the file when the header was read
-    entries: dict[str, Entry]  # in the order of the file
+    entries: dict[str, TensorEntry]  # in the order of the file
     metadata: dict[str, str]
     size: int  # where the tensors start
     data_size: int
@@ -109,7 +109,7 @@ def check_count(tensors: int) -> None:
         raise LoraError(f"it has {tensors:,} tensors; the limit is {limits.TENSORS:,}")
 
 
-def _parse(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
+def _parse(text: bytes) -> tuple[dict[str, TensorEntry], dict[str, str]]:
     try:
         fields = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
@@ -127,13 +127,13 @@ def _parse(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
     return {key: entry for entry, key in entries}, metadata
 
 
-def _entry(key: str, field: Any) -> Entry:
+def _entry(key: str, field: Any) -> TensorEntry:
     try:
         dtype, (start, stop), shape = field["dtype"], field["data_offsets"], tuple(field["shape"])
         if isinstance(dtype, str) and dtype not in DTYPES:
             cause = f"{key} is stored as {dtype}, which cannot be read"
         elif type(start) is type(stop) is int and stop - start == _bytes(dtype, *shape):
-            return Entry(start, stop, dtype, shape)
+            return TensorEntry(start, stop, dtype, shape)
         else:
             raise ValueError("its offsets do not fit its shape")
     except (TypeError, KeyError, ValueError):
@@ -169,15 +169,17 @@ def _what_it_is(start: bytes) -> str:
     return "it is neither a safetensors file nor a torch file"
 
 
-def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Entry]:
+def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, TensorEntry]:
     """Entries for tensors with these dtypes and shapes. Within a dtype they keep their order."""
     entries, end, order = {}, 0, list(DTYPES)
     for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: order.index(item[1][0])):
-        entries[key] = Entry(end, end := end + math.prod(shape) * DTYPES[dtype][1], dtype, shape)
+        entries[key] = TensorEntry(
+            end, end := end + math.prod(shape) * DTYPES[dtype][1], dtype, shape
+        )
     return entries
 
 
-def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+def encode_header(entries: Mapping[str, TensorEntry], metadata: Mapping[str, str]) -> bytes:
     """The same bytes for the same input, which the safetensors library does not promise."""
     fields: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     for key, (start, stop, dtype, shape) in entries.items():

@@ -14,15 +14,16 @@ from typing import NamedTuple
 from ..core.errors import LoraError
 from ..core.layers import Dense, Layer
 from ..core.notes import Note, note
-from ..core.spelling import B_A, EMBEDDING, UP_DOWN, BaseModel, Manifest, Pair, Style
+from ..core.spelling import B_A, EMBEDDING, UP_DOWN, BaseModel, Endings, Manifest, Style
 from ..families import names
 from ..families.encoders import is_text_encoder
 from ..families.family import Control, Family, control_of, families
 from ..families.model import Model
 from ..families.names import PEFT_PREFIX, Naming
-from . import kinds, limits, peft_folder
+from . import kinds, limits
 from .kinds import TensorRef
 from .metadata import RECIPE_FIELD
+from .peft_folder import CONFIG, WEIGHTS, PeftSettings
 
 _FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
 _FACTORS |= {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
@@ -42,10 +43,10 @@ _ENDING = re.compile(
     rf"|(?P<up_bias>\.lora_(?:up|B{_ADAPTER})\.bias)"
     rf"|(?P<magnitude>\.dora_scale|\.magnitude|\.lora_magnitude_vector{_ADAPTER}(?:\.weight)?))\Z"
 )
-_PAIRS = [UP_DOWN, B_A, Pair(".lora_B", ".lora_A")]
-_PAIRS += [Pair(".lora_B.default.weight", ".lora_A.default.weight")]
+_PAIRS = [UP_DOWN, B_A, Endings(".lora_B", ".lora_A")]
+_PAIRS += [Endings(".lora_B.default.weight", ".lora_A.default.weight")]
 _PAIRS += [
-    Pair(f"{x}.up.weight", f"{x}.down.weight") for x in ("_lora", ".lora", ".lora_linear_layer")
+    Endings(f"{x}.up.weight", f"{x}.down.weight") for x in ("_lora", ".lora", ".lora_linear_layer")
 ]
 COMFYUI_PAIRS = {pair.up: pair for pair in _PAIRS}  # the endings that ComfyUI loads
 _REFUSED = {
@@ -63,8 +64,9 @@ class Module(NamedTuple):
 
     stem: str
     roles: dict[str, str]  # its keys, by role
-    layer: Layer | None = None  # Its factors are `TensorRef`s.
+    layer: Layer | None = None  # Its factors are `TensorRef`s, and its own scale is 1.
     vectors: Sequence[str] = ()  # the roles of its biases and norms
+    scale: float = 1.0
     name: str = ""  # of the layer that it changes
     loads: bool | None = None  # whether ComfyUI loads the stem; None if that is not known
 
@@ -123,7 +125,7 @@ class Inventory:
 
 
 def take_inventory(manifest: Manifest) -> Inventory:
-    """Sort a file's tensors and recognise its family. Every layer still has a scale of 1."""
+    """Sort a file's tensors and recognise its family. `with_scales` then adds the scales."""
     control = control_of(manifest.shapes)
     roles, others = _sort_keys(manifest.shapes, control)
     modules, faults = [], []
@@ -142,7 +144,7 @@ def _shapes(modules: list[Module]) -> dict[str, tuple[int, int] | None]:
 
 
 def _named(modules: list[Module], naming: Naming) -> list[Module]:
-    return [Module(*x[:4], naming.names[x.stem], naming.loads[x.stem]) for x in modules]
+    return [Module(*x[:5], naming.names[x.stem], naming.loads[x.stem]) for x in modules]
 
 
 def _sort_keys(
@@ -225,22 +227,18 @@ def with_scales(file: Inventory, alphas: Mapping[str, float]) -> Inventory:
     `alphas` has the values of the `.alpha` tensors, by stem.
     """
     manifest = file.manifest._replace(alphas=alphas)
-    settings = peft_folder.Settings(manifest)
+    settings = PeftSettings(manifest)
     modules, faults, notes = [], list(file.faults), set(settings.notes)
     for module in file.modules:
         try:
             scale = _scale(module, manifest, settings, notes)
-            if module.layer and scale != 1:
-                module = module._replace(layer=replace(module.layer, scale=scale))
-            modules.append(module)
+            modules.append(module if scale == 1 else module._replace(scale=scale))
         except LoraError as error:
             faults.append((module, error.cause))
     return replace(file, manifest=manifest, modules=modules, faults=faults, notes=(*sorted(notes),))
 
 
-def _scale(
-    module: Module, manifest: Manifest, peft: peft_folder.Settings, notes: set[Note]
-) -> float:
+def _scale(module: Module, manifest: Manifest, peft: PeftSettings, notes: set[Note]) -> float:
     alpha = manifest.alphas.get(module.stem)
     if "alpha" in module.roles and alpha is None:
         raise LoraError("its alpha is not one number")
@@ -261,8 +259,8 @@ def _scale(
         notes.add(note("alpha_ignored", text))
     elif module.stem.startswith(PEFT_PREFIX) and RECIPE_FIELD not in manifest.metadata:
         text = (
-            f"It has PEFT's keys but is not the {peft_folder.WEIGHTS} beside an "
-            f"{peft_folder.CONFIG}, which holds the scale: 1 is assumed, as in ComfyUI."
+            f"It has PEFT's keys but is not the {WEIGHTS} beside an {CONFIG}, which holds the "
+            "scale: 1 is assumed, as in ComfyUI."
         )
         notes.add(note("scale_assumed", text))
     return 1.0

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import LoraError
 from ..core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker
-from ..core.spelling import EMBEDDING, UP_DOWN, Pair
+from ..core.spelling import EMBEDDING, UP_DOWN, Endings
 from . import limits
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class TensorRef(NamedTuple):
 
     def matrix(self) -> Any:
         """With all axes after the first flattened into one."""
+        if len(self.shape) == 2:
+            return self
         if len(self.shape) < 2:
             raise LoraError("one of its factors is no matrix")
         return TensorRef(self.key, (self.shape[0], math.prod(self.shape[1:])), self.transposed)
@@ -146,7 +148,7 @@ def alpha_rank(layer: Layer) -> int | None:
     return alpha_rank(layer.first) if isinstance(layer, Hadamard) else None
 
 
-def write_layer(layer: Layer, pair: Pair) -> dict[str, Tensor]:
+def write_layer(layer: Layer, pair: Endings) -> dict[str, Tensor]:
     """A layer's factors, by the endings of their keys."""
     point = (1,) * len(layer.kernel)
     if isinstance(layer, LowRank):

@@ -20,17 +20,9 @@ from ..families import rows
 from ..families.family import by_ending
 from ..runtime.devices import CPU, Device, memory_budget, named_device
 from ..runtime.dtypes import DTYPES, all_finite
-from . import kinds, peft_folder
+from . import inventory, kinds, peft_folder
 from .header import check_count, read_header
-from .inventory import (
-    CARRIED,
-    COMFYUI_PAIRS,
-    VECTORS,
-    Inventory,
-    Module,
-    take_inventory,
-    with_scales,
-)
+from .inventory import VECTORS, Inventory, Module, take_inventory, with_scales
 from .metadata import RECIPE_FIELD, read_recipe
 from .pickles import read_pickle
 from .safetensors import CODES, read_tensors
@@ -94,10 +86,10 @@ def manifest_of(
 ) -> Manifest:
     """The manifest of a file with these tensors."""
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    return Manifest(shapes, {}, metadata, config)
+    return Manifest(shapes, _alphas(tensors), metadata, config)
 
 
-def alphas_of(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def _alphas(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """Each alpha by its stem. They are read together, because on a GPU each read is a wait."""
     groups: dict[object, dict[str, Tensor]] = {}
     for key, x in tensors.items():
@@ -112,7 +104,7 @@ def alphas_of(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: bool) -> Lora:
     """Build the LoRA. If `finite` is False, each tensor is searched for NaN and infinity."""
-    file = with_scales(file, alphas_of(tensors))
+    file = with_scales(file, file.manifest.alphas or _alphas(tensors))
     file.refuse_faults()
     builder, shadowed = _Builder(tensors, file, finite), _shadowed(file)
     for module in file.modules:
@@ -162,21 +154,21 @@ class _Builder:
         stem, name, layer, file = module.stem, module.name, module.layer, self._file
         key = Key(stem, loads=module.loads is not False or bool(file.control))
         if up := module.ending("up"):
-            pair = EMBEDDING if up.startswith(EMBEDDING.up) else COMFYUI_PAIRS.get(up, B_A)
+            pair = inventory.COMFYUI_PAIRS.get(up, EMBEDDING if EMBEDDING.up in up else B_A)
             key = Key(stem, pair, "alpha" in module.roles, loads=key.loads)
         if layer and not (isinstance(layer, LowRank) and layer.rank == 0):
             self.layers[self._claim(name, key)] = self._layer(module, layer)
         for role in module.vectors:
             vector = self._floats(module.roles[role], stem)
-            if role == "up_bias" and layer and layer.scale != 1:
-                vector = vector.float() * layer.scale
+            if role == "up_bias" and module.scale != 1:
+                vector = vector.float() * module.scale
             # ComfyUI loads neither PEFT's name for a bias, nor the bias of a slice.
             is_peft_bias = role == "up_bias" and file.family and not file.control
             is_slice_bias = VECTORS[role] == "bias" and file.family.slice(name).part
             loads = key.loads and not is_peft_bias and not is_slice_bias
             single = key._replace(ending=module.ending(role), loads=loads)
             self.vectors[self._claim(f"{name}.{VECTORS[role]}", single)] = vector
-        for role in filter(module.roles.get, CARRIED):
+        for role in filter(module.roles.get, inventory.CARRIED):
             ending = module.ending(role)
             single = key._replace(ending=ending, loads=key.loads and ending != ".weight")
             self.carried[self._claim(f"{name}.{role}", single)] = self.checked(stem + ending, stem)
@@ -207,11 +199,15 @@ class _Builder:
             values = values.T if ref.transposed else values
             return values if values.shape == ref.shape else values.reshape(ref.shape)
 
-        layer, family = map_factors(layer, tensor), self._file.family
-        if layer.magnitude is not None:
-            layer = replace(layer, magnitude=tensor(layer.magnitude))
-        if not isinstance(layer, LowRank) and (kernel := by_ending(family.kernels, module.name)):
-            layer = kinds.with_kernel(layer, tuple(kernel))
+        family = self._file.family
+        magnitude = None if layer.magnitude is None else tensor(layer.magnitude)
+        if isinstance(layer, LowRank):  # The usual kind is built directly, which is much faster.
+            up, down = tensor(layer.up), tensor(layer.down)
+            layer = LowRank(up, down, module.scale, layer.kernel, magnitude)
+        else:
+            layer = replace(map_factors(layer, tensor), scale=module.scale, magnitude=magnitude)
+            if kernel := by_ending(family.kernels, module.name):
+                layer = kinds.with_kernel(layer, tuple(kernel))
         for ending, step in family.interleaved.items():
             # One trainer stores q, k and v head by head. ComfyUI has all of q, then k, then v.
             if not module.loads and module.roles.get("up", "").endswith(ending):

@@ -15,7 +15,7 @@ SAFETENSORS_SUFFIXES = (EXTENSION, ".sft")
 SUFFIXES = (*SAFETENSORS_SUFFIXES, ".pt", ".pth", ".bin", ".ckpt")  # Those that a LoRA may have.
 
 
-class Target(NamedTuple):
+class OutputFiles(NamedTuple):
     """The files of one saved LoRA. Only a PEFT folder has a configuration."""
 
     weights: Path
@@ -27,7 +27,7 @@ class Target(NamedTuple):
         return self.weights.parent if self.config else self.weights
 
 
-Destination = str | os.PathLike[str] | Target
+Destination = str | os.PathLike[str] | OutputFiles
 
 
 class OutputPlan:
@@ -50,9 +50,9 @@ class OutputPlan:
                 if os.path.islink(file):
                     self._inputs[self._identity(Path(os.path.realpath(file)))] = path
 
-    def add_lora(self, destination: Destination) -> Target:
+    def add_lora(self, destination: Destination) -> OutputFiles:
         """Adds and returns the files that this name stands for: one, or a PEFT folder's two."""
-        target = destination if isinstance(destination, Target) else _target(destination)
+        target = destination if isinstance(destination, OutputFiles) else _target(destination)
         with in_file(target.path.name):
             for file in filter(None, target):
                 self.add_file(file)
@@ -106,7 +106,7 @@ def check_free(path: Path, force: bool) -> None:
             raise LoraError("it is not a regular file")
 
 
-def _target(name: str | os.PathLike[str]) -> Target:
+def _target(name: str | os.PathLike[str]) -> OutputFiles:
     """A name without an extension, or with a final slash, asks for a PEFT folder."""
     path = Path(name)
     with in_file(path.name or str(path)):
@@ -120,12 +120,12 @@ def _target(name: str | os.PathLike[str]) -> Target:
             path = path / f"{peft_folder.WEIGHTS}{EXTENSION}"
         elif path.suffix.lower() != EXTENSION:
             raise LoraError(f"the name must end in {EXTENSION}, or in / for a PEFT folder")
-    return Target(
+    return OutputFiles(
         path, path.with_name(peft_folder.CONFIG) if peft_folder.is_adapter(path) else None
     )
 
 
-def _check_neighbours(target: Target) -> None:
+def _check_neighbours(target: OutputFiles) -> None:
     """Refuses a PEFT configuration that would change how another file beside it is read."""
     folder = target.weights.parent
     if not peft_folder.is_adapter(target.weights) or not folder.is_dir():

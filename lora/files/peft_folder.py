@@ -108,7 +108,7 @@ def _parse(text: str | bytes, origin: str) -> dict[str, Any]:
     return config
 
 
-class Settings:
+class PeftSettings:
     """All the PEFT configurations of one file. Those in the header win over the folder's."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -194,11 +194,8 @@ class _ByModule:
     def __init__(self, fields: Mapping[str, Any], default: str, table: str, origin: str) -> None:
         if not isinstance(patterns := fields.get(table) or {}, dict):
             raise LoraError(f"in {origin}, {table} is no table of names and numbers")
-        self._default, self._values, self._origin = (
-            fields.get(default),
-            [*patterns.values()],
-            origin,
-        )
+        self._default, self._values = fields.get(default), list(patterns.values())
+        self._origin, self._seconds = origin, 0.0
         for name, value in [(default, self._default or 0), *patterns.items()]:
             if type(value) not in (int, float) or not abs(value) < 1e30:
                 raise LoraError(f"in {origin}, {name} is {value!r}, not a finite number")
@@ -210,10 +207,8 @@ class _ByModule:
                 self._expressions[pattern] = position
                 continue
             for name in names:
-                self._names.setdefault(
-                    re.sub(r"\\(\W)|^\^", lambda x: x[1] or "\0", name), position
-                )
-        self._seconds = 0.0
+                start = "\0" if name.startswith("^") else ""  # This marks the start of a path.
+                self._names.setdefault(start + re.sub(r"\\(.)", r"\1", name.lstrip("^")), position)
 
     def get(self, module: str) -> float | None:
         ends = [f"\0{module}", *path_ends(module)] if self._names else []
@@ -225,11 +220,9 @@ class _ByModule:
         """Python cannot interrupt a match, so we refuse a pattern that could take very long."""
         plain = pattern.replace("(?:", "(")
         repeats, choices = 1 + sum(map(plain.count, "*+{")), sum(map(plain.count, "?|"))
-        too_many_ways = (
-            math.comb(len(module) + repeats, len(module)) << choices > limits.PATTERN_STEPS
-        )
+        ways = math.comb(len(module) + repeats, len(module)) * 2**choices
         repeats_a_group = re.search(r"\)[*+{]|\(\?[^=!<]", plain)  # Flags could hide such a repeat.
-        if too_many_ways or repeats_a_group or self._seconds > limits.PATTERN_SECONDS:
+        if ways > limits.PATTERN_STEPS or repeats_a_group or self._seconds > limits.PATTERN_SECONDS:
             raise LoraError(f"in {self._origin}, the pattern {pattern!r:.100} is too intricate")
         start = time.thread_time()
         try:
@@ -296,9 +289,7 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
 
     config = dict(lora.spelling.adapter_config)
     if config.get("peft_type", "LORA") != "LORA":
-        config = {
-            key: config[key] for key in config.keys() & {"base_model_name_or_path", "task_type"}
-        }
+        config = {k: x for k, x in config.items() if k in ("base_model_name_or_path", "task_type")}
     for selector in ("layers_to_transform", "layers_pattern", "exclude_modules"):
         config.pop(selector, None)  # We list the target modules in full, so none may be excluded.
     config |= unit_scale_config(ranks) | {"use_dora": dora, "init_lora_weights": True}

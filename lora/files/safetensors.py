@@ -21,7 +21,7 @@ from ..core.errors import LoraError
 from ..runtime.devices import CPU
 from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.transfer import empty_bytes, fetch, fill, gather
-from .header import DTYPES, Entry, Header, encode_header, lay_out
+from .header import DTYPES, Header, TensorEntry, encode_header, lay_out
 
 TORCH_DTYPES = {code: getattr(torch, name) for code, (name, *_) in DTYPES.items()}
 CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
@@ -33,7 +33,7 @@ _LEGACY_PART = slice(0x100000, 0x110000)
 _CHUNK = 2**24
 
 
-class Source(NamedTuple):
+class OpenedFile(NamedTuple):
     """A file as it was when its header was read. Reading fails if it has changed since."""
 
     path: Path
@@ -56,7 +56,7 @@ class Source(NamedTuple):
 
 def read_tensors(header: Header, device: torch.device) -> tuple[dict[str, Tensor], bool]:
     """The tensors as views of one buffer, and whether all their values are finite."""
-    buffer = Source(header.path, header.status).read(header.size, header.data_size, device)
+    buffer = OpenedFile(header.path, header.status).read(header.size, header.data_size, device)
     tensors, runs = {}, []
     for code, group in groupby(header.entries.items(), lambda item: item[1].dtype):
         entries, dtype = list(group), TORCH_DTYPES[code]
@@ -126,14 +126,13 @@ def check_finite(tensors: Mapping[str, Tensor]) -> None:
         raise LoraError(f"{key} overflows {dtype_name(dtype)}{advice}")
 
 
-def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
-    return lay_out(
-        {key: (CODES[tensors[key].dtype], tensors[key].shape) for key in sorted(tensors)}
-    )
+def _entries(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
+    keys = sorted(tensors)
+    return lay_out({key: (CODES[tensors[key].dtype], tensors[key].shape) for key in keys})
 
 
 def _header(
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, TensorEntry],
     metadata: Mapping[str, str],
     digest: str = "0" * 64,
     legacy: str = "0" * 8,
@@ -144,7 +143,7 @@ def _header(
     return encode_header(entries, {field: hashes.get(field, x) for field, x in metadata.items()})
 
 
-def _chunks(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
+def _chunks(entries: Mapping[str, TensorEntry]) -> Iterator[list[str]]:
     """The keys in runs of one dtype, each of at most `_CHUNK` bytes or of a single tensor."""
     keys: list[str] = []
     for key, entry in entries.items():

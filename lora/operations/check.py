@@ -92,11 +92,11 @@ def read_manifest(path: Path) -> Manifest:
     if header := read_header(weights):
         manifest = header.manifest(config)._replace(alphas=header.read_alphas())
     else:
-        from ..files.loading import alphas_of, manifest_of
+        from ..files.loading import manifest_of
         from ..files.pickles import read_pickle
 
         tensors, metadata, _ = read_pickle(weights, mapped=True)
-        manifest = manifest_of(tensors, metadata, config)._replace(alphas=alphas_of(tensors))
+        manifest = manifest_of(tensors, metadata, config)
     if not manifest.shapes:
         raise LoraError("it holds no tensors")
     return manifest

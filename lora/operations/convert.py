@@ -3,14 +3,18 @@
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.notes import note
+from ..core.spelling import Manifest
 from ..core.value import Lora
 from ..families import is_text_encoder
 from ..families.dialects import in_dialect
 from ..families.family import family_of
 from ..families.model import Model, match
 from ..files.checkpoints import Checkpoint, read_model
-from ..files.encoding import planned_manifest
+from ..files.encoding import encode
 from ..files.loaders import LOADERS, check_loader, judge, readings
+from ..files.loading import manifest_of
+from ..files.metadata import true_metadata
+from ..files.peft_folder import as_peft
 
 
 def convert(
@@ -52,6 +56,12 @@ def matched_to(lora: Lora, model: Model) -> Lora:
         if names and not any(map(model.find, names)):
             raise LoraError(f"none of its layers is in {model.name}: it was made for another model")
     return lora
+
+
+def planned_manifest(lora: Lora) -> Manifest:
+    """The manifest of the file that a LoRA from `convert` is saved as."""
+    lora, config = as_peft(lora) if lora.spelling.loader == "peft" else (lora, None)
+    return manifest_of(encode(lora), true_metadata(lora, folder=bool(config)), config)
 
 
 def _for_loader(lora: Lora, loader: str, model: Model | None) -> Lora:

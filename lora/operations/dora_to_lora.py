@@ -19,7 +19,7 @@ from ..core.reports import ResizeReport, with_notes
 from ..core.value import Lora
 from ..families import rows
 from ..families.family import family_of
-from ..families.model import Model, Part, shape_of
+from ..families.model import LayerPart, Model, shape_of
 from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
@@ -89,7 +89,7 @@ def plain_lora(
     return plain, with_notes(report, division_notes(distances.values(), norm))
 
 
-def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Part]]:
+def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[LayerPart]]:
     """For each layer with a magnitude, the weights of the base that it changes."""
     # A mapping may compute each tensor on request, so we use only its names here, and no shapes.
     paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
@@ -107,7 +107,7 @@ def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Par
 
 
 def _base_weight(
-    lora: Lora, name: str, parts: list[Part], weights: Weights, device: torch.device
+    lora: Lora, name: str, parts: list[LayerPart], weights: Weights, device: torch.device
 ) -> Tensor:
     """The weight that a layer changes, in float32 and with the layer's own rows."""
     layer, pieces = lora.layers[name], []

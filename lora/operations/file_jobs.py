@@ -20,7 +20,7 @@ from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
 from ..files.checkpoints import read_model
 from ..files.loading import load
-from ..files.outputs import Destination, OutputPlan, Target
+from ..files.outputs import Destination, OutputFiles, OutputPlan
 from ..files.transaction import Transaction
 from ..runtime.job import Run
 from ..spectral.rounding import combined_error
@@ -165,7 +165,7 @@ def _make_and_write(
     return _write({target: lora}, report, output, run)
 
 
-def _write(results: Mapping[Target, Lora], report: Json, output: Output, run: Run) -> Json:
+def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, run: Run) -> Json:
     """Saves all results or none. The report gains the first one's file, and its rounding error."""
     # The results are rounded where they lie, which may be on another device than the job's.
     run = Run(backend="torch" if run.backend == "torch" else "auto", progress=run.progress)

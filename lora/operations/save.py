@@ -18,7 +18,7 @@ from ..families.dialects import in_dialect, respell
 from ..families.names import dialect_of
 from ..files.encoding import encode
 from ..files.metadata import true_metadata
-from ..files.outputs import OutputPlan, Target
+from ..files.outputs import OutputFiles, OutputPlan
 from ..files.peft_folder import as_peft
 from ..files.safetensors import check_finite, file_size, write_safetensors
 from ..files.transaction import Transaction
@@ -55,7 +55,7 @@ def save(
 
 def stage(
     lora: Lora,
-    target: Target,
+    target: OutputFiles,
     transaction: Transaction,
     dtype: torch.dtype | None,
     dialect: str | None,
@@ -143,8 +143,6 @@ def _notes(lora: Lora, size: int) -> Iterator[Note]:
             "That limit assumed another dtype, other keys or less metadata."
         )
         yield warning("over_size_limit", text)
-    if ignored := [
-        x.stem + x.ending for x in lora.spelling.keys.values() if x.stem and not x.loads
-    ]:
-        text = f"It loads worse in ComfyUI, which ignores {len(ignored)} keys such as {ignored[0]}."
+    if ignored := [x.stem for x in lora.spelling.keys.values() if x.stem and not x.loads]:
+        text = f"It loads worse in ComfyUI: {len(ignored)} names, such as {ignored[0]}, fail."
         yield warning("other_loader", text)

@@ -1,9 +1,9 @@
 """The report of `check` in words, for a terminal and for a node's panel."""
 
 from ..core.reports import Json
+from ..files.loaders import LOADERS
 from .words import count
 
-_TITLES = {"comfyui": "ComfyUI", "diffusers": "diffusers", "peft": "PEFT", "nunchaku": "Nunchaku"}
 _ANSWERS = {True: "loads completely", False: "does not load as it should", None: "not known"}
 
 
@@ -22,7 +22,7 @@ def checked(report: Json) -> list[str]:
     """For one file, in a terminal."""
     lines = [heading(report)]
     for loader, verdict in report["loaders"].items():
-        lines.append(f"  {_TITLES[loader]}: {_ANSWERS[verdict['loads']]}")
+        lines.append(f"  {LOADERS[loader].TITLE}: {_ANSWERS[verdict['loads']]}")
         lines += [f"    {problem}" for problem in verdict["problems"]]
         lines += [f"    To fix it: {verdict['mend']}"] if verdict["mend"] else []
     return lines
@@ -40,7 +40,7 @@ def remarks(report: Json) -> tuple[list[str], list[str]]:
     warnings: list[str] = []
     notes: list[str] = []
     for loader, verdict in report["loaders"].items():
-        words = [f"In {_TITLES[loader]}'s own loader: {_ANSWERS[verdict['loads']]}."]
+        words = [f"In {LOADERS[loader].TITLE}'s own loader: {_ANSWERS[verdict['loads']]}."]
         words += verdict["problems"]
         if verdict["mend"]:
             words.append(f"Save LoRA (Spectra) fixes it, with its loader set to {loader}.")

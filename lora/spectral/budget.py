@@ -16,7 +16,7 @@ from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import SizePoint
 from ..core.value import Lora
 from ..families.family import family_of
-from ..files.encoding import size_model
+from ..files.sizes import size_model
 
 # This stands in place of a rank for a LoHa, LoKr, LoCon or dense layer that stays as it is. It is
 # also the index of that choice in a budget's tables.

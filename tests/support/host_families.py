@@ -15,9 +15,9 @@ from lora_spectra.lora.families import DIALECTS, common_form
 from lora_spectra.lora.families.dialects import respell
 from lora_spectra.lora.families.family import family_of
 from lora_spectra.lora.families.names import comfyui_stems, read_stems, split_prefix
-from lora_spectra.lora.files.encoding import planned_manifest
 from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.check import check
+from lora_spectra.lora.operations.convert import planned_manifest
 
 ONE = torch.ones(())
 NUMBER = re.compile(r"\d+")

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from .. import limits
-from ..safetensors import Source
-from .container import Container, Kind, Outline, Slot
+from ..safetensors import OpenedFile
+from .container import Container, FileLayout, Slot, StoredType
 
 MAGIC = b"GGUF"
 # The types that are not quantised.
@@ -28,7 +28,7 @@ PLAIN_TYPES = {
     "I16": torch.int16,
     "I8": torch.int8,
 }
-_NAMES: dict[Kind, str] = {dtype: name for name, dtype in PLAIN_TYPES.items()}
+_NAMES: dict[StoredType, str] = {dtype: name for name, dtype in PLAIN_TYPES.items()}
 _TYPE_AND_OFFSET = struct.Struct("<IQ")
 # The types of metadata values. Numbers have the codes of Python's `struct`.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -55,7 +55,9 @@ class GgufContainer(Container):
             raise LoraError(f"its type {kind} cannot be read", layer=key) from error
         return values.view(shape).to(device)
 
-    def _rearranged(self, kinds: Mapping[str, Kind], metadata: Mapping[str, str]) -> Outline:
+    def _rearranged(
+        self, kinds: Mapping[str, StoredType], metadata: Mapping[str, str]
+    ) -> FileLayout:
         header, slots, end = bytearray(self._header()), {}, self.header_size
         for key, slot in self.slots.items():
             number, block, block_bytes = _type(kinds[key])
@@ -64,7 +66,7 @@ class GgufContainer(Container):
             size = math.prod(slot.shape) // block * block_bytes
             slots[key] = Slot(end, end + size, kinds[key], slot.shape)
             end += size + -size % self.alignment
-        return Outline(bytes(header), slots, end)
+        return FileLayout(bytes(header), slots, end)
 
 
 class _HeaderReader:
@@ -109,7 +111,7 @@ class _HeaderReader:
         return np.frombuffer(self.take(count * struct.calcsize(code)), f"<{code}")
 
 
-def gguf_container(source: Source) -> GgufContainer:
+def gguf_container(source: OpenedFile) -> GgufContainer:
     """Reads the header of a GGUF file, and checks that it describes the rest of the file."""
     size = source.path.stat().st_size
     with source.path.open("rb") as file:
@@ -121,7 +123,7 @@ def gguf_container(source: Source) -> GgufContainer:
             raise LoraError(f"it is a damaged or cut-off GGUF file ({error})") from error
 
 
-def _parse(source: Source, reader: _HeaderReader, size: int) -> GgufContainer:
+def _parse(source: OpenedFile, reader: _HeaderReader, size: int) -> GgufContainer:
     reader.take(len(MAGIC))
     if reader.number("I") not in (2, 3):
         raise LoraError("only little-endian GGUF files of version 2 or 3 can be read")
@@ -172,7 +174,7 @@ def packed(values: Tensor, kind: str) -> Tensor:
     return torch.from_numpy(_package().quantize(values.reshape(-1, block).numpy(), number))
 
 
-def _type(kind: Kind) -> tuple[Any, int, int]:
+def _type(kind: StoredType) -> tuple[Any, int, int]:
     """A type's number in a file, and how many values and bytes one block of it has."""
     number = _package().GGMLQuantizationType[_NAMES.get(kind, kind)]
     return number, *_package().GGML_QUANT_SIZES[number]

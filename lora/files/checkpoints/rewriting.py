@@ -17,7 +17,7 @@ from ...core.errors import LoraError
 from ...runtime.devices import CPU
 from ...runtime.transfer import fetch
 from ..outputs import SAFETENSORS_SUFFIXES, SUFFIXES
-from .container import Container, Outline
+from .container import Container, FileLayout
 from .gguf_container import GgufContainer
 from .shards import shard_paths
 
@@ -44,7 +44,7 @@ def new_paths(containers: Sequence[Container], output: str | os.PathLike[str]) -
     return [path]
 
 
-def companions(outlines: Mapping[Path, Outline]) -> dict[str, bytes]:
+def companions(outlines: Mapping[Path, FileLayout]) -> dict[str, bytes]:
     """The configuration and the index for the copy, by name. `outlines` is by the old paths."""
     folder = next(iter(outlines)).parent
     found = {_CONFIG: (folder / _CONFIG).read_bytes()} if (folder / _CONFIG).is_file() else {}
@@ -74,7 +74,7 @@ def check_room(path: Path, size: int) -> None:
 def rewrite(
     file: BinaryIO,
     old: Container,
-    new: Outline,
+    new: FileLayout,
     replaced: Collection[str],
     make: Callable[[str], Mapping[str, Tensor]],
     advance: Callable[[int], None],

@@ -16,7 +16,7 @@ from ...core.errors import LoraError, in_file
 from .. import limits
 from ..header import read_header
 from ..pickles import read_pickle
-from ..safetensors import Source
+from ..safetensors import OpenedFile
 from .container import Container, safetensors_container
 from .gguf_container import MAGIC, gguf_container
 
@@ -63,7 +63,7 @@ def open_container(path: Path) -> Container | None:
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(MAGIC)) == MAGIC:
-                return gguf_container(Source(path, os.fstat(file.fileno())))
+                return gguf_container(OpenedFile(path, os.fstat(file.fileno())))
     header = read_header(path)
     return header and safetensors_container(header)
 

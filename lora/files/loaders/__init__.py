@@ -35,9 +35,8 @@ def readings(
     if model:
         file = file.for_family(model.family)
         if (manifest.config or {}).get(FAN_IN_FAN_OUT):
-            model = as_seen_by(
-                model, {x.name: x.layer.shape for x in file.modules if x.layer}, True
-            )
+            shapes = {x.name: x.layer.shape for x in file.modules if x.layer}
+            model = as_seen_by(model, shapes, fan_in_fan_out=True)
         return [replace(file, model=model)]
     if family:
         return [file.for_family(family)]

@@ -115,8 +115,8 @@ def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
         found.ignore([roles["diff_b"]], "the model has no such bias")
     if is_read["magnitude"] and len(file.manifest.shapes[roles["magnitude"]]) == 1:
         found.misapply("ComfyUI needs a DoRA's magnitudes as a column", module.stem)
-    if layer and layer.scale != 1 and "alpha" not in roles:
-        cause = f"the strength should be {layer.scale:.3g} by PEFT's settings, and ComfyUI uses 1"
+    if module.scale != 1 and "alpha" not in roles:
+        cause = f"the strength should be {module.scale:.3g} by PEFT's settings, and ComfyUI uses 1"
         found.misapply(cause, module.stem)
     if isinstance(layer, LowRank) and layer.rank == 0 and "alpha" in roles:
         found.ignore(module.keys, "ComfyUI divides its alpha by a rank of 0")

@@ -4,8 +4,10 @@ Every pipeline loads diffusers' own format: one prefix, diffusers' paths, `lora_
 Some first convert other formats. A family's data file lists those, each as a `KeyFormat`.
 """
 
-from collections import Counter
+import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from ...core.layers import Hadamard, Kronecker, LowRank
 from ...core.spelling import B_A, DOTTED, PROCESSOR
@@ -34,8 +36,9 @@ def supports(module: Module, file: Inventory) -> bool:
     if module.in_encoder:
         has_path = bool(_encoder_prefixes(module, pipeline.own, file.family, own=True))
     else:
-        slices = module.layer and file.family.split(module.name, module.layer.shape)
-        has_path = bool(slices or file.family.paths.get(module.name))
+        family, name, layer = file.family, module.name, module.layer
+        slices = family.split(name, layer.shape) if layer else family.slices_of(name)
+        has_path = bool(slices or family.paths.get(name))
     roles = {"up", "down", "alpha"} if module.layer else set()
     roles |= {role for role in module.vectors if VECTORS[role] == "bias"}
     roles |= {"set_weight", "reshape_weight"} if pipeline.replaces else set()
@@ -54,17 +57,7 @@ def judge(file: Inventory, found: Findings, *, reads_header: bool = True) -> Non
         return found.doubt("it converts such keys by rules that we have not tested")
     found.ignore(file.others, "they are no part of a layer", fatal=True)
     has_header = reads_header and HEADER_FIELD in file.manifest.metadata
-    for module in file.modules:
-        is_found = _is_found(module, key_format, pipeline, file.family, found)
-        if is_found and fits_model(module, file, found, fatal=True):
-            _judge_keys(module, key_format, pipeline, file.family, found)
-            scale = module.layer.scale if module.layer else 1
-            if scale != 1 and "alpha" not in module.roles and not has_header:
-                cause = f"PEFT's settings give a strength of {scale:.3g}, which it does not read"
-                found.misapply(cause, module.stem)
-    _judge_layers_together(file, key_format, key_format is pipeline.own, found)
-    if has_header:
-        _judge_header(file, key_format is pipeline.own, found)
+    _Judge(file, pipeline, key_format, key_format is pipeline.own, found).run(has_header)
 
 
 def _format_of(file: Inventory, pipeline: Pipeline) -> KeyFormat | None:
@@ -97,129 +90,144 @@ def _encoder_prefixes(module: Module, found: KeyFormat, family: Family, own: boo
     return [prefix for prefix in prefixes if is_loaded and prefix.endswith(".") == own]
 
 
-def _is_found(
-    module: Module, key_format: KeyFormat, pipeline: Pipeline, family: Family, found: Findings
-) -> bool:
-    """Whether the module's stem leads diffusers to a layer. If not, `found` gets the cause."""
-    stem, name, prefix, own = module.stem, module.name, module.prefix, key_format is pipeline.own
-    if module.in_encoder:
-        if not stem.startswith(tuple(_encoder_prefixes(module, key_format, family, own))):
-            found.ignore(module.keys, "diffusers loads no such text encoder's key beside these")
+@dataclass
+class _Judge:
+    """Records what the pipeline does with a file that it reads in this format."""
+
+    file: Inventory
+    pipeline: Pipeline
+    format: KeyFormat
+    is_own: bool
+    found: Findings
+
+    def run(self, has_header: bool) -> None:
+        for module in self.file.modules:
+            finds = self._finds_encoder if module.in_encoder else self._finds_layer
+            if finds(module) and fits_model(module, self.file, self.found, fatal=True):
+                self._judge_keys(module)
+                if module.scale != 1 and "alpha" not in module.roles and not has_header:
+                    cause = (
+                        f"it does not read PEFT's settings, whose strength is {module.scale:.3g}"
+                    )
+                    self.found.misapply(cause, module.stem)
+        self._judge_layers_together([x for x in self.file.denoiser if x.layer])
+        if has_header:
+            self._judge_header(header_configs(self.file.manifest.metadata[HEADER_FIELD]))
+
+    def _finds_encoder(self, module: Module) -> bool:
+        prefixes = _encoder_prefixes(module, self.format, self.file.family, self.is_own)
+        if not module.stem.startswith(tuple(prefixes)):
+            self.found.ignore(
+                module.keys, "diffusers loads no such text encoder's key beside these"
+            )
             return False
         if not module.loads or not module.layer:
-            found.doubt("it is no usual layer of a text encoder", stem)
+            self.found.doubt("it is no usual layer of a text encoder", module.stem)
         return True
-    if (
-        prefix != key_format.prefix
-        and prefix in names.NATIVE_PREFIXES
-        and pipeline.mixes
-        and not own
-    ):
-        found.doubt("diffusers converts some mixtures of prefixes", stem)
-    elif prefix != key_format.prefix or not stem.startswith(prefix):
-        cause = f"in this file diffusers reads only layers with the prefix {key_format.prefix!r}"
-        found.ignore(module.keys, cause, fatal=not own)
-    elif not name.startswith(key_format.only) and key_format.others == "unknown":
-        found.doubt("we do not know whether diffusers converts such a layer", stem)
-    elif not name.startswith(key_format.only):
-        fatal = key_format.others == "refused" and isinstance(module.layer, LowRank)
-        found.ignore(module.keys, "diffusers converts no such layer from this format", fatal=fatal)
-    elif not any(map(family.paths.get, (name, *(x.name for x in family.slices_of(name))))):
-        if module.layer:
-            found.doubt("we know of no such layer in diffusers' model", stem)
+
+    def _finds_layer(self, module: Module) -> bool:
+        """Whether the module's stem leads diffusers to a layer. If not, it records the cause."""
+        stem, name, prefix, family = module.stem, module.name, module.prefix, self.file.family
+        form, own, found = self.format, self.is_own, self.found
+        may_mix = self.pipeline.mixes and not own and prefix in names.NATIVE_PREFIXES
+        if prefix != form.prefix and may_mix:
+            found.doubt("diffusers converts some mixtures of prefixes", stem)
+        elif prefix != form.prefix or not stem.startswith(prefix):
+            cause = f"in this file diffusers reads only layers with the prefix {form.prefix!r}"
+            found.ignore(module.keys, cause, fatal=not own)
+        elif not name.startswith(form.only) and form.others == "unknown":
+            found.doubt("we do not know whether diffusers converts such a layer", stem)
+        elif not name.startswith(form.only):
+            fatal = form.others == "refused" and isinstance(module.layer, LowRank)
+            found.ignore(module.keys, "diffusers does not convert such a layer", fatal=fatal)
+        elif not any(map(family.paths.get, (name, *(x.name for x in family.slices_of(name))))):
+            if module.layer:
+                found.doubt("we know of no such layer in diffusers' model", stem)
+            else:
+                found.ignore(module.keys, "diffusers loads no change to such a tensor", fatal=own)
+        elif self._has_path(module):
+            if name.startswith(form.wrong):
+                found.misapply("diffusers does not swap its halves when it converts it", stem)
+            return True
+        elif own or self.pipeline.own.alpha == "refused":
+            found.ignore(module.keys, "diffusers' model has no layer of that name", fatal=not own)
         else:
-            found.ignore(module.keys, "diffusers loads no change to such a tensor", fatal=own)
-    elif _has_path(module, key_format, family):
-        if name.startswith(key_format.wrong):
-            found.misapply("diffusers does not swap its halves when it converts this format", stem)
-        return True
-    elif own or pipeline.own.alpha == "refused":
-        found.ignore(module.keys, "diffusers' model has no layer of that name", fatal=not own)
-    else:
-        found.doubt("we do not know whether diffusers converts such a name", stem)
-    return False
+            found.doubt("we do not know whether diffusers converts such a name", stem)
+        return False
 
+    def _has_path(self, module: Module) -> bool:
+        """Whether the module's path is of a kind that this format uses."""
+        family, name, (prefix, path) = (
+            self.file.family,
+            module.name,
+            names.split_prefix(module.stem),
+        )
+        spelled = flat if prefix.endswith("_") else str
+        has = {"native": path == spelled(name), "diffusers": path == spelled(family.paths[name])}
+        has["alias"] = module.stem == names.comfyui_stems(family, prefix, "alias").get(name)
+        return names.unwrapped(module.stem) == module.stem and any(map(has.get, self.format.paths))
 
-def _has_path(module: Module, key_format: KeyFormat, family: Family) -> bool:
-    """Whether the module's path is of a kind that this format uses."""
-    prefix, path = names.split_prefix(module.stem)
-    spelled = flat if prefix.endswith("_") else str
-    paths = {"native": spelled(module.name), "diffusers": spelled(family.paths[module.name])}
-    paths["alias"] = names.comfyui_stems(family, prefix, "alias").get(module.name, "")[
-        len(prefix) :
-    ]
-    return names.unwrapped(module.stem) == module.stem and path in map(paths.get, key_format.paths)
+    def _judge_keys(self, module: Module) -> None:
+        """Record the keys that diffusers does not apply, in a module that it has found."""
+        layer, form, found, ups = module.layer, self.format, self.found, self.format.up_endings
+        if self.is_own and module.in_encoder:
+            ups.append(".lora_linear_layer.up.weight")
+        elif self.is_own and self.file.family.processors:
+            ups += [PROCESSOR.up, DOTTED.up]
+        if layer and not isinstance(layer, LowRank):
+            return found.ignore(module.keys, "it is no plain layer; resizing makes it one")
+        if layer and module.ending("up") not in ups:
+            return found.ignore(module.keys, _ENDING, fatal=True)
+        alpha = form.alpha if module.name.startswith(form.alpha_only) else "refused"
+        if layer and alpha == "required" and "alpha" not in module.roles:
+            found.ignore(module.keys, "diffusers needs an alpha in this format", fatal=True)
+        if module.ending("magnitude") == ".dora_scale":
+            found.ignore([module.roles["magnitude"]], "diffusers drops a DoRA's magnitudes")
+        elif "magnitude" in module.roles:
+            found.doubt("it is a DoRA in PEFT's format", module.stem)
+        read = {"up", "down", "magnitude"} | (set() if alpha == "refused" else {"alpha"})
+        if layer and (self.is_own or form.biases):
+            read.add("up_bias" if self.is_own else "diff_b")
+        if self.is_own and self.pipeline.replaces and module.ending("set_weight") == ".weight":
+            read.add("set_weight")
+        unread = module.roles.keys() - read
+        fatal = form.norms == form.others == "refused" or "alpha" in unread
+        found.ignore((module.roles[role] for role in unread), _ENDING, fatal=fatal)
 
+    def _judge_layers_together(self, layers: list[Module]) -> None:
+        """diffusers decides some things once for all layers."""
+        found, one_alpha = self.found, self.format.alpha == "commonest"
+        if not self.is_own and len({x.ending("up") for x in layers if "up" in x.roles}) > 1:
+            found.refuse("it mixes lora_up with lora_B, and diffusers converts only one of them")
+        if len({bool(x.roles.keys() & {"up_bias", "diff_b"}) for x in layers}) > 1:
+            found.doubt("only some layers have a bias, and PEFT makes one for all")
+        if (self.is_own or one_alpha) and len({"alpha" in x.roles for x in layers}) > 1:
+            found.doubt("only some layers have an alpha, and diffusers guesses the others")
+        in_blocks = (x for x in layers if "block" in x.name and len(self.format.paths) > 1)
+        if len({names.split_prefix(x.stem)[1] == flat(x.name) for x in in_blocks}) > 1:
+            found.refuse("it mixes two namings of the blocks, and diffusers drops one of them")
+        if cause := incomplete_blocks(self.format, [x.name for x in layers], self.file.family):
+            found.refuse(cause)
+        alphas = {x.stem: self.file.manifest.alphas[x.stem] for x in layers if "alpha" in x.roles}
+        usual = statistics.mode(alphas.values()) if alphas and one_alpha else None
+        for module in layers if usual is not None else ():
+            if ".to_" in module.name and alphas.get(module.stem, usual) != usual:
+                found.misapply("diffusers gives all attention the most common alpha", module.stem)
 
-def _judge_keys(
-    module: Module, key_format: KeyFormat, pipeline: Pipeline, family: Family, found: Findings
-) -> None:
-    """Record the keys that diffusers does not apply, in a module that it has found."""
-    layer, own, ups = module.layer, key_format is pipeline.own, key_format.up_endings
-    if own and module.in_encoder:
-        ups.append(".lora_linear_layer.up.weight")
-    elif own and family.processors:
-        ups += [PROCESSOR.up, DOTTED.up]
-    if layer and not isinstance(layer, LowRank):
-        return found.ignore(module.keys, "it is no plain layer; resizing makes it one")
-    if layer and module.ending("up") not in ups:
-        return found.ignore(module.keys, _ENDING, fatal=True)
-    alpha = key_format.alpha if module.name.startswith(key_format.alpha_only) else "refused"
-    if layer and alpha == "required" and "alpha" not in module.roles:
-        found.ignore(module.keys, "diffusers needs an alpha in this format", fatal=True)
-    if module.ending("magnitude") == ".dora_scale":
-        found.ignore([module.roles["magnitude"]], "diffusers drops a DoRA's magnitudes")
-    elif "magnitude" in module.roles:
-        found.doubt("it is a DoRA in PEFT's format", module.stem)
-    is_read = dict.fromkeys(("up", "down", "magnitude"), True) | {
-        "alpha": alpha != "refused",
-        "up_bias": bool(layer) and own,
-        "diff_b": bool(layer) and key_format.biases,
-        "set_weight": own and bool(pipeline.replaces) and module.ending("set_weight") == ".weight",
-    }
-    unread = {role: key for role, key in module.roles.items() if not is_read.get(role)}
-    strict = key_format.norms == key_format.others == "refused"
-    found.ignore(unread.values(), _ENDING, fatal=strict or "alpha" in unread)
-
-
-def _judge_layers_together(
-    file: Inventory, key_format: KeyFormat, own: bool, found: Findings
-) -> None:
-    """diffusers decides some things once for all layers."""
-    layers, one_alpha = [x for x in file.denoiser if x.layer], key_format.alpha == "commonest"
-    if not own and len({x.ending("up") for x in layers if "up" in x.roles}) > 1:
-        found.refuse("it mixes lora_up with lora_B, and diffusers converts only one of them")
-    if len({bool(x.roles.keys() & {"up_bias", "diff_b"}) for x in layers}) > 1:
-        found.doubt("only some layers have a bias, and PEFT makes one for all")
-    if (own or one_alpha) and len({"alpha" in x.roles for x in layers}) > 1:
-        found.doubt("only some layers have an alpha, and diffusers guesses the others")
-    in_blocks = (x for x in layers if "block" in x.name and len(key_format.paths) > 1)
-    if len({names.split_prefix(x.stem)[1] == flat(x.name) for x in in_blocks}) > 1:
-        found.refuse("it mixes two namings of the blocks, and diffusers drops one of them")
-    if cause := incomplete_blocks(key_format, [x.name for x in layers], file.family):
-        found.refuse(cause)
-    alphas = {x.stem: file.manifest.alphas[x.stem] for x in layers if "alpha" in x.roles}
-    for usual, _ in Counter(alphas.values()).most_common(1) if one_alpha else ():
-        if odd := [
-            x.stem for x in layers if ".to_" in x.name and alphas.get(x.stem, usual) != usual
-        ]:
-            found.misapply("diffusers gives all attention the file's most common alpha", *odd)
-
-
-def _judge_header(file: Inventory, own: bool, found: Findings) -> None:
-    """If the header has PEFT's settings, diffusers uses those."""
-    if not own and any(split_component(module.stem)[0] for module in file.denoiser):
-        return found.refuse(f"its {HEADER_FIELD} names the layers as they are before converting")
-    if not own or file.manifest.alphas:
-        found.doubt(f"its {HEADER_FIELD} may not fit its keys once diffusers converts them")
-    configs = header_configs(file.manifest.metadata[HEADER_FIELD])
-    components = {module.stem: split_component(module.stem)[0] for module in file.modules}
-    for module in (x for x in file.modules if own and "up_bias" in x.roles):
-        if not configs.get(components[module.stem], {}).get("lora_bias"):
-            found.ignore([module.roles["up_bias"]], f"its {HEADER_FIELD} lacks lora_bias")
-    for component in sorted(set(components.values()) - {""}):
-        targets = configs.get(component, {}).get("target_modules")
-        if own and component not in configs:
-            found.refuse(f"its {HEADER_FIELD} has no settings for {component}")
-        elif isinstance(targets, list) and any(shortest_path(str(x)) != x for x in targets):
-            found.doubt("whether its text encoder's settings fit depends on transformers' version")
+    def _judge_header(self, configs: dict[str, dict[str, Any]]) -> None:
+        """If the header has PEFT's settings, diffusers uses those."""
+        file, found = self.file, self.found
+        components = {module.stem: split_component(module.stem)[0] for module in file.modules}
+        if not self.is_own and any(components[module.stem] for module in file.denoiser):
+            return found.refuse(f"its {HEADER_FIELD} has the names from before converting")
+        if not self.is_own or file.manifest.alphas:
+            found.doubt(f"its {HEADER_FIELD} may not fit its keys once diffusers converts them")
+        for module in (x for x in file.modules if self.is_own and "up_bias" in x.roles):
+            if not configs.get(components[module.stem], {}).get("lora_bias"):
+                found.ignore([module.roles["up_bias"]], f"its {HEADER_FIELD} lacks lora_bias")
+        for component in sorted(set(components.values()) - {""}):
+            targets = configs.get(component, {}).get("target_modules")
+            if self.is_own and component not in configs:
+                found.refuse(f"its {HEADER_FIELD} has no settings for {component}")
+            elif isinstance(targets, list) and any(shortest_path(str(x)) != x for x in targets):
+                found.doubt("its text encoder's settings fit only some versions of transformers")

@@ -10,7 +10,7 @@ from ...core.value import Lora
 from ...families import rows
 from ...families.model import Placed, placed
 from ...files.checkpoints import Weights
-from ...files.checkpoints.container import Container, Kind, Outline, Slot
+from ...files.checkpoints.container import Container, FileLayout, Slot, StoredType
 from ...files.checkpoints.gguf_container import GgufContainer
 from ...files.checkpoints.quantised import without_configurations
 from ...files.checkpoints.weights import Place
@@ -26,7 +26,7 @@ class Change(NamedTuple):
     """To one stored tensor."""
 
     terms: list[Term]
-    kind: Kind  # what it is stored as afterwards
+    kind: StoredType  # what it is stored as afterwards
     scale: str | None  # the key of its scale, if it has one afterwards
 
 
@@ -51,7 +51,7 @@ def changes(
         return {key: _change(key, found, weights, dtype) for key, found in terms.items()}
 
 
-def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> Outline:
+def outline(file: Container, weights: Weights, planned: dict[str, Change]) -> FileLayout:
     """The new version of one of the checkpoint's files."""
     retyped = [key for key, x in planned.items() if x.kind != weights.slots[key].kind]
     dropped = set().union(*map(weights.quantisation.companions, retyped))
@@ -102,7 +102,7 @@ def _change(key: str, terms: list[Term], weights: Weights, dtype: torch.dtype | 
     return Change(terms, kind, scale)
 
 
-def _own_kind(key: str, slot: Slot) -> Kind:
+def _own_kind(key: str, slot: Slot) -> StoredType:
     kind = slot.kind
     if not isinstance(kind, str) or kind in (*BLOCK_TYPES, *NEAREST_TYPES):
         return kind

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.errors import LoraError
 from ...core.reports import BakedTensor, Survival
 from ...files.checkpoints import Weights
-from ...files.checkpoints.container import Kind
+from ...files.checkpoints.container import StoredType
 from ...files.checkpoints.quantised import rotate
 from ...runtime.dtypes import DTYPES
 from ...runtime.job import Job
@@ -17,7 +17,10 @@ from ...spectral import quantising
 from ...spectral.changes import as_dense, as_factors, as_matrix
 from .planning import Change
 
-_NAMES: dict[Kind, str] = {torch.int8: "int8", **{dtype: name for name, dtype in DTYPES.items()}}
+_NAMES: dict[StoredType, str] = {
+    torch.int8: "int8",
+    **{dtype: name for name, dtype in DTYPES.items()},
+}
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 from needs import ROOT
 
 from lora_spectra.lora.families.encoders import architectures
-from lora_spectra.lora.families.family import families, pattern
+from lora_spectra.lora.families.family import UNKNOWN, families, pattern
 from lora_spectra.lora.families.rules import DATA, expand, pairs
 
 PARTS = {"mlp": ["{0,2} = linear_{1,2}", "gate ="]}
@@ -30,6 +30,22 @@ def test_rules(rule, expected):
 @pytest.mark.parametrize("family", families().values(), ids=families())
 def test_one_block_of_each_stack_shows_all_of_a_familys_patterns(family):
     assert family.patterns == set(map(pattern, family.names))
+    assert all(re.split("[^a-zA-Z]", path)[0] in family.text for path in family.patterns)
+
+
+def test_a_slice_knows_its_weight_and_its_rows():
+    flux, linear = families()["Flux"], "single_blocks.0.linear1"
+    k = flux.slice(f"{linear}:k")
+    assert (k.weight, k.part, k.rows(8), flux.slice(linear).height(8)) == (
+        linear,
+        "k",
+        [(8, 16)],
+        56,
+    )
+    assert [*flux.split(linear, (56, 8))] == [f"{linear}:{x}" for x in ("q", "k", "v", "mlp")]
+    assert flux.split(linear, (48, 8)) == flux.split(k.name, (8, 8)) == {}
+    # In a model that we do not know, a colon is only a character of the name.
+    assert UNKNOWN.slice(k.name).weight == k.name
 
 
 def test_the_docs_explain_every_field():

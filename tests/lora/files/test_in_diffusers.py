@@ -80,7 +80,7 @@ def verdict(family, path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_converting_for_diffusers_gives_every_layer_its_change(family, tmp_path):
     lora, expected = sample(
-        family, encoders=True, biases=family in ("Flux", "Wan"), ranks=(1, 2, 3)
+        family, encoders=True, biases=family in ("Flux", "Wan", "SD3"), ranks=(1, 2, 3)
     )
     assert lora.layers.keys() - families()[family].paths.keys() <= {
         *filter(lambda x: "text_enc" in x, lora.layers)

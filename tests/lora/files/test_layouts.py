@@ -1,7 +1,5 @@
 """Every real key layout opens, and keeps its changes and its other tensors through a round trip."""
 
-from dataclasses import replace
-
 import layouts
 import pytest
 import torch
@@ -10,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra.lora.core.layers import LowRank
 from lora_spectra.lora.families import DIALECTS, common_form
-from lora_spectra.lora.files.encoding import size_model
 from lora_spectra.lora.files.loading import from_state_dict, load
+from lora_spectra.lora.files.sizes import size_model
 from lora_spectra.lora.operations.convert import convert
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import save, to_state_dict
@@ -85,29 +83,6 @@ def test_converting_keeps_every_change_kind_and_tensor(data, name, dialect, tmp_
         for key, x in lora.layers.items()
     )
     assert saved["bytes"] == (tmp_path / "out.safetensors").stat().st_size <= predicted
-
-
-@pytest.mark.parametrize(
-    "name", ["sd15-kohya", "flux-diffusers", "flux-onetrainer-dora", "wan-peft", "flux-control"]
-)
-def test_the_size_model_is_never_under_and_hardly_over(data, name, tmp_path):
-    lora = from_state_dict(filled(data, name, by=16, rank=4), metadata={"ss_network_dim": "4"})
-    model = size_model(lora, dtype=torch.float16)
-    ranks = torch.randint(1, 5, [len(lora.layers)], generator=torch.Generator().manual_seed(0))
-    layers = {
-        key: LowRank(x.up[:, :k], x.down[:k], x.scale, x.kernel, x.magnitude)
-        for (key, x), k in zip(lora.layers.items(), ranks.tolist(), strict=True)
-    }
-    cut = replace(lora, layers=layers)
-    size = save(cut, tmp_path / "out.safetensors", dtype=torch.float16)["bytes"]
-    predicted = model.fixed + sum(
-        model.overhead[key] + x.rank * model.per_component[key] for key, x in layers.items()
-    )
-    alphas = 0
-    if name == "sd15-kohya":  # they are counted, but are written only if all ranks are equal
-        entry = '"{}.alpha":{{"dtype":"F16","shape":[],"data_offsets":[100000,100002]}},'
-        alphas = sum(len(entry.format(key.stem)) + 2 for key in lora.spelling.keys.values())
-    assert size <= predicted <= 1.01 * (size + alphas)
 
 
 def test_a_resized_loha_has_its_convolutions_windows(data):

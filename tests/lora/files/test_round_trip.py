@@ -96,6 +96,6 @@ def test_loftq_is_flagged(tmp_path):
 
 def test_a_rank_over_the_limit_is_refused_from_the_header(tmp_path, monkeypatch):
     save_file(pair("lora_unet_a", (1, 1), limits.RANK + 1), tmp_path / "a.safetensors")
-    monkeypatch.delattr(safetensors.Source, "read")
+    monkeypatch.delattr(safetensors.OpenedFile, "read")
     with pytest.raises(ls.LoraError, match="layer lora_unet_a: its rank is 8,193"):
         ls.load(tmp_path / "a.safetensors")

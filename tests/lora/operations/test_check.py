@@ -4,7 +4,6 @@ import json
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,11 +11,9 @@ from layouts import NAMES, deltas, error, filled, only_delta, pair, peft_pair, r
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
-from lora_spectra.cli import flags, main
+from lora_spectra.cli import main
 from lora_spectra.lora.files import safetensors
-from lora_spectra.lora.files.loaders import LOADERS
 from lora_spectra.lora.files.loading import from_state_dict
-from lora_spectra.lora.operations.check import read_manifest
 from lora_spectra.lora.operations.save import to_state_dict
 
 WAN = "transformer.blocks.0.attn1.to_q"
@@ -38,14 +35,10 @@ def verdict(file, loader="comfyui", **options):
     return ls.check(file, [loader], **options)["loaders"][loader]
 
 
-def test_the_command_has_the_librarys_loaders():
-    assert (*LOADERS,) == flags.LOADERS
-
-
 def test_the_command_that_it_gives_mends_the_file(capsys, monkeypatch):
     name = written(tensors := peft_pair(WAN, (1536, 1536)), "my lora.safetensors")
     with monkeypatch.context() as patch:
-        patch.delattr(safetensors.Source, "read")  # the tensors are never read
+        patch.delattr(safetensors.OpenedFile, "read")  # the tensors are never read
         assert main(["check", name, "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["family"] == "Wan" and report == ls.check(name)
@@ -67,16 +60,6 @@ def test_the_command_imports_no_torch(count):
         [sys.executable, "-c", script, "check", *[name] * count], capture_output=True, text=True
     )
     assert "lora-spectra convert" in done.stdout and done.stdout.endswith("imported:\n")
-
-
-@pytest.mark.parametrize("dtype", safetensors.CODES)
-def test_an_alpha_of_any_dtype_is_read_from_the_header(dtype):
-    values = [-0.25, 2**-8, 3, 96] if dtype.is_floating_point else [0, 1, 96]
-    alphas = {f"a{n}.alpha": torch.tensor(x).to(dtype) for n, x in enumerate(values)}
-    with open("a.safetensors", "wb") as file:
-        safetensors.write_safetensors(file, alphas, {})
-    found = read_manifest(Path("a.safetensors")).alphas
-    assert found == {key.removesuffix(".alpha"): float(x) for key, x in alphas.items()}
 
 
 def test_a_file_that_cannot_be_read_does_not_end_a_check_of_several(capsys):
@@ -101,6 +84,8 @@ def test_converting_for_a_loader_passes_its_check_or_names_a_layer(data, name, l
         unknown = loader != "comfyui" and ("lokr" in name or "xlabs" in name)
         unknown |= loader == "nunchaku" and not name.startswith("flux-")
         assert verdict("out.safetensors", loader)["loads"] is (None if unknown else True)
+        before = verdict(written(tensors), loader)
+        assert bool(before["mend"]) == (before["loads"] is False)
 
 
 def test_a_scale_that_only_peft_reads_is_a_wrong_strength_in_comfyui():

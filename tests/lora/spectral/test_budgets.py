@@ -12,8 +12,8 @@ from lora_spectra import load, merge, resize, save
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Kronecker
 from lora_spectra.lora.core.limits import Limits
-from lora_spectra.lora.files.encoding import size_model
 from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.lora.files.sizes import size_model
 from lora_spectra.lora.spectral.budget import Budget
 from lora_spectra.lora.spectral.rank_allocation import allocate
 

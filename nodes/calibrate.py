@@ -9,7 +9,7 @@ from ..lora.core.arguments import refuse_dora
 from ..lora.core.reports import CalibrateReport
 from ..lora.core.value import Lora
 from ..lora.operations.calibrate import calibrate_on
-from ..lora.presentation.panels.pictures import calibrated
+from ..lora.presentation.panels.calibration import calibrated
 from .host.models import described
 from .host.patching import check_fits_at_all, fit, patched
 from .host.sampling import sample_within

@@ -8,7 +8,7 @@ from ..lora.attachment.placement import left_out
 from ..lora.core.value import Lora
 from ..lora.operations.measure import image_report
 from ..lora.operations.stack import Row
-from ..lora.presentation.panels.pictures import measured
+from ..lora.presentation.panels.calibration import measured
 from .host.held_factors import HeldFactors
 from .host.patching import check_fits_at_all, fit
 from .host.pictures import thumbnail

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..lora.core.value import Lora
 from ..lora.operations.refit import check_refit, refit_on
-from ..lora.presentation.panels.pictures import refitted
+from ..lora.presentation.panels.calibration import refitted
 from .host.models import described
 from .host.sampling import for_training
 from .host.work import progress_bar

@@ -63,7 +63,7 @@ def examples_of(
     effects = [float((predict(x) - y).square().sum()) for x, y in zip(calls, wanted, strict=True)]
     first = min(_HELD_OUT // 2, len(calls) - 1)
     if not 0 < sum(effects[first::_HELD_OUT]) <= sum(effects) < torch.inf:
-        cause = "it changes no prediction of this model, or makes one NaN, so it cannot be learnt"
+        cause = "it changes no prediction of this model, or makes one NaN, so refit cannot use it"
         raise LoraError(cause, file=lora.name)
     weights = [(effect + 0.01 * fmean(effects)) ** -_EVENING for effect in effects]
     losses = [weight * effect for weight, effect in zip(weights, effects, strict=True)]

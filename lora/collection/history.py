@@ -96,12 +96,12 @@ def history(
     memory at a time. The order is that of their metadata, or else of the numbers in their names.
     """
     given = [checkpoints] if isinstance(checkpoints, Lora | str | os.PathLike) else checkpoints
-    found, notes = _find(given)
-    if len(found) < 2:
+    unordered, notes = _find(given)
+    if len(unordered) < 2:
         left_out = "".join(f" {x.text}" for x in notes[:3])
         raise LoraError(f"a history takes at least two checkpoints.{left_out}")
-    _check_names(found)
-    ordered, ordered_by = _in_order(found)
+    _check_names(unordered)
+    ordered, ordered_by = _in_order(unordered)
     run = Run(device, backend)
     last, before = ordered[-1].read(), None
     steps: list[HistoryStep] = []
@@ -139,7 +139,7 @@ def _find(given: Sequence[LoraOrPath]) -> tuple[list[_Checkpoint], list[Note]]:
     # Names start at the folder that all share: some trainers give each step's file the same name.
     shared = os.path.commonpath([x.parent for x in sources if isinstance(x, Path)] or [Path()])
 
-    found, notes = [], []
+    checkpoints, notes = [], []
     for source in sources:
         name = source.name if isinstance(source, Lora) else source.relative_to(shared).as_posix()
         if isinstance(source, Path) and (is_trainer_state(source) or _STATE_COPY.search(name)):
@@ -147,12 +147,12 @@ def _find(given: Sequence[LoraOrPath]) -> tuple[list[_Checkpoint], list[Note]]:
             continue
         try:
             metadata = _Checkpoint(name, source, None, None).read().metadata
-            found.append(_Checkpoint(name, source, *training_step(metadata)))
+            checkpoints.append(_Checkpoint(name, source, *training_step(metadata)))
         except LoraError as error:
             if source not in from_folders:
                 raise
             notes.append(warning("not_a_checkpoint", f"{name} is left out: {error.cause}."))
-    return found, notes
+    return checkpoints, notes
 
 
 def _in_order(checkpoints: list[_Checkpoint]) -> tuple[list[_Checkpoint], str]:

@@ -232,15 +232,15 @@ class Originals:
             is_missing = self._holds(original) or not os.path.lexists(original.result or "")
             return is_missing and original.root in place.parents
 
-        found: dict[Path, Original] = {}
+        originals: dict[Path, Original] = {}
         for fits in (is_in_place, was_moved):
             for path, digest in hashes.items():
                 match = next((x for x in by_hash[digest] if fits(x, _real(path))), None)
-                if match and path not in found:
+                if match and path not in originals:
                     by_hash[digest].remove(match)
                     match.follow(_real(path))
-                    found[path] = match
-        return found
+                    originals[path] = match
+        return originals
 
     def new_result_path(self) -> Path:
         """Where to write a result before `replace` moves it into the folder."""
@@ -327,7 +327,7 @@ def restore(folder: Path, *, discard: bool = False, tell: Listener = lambda _: N
     )
     notes = [warning("name_taken", text)] if names["left"] else []
     report = build_report("restore", [root.name], notes)
-    fields = {field: sorted(found) for field, found in names.items()}
+    fields = {field: sorted(loras) for field, loras in names.items()}
     return {**report, **fields, "failed": [*failed], "originals_bytes": size}
 
 

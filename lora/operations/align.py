@@ -21,7 +21,7 @@ from ..runtime.batching import Batch, batches, tabulate, unpack
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import to_device
-from ..spectral.forms import Sides, SpectralForm, crosses, entry_sum, load, singular_values
+from ..spectral.forms import Sides, SpectralForm, crosses, entry_sum, load_factors, singular_values
 from ..spectral.rotation import best_rotation, polar
 from ..spectral.source import LayerSource
 
@@ -56,7 +56,7 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
         sums = np.zeros((len(table.names), 4))  # for each layer, the sums that `_agreement` takes
         for batch in batches(job, table):
             if len(batch.inputs) == 2:
-                moved, fixed = (part.decompose() for part in load(job, batch))
+                moved, fixed = (part.decompose() for part in load_factors(job, batch))
                 results, sums[batch.rows] = _align_batch(batch, moved, fixed)
             else:  # Only one of the LoRAs has these layers, so they are balanced and not rotated.
                 form = LayerSource(table, weights=(1, 1)).decompose(job, batch)

@@ -25,7 +25,7 @@ from ..families.blocks import Blocks
 from ..runtime.batching import Batch, batches, tabulate
 from ..runtime.devices import Device
 from ..runtime.job import Job, Progress, Run, run_job
-from ..spectral.forms import crosses, load, singular_values
+from ..spectral.forms import crosses, load_factors, singular_values
 from ..spectral.relations import advice, cosines, relation
 
 # Two components are shared if their similarity is at least this. Random components of a small layer
@@ -118,7 +118,7 @@ class _Comparison:
         self.shared: dict[tuple[int, int], list[SharedComponent]] = defaultdict(list)
 
     def add_batch(self, job: Job, batch: Batch) -> None:
-        forms = [part.decompose() for part in load(job, batch)]
+        forms = [part.decompose() for part in load_factors(job, batch)]
         spectra = [singular_values(batch, form.s) for form in forms]
         ranks = [(s > 0).sum(1) for s in spectra]
         for i, s, rank in zip(batch.inputs, spectra, ranks, strict=True):  # Each input with itself.

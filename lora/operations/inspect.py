@@ -37,7 +37,7 @@ from ..spectral.forms import (
     cancelling_rows,
     kronecker_parts,
     kronecker_values,
-    load,
+    load_factors,
     singular_values,
 )
 from ..spectral.rank_allocation import allocate, rank_curve, size_curve
@@ -124,7 +124,7 @@ def _spectra_and_channels(
             values = [part.spectrum() for part in parts]
             s = singular_values(batch, kronecker_values(values[0].s, values[1].s, lokr.rank)[0])
         else:
-            parts = load(job, batch)
+            parts = load_factors(job, batch)
             values = [parts[0].spectrum()]
             s = singular_values(batch, values[0].s)
             cancelling += cancelling_rows(batch, s, values[0].size)

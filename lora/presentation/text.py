@@ -15,7 +15,7 @@ _CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def plain(text: object) -> str:
     """The text with its control characters escaped, because names in files may have any."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -140,7 +140,7 @@ def kronecker_values(outer: Tensor, inner: Tensor, rank: int) -> tuple[Tensor, T
     return values[None, :rank], order[:rank]
 
 
-def load(job: Job, batch: Batch) -> list[Factors]:
+def load_factors(job: Job, batch: Batch) -> list[Factors]:
     """The batch's factors on the job's device, for each input that has these layers."""
     if not batch.plain:
         return [factors_of(job, layers, batch) for layers in batch.layers]

@@ -12,7 +12,7 @@ from ..core.layers import Kronecker, Layer, LowRank, Tucker, map_factors
 from ..core.limits import Floats
 from ..runtime.batching import Batch, Table, batches
 from ..runtime.job import Job
-from .forms import crosses, load
+from .forms import crosses, load_factors
 
 
 def inner_products(job: Job, table: Table) -> Floats:
@@ -49,7 +49,7 @@ def inner_product(a: Layer, b: Layer) -> float:
 
 def _of_factors(job: Job, batch: Batch, pairs: list[tuple[int, int]]) -> Floats:
     """(pairs, layers), from the kernels."""
-    sides = [(part.up, part.down) for part in load(job, batch)]
+    sides = [(part.up, part.down) for part in load_factors(job, batch)]
     sums = [torch.mul(*crosses(batch.backend, sides[a], sides[b])).sum((1, 2)) for a, b in pairs]
     scales = np.array([[layer.scale for layer in layers] for layers in batch.layers])
     return torch.stack(sums).cpu().numpy() * np.array([scales[a] * scales[b] for a, b in pairs])

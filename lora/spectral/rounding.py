@@ -26,7 +26,7 @@ from ..runtime.batching import Batch, batches, tabulate, unpack
 from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import narrow
 from ..runtime.job import Job, Run, run_job
-from .forms import entry_sum, load
+from .forms import entry_sum, load_factors
 from .inner_products import inner_product
 from .sums import cancels, sum_in_float64
 
@@ -132,7 +132,7 @@ def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
 
 def _round_batch(job: Job, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Layer, Loss]]:
     """Each layer of a batch of plain factors in `dtype`, with what that loses."""
-    backend, layers, (loaded,) = batch.backend, batch.layers[0], load(job, batch)
+    backend, layers, (loaded,) = batch.backend, batch.layers[0], load_factors(job, batch)
     grams = [backend.cross(side, side) for side in (loaded.up, loaded.down)]
     # (layers, width): the squared norm of each column of `up`, and of `down`.
     up_energy, down_energy = (gram.diagonal(dim1=1, dim2=2).cpu().double() for gram in grams)

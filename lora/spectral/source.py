@@ -8,7 +8,7 @@ from ..core.limits import Floats
 from ..runtime.batching import Batch, Table, batches
 from ..runtime.job import Job
 from .effect import Metric
-from .forms import Factors, KroneckerForm, SpectralForm, load
+from .forms import Factors, KroneckerForm, SpectralForm, load_factors
 from .sums import sum_in_float64
 
 Form = SpectralForm | KroneckerForm
@@ -41,11 +41,11 @@ class LayerSource:
         """The batch's spectral form. With `keep`, it may hold only that many components."""
         first, weight = batch.layers[0][0], self.weights[batch.inputs[0]]
         if self.combine and len(batch.inputs) > 1:
-            factors = self.combine(batch, load(job, batch))
+            factors = self.combine(batch, load_factors(job, batch))
         elif isinstance(first, Kronecker) and not self.metric:
             return KroneckerForm.of(job, first, weight)
         else:
-            factors = load(job, batch)[0].weighted(weight)
+            factors = load_factors(job, batch)[0].weighted(weight)
         if self.metric:
             return self.metric.decompose(factors, batch.names)
         return factors.decompose(keep)

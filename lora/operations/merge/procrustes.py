@@ -30,6 +30,7 @@ _NAMED_PAIRS = 3
 
 
 def merge_batch(inputs: BatchInputs) -> Factors:
+    """Each layer of the batch has its own reference. The tensors here are (inputs, batch, …)."""
     backend, count = inputs.backend, len(inputs.parts)
     forms = [part.decompose() for part in inputs.parts]
     sides = [form.balanced(form.up.widths) for form in forms]
@@ -48,6 +49,7 @@ def merge_batch(inputs: BatchInputs) -> Factors:
         cross[i, j] = ups + downs
         cross[j, i] = (ups + downs).mT
         inner[i, j] = inner[j, i] = entry_sum(backend, ups * downs)
+    # An input's contribution is its share times its inner product with the exact mean.
     with_mean = reduce(torch.add, [inner[j] * shares[j] for j in range(count)])
     contributions, rank = torch.stack(shares) * with_mean, ranks.amax(0)
     reference = torch.where(ranks == rank, contributions, -torch.inf).argmax(0)

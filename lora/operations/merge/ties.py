@@ -20,7 +20,8 @@ def merge_batch(inputs: BatchInputs) -> Factors:
     """All layers of the batch must have one input size."""
     backend, width, (u, s, v) = inputs.backend, inputs.width, inputs.joined_svds()
     batch, size = len(v), int(v.heights[0])
-    # [ΔW₁ … ΔWₙ] has the left singular vectors Q of U·diag(s), and Qᵀ·U·diag(s) = σ·Rᵀ.
+    # The shared basis Q is the left singular vectors of [ΔW₁ … ΔWₙ]. We get it from the smaller
+    # matrix U·diag(s), whose SVD is Q·σ·Rᵀ.
     identity = Ragged([torch.eye(width, dtype=s.dtype, device=s.device)] * batch, width=width)
     sigma, to_q, r, _ = backend.product_svd(u, identity, s)
     masks = [inputs.comes_from(part) for part in range(len(inputs.parts))]
@@ -60,7 +61,7 @@ def merge_layer(inputs: LayerInputs) -> LowRank:
 
 
 def _trim(x: Tensor, kept: np.ndarray) -> None:
-    """Zero all but the `kept[i]` largest entries of row i."""
+    """Keeps the `kept[i]` largest entries of row i, and sets the others to zero."""
     size, least = x.abs(), x.new_empty(len(x))
     for count in np.unique(kept).tolist():
         rows = to_device(np.flatnonzero(kept == count), x.device)

@@ -124,8 +124,8 @@ def with_verdicts(panel: Panel, report: reports.CheckReport) -> Panel:
 
 def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: bool) -> Panel:
     """`fitting` is the part of `lora` that was applied. `misfits` had the wrong shape."""
-    names, found = [*lora.layers, *lora.vectors], {*fitting.layers, *fitting.vectors}
-    left = [name for name in names if name not in found and name not in misfits]
+    names, taken = [*lora.layers, *lora.vectors], {*fitting.layers, *fitting.vectors}
+    left = [name for name in names if name not in taken and name not in misfits]
     lacking = [name for name in left if has_clip or not is_text_encoder(name)]
     warnings = []
     if misfits:
@@ -137,7 +137,7 @@ def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: 
         )
     if unused := len(left) - len(lacking):
         warnings.append(f"Connect a CLIP to apply {count(unused, 'text-encoder layer')}.")
-    title = f"Applied {len(found):,} of {count(len(names), 'layer')}"
+    title = f"Applied {len(taken):,} of {count(len(names), 'layer')}"
     return message(title, warnings=warnings, notes=fitting.notes)
 
 

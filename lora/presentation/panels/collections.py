@@ -44,7 +44,7 @@ def trained(report: Any) -> Panel:
     """The panel of `history`: each figure by step, for the whole file and for each block."""
     steps, files = report["steps"], report["inputs"]
     by_name: list[Json] = [{block["name"]: block for block in x["blocks"]} for x in steps]
-    blocks = {name: [x.get(name, {}) for x in by_name] for found in by_name for name in found}
+    blocks = {name: [x.get(name, {}) for x in by_name] for step in by_name for name in step}
     settled = files.index(report["settled"]) if report["settled"] else None
     shown = [
         view("steps", tab, answer, files=files, settled=settled, title=tab.lower())

@@ -23,8 +23,8 @@ from .spectra import band
 View = dict[str, Any]
 
 _MOST_ROWS = 1000
-_WELL_USED = 0.75
-_EVEN = 2  # times an equal share
+_WELL_USED = 0.75  # A LoRA uses its rank well if a typical layer needs more than this share of it.
+_EVEN = 2  # A LoRA is evenly spread if no block has this many times an equal share.
 # Once aligned, unrelated LoRAs agree by about 0.1, and runs of one concept by 0.3 or more.
 _RELATED = 0.2
 _LIKENESS = ["cosine", "agreement", "input overlap", "output overlap"]
@@ -46,7 +46,7 @@ def bars(
 
 
 def _order(rows: int, total: int) -> str:
-    """What a table of this many rows shows of `total` findings."""
+    """A sentence that says which of `total` items a table with this many rows shows."""
     shown = min(rows, _MOST_ROWS)
     return "The strongest come first." if shown == total else f"The table has the top {shown:,}."
 
@@ -130,13 +130,13 @@ def sizes(report: InspectReport) -> View:
 
 
 def channels(report: InspectReport) -> View:
-    found = dominant_channels(report)
+    dominant = dominant_channels(report)
     answer = "No channel dominates: each layer spreads its change over its inputs and outputs."
-    if found:
-        layers = count(len({name for _, name in found}), "layer")
-        answer = f"Far stronger than their layer's median: {count(len(found), 'channel')} "
-        answer += f"in {layers}. {_order(len(found), len(found))}"
-    rows = [[name, c["side"], str(c["index"]), f"{c['gain']:.0f}×"] for c, name in found]
+    if dominant:
+        layers = count(len({name for _, name in dominant}), "layer")
+        answer = f"Far stronger than their layer's median: {count(len(dominant), 'channel')} "
+        answer += f"in {layers}. {_order(len(dominant), len(dominant))}"
+    rows = [[name, c["side"], str(c["index"]), f"{c['gain']:.0f}×"] for c, name in dominant]
     columns = ["layer", "side", "channel", "gain"]
     return view("table", "Channels", answer, columns=columns, rows=rows[:_MOST_ROWS])
 
@@ -216,8 +216,8 @@ def likeness(report: CompareReport) -> View:
 
 def shared_components(report: CompareReport) -> View:
     total = sum(pair["shared_count"] for pair in report["pairs"])
-    found = [(pair, shared) for pair in report["pairs"] for shared in pair["shared"]]
-    found.sort(key=lambda entry: -abs(entry[1]["similarity"]) * prod(entry[1]["singular_values"]))
+    listed = [(pair, shared) for pair in report["pairs"] for shared in pair["shared"]]
+    listed.sort(key=lambda entry: -abs(entry[1]["similarity"]) * prod(entry[1]["singular_values"]))
     rows = [
         [
             shared["layer"],
@@ -225,9 +225,9 @@ def shared_components(report: CompareReport) -> View:
             " and ".join(str(index + 1) for index in shared["components"]),
             percent(shared["similarity"]),
         ]
-        for pair, shared in found
+        for pair, shared in listed
     ]
     columns = ["layer", "LoRAs", "components", "similarity"]
-    answer = f"They share {count(total, 'component')}. {_order(len(found), total)}"
+    answer = f"They share {count(total, 'component')}. {_order(len(listed), total)}"
     answer = answer if total else "They share no component."
     return view("table", "Shared", answer, columns=columns, rows=rows[:_MOST_ROWS])

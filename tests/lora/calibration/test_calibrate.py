@@ -27,7 +27,7 @@ def calibrated(model, lora):
     return ls.calibrate(model, lora, sampler(model))
 
 
-def test_the_run_draws_the_loras_pictures_and_the_model_stays_as_it_was(model, lora):
+def test_the_run_generates_the_loras_images_and_the_model_stays_as_it_was(model, lora):
     before, pictures, seed = state_of(model), [], torch.get_rng_state()
     seen, report = ls.calibrate(model, lora, lambda: pictures.append(sampler(model)()))
     assert state_of(model) == before and torch.equal(torch.get_rng_state(), seed)
@@ -50,7 +50,7 @@ def test_it_can_be_cancelled_in_the_run_and_after_it(model, lora, after):
 
 
 @pytest.mark.parametrize("count", [1, 4])
-def test_it_takes_under_ten_pictures_of_forward_passes_however_many_blocks(count):
+def test_it_takes_under_ten_images_of_forward_passes_however_many_blocks(count):
     model, passes = Denoiser([0.1] * 60), []
     model.register_forward_hook(lambda _, args, y: passes.append((len(y), y.requires_grad)))
     ls.calibrate(model, lora_for(model, rank=1), sampler(model, count=count, steps=20, tokens=2))
@@ -115,7 +115,7 @@ def test_layers_that_are_never_called_are_reported_and_kept():
         assert entry["effect_error"] == pytest.approx(entry["error"], abs=1e-5)
 
 
-def test_a_compiled_model_still_draws_with_the_lora_and_is_cut_by_its_weights(lora):
+def test_a_compiled_model_still_generates_with_the_lora_and_is_resized_by_its_weights(lora):
     model, pictures = Denoiser(), []
     for block in model.blocks:  # as compiled code does, this skips the layers' hooks
         block.forward = lambda x, b=block: x + b.gain * b.second.forward(b.first.forward(x).tanh())

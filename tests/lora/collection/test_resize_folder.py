@@ -193,7 +193,7 @@ def test_originals_are_replaced_only_with_force(run):
     assert contents("lib") == before
 
 
-def test_a_second_cut_keeps_the_originals_hash_and_bounds_the_error_against_it(run, loras):
+def test_a_second_resize_keeps_the_originals_hash_and_bounds_the_error_against_it(run, loras):
     run("resize lib -o once --max-error 0.1 --dtype fp16")
     for flag in ("--dry-run", ""):
         (warning,) = run(f"resize once -o out --max-error 0.2 --json {flag}")["files"][0][

@@ -43,7 +43,7 @@ def test_calibrations_from_one_seed_get_a_warning(seed, warnings):
     assert sum("a seed of its own" in x for x in found) == warnings
 
 
-def test_each_concept_keeps_its_own_pictures_and_compare_advises_it():
+def test_each_concept_keeps_its_own_images_and_compare_advises_it():
     model, prompts = Denoiser(), (0, 16)
     loras = [ls.calibrate(model, lora_for(model, x), sampler(model, x, seed=x))[0] for x in prompts]
     fit, plain = (ls.merge(loras, method=method)[0] for method in ("fit", "sum"))

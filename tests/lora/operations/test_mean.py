@@ -81,7 +81,7 @@ def test_unrelated_lohas_lose_no_more_than_plain_factors_of_their_size():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_limit_cuts_the_exact_mean_and_zeros_do_no_harm(kind):
+def test_a_limit_truncates_the_exact_mean_and_zeros_do_no_harm(kind):
     loras = checkpoints(KINDS[kind], 5, count=2)
     mean, _ = ls.merge(loras, method="mean", max_error=0.05)
     assert gap(mean, weighted_sum(loras, [0.5, 0.5])) <= 0.05

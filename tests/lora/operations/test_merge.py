@@ -50,7 +50,7 @@ def test_the_sum_is_exact(three, weights):
     assert report["inputs"] == merged.recipe[-1]["inputs"] == [x.name for x in three]
 
 
-def test_a_limit_cuts_the_sum_at_the_least_error(three):
+def test_a_limit_truncates_the_sum_at_the_least_error(three):
     merged, report = merge(three, WEIGHTS, rank=5)
     whole = weighted_sum(three, WEIGHTS)
     assert gap(merged, {key: planted.truncated(x, 5) for key, x in whole.items()}) < 1e-4

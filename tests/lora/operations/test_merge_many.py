@@ -79,7 +79,7 @@ def test_tsv_holds_over_any_range_of_strengths(device):
     assert gap({0: deltas(merge(loras, weights, method="tsv")[0])[name(0)]}, {0: want}) < 2e-5
 
 
-def test_a_limit_cuts_it_at_the_least_error(device):
+def test_a_limit_truncates_it_at_the_least_error(device):
     loras, weights = crowd(device, 40, 3, (24, 20))
     merged, report = merge(loras, weights, rank=4)
     whole = weighted_sum(loras, weights)

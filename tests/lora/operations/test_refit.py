@@ -26,7 +26,7 @@ def small(seen):
     return ls.resize(replace(seen, calibration=()), rank=2)[0]
 
 
-def test_it_draws_closer_on_other_seeds_at_the_same_ranks(model, seen, small):
+def test_it_generates_closer_on_other_seeds_at_the_same_ranks(model, seen, small):
     state, kept = state_of(model), planted.deltas(small)
     better, report = ls.refit(model, small, to=[seen], steps=40)
     assert state_of(model) == state and planted.gap(small, kept) == 0
@@ -95,7 +95,7 @@ def test_it_can_be_cancelled(model, seen, small):
     assert state_of(model) == state
 
 
-def test_measure_is_the_distance_of_the_pictures_of_baked_models(model, seen, small):
+def test_measure_is_the_distance_of_the_images_of_baked_models(model, seen, small):
     bare, wanted, got = (
         sampler(x)().flatten(1) for x in (model, baked(model, seen), baked(model, small))
     )

@@ -118,7 +118,7 @@ def test_a_value_that_is_not_finite_names_its_layer(device, value, side):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 7])
-def test_every_kind_of_layer_is_cut_at_the_least_error(device, rank):
+def test_every_kind_of_layer_is_resized_at_the_least_error(device, rank):
     lora, whole = planted.every_kind()
     small, report = resize(on(device, lora), rank=rank)
     for key, layer in small.layers.items():

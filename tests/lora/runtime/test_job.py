@@ -73,8 +73,10 @@ def test_progress_can_cancel(loras, job):
 
 
 def test_a_budget_loads_nothing_twice_where_it_fits(loras, monkeypatch):
-    loaded, parts = [], source.load
-    monkeypatch.setattr(source, "load", lambda job, b: loaded.extend(b.rows) or parts(job, b))
+    loaded, parts = [], source.load_factors
+    monkeypatch.setattr(
+        source, "load_factors", lambda job, b: loaded.extend(b.rows) or parts(job, b)
+    )
     merge(loras, size_mb=0.03)
     assert sorted(loaded) == list(range(len(RANKS)))
 

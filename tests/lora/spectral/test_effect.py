@@ -41,7 +41,7 @@ def lora():
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_a_cut_is_the_best_under_the_metric_and_reports_both_errors(lora, device, backend):
+def test_a_resize_is_the_best_under_the_metric_and_reports_both_errors(lora, device, backend):
     if backend == "triton":
         pytest.importorskip("triton")
     lora = planted.on(device, lora, torch.float16)
@@ -56,7 +56,7 @@ def test_a_cut_is_the_best_under_the_metric_and_reports_both_errors(lora, device
         torch.testing.assert_close(layer.up.norm(dim=0), layer.down.norm(dim=1), rtol=1e-3, atol=0)
 
 
-def test_every_kind_and_any_factoring_give_the_same_cut(lora):
+def test_every_kind_and_any_factoring_give_the_same_resize(lora):
     kinds, whole = planted.every_kind()
     kinds = calibrated(kinds)
     small = ls.resize(kinds, rank=1)[0]
@@ -93,7 +93,7 @@ def test_the_analysis_has_the_curve_that_resize_follows(lora):
         assert {key: cut[key] for key in point} == pytest.approx(point, abs=1e-6)
 
 
-def test_a_sum_of_calibrated_loras_is_cut_by_both_calibrations(device):
+def test_a_sum_of_calibrated_loras_is_resized_by_both_calibrations(device):
     pytest.importorskip("triton")
     a, b = (calibrated(planted.on(device, planted.lora(i, ranks=(16,))), i) for i in (1, 2))
     merged, report = ls.merge([a, b], [1, -2], rank=3, backend="triton")

@@ -120,6 +120,11 @@ def add_base(parser: Parser) -> None:
     )
 
 
+def add_partial(parser: Parser) -> None:
+    purpose = "go on without the tensors that cannot be used, and count them in the error"
+    parser.add_argument("--partial", action="store_true", help=purpose)
+
+
 def add_index(parser: Parser) -> None:
     purpose = "where files are remembered; default: in your cache folder"
     parser.add_argument("--index", type=Path, metavar="FILE", help=purpose)

@@ -81,6 +81,14 @@ def field(kind: str | Sequence[str], tooltip: str, **options: Any) -> Input:
     return kind if isinstance(kind, str) else [*kind], {"tooltip": tooltip, **options}
 
 
+PARTIAL = field(
+    "BOOLEAN",
+    "Go on without the tensors that cannot be used. The report lists them, and the error counts "
+    "them.",
+    default=False,
+)
+
+
 def strength(tooltip: str) -> Input:
     return field("FLOAT", tooltip, default=1.0, min=-100.0, max=100.0, step=0.01)
 

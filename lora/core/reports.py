@@ -5,10 +5,11 @@ is the same under a calibration's metric: the estimated change in the model's ou
 LoRA's whole effect.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, cast
 
 from ... import __version__
+from .accounting import check_accounted, omission_warnings
 from .notes import FrontEnd, Level, Note, with_remedy
 from .value import Lora
 
@@ -34,6 +35,7 @@ class Report(TypedDict):
     messages: list[Message]
     notes: list[str]  # the texts of the messages of this level
     warnings: list[str]
+    left_out: list[str]  # the names of the tensors that a partial job went on without
 
 
 def build_report(
@@ -41,17 +43,22 @@ def build_report(
     inputs: Sequence[Lora | str],
     notes: Iterable[Note] = (),
     *,
+    accounted: Collection[str] | None = None,
     backend: str = "torch",
     device: str = "cpu",
 ) -> Report:
     """The fields that every report has. All reports start here, so none loses an input's notes.
 
     An input is a LoRA, or the name of another kind of file. `notes` are those of the job itself.
+    A job that makes a result gives `accounted`, the names of all that it applied or carried over.
     """
+    loras = [x for x in inputs if isinstance(x, Lora)]
+    if accounted is not None:
+        check_accounted(loras, accounted)
+    omissions = [omission for lora in loras for omission in lora.left_out]
     inherited = [
         note._replace(text=f"{lora.name}: {note.text}") if len(inputs) > 1 else note
-        for lora in inputs
-        if isinstance(lora, Lora)
+        for lora in loras
         for note in lora.messages
     ]
     report: Report = {
@@ -63,8 +70,9 @@ def build_report(
         "messages": [],
         "notes": [],
         "warnings": [],
+        "left_out": list(dict.fromkeys(x.name for x in omissions)),
     }
-    return with_notes(report, [*inherited, *notes])
+    return with_notes(report, [*inherited, *notes, *omission_warnings(omissions)])
 
 
 def with_notes(report: AnyReport, notes: Iterable[Note]) -> AnyReport:

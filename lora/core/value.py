@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .calibration import Calibration
 from .layers import Layer, map_factors
@@ -20,6 +20,15 @@ def _float32() -> torch.dtype:
     import torch  # Here, so that `check` can import this module and still start quickly.
 
     return torch.float32
+
+
+class Omission(NamedTuple):
+    """A tensor that a partial job goes on without."""
+
+    file: str
+    name: str
+    cause: str
+    energy: float  # the squared norm of the change that is missing
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,8 @@ class Lora:
     calibration: Calibration = ()  # what a running model fed its layers; it is never saved
     base: BaseModel = field(default_factory=BaseModel)  # the model that it is for
     source: Manifest | None = None  # the file that it was read from, until it is converted
+    # What it lacks of that file. The next report lists these, and counts them in its error.
+    left_out: tuple[Omission, ...] = ()
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import product
 from typing import get_args
 
+from ..core.accounting import all_names
 from ..core.layers import Dense, Layer, LowRank
 from ..core.notes import note, warning
 from ..core.spelling import B_A, COMFY, DOTTED, KOHYA, PROCESSOR, UP_DOWN, Key, PathKind, Style
@@ -18,7 +19,7 @@ from ..core.value import Lora
 from . import encoders, names, rows
 from .encoders import is_text_encoder
 from .family import Family, KeyFormat, Pipeline, control_of, family_of, flat
-from .names import NATIVE_PREFIXES, all_names, comfyui_stems
+from .names import NATIVE_PREFIXES, comfyui_stems
 
 _COMFYUI_ENDINGS = {"weight": ".diff", "bias": ".diff_b"}  # by the last part of a vector's name
 _DIFFUSERS_ENDINGS = {"": "", "bias": ".lora_B.bias", "set_weight": ".weight"}

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
+from ..core.accounting import all_names
 from ..core.errors import LoraError
 from ..core.layers import Dense, Layer, factors
 from ..core.notes import Note, note
@@ -19,7 +20,7 @@ from . import encoders, recognition, rows
 from .dialects import write_key
 from .encoders import is_text_encoder
 from .family import Family, Shape, any_family, families, family_of, flat, pattern
-from .names import NATIVE_PREFIXES, all_names, as_family, module_of, renamed
+from .names import NATIVE_PREFIXES, as_family, module_of, renamed
 
 _RESHAPE = ".reshape_weight"
 _CONTEXT = "#context"  # stands for every layer whose input is the text encoder's output

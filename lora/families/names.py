@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, get_args
 
+from ..core.accounting import all_names
 from ..core.errors import LoraError
 from ..core.spelling import B_A, COMFY, KOHYA, BaseModel, PathKind, Style
 from ..core.value import Lora
@@ -193,10 +194,6 @@ def renamed(lora: Lora, rename: Callable[[str], str]) -> Lora:
     if len(all_names(result)) < len(all_names(lora)):
         raise LoraError("it has two spellings of one layer", file=lora.name)
     return result
-
-
-def all_names(lora: Lora) -> list[str]:
-    return [*lora.layers, *lora.vectors, *lora.carried]
 
 
 def module_of(lora: Lora, name: str) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ..core.accounting import all_names
 from ..core.arguments import check_lora
 from ..core.errors import LoraError
 from ..core.limits import Floats, Ints
@@ -68,7 +69,8 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
             replace(x, layers=layers, recipe=(*x.recipe, step))
             for x, layers in zip(pair, new_layers, strict=True)
         )
-        return aligned, reference, _report(job.report("align", pair), aligned, table.names, sums)
+        common = job.report("align", pair, accounted={*all_names(aligned), *all_names(reference)})
+        return aligned, reference, _report(common, aligned, table.names, sums)
 
     return run_job(work, table.workload, run)
 

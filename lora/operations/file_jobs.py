@@ -179,6 +179,7 @@ def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, ru
     return {
         **with_notes(report, [x for x in notes_of(saved) if x not in first.messages]),
         **{field: saved[field] for field in ("output", "bytes", "dtype", "dialect")},
+        "left_out": list(dict.fromkeys([*report["left_out"], *saved["left_out"]])),
         "error": combined_error(report["error"], saved["error"]),
         "layers": [
             {**layer, "error": combined_error(layer["error"], rounding.get(layer["name"], 0.0))}

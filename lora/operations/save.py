@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..core.accounting import energy_of, error_with_omissions
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, note, warning
@@ -113,9 +114,12 @@ def to_state_dict(
 
 
 def _with_error(rounded: Rounded) -> tuple[Lora, float]:
-    """The LoRA with the rounding in its recipe, and the error of that rounding."""
+    """The LoRA with the rounding in its recipe, and the error of that and of any omissions."""
     stored, losses, _ = rounded
     error = Loss(*map(sum, zip((0.0, 0.0), *losses.values(), strict=True))).error
+    if stored.left_out:
+        kept = sum(map(energy_of, stored.layers.values()))
+        error = error_with_omissions(error, kept, stored.left_out)
     step = {"command": "save", "dtype": dtype_name(stored.dtype), "error": float(f"{error:.3g}")}
     return replace(stored, recipe=(*stored.recipe, step)) if error > 0 else stored, error
 

@@ -1,7 +1,7 @@
 """Running a verb's work once, on one device, with one retry if a kernel fails or memory is full."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -61,7 +61,11 @@ class Job:
             self.progress(self.done, total)
 
     def report(
-        self, command: str, inputs: Sequence[Lora | str], notes: Iterable[Note] = ()
+        self,
+        command: str,
+        inputs: Sequence[Lora | str],
+        notes: Iterable[Note] = (),
+        accounted: Collection[str] | None = None,
     ) -> Report:
         """`build_report`, with this job's notes and the back ends that it used."""
         notes, used = [*notes, *self.notes], {x.name for x in self._backends.values()}
@@ -72,7 +76,9 @@ class Job:
                 note("compiling", "Plain torch did the steps whose kernels still compile.")
             )
         backend = "+".join(sorted(used, reverse=True))
-        return build_report(command, inputs, notes, backend=backend, device=str(self.device))
+        return build_report(
+            command, inputs, notes, accounted=accounted, backend=backend, device=str(self.device)
+        )
 
     def select(self, width: int) -> Backend:
         """Like `backend`, but the report does not count it as used."""

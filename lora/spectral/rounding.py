@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
+from ..core.accounting import all_names
 from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_factors
 from ..core.reports import Report
 from ..core.value import Lora
@@ -79,7 +80,9 @@ def _round_lora(job: Job, lora: Lora, dtype: torch.dtype | None) -> Rounded:
             layers[name], losses[name] = round_layer(layers[name], dtype)
             job.advance(1, len(layers))
     stored = replace(lora, layers=layers, vectors=vectors, dtype=dtype)
-    return Rounded(stored, losses, job.report("save", [lora]))
+    empty = lora.layers.keys() - layers.keys()  # A layer of rank 0 is no change.
+    report = job.report("save", [lora], accounted={*all_names(stored), *empty})
+    return Rounded(stored, losses, report)
 
 
 def round_factors(

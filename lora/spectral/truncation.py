@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..core.accounting import error_with_omissions
 from ..core.errors import LoraError
 from ..core.layers import Layer, LowRank
 from ..core.limits import Floats, Ints, Limits, losses, relative
@@ -124,14 +125,18 @@ def truncate(
         outcome.rounding[:] = 0
 
     notes = _unchanged_notes(outcome, limits) + (source.metric.notes() if source.metric else [])
-    report = outcome.report(job.report(str(step["command"]), source.table.loras, notes))
+    inputs, accounted = source.table.loras, {*outcome.names, *template.vectors, *template.carried}
+    report = outcome.report(job.report(str(step["command"]), inputs, notes, accounted))
+    omissions = [omission for lora in inputs for omission in lora.left_out]
+    report["error"] = error_with_omissions(report["error"], outcome.energy.sum(), omissions)
     if limits.shares_budget:
         report["bytes"], report["uniform"] = size, uniform_rank(budget, limits)
     for name in report["dropped"]:
         del outcome.layers[name]
     step = {**step, **limits.given(), "error": float(f"{report['error']:.6g}")}
     recipe = (*template.recipe, step)
-    return replace(template, layers=outcome.layers, dtype=saved_as, recipe=recipe), report
+    result = replace(template, layers=outcome.layers, dtype=saved_as, recipe=recipe, left_out=())
+    return result, report
 
 
 def find_spectra(job: Job, source: LayerSource) -> tuple[Floats, Floats | None]:

@@ -24,11 +24,11 @@ def encode(lora: Lora) -> dict[str, Tensor]:
     # The alphas of one dtype and device are made together, since on a GPU each is a slow copy.
     alphas: dict[tuple[torch.dtype, torch.device], dict[str, int]] = {}
     for name, layer in lora.layers.items():
-        key = lora.spelling.keys[name]
-        if key.alpha if isinstance(layer, LowRank | Tucker) else not isinstance(layer, Dense):
+        own = lora.spelling.keys[name]
+        if own.alpha if isinstance(layer, LowRank | Tucker) else not isinstance(layer, Dense):
             rank = kinds.alpha_rank(layer) or 1
             group = _alpha_dtype(rank, lora.dtype), next(factors(layer)).device
-            alphas.setdefault(group, {})[f"{key.stem}.alpha"] = rank
+            alphas.setdefault(group, {})[f"{own.stem}.alpha"] = rank
     for (dtype, device), ranks in alphas.items():
         values = torch.tensor(list(ranks.values()), dtype=dtype, device=device)
         tensors.update(zip(ranks, values.unbind(), strict=True))

@@ -7,13 +7,13 @@ from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome
 
-GROUPS = (flags.add_weights,)
+GROUPS = (flags.add_weights, flags.add_scaling_of_each, flags.add_dora, flags.add_partial)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
     parser.add_argument("files", type=Path, nargs="+", metavar="LORA")
-    kinds = "a file of the checkpoint's format, or a folder for shards"
+    kinds = "a file of the checkpoint's format, or a folder"
     parser.add_argument("-o", "--out", type=flags.output_name, required=True, help=kinds)
     changed = "of the matrices that change; default: each keeps its own"
     parser.add_argument("--dtype", choices=flags.DTYPES, help=changed)
@@ -22,9 +22,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    weights = flags.read_weights(args)
+    weights, inputs = flags.read_weights(args), flags.read_scaled_files(args)
     from ..lora.operations.file_jobs import bake_files
 
     output, running = flags.read_writing(args), flags.read_run(args)
-    report = bake_files(args.checkpoint, args.files, weights, output, args.seed, running)
+    options = {"seed": args.seed, "dora": args.dora, "partial": args.partial}
+    report = bake_files(args.checkpoint, inputs, weights, output, running, **options)
     return report, text.baked(report)

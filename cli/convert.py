@@ -46,6 +46,13 @@ def run(args: Namespace) -> Outcome:
     )
     running = flags.read_run(args)
     report = convert_file(
-        args.file, output, scaling, args.base, running, args.loader, args.model, finish=publish
+        args.file,
+        output,
+        scaling,
+        flags.read_base(args),
+        running,
+        args.loader,
+        args.model,
+        finish=publish,
     )
     return report, text.written(report)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..lora.core.limits import Limits
-    from ..lora.operations.file_jobs import Output
+    from ..lora.operations.file_jobs import BaseWeights, Output
     from ..lora.operations.reweight import Strengths
     from ..lora.runtime.job import Run
 
 # The library's own tables import torch, so we repeat them here. A test keeps them equal.
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
+DORA_MEANINGS = ("trainer", "comfyui")
 BACKENDS = ("auto", "triton", "torch")
 
 
@@ -114,10 +115,45 @@ def read_weights(args: Namespace) -> list[float] | None:
     return args.weights
 
 
+def add_scaling_of_each(parser: Parser) -> None:
+    each = "one for all LoRAs, or one for each"
+    clip, blocks = f"on the text encoders; {each}", f"weights by block or pattern; {each}"
+    parser.add_argument("--strength-clip", type=float, nargs="+", metavar="W", help=clip)
+    parser.add_argument("--blocks", nargs="+", metavar="RULES", help=blocks)
+
+
+def read_scaled_files(args: Namespace) -> list[tuple[Path, "Strengths"]]:
+    """Each file with its scaling. Its weight multiplies that."""
+    count, clips, blocks = len(args.files), args.strength_clip or [1.0], args.blocks or [""]
+    for flag, values in (("--strength-clip", clips), ("--blocks", blocks)):
+        if len(values) not in (1, count):
+            args.parser.error(f"{flag} takes one value or {count}, not {len(values)}")
+    from ..lora.operations.reweight import Strengths
+
+    return [
+        (path, Strengths(1.0, clips[n % len(clips)], blocks[n % len(blocks)]))
+        for n, path in enumerate(args.files)
+    ]
+
+
 def add_base(parser: Parser) -> None:
     parser.add_argument(
         "--base", type=Path, metavar="CHECKPOINT", help="make a DoRA plain, with these base weights"
     )
+    add_dora(parser)
+
+
+def read_base(args: Namespace) -> "BaseWeights | None":
+    if args.dora and not args.base:
+        args.parser.error("--dora needs --base")
+    from ..lora.operations.file_jobs import BaseWeights
+
+    return args.base and BaseWeights(args.base, args.dora)
+
+
+def add_dora(parser: Parser) -> None:
+    purpose = "whose meaning a DoRA has; default: trainer, with a warning where the two differ"
+    parser.add_argument("--dora", choices=DORA_MEANINGS, help=purpose)
 
 
 def add_partial(parser: Parser) -> None:

@@ -44,6 +44,6 @@ def run(args: Namespace) -> Outcome:
     limits = flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_run(args)
     report = merge_files(
-        args.files, weights, options, output, limits, args.base, args.model, running
+        args.files, weights, options, output, limits, flags.read_base(args), args.model, running
     )
     return report, text.written(report)

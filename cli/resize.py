@@ -37,7 +37,7 @@ def run(args: Namespace) -> Outcome:
     from ..lora.operations.reweight import Strengths
 
     output, scaling = flags.read_writing(args), flags.read_scaling(args)
-    settings = args.file, output, limits, scaling, args.base, flags.read_run(args)
+    settings = args.file, output, limits, scaling, flags.read_base(args), flags.read_run(args)
     if args.total_mb and (scaling != Strengths() or args.base or limits.given()):
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
     if is_collection(args.file):

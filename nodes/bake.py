@@ -6,10 +6,11 @@ from typing import Any
 from ..lora.operations.bake.baking import bake
 from ..lora.presentation import panels
 from ..lora.runtime.dtypes import DTYPES
+from .host.dora import AUTO, chosen_meaning
 from .host.folders import checkpoint_names, checkpoint_path, new_output_path, stamp
 from .host.work import host_run
 from .host.written import Written
-from .schema import REPORT, Inputs, Result, dtype_input, field, prefix_input, result
+from .schema import DORA, PARTIAL, REPORT, Inputs, Result, dtype_input, field, prefix_input, result
 from .several import WEIGHTS, SeveralLoras, stack_stamps
 
 _written = Written()
@@ -30,7 +31,10 @@ class Bake(SeveralLoras):
             "filename_prefix": prefix_input("baked"),
             "dtype": dtype_input("The precision of the weights that change; keep is their own."),
         }
-        return {"required": required, "optional": cls.optional}
+        return {
+            "required": required,
+            "optional": {**cls.optional, "dora": DORA, "partial": PARTIAL},
+        }
 
     @classmethod
     def IS_CHANGED(cls, checkpoint: str | None = None, **inputs: Any) -> str:
@@ -44,6 +48,8 @@ class Bake(SeveralLoras):
         filename_prefix: str,
         dtype: str,
         lora_stack: Any = None,
+        dora: str = AUTO,
+        partial: bool = False,
         **sockets: Any,
     ) -> Result:
         loras, factors = self.weighted(sockets, weights, lora_stack)
@@ -55,9 +61,15 @@ class Bake(SeveralLoras):
         def write() -> tuple[Path, Result]:
             path, name = new_output_path(folder, prefix, suffix)
             with host_run() as run:
-                report = bake(base, loras, path, factors, dtype=DTYPES.get(dtype), **vars(run))
+                report = bake(
+                    *(base, loras, path, factors),
+                    dtype=DTYPES.get(dtype),
+                    dora=chosen_meaning(dora, loras),
+                    partial=partial,
+                    **vars(run),
+                )
             return path, result(panels.baked(report, name), report=report)
 
         files = str(stamp(base)), stack_stamps(lora_stack)
-        settings = checkpoint, weights, prefix, dtype, files
+        settings = checkpoint, weights, prefix, dtype, dora, partial, files
         return _written.once(self.connected(sockets).values(), settings, write)

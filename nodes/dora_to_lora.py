@@ -5,9 +5,10 @@ from typing import Any
 from ..lora.core.value import Lora
 from ..lora.operations.dora_to_lora import plain_lora
 from ..lora.presentation import panels
+from .host.dora import AUTO, chosen_meaning
 from .host.weights import PatchedWeights
 from .host.work import host_run, spectra
-from .schema import LORA, REPORT, Node, Result, field, limit_inputs, limits, result
+from .schema import DORA, LORA, REPORT, Node, Result, field, limit_inputs, limits, result
 
 
 class DoraToLora(Node):
@@ -27,10 +28,13 @@ class DoraToLora(Node):
             min=0,
         ),
     }
-    optional = {"clip": field("CLIP", "Needed if the DoRA has text-encoder layers.")}
+    optional = {"clip": field("CLIP", "Needed if the DoRA has text-encoder layers."), "dora": DORA}
     outputs = {"lora": (LORA, "A plain LoRA that changes this model alike."), "report": REPORT}
 
-    def run(self, lora: Lora, model: Any, clip: Any = None, **limit: Any) -> Result:
+    def run(
+        self, lora: Lora, model: Any, clip: Any = None, dora: str = AUTO, **limit: Any
+    ) -> Result:
+        base, meaning = PatchedWeights(model, clip), chosen_meaning(dora, [lora])
         with host_run() as run:
-            plain, report = plain_lora(lora, PatchedWeights(model, clip), limits(**limit), run)
+            plain, report = plain_lora(lora, base, limits(**limit), run, dora=meaning)
         return result(panels.extracted(report, spectra(plain)), plain, report=report)

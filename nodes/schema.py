@@ -13,6 +13,8 @@ from ..lora.core.limits import Limits
 from ..lora.core.value import Lora
 from ..lora.presentation.panels import Panel
 from ..lora.runtime.dtypes import DTYPES
+from ..lora.spectral.dora import MEANINGS
+from .host.dora import AUTO
 
 LORA = "SPECTRA_LORA"
 KEEP = "keep"
@@ -81,6 +83,11 @@ def field(kind: str | Sequence[str], tooltip: str, **options: Any) -> Input:
     return kind if isinstance(kind, str) else [*kind], {"tooltip": tooltip, **options}
 
 
+DORA = field(
+    [AUTO, *MEANINGS],
+    "Trainers and ComfyUI apply some DoRAs differently. auto: as this ComfyUI does, so that the "
+    "result generates what the DoRA generates here.",
+)
 PARTIAL = field(
     "BOOLEAN",
     "Go on without the tensors that cannot be used. The report lists them, and the error counts "

@@ -15,7 +15,7 @@ from ..core.errors import LoraError, in_file
 from ..core.limits import Limits
 from ..core.reports import Json, build_report
 from ..files.outputs import EXTENSION, OutputFiles
-from ..operations.file_jobs import Output, resize_file
+from ..operations.file_jobs import BaseWeights, Output, resize_file
 from ..operations.reweight import Strengths
 from ..runtime.dtypes import DTYPES
 from ..runtime.job import Run
@@ -36,7 +36,7 @@ class ResizeSettings:
     output: Output  # Its path is a folder.
     limits: Limits
     strengths: Strengths
-    base: Path | None
+    base: BaseWeights | None
     run: Run
     total_mb: float | None = None  # In place of `limits`.
     dry_run: bool = False  # Only report. Nothing is written except the index.

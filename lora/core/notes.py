@@ -36,6 +36,11 @@ class Remedy(NamedTuple):
 
 
 REMEDIES = {
+    "dora_not_chosen": Remedy(
+        python='Pass dora="comfyui" for ComfyUI\'s result, or dora="trainer" for this one.',
+        cli="Add --dora comfyui for ComfyUI's result, or --dora trainer for this one.",
+        node="",
+    ),
     "exists": Remedy(
         python="Pass force=True to replace it.",
         cli="Add --force to replace it.",

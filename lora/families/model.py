@@ -6,7 +6,8 @@ This needs only the model's own names, so it also works for a model of no known 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,13 +16,16 @@ from ..core.errors import LoraError
 from ..core.layers import Dense, Layer
 from ..core.spelling import COMFY, KOHYA, BaseModel
 from ..core.value import Lora
-from . import names, rows
+from . import names, rows, trained
 from .encoders import UNNAMED, is_text_encoder, split_name
 from .family import UNKNOWN, Family, Shape, Shapes, Spans, flat
 from .names import PEFT_PREFIX, split_prefix
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# transformers adds, drops and moves these modules as it loads a checkpoint of an older release.
+_MOVED = re.compile(r"(?<![^.])(?:model|language_model)\.|(?<=vision_tower\.)vision_model\.")
 
 
 class Target(NamedTuple):
@@ -54,9 +58,14 @@ class LayerPart(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """A tensor of a LoRA, or a part of one, with the weight that it changes."""
+
     name: str  # in the LoRA
-    layer: Layer  # A bias or a norm is given as a `Dense` layer.
+    layer: Layer  # A bias, a norm or a trained tensor is given as a `Dense` layer.
     target: Target
+    replaces: bool = False  # whether it has the weight's new values, and not a change
+    resizes: bool = False  # whether the weight takes the layer's shape, or is made if it is missing
+    stage: trained.Stage = trained.Stage.LORAS
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +81,12 @@ class Model:
     wrapper: str = ""  # the start of every key in that checkpoint, which the paths do not have
     transposed: frozenset[str] = frozenset()  # stored as (in, out); `shapes` has them as (out, in)
     known_family: Family = UNKNOWN  # if the caller knows it; otherwise the paths decide
+    outside: frozenset[str] = frozenset()  # the paths that are beside the model in its checkpoint
 
     @cached_property
     def family(self) -> Family:
-        shapes = {_stem(k): x for k, x in self.shapes.items() if not k.endswith(".bias")}
+        own = {k: x for k, x in self.shapes.items() if k not in self.outside}
+        shapes = {_stem(k): x for k, x in own.items() if not k.endswith(".bias")}
         matrices = {stem: x for stem, x in shapes.items() if x is None or min(x) > 1}
         return self.known_family or names.recognise(matrices).family
 
@@ -93,8 +104,12 @@ class Model:
             weight = self.family.slice(name).weight
             others = (name, weight, *(x.name for x in self.family.slices_of(weight)))
             return next(filter(None, map(self.exact, others)), None)
+        if is_text_encoder(name):
+            return self.exact(name) or self._in_unnamed_encoder(split_name(name)[1])
+        if found := self.exact(name) or self._as_renamed(name):
+            return found
         # Trainers wrap a model in modules of their own, whose names then start every path.
-        steps = [name] if is_text_encoder(name) else name.split(".")
+        steps = name.split(".")
         for start in range(max(len(steps) - 1, 1)):
             if found := self.exact(".".join(steps[start:])):
                 return found
@@ -133,10 +148,37 @@ class Model:
 
     def vector_parts(self, name: str, vector: Tensor) -> list[tuple[str, Tensor, str | None]]:
         """A bias or a norm, split as in the model: the name, values and path of each part."""
+        name = re.sub(r"\.diff_m$", ".modulation.weight", name)  # lightx2v's ending, for Wan
         parts = {name: vector}
         if not self.exact(name.removesuffix(".weight")):
             parts = rows.split_biases(parts, self.family)
         return [(key, x, self.find(key.removesuffix(".weight"))) for key, x in parts.items()]
+
+    def _in_unnamed_encoder(self, path: str) -> str | None:
+        """An encoder's own file, or its folder in a pipeline, does not say which encoder it is."""
+        if not path or self.has_encoders:
+            stored = UNNAMED + path
+            return stored if stored in self.shapes else self._as_renamed(stored)
+        return self._as_renamed(path) if self.is_language_model else None
+
+    def _as_renamed(self, path: str) -> str | None:
+        """The one weight that transformers may give this path to when it loads the checkpoint."""
+        found = self._renamed_paths.get(_without_moved(path), [])
+        return found[0] if len(found) == 1 else None
+
+    @cached_property
+    def is_language_model(self) -> bool:
+        return not self.family and any(map(trained.is_embedding, self.shapes))
+
+    @cached_property
+    def _renamed_paths(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in self.shapes:
+            # Without a denoiser, a CLIP is a model of its own, as PEFT's paths have it.
+            encoder, in_encoder = split_name(path)
+            own = in_encoder if encoder and not self.family else path
+            found.setdefault(_without_moved(own), []).append(path)
+        return found
 
     @cached_property
     def _paths(self) -> dict[str, str]:
@@ -161,6 +203,12 @@ def shape_of(weight: Tensor) -> Shape | None:
     """The weight as a matrix (out, in). None for integers, which may be packed into bytes."""
     shape = weight.shape or (1,)
     return (shape[0], math.prod(shape[1:])) if weight.is_floating_point() else None
+
+
+def _without_moved(path: str) -> str:
+    """What stays of a path under transformers' renaming. Old BERTs have a `gamma` and a `beta`."""
+    path = _MOVED.sub("", path).removeprefix("text_model.")
+    return path.replace("LayerNorm.gamma", "LayerNorm").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _stem(path: str) -> str:
@@ -208,30 +256,65 @@ def _added_at(target: Target, layer: Layer, total: Layer | None, model: Model) -
     return total
 
 
-def placed(lora: Lora, model: Model) -> Iterator[Placed]:
-    """Every layer and vector, fused or split as in the model. One with no weight is an error."""
-    lora = match(lora, model)
-    for name, layer in lora.layers.items():
-        if not (parts := model.parts(name, layer.shape)):
-            raise _no_weight(name, model)
-        layers = {name: layer}
-        if parts[0].name != name and name in (layers := rows.split(layers, model.family, True)):
-            cause = (
-                f"this DoRA's norms run over all of a fused weight, which {model.name} has in "
-                "slices. Use a checkpoint that has it fused"
-            )
-            raise LoraError(cause, layer=name)
-        yield from (Placed(x.name, layers[x.name], x.target) for x in parts if x.name in layers)
-    for name, vector in rows.fuse_biases(lora.vectors, model.family).items():
-        for part, values, path in model.vector_parts(name, vector):
-            if not path:
-                raise _no_weight(part, model)
-            column = values.reshape(len(values) if values.ndim else 1, -1)
-            yield Placed(part, Dense(column), Target(path))
+def placed(lora: Lora, model: Model) -> tuple[list[Placed], dict[str, str]]:
+    """Every tensor of a matched LoRA, fused or split as in the model. Shapes are not compared.
+
+    The second result has the names of those that have no place, each with the cause.
+    """
+    found = {name: _placed_layer(lora, name, model) for name in lora.layers}
+    found |= {name: _placed_vector(name, x, model) for name, x in lora.vectors.items()}
+    found |= {name: _placed_replacement(lora, name, model) for name in lora.carried}
+    parts = [part for x in found.values() if not isinstance(x, str) for part in x]
+    return parts, {name: x for name, x in found.items() if isinstance(x, str)}
 
 
-def _no_weight(name: str, model: Model) -> LoraError:
-    cause = f"{model.name} has no such weight: the LoRA may be for another model"
-    if is_text_encoder(name) and not model.has_encoders:
-        cause = f"{model.name} has no text encoders. First set the strength for the CLIP to 0"
-    return LoraError(cause, layer=name)
+def _placed_layer(lora: Lora, name: str, model: Model) -> list[Placed] | str:
+    layers = {name: lora.layers[name]}
+    if not (parts := model.parts(name, layers[name].shape)):
+        return _no_weight(name, model)
+    if parts[0].name != name and name in (layers := rows.split(layers, model.family, True)):
+        return (
+            f"this DoRA's norms run over all of a fused weight, which {model.name} has in "
+            "slices. Use a checkpoint that has it fused"
+        )
+    widens = f"{name}.reshape_weight" in lora.carried
+    return [
+        Placed(name, layers[x.name], x.target, resizes=widens) for x in parts if x.name in layers
+    ]
+
+
+def _placed_vector(name: str, vector: Tensor, model: Model) -> list[Placed] | str:
+    found = []
+    for _, values, path in model.vector_parts(name, vector):
+        if not path:
+            return _no_weight(name, model)
+        found.append(Placed(name, _as_layer(values), Target(path)))
+    return found
+
+
+def _placed_replacement(lora: Lora, name: str, model: Model) -> list[Placed] | str:
+    if not (new := trained.replacement(lora, name)):
+        return "it is no change to a weight"
+    layer, module = _as_layer(new.values), new.path.removesuffix(".bias")
+    path = (model.family.name_of(module, layer.shape) or module) + new.path[len(module) :]
+    if not (parts := model.parts(path, layer.shape)):
+        if trained.is_new_head(lora, path):
+            return [Placed(name, layer, Target(path), replaces=True, resizes=True)]
+        return _no_weight(path, model)
+    found, resizes = [], not new.rows and trained.has_a_row_per_token(path)
+    for _, taken, target in parts:
+        values = layer.delta if len(parts) == 1 else rows.take(layer.delta, taken)
+        values = values.T if target.path in model.transposed else values  # It is saved as stored.
+        target = Target(target.path, new.rows or target.rows)
+        found.append(Placed(name, Dense(values), target, True, resizes, new.stage))
+    return found
+
+
+def _as_layer(values: Tensor) -> Dense:
+    return Dense(values.reshape(len(values) if values.ndim else 1, -1))
+
+
+def _no_weight(name: str, model: Model) -> str:
+    if is_text_encoder(name) and not (model.has_encoders or model.is_language_model):
+        return f"{model.name} has no text encoders"
+    return f"{model.name} has no such weight: the LoRA may be for another model"

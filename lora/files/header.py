@@ -14,24 +14,37 @@ from ..core.errors import LoraError
 from ..core.spelling import Manifest
 from . import limits
 
-# By the format's code for a dtype: torch's name for it, its bytes, and its letter in `struct`.
-# The safetensors library stores tensors in this order, which keeps each one aligned.
+
+class StoredDtype(NamedTuple):
+    name: str  # torch's; "" if no dtype of torch has one value of this type in each element
+    bits: int
+    letter: str = ""  # in `struct`. A type without one is copied in a checkpoint, and is no LoRA's.
+
+
+# By the format's code. The safetensors library stores tensors in this order, which aligns each one.
 DTYPES = {
-    "U64": ("uint64", 8, "Q"),
-    "I64": ("int64", 8, "q"),
-    "F64": ("float64", 8, "d"),
-    "F32": ("float32", 4, "f"),
-    "U32": ("uint32", 4, "I"),
-    "I32": ("int32", 4, "i"),
-    "BF16": ("bfloat16", 2, "f"),
-    "F16": ("float16", 2, "e"),
-    "U16": ("uint16", 2, "H"),
-    "I16": ("int16", 2, "h"),
-    "F8_E4M3": ("float8_e4m3fn", 1, "e"),
-    "F8_E5M2": ("float8_e5m2", 1, "e"),
-    "I8": ("int8", 1, "b"),
-    "U8": ("uint8", 1, "B"),
-    "BOOL": ("bool", 1, "?"),
+    "U64": StoredDtype("uint64", 64, "Q"),
+    "I64": StoredDtype("int64", 64, "q"),
+    "F64": StoredDtype("float64", 64, "d"),
+    "C64": StoredDtype("complex64", 64),
+    "F32": StoredDtype("float32", 32, "f"),
+    "U32": StoredDtype("uint32", 32, "I"),
+    "I32": StoredDtype("int32", 32, "i"),
+    "BF16": StoredDtype("bfloat16", 16, "f"),
+    "F16": StoredDtype("float16", 16, "e"),
+    "U16": StoredDtype("uint16", 16, "H"),
+    "I16": StoredDtype("int16", 16, "h"),
+    "F8_E5M2FNUZ": StoredDtype("float8_e5m2fnuz", 8),
+    "F8_E4M3FNUZ": StoredDtype("float8_e4m3fnuz", 8),
+    "F8_E8M0": StoredDtype("float8_e8m0fnu", 8),
+    "F8_E4M3": StoredDtype("float8_e4m3fn", 8, "e"),
+    "F8_E5M2": StoredDtype("float8_e5m2", 8, "e"),
+    "I8": StoredDtype("int8", 8, "b"),
+    "U8": StoredDtype("uint8", 8, "B"),
+    "F6_E3M2": StoredDtype("", 6),
+    "F6_E2M3": StoredDtype("", 6),
+    "F4": StoredDtype("", 4),
+    "BOOL": StoredDtype("bool", 8, "?"),
 }
 _LENGTH = 8  # The file starts with this many bytes, which give the length of the header.
 _CUT_OFF = "it ends inside its header: the download was cut off"
@@ -62,6 +75,9 @@ class Header(NamedTuple):
 
     def manifest(self, config: Mapping[str, Any] | None) -> Manifest:
         """The file's manifest, without its alphas."""
+        for key, entry in self.entries.items():
+            if not DTYPES[entry.dtype].letter:
+                raise LoraError(f"{key} is stored as {entry.dtype}, which cannot be read")
         shapes = {key: entry.shape for key, entry in self.entries.items()}
         return Manifest(shapes, {}, self.metadata, config, self.padding)
 
@@ -147,7 +163,10 @@ def _bytes(dtype: str, *shape: int) -> int:
     # An empty tensor takes no bytes, so the file's size does not limit its other dimensions.
     if not valid or (0 in shape and math.prod(filter(None, shape)) > limits.EXPANDED_VALUES):
         raise ValueError(shape)
-    return math.prod(shape) * DTYPES[dtype][1]
+    size, spare_bits = divmod(math.prod(shape) * DTYPES[dtype].bits, 8)
+    if spare_bits:
+        raise ValueError(shape)
+    return size
 
 
 def _number(data: bytes, dtype: str) -> float:
@@ -155,7 +174,7 @@ def _number(data: bytes, dtype: str) -> float:
     if dtype == "F8_E4M3":  # Its exponent has one bit less than fp16's, and a bias of 8 less.
         bits = (data[0] & 0x80) << 8 | (data[0] & 0x7F) << 7
         return 2**8 * _number(bits.to_bytes(2, "little"), "F16")
-    layout = struct.Struct(f"<{DTYPES[dtype][2]}")
+    layout = struct.Struct(f"<{DTYPES[dtype].letter}")
     return float(layout.unpack(data.rjust(layout.size, b"\0"))[0])
 
 
@@ -174,7 +193,7 @@ def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Ten
     entries, end, order = {}, 0, list(DTYPES)
     for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: order.index(item[1][0])):
         entries[key] = TensorEntry(
-            end, end := end + math.prod(shape) * DTYPES[dtype][1], dtype, shape
+            end, end := end + math.prod(shape) * DTYPES[dtype].bits // 8, dtype, shape
         )
     return entries
 

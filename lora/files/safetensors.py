@@ -23,7 +23,7 @@ from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.transfer import empty_bytes, fetch, fill, gather
 from .header import DTYPES, Header, TensorEntry, encode_header, lay_out
 
-TORCH_DTYPES = {code: getattr(torch, name) for code, (name, *_) in DTYPES.items()}
+TORCH_DTYPES = {code: getattr(torch, x.name) for code, x in DTYPES.items() if x.letter}
 CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 # The metadata fields that hold the SHA-256 of the tensors' bytes, each with the text before it.
 HASH_FIELDS = {"sshs_model_hash": "", "modelspec.hash_sha256": "0x"}

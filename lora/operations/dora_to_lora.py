@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import check_lora, dora_layers
-from ..core.errors import LoraError
+from ..core.errors import LoraError, in_file
 from ..core.layers import map_factors
 from ..core.limits import Limits
 from ..core.reports import ResizeReport, with_notes
@@ -25,7 +25,7 @@ from ..runtime.devices import Device
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import dense
-from ..spectral.dora import division_notes, rescaled
+from ..spectral.dora import check_meaning, meaning_notes, rescaled
 
 _LEAST_DEFAULT_RANK = 128
 
@@ -40,6 +40,7 @@ def dora_to_lora(
     size_mb: float | None = None,
     dtype: torch.dtype | None = None,
     seed: int = 0,
+    dora: str | None = None,
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
@@ -48,16 +49,17 @@ def dora_to_lora(
 
     The magnitudes rescale the base's own weights, so the change has full rank and a limit costs
     some of it. With none given, the rank is at most 128, or twice the DoRA's if that is more.
-    `base`, the other arguments and the result are as for `extract`.
+    `dora` is as for `bake`. `base`, the other arguments and the result are as for `extract`.
     """
     limits = Limits(rank, energy, max_error, size_mb, dtype=dtype)
-    return plain_lora(lora, base, limits, Run(device, backend, progress), seed)
+    return plain_lora(lora, base, limits, Run(device, backend, progress), seed, dora)
 
 
 def plain_lora(
-    lora: Lora, base: Checkpoint, limits: Limits, run: Run, seed: int = 0
+    lora: Lora, base: Checkpoint, limits: Limits, run: Run, seed: int = 0, dora: str | None = None
 ) -> tuple[Lora, ResizeReport]:
     check_lora(lora)
+    check_meaning(dora)
     if not dora_layers(lora):
         raise LoraError("it is not a DoRA, and needs no base weights", file=lora.name)
     dtype_name(limits.dtype or lora.dtype)
@@ -65,8 +67,10 @@ def plain_lora(
         highest = max(layer.rank for layer in lora.layers.values())
         limits = replace(limits, rank=max(_LEAST_DEFAULT_RANK, 2 * highest))
     weights = Weights.open(base, "the base").as_seen_by(lora)
+    with in_file(weights.name):
+        weights.quantisation.check_readable_names()
     parts = _parts(lora, base, weights)
-    distances: dict[str, Tensor] = {}  # by layer, from what ComfyUI makes of the DoRA
+    distances: dict[str, Tensor] = {}  # by layer, from the other meaning of the DoRA
 
     def change(name: str, device: torch.device) -> Tensor:
         layer = lora.layers[name]
@@ -74,7 +78,7 @@ def plain_lora(
         if layer.magnitude is None:
             return delta.unflatten(1, (-1, *layer.kernel))
         weight = _base_weight(lora, name, parts[name], weights, device)
-        delta, distances[name] = rescaled(weight, delta, layer.magnitude)
+        delta, distances[name] = rescaled(weight, delta, layer.magnitude, dora)
         return delta
 
     search = dense.Search(change, limits, seed, [lora.name, weights.name])
@@ -86,7 +90,7 @@ def plain_lora(
     values = sum(math.prod(layer.shape) for layer in lora.layers.values())
     plain, report = run_job(work, dense.workload(values), run)
     norm = math.hypot(*(layer["norm"] for layer in report["layers"]))
-    return plain, with_notes(report, division_notes(distances.values(), norm))
+    return plain, with_notes(report, meaning_notes(distances.values(), norm, dora))
 
 
 def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[LayerPart]]:
@@ -95,7 +99,11 @@ def _parts(lora: Lora, base: Checkpoint, weights: Weights) -> dict[str, list[Lay
     paths = dict.fromkeys(key.removesuffix(".weight") for key in weights.keys)
     model = Model(weights.name, paths) if isinstance(base, Mapping) else weights.model
     model, parts = replace(model, known_family=family_of(lora)), {}
+    # For the same reason, only a file is searched for signs of transposed weights.
+    doubts = {} if isinstance(base, Mapping) else weights.may_be_transposed(lora)
     for name in dora_layers(lora):
+        if name in doubts:
+            raise LoraError(doubts[name], file=f"{lora.name} and {weights.name}", layer=name)
         shape = lora.layers[name].shape
         native = model.family.name_of(name, shape)
         parts[name] = model.parts(native or name, shape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..core.errors import LoraError
+from ..core.errors import LoraError, in_file
 from ..core.limits import Limits
 from ..core.notes import Note, note, warning
 from ..core.reports import ResizeReport
@@ -56,6 +56,9 @@ def extract_lora(
 ) -> tuple[Lora, ResizeReport]:
     dtype_name(limits.required().dtype or torch.float32)
     old, new = Weights.open(base, "the base"), Weights.open(tuned, "the tuned model")
+    for weights in (old, new):
+        with in_file(weights.name):
+            weights.quantisation.check_readable()
     pair = _Pair(old.stored_like(new), new.stored_like(old))
     keys = pair.common_keys()
     search = dense.Search(

@@ -1,14 +1,13 @@
 """The verbs from files to a file: each one reads, calls the verb of its name, and writes.
 
-Each returns that verb's report, with the output file and the error of its rounding added. Where one
-takes `base`, that is a checkpoint, with which a DoRA is first made a plain LoRA.
+Each returns that verb's report, with the output file and the error of its rounding added.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,19 +43,29 @@ class Output(NamedTuple):
     force: bool = False
 
 
+class BaseWeights(NamedTuple):
+    """The checkpoint with which a DoRA is made a plain LoRA, and the meaning that the DoRA has."""
+
+    checkpoint: Path
+    dora: str | None = None
+
+    def plain(self, lora: Lora, limits: Limits, run: Run) -> tuple[Lora, Json]:
+        return plain_lora(lora, self.checkpoint, limits, run, dora=self.dora)
+
+
 def resize_file(
     source: Path | Lora,
     output: Output,
     limits: Limits,
     strengths: Strengths,
-    base: Path | None,
+    base: BaseWeights | None,
     run: Run,
 ) -> Json:
     def make(limits: Limits) -> tuple[Lora, Json]:
         lora = source if isinstance(source, Lora) else load(source, device=run.device)
         if base and dora_layers(lora) and strengths == Strengths():
             # Done in one step, the limit and the error refer to the DoRA's own change.
-            return plain_lora(lora, base, limits, run)
+            return base.plain(lora, limits, run)
         return resize_lora(strengths.apply(_without_dora(lora, base, run)), limits, run)
 
     return {**_make_and_write(make, limits, output, run), "command": "resize"}
@@ -68,7 +77,7 @@ def merge_files(
     options: MergeOptions,
     output: Output,
     limits: Limits,
-    base: Path | None,
+    base: BaseWeights | None,
     model: Path | None,
     run: Run,
 ) -> Json:
@@ -103,7 +112,7 @@ def convert_file(
     path: Path,
     output: Output,
     strengths: Strengths,
-    base: Path | None,
+    base: BaseWeights | None,
     run: Run,
     loader: str | None = None,
     model: Path | None = None,
@@ -121,7 +130,7 @@ def convert_file(
         return convert(lora, loader=loader, model=model) if loader or model else lora
 
     if base and dora_layers(lora):
-        lora, report = plain_lora(lora, base, Limits(), run)
+        lora, report = base.plain(lora, Limits(), run)
         lora = changed(lora)
         saved = _write({target: lora}, _after_scaling(report, lora), output, run)
     else:
@@ -133,17 +142,19 @@ def convert_file(
 
 def bake_files(
     checkpoint: Path,
-    paths: Sequence[Path],
+    inputs: Sequence[tuple[Path, Strengths]],
     weights: Sequence[float] | None,
     output: Output,
-    seed: int,
     run: Run,
+    **options: Any,
 ) -> Json:
+    """`options` are further keyword arguments of `bake`."""
     out = str(output.path)
-    if Path(out).is_file():
-        OutputPlan(output.force, paths).add_file(Path(out))  # It refuses to replace a LoRA.
-    loras, dtype, force = [load(path) for path in paths], output.dtype, output.force
-    return bake(checkpoint, loras, out, weights, dtype=dtype, seed=seed, force=force, **vars(run))
+    if Path(out).is_file():  # This refuses to replace a LoRA.
+        OutputPlan(output.force, [path for path, _ in inputs]).add_file(Path(out))
+    loras = [strengths.apply(load(path)) for path, strengths in inputs]
+    options |= {"dtype": output.dtype, "force": output.force, **vars(run)}
+    return bake(checkpoint, loras, out, weights, **options)
 
 
 def _make_and_write(
@@ -188,15 +199,16 @@ def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, ru
     }
 
 
-def _without_dora(lora: Lora, base: Path | None, run: Run) -> Lora:
+def _without_dora(lora: Lora, base: BaseWeights | None, run: Run) -> Lora:
     if not base or not dora_layers(lora):
         return lora
-    lora, report = plain_lora(lora, base, Limits(), run)
+    lora, report = base.plain(lora, Limits(), run)
     text = (
         f"The DoRA was made plain at an error of {report['error']:.2%}, "
         "which the reported error and any limit do not include."
     )
-    return lora.with_notes(note("dora_made_plain", text))
+    meaning = [x for x in notes_of(report) if x.code in ("dora_norms", "dora_not_chosen")]
+    return lora.with_notes(note("dora_made_plain", text), *meaning)
 
 
 def _after_scaling(report: Json, lora: Lora) -> Json:

@@ -42,8 +42,8 @@ def dominant_channels(report: InspectReport) -> list[tuple[Channel, str]]:
 
 
 def survival(report: Mapping[str, Any]) -> str:
-    """What a bake's rounding cost."""
+    """What a bake's rounding cost, together with anything that it left out."""
     return (
-        f"{report['survived']:.1%} of the change survived the rounding, with noise of "
+        f"{report['survived']:.1%} of the change survived, with noise of "
         f"{fine_percent(report['noise'])} of its size: an error of {fine_percent(report['error'])}."
     )

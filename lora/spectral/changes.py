@@ -1,4 +1,4 @@
-"""The sum of the changes that some LoRAs make to one tensor of a checkpoint, for baking."""
+"""The change that some LoRAs together make to one tensor of a checkpoint, for baking."""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +9,20 @@ from torch import Tensor
 
 from ..core.layers import Layer, LowRank, Tucker, map_factors
 from ..families import rows
+from ..families.trained import Stage
 from ..files.checkpoints.weights import Place
 from .dora import rescaled
 
 
 class Term(NamedTuple):
-    """One LoRA layer that changes the tensor."""
+    """One layer or trained tensor that changes the tensor."""
 
-    layer: Layer
+    layer: Layer  # If another term widens the tensor, this has only its first columns.
     weight: float
     place: Place
     spans: rows.Spans  # the layer's rows in `place`
+    replaces: bool = False  # whether the layer holds new values, and not a change to the old ones
+    stage: Stage = Stage.LORAS
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -27,29 +30,39 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor) if tensor.ndim else 1, math.prod(tensor.shape[1:]))
 
 
-def as_factors(terms: Sequence[Term], stored: Tensor) -> LowRank | None:
+def as_factors(terms: Sequence[Term], matrix: Tensor) -> LowRank | None:
     """The terms' sum as two float32 factors at a scale of 1, or None unless all terms are plain."""
     ups, downs = [], []
-    for layer, weight, place, spans in terms:
-        if not isinstance(layer, LowRank | Tucker) or layer.magnitude is not None or place.part:
+    for layer, weight, place, spans, *_ in terms:
+        is_plain = isinstance(layer, LowRank | Tucker) and layer.magnitude is None
+        if not is_plain or place.part or layer.shape[1] != matrix.shape[1]:
             return None
-        pair = map_factors(layer, lambda x: x.to(stored.device)).low_rank()
-        ups.append(rows.add_rows([pair.up.float() * (pair.scale * weight)], [spans], len(stored)))
+        pair = map_factors(layer, lambda x: x.to(matrix.device)).low_rank()
+        ups.append(rows.add_rows([pair.up.float() * (pair.scale * weight)], [spans], len(matrix)))
         downs.append(pair.down.float())
-    return LowRank(torch.cat(ups, 1), torch.cat(downs))
+    return LowRank(torch.cat(ups, 1), torch.cat(downs)) if terms else None
 
 
-def as_dense(terms: Sequence[Term], stored: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The terms' sum as a float32 matrix, and the distance that `rescaled` gives for each DoRA."""
-    total, distances = torch.zeros_like(stored, dtype=torch.float32), []
-    for layer, weight, place, spans in terms:
-        delta = map_factors(layer, lambda x: x.to(stored.device)).dense()
-        if layer.magnitude is not None:
-            base = place.view(stored)
-            base = base[slice(*spans[0])] if len(spans) == 1 else rows.take(base, spans)
-            delta, distance = rescaled(base.float(), delta, layer.magnitude)
+def as_dense(
+    terms: Sequence[Term], stored: Tensor, dora: str | None
+) -> tuple[Tensor, list[Tensor]]:
+    """The terms' change as a float32 matrix, and the distance that `rescaled` gives for each DoRA.
+
+    They apply in turn, as in ComfyUI, so a DoRA or a trained tensor acts on the changes before it.
+    """
+    total, distances = stored.new_zeros(stored.shape, dtype=torch.float32), []
+    for layer, weight, place, spans, replaces, _ in terms:
+        delta = map_factors(layer, lambda x: x.to(stored.device).float()).dense()
+        old, target = (as_matrix(place.view(x))[:, : layer.shape[1]] for x in (stored, total))
+        if replaces or layer.magnitude is not None:
+            current = rows.take(target, spans)
+            current += torch.cat([old[start:stop].float() for start, stop in spans])
+        if replaces:
+            delta -= current
+        elif layer.magnitude is not None:
+            current = current.view(len(current), -1, *stored.shape[2:])
+            delta, distance = rescaled(current, delta, layer.magnitude, dora)
             distances.append(distance * weight**2)
-        target = as_matrix(place.view(total))
         runs = as_matrix(delta).split([stop - start for start, stop in spans])
         for run, (start, stop) in zip(runs, spans, strict=True):
             target[start:stop].add_(run, alpha=weight)

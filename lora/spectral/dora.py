@@ -1,4 +1,9 @@
-"""The change that a DoRA makes to a given weight (Liu et al., arXiv 2402.09353)."""
+"""The change that a DoRA makes to a given weight (Liu et al., arXiv 2402.09353).
+
+A DoRA gives (W + ΔW) · m / n, for its magnitudes m. The paper and every trainer take n from W + ΔW.
+Where m has a value for each output, ComfyUI takes n from W. The argument `dora` chooses between
+the two, and None stands for "trainer" where the user has not chosen.
+"""
 
 import math
 from collections.abc import Iterable
@@ -6,15 +11,24 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..core.notes import Note, note
+from ..core.errors import LoraError
+from ..core.notes import Note, note, warning
+
+MEANINGS = ("trainer", "comfyui")
 
 
-def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor]:
-    """The DoRA's whole change to the weight W, which is (W + ΔW) · m / ‖W + ΔW‖ − W.
+def check_meaning(dora: str | None) -> None:
+    if dora is not None and dora not in MEANINGS:
+        raise LoraError(f"dora must be {' or '.join(MEANINGS)}, not {dora!r}")
 
-    The norm is taken for each output or each input channel, as the magnitude m has them. `delta` is
-    overwritten. The second result is the squared distance from the change that ComfyUI 0.30 makes,
-    which divides by ‖W‖ where m is for the outputs.
+
+def rescaled(
+    weight: Tensor, delta: Tensor, magnitude: Tensor, dora: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The DoRA's whole change to the weight, and its squared distance from the other meaning's.
+
+    The norms are taken for each output or each input channel, as the magnitude has them. `delta` is
+    overwritten.
     """
     axis, tiny = 0 if len(magnitude) == len(weight) else 1, torch.finfo(torch.float32).eps
     others = [dim for dim in range(weight.ndim) if dim != axis]
@@ -22,17 +36,19 @@ def rescaled(weight: Tensor, delta: Tensor, magnitude: Tensor) -> tuple[Tensor, 
     before, after = (torch.linalg.vector_norm(x, dim=others, keepdim=True) for x in (weight, moved))
     magnitude = magnitude.to(after).reshape(after.shape)
     distance = (magnitude * (1 - after / (before + tiny))).square().sum() * (axis == 0)
-    return moved.mul_(magnitude / (after + tiny)).sub_(weight), distance
+    norms = before if dora == "comfyui" and axis == 0 else after
+    return moved.mul_(magnitude / (norms + tiny)).sub_(weight), distance
 
 
-def division_notes(distances: Iterable[Tensor], norm: float) -> list[Note]:
-    """Says how far ComfyUI's result is from ours, given `rescaled`'s distances and our norm."""
+def meaning_notes(distances: Iterable[Tensor], norm: float, dora: str | None) -> list[Note]:
+    """Says how far the other meaning is from the result, given `rescaled`'s distances."""
     distance = math.sqrt(sum(map(float, distances)))
     if not (distance and norm):
         return []
+    ours, other = "its trainer", "ComfyUI"
+    ours, other = (other, ours) if dora == "comfyui" else (ours, other)
     text = (
-        "This divides by the norms of W + ΔW, as the DoRA paper, PEFT and later releases of "
-        "ComfyUI do. ComfyUI 0.30 divides by those of W, so what it makes of the DoRA is "
-        f"{distance / norm:.1%} away from this one."
+        f"The DoRA is applied as {ours} applies it. What {other} makes of it is "
+        f"{distance / norm:.1%} away, because the two divide by different norms."
     )
-    return [note("dora_norms", text)]
+    return [note("dora_norms", text) if dora else warning("dora_not_chosen", text)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.errors import LoraError
 from .. import limits
 from ..safetensors import OpenedFile
-from .container import Container, FileLayout, Slot, StoredType
+from .container import Container, FileLayout, Outline, Slot, StoredType
 
 MAGIC = b"GGUF"
 # The types that are not quantised.
@@ -55,9 +55,8 @@ class GgufContainer(Container):
             raise LoraError(f"its type {kind} cannot be read", layer=key) from error
         return values.view(shape).to(device)
 
-    def _rearranged(
-        self, kinds: Mapping[str, StoredType], metadata: Mapping[str, str]
-    ) -> FileLayout:
+    def _rearranged(self, tensors: Outline, metadata: Mapping[str, str]) -> FileLayout:
+        kinds = {key: kind for key, (kind, _) in tensors.items()}
         header, slots, end = bytearray(self._header()), {}, self.header_size
         for key, slot in self.slots.items():
             number, block, block_bytes = _type(kinds[key])

@@ -44,15 +44,37 @@ class Quantisation:
         return {weight: key for weight, key in found.items() if weight in self.tensors}
 
     def weight_keys(self) -> list[str]:
-        """The keys of all tensors except scales and settings. Refuses formats we cannot read."""
-        for pattern, kind in _REFUSED.items():
-            if key := next(filter(re.compile(pattern).search, self.tensors), None):
-                raise LoraError(f"it is quantised with {kind} ({key}), which cannot be read")
+        """The keys of all tensors except scales and settings."""
         scales, others = set(self.scales.values()), (*_BESIDE_A_WEIGHT, "scaled_fp8")
         return [key for key in self.tensors if key not in scales and not key.endswith(others)]
 
+    def check_readable(self, key: str | None = None) -> None:
+        """Refuses a format that we cannot read, in the weight of this key or else in any."""
+        causes = self._unreadable
+        if cause := causes.get(_module(key)) if key else next(iter(causes.values()), None):
+            raise LoraError(cause)
+
+    def check_readable_names(self) -> None:
+        """Refuses the formats in which a quantised layer has no tensor called `weight`."""
+        for module, cause in self._unreadable.items():
+            if f"{module}.weight" not in self.tensors:
+                raise LoraError(cause)
+
+    @cached_property
+    def _unreadable(self) -> dict[str, str]:
+        """By module, why its weight cannot be read."""
+        causes: dict[str, str] = {}
+        for pattern, kind in _REFUSED.items():
+            for match in filter(None, map(re.compile(pattern).search, self.tensors)):
+                module = match.string[: match.start()].removesuffix(".weight")
+                cause = f"it is quantised with {kind} ({match.string}), which cannot be read"
+                causes.setdefault(module, cause)
+        return causes
+
     def read(self, key: str, device: torch.device) -> Tensor:
         """A weight, dequantised to float32 if it has a scale. Do not change it in place."""
+        if key.endswith(".weight"):
+            self.check_readable(key)
         weight = self.tensors[key](device)
         if not weight.is_floating_point() and key.endswith(".weight"):
             group = self.rotation(key, weight.dtype)
@@ -108,7 +130,7 @@ class Scales:
 
     @classmethod
     def of(cls, scale: Tensor, matrix: Tensor, key: str) -> "Scales":
-        if not scale.is_floating_point():
+        if not scale.is_floating_point() or scale.itemsize == 1:
             raise LoraError("it is quantised with MXFP8, which cannot be read", layer=key)
         grid = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
         (m, n), (down, across) = matrix.shape, grid.shape
@@ -159,4 +181,4 @@ def _module(key: str) -> str:
 
 def _names(module: str) -> tuple[str, str]:
     """The names that the metadata may use for a layer: with the model's prefix, and without."""
-    return module, module.split("diffusion_model.", 1)[-1]
+    return module, module.split("diffusion_model.", 1)[-1].rpartition("/")[2]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,50 +17,105 @@ from ...core.errors import LoraError
 from ...runtime.devices import CPU
 from ...runtime.transfer import fetch
 from ..outputs import SAFETENSORS_SUFFIXES, SUFFIXES
+from . import model_folder
 from .container import Container, FileLayout
 from .gguf_container import GgufContainer
 from .shards import shard_paths
+from .weights import Weights
 
-_CONFIG = "config.json"  # diffusers and transformers need it beside the weights.
 _COPIED_BYTES = 2**25  # at a time
 _QUEUED_BYTES = 2**27  # enough to keep the disk busy while the next tensor is made
 
 
-def new_paths(containers: Sequence[Container], output: str | os.PathLike[str]) -> list[Path]:
-    """A single file gets the name given. Shards keep their names, in a folder of that name."""
-    path = Path(output)
-    endings = (".gguf",) if isinstance(containers[0], GgufContainer) else SAFETENSORS_SUFFIXES
+class Copy(NamedTuple):
+    """The files of a changed copy of a checkpoint."""
+
+    weights: list[Path]  # one for each container
+    beside: dict[Path, Path | bytes]  # the other files, each with its original or its content
+    stale: list[str]  # the files that stay behind, because they hold the old weights again
+    size: int  # of all files, in bytes
+
+
+def plan_copy(base: Weights, layouts: Sequence[FileLayout], output: str | os.PathLike[str]) -> Copy:
+    """A single file gets the name given. A folder gets all that the model needs to load."""
+    path, old = Path(output), [file.source.path for file in base.containers]
+    size = sum(layout.size for layout in layouts)
+    if not _is_for_a_folder(base, output):
+        if base.tie and base.tie.head in layouts[-1].slots:
+            raise LoraError(
+                "its head shares the embedding's weight, and the LoRAs change the two differently. "
+                f"That needs a new {model_folder.CONFIG}: name a folder"
+            )
+        return Copy([path], {}, [], size)
+    root, stale = base.folder or old[0].parent, list[Path]()
+    if base.folder:
+        along, stale = model_folder.other_files(root, old, path)
+    else:
+        along = [x for x in [root / model_folder.CONFIG] if x.is_file()]
+    beside: dict[Path, Path | bytes] = {file: file for file in along}
+    for folder in dict.fromkeys(file.parent for file in old):
+        own = [x for x in zip(base.containers, layouts, strict=True) if x[0].folder == folder]
+        beside |= _indices(folder, own) | _config(folder, own, base)
+    size += sum(len(x) if isinstance(x, bytes) else x.stat().st_size for x in beside.values())
+    return Copy(
+        [path / file.relative_to(root) for file in old],
+        {path / file.relative_to(root): content for file, content in beside.items()},
+        [file.relative_to(root).as_posix() for file in stale if file not in beside],
+        size,
+    )
+
+
+def _is_for_a_folder(base: Weights, output: str | os.PathLike[str]) -> bool:
+    """Whether the output's name is a folder's. It refuses a file's name that does not suit."""
+    path, first, count = Path(output), base.containers[0], len(base.containers)
+    endings = (".gguf",) if isinstance(first, GgufContainer) else SAFETENSORS_SUFFIXES
     # An unknown extension of letters is a typing error, but `name.1-dev` is a folder.
     is_folder = os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path)
-    is_misspelt = len(containers) == 1 and path.suffix[1:].isalpha() and not is_folder
+    is_misspelt = count == 1 and path.suffix[1:].isalpha() and not is_folder
     if path.suffix.lower() not in (*SUFFIXES, ".gguf") and not is_misspelt:
-        return [path / file.source.path.name for file in containers]
-    if len(containers) > 1:
-        raise LoraError(
-            f"the checkpoint has {len(containers)} shards: name a folder", file=path.name
-        )
+        return True
+    if count > 1 or first.prefix:
+        what = "is a pipeline" if first.prefix else f"has {count} shards"
+        raise LoraError(f"the checkpoint {what}: name a folder", file=path.name)
     if path.suffix.lower() not in endings:
         raise LoraError(f"the name must end in {endings[0]}, as the format stays", file=path.name)
-    return [path]
+    return False
 
 
-def companions(outlines: Mapping[Path, FileLayout]) -> dict[str, bytes]:
-    """The configuration and the index for the copy, by name. `outlines` is by the old paths."""
-    folder = next(iter(outlines)).parent
-    found = {_CONFIG: (folder / _CONFIG).read_bytes()} if (folder / _CONFIG).is_file() else {}
-    slots = {key: x for outline in outlines.values() for key, x in outline.slots.items()}
-    for path in sorted(folder.glob("*.index.json")):
+def _indices(folder: Path, files: Sequence[tuple[Container, FileLayout]]) -> dict[Path, bytes]:
+    """The new content of each index in the folder that lists these files."""
+    names = {
+        key.removeprefix(old.prefix): old.source.path.name
+        for old, new in files
+        for key in new.slots
+    }
+    found = {}
+    for path in sorted(folder.glob("*.index*.json")):
         with suppress(LoraError):  # It may be the index of another checkpoint.
-            if set(shard_paths(path)) == outlines.keys():
-                old = json.loads(text := path.read_bytes())
-                new = old | {
-                    "weight_map": {k: x for k, x in old["weight_map"].items() if k in slots}
-                }
-                if isinstance(old.get("metadata"), dict) and "total_size" in old["metadata"]:
-                    size = sum(x.stop - x.start for x in slots.values())
-                    new["metadata"] = old["metadata"] | {"total_size": size}
-                found[path.name] = text if new == old else json.dumps(new, indent=2).encode()
+            if set(shard_paths(path)) == {old.source.path for old, _ in files}:
+                index = json.loads(text := path.read_bytes())
+                updated = index | {"weight_map": names}
+                if isinstance(index.get("metadata"), dict) and "total_size" in index["metadata"]:
+                    size = sum(x.stop - x.start for _, new in files for x in new.slots.values())
+                    updated["metadata"] = index["metadata"] | {"total_size": size}
+                found[path] = text if updated == index else json.dumps(updated, indent=2).encode()
     return found
+
+
+def _config(
+    folder: Path, files: Sequence[tuple[Container, FileLayout]], base: Weights
+) -> dict[Path, bytes]:
+    """The folder's new configuration, if a new head or a new shape makes the old one untrue."""
+    slots = {key: slot for _, new in files for key, slot in new.slots.items()}
+    resized = [k for k in slots.keys() & base.slots.keys() if slots[k].shape != base.slots[k].shape]
+    is_untied = base.tie and base.tie.head in slots
+    if not (resized or is_untied) or not (config := model_folder.read_config(folder)):
+        return {}
+    if is_untied:
+        model_folder.with_own_head(config)
+    for key in resized:
+        model_folder.with_new_shape(config, base.slots[key].shape, slots[key].shape)
+    return {folder / model_folder.CONFIG: json.dumps(config, indent=2).encode()}
 
 
 def check_room(path: Path, size: int) -> None:

@@ -19,11 +19,13 @@ from ..pickles import read_pickle
 from ..safetensors import OpenedFile
 from .container import Container, safetensors_container
 from .gguf_container import MAGIC, gguf_container
+from .model_folder import components
 
 Fetch = Callable[[torch.device], Tensor]
 
 # Such as model-00001-of-00004.safetensors.
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\..+)")
+_VARIANT = re.compile(r"(?:diffusion_pytorch_)?model\.(?:fp16|bf16|fp32|non_ema|ema)[.-].*")
 
 
 class Stored(NamedTuple):
@@ -40,17 +42,24 @@ class Stored(NamedTuple):
 
 
 def stored_tensors(path: Path) -> Stored:
-    """Opens a checkpoint, given a file, a folder or an index of shards."""
+    """Opens a checkpoint, given a file, a folder or an index of shards.
+
+    In a pipeline's folder, each key gets the name of its model's folder and a slash before it.
+    """
     tensors: dict[str, Fetch] = {}
     containers, size = [], 0
-    for shard in shard_paths(path):
-        with in_file(shard.name):
+    parts = {f"{x.name}/": x for x in components(path)} or {"": path}
+    shards = {shard: prefix for prefix, part in parts.items() for shard in shard_paths(part)}
+    for shard, prefix in shards.items():
+        with in_file(prefix + shard.name):
             found: dict[str, Fetch]
             if container := open_container(shard):
+                container = container.under(prefix) if prefix else container
                 found = {key: partial(container.read, key) for key in container.slots}
                 containers.append(container)
             else:
-                found = {key: x.to for key, x in read_pickle(shard, mapped=True).tensors.items()}
+                pickled = read_pickle(shard, mapped=True).tensors
+                found = {prefix + key: x.to for key, x in pickled.items()}
             if twice := tensors.keys() & found.keys():
                 raise LoraError(f"{min(twice)} is in another shard too")
             tensors |= found
@@ -104,5 +113,6 @@ def _weight_files(folder: Path) -> list[Path]:
     files = sorted(folder.iterdir())
     for ending in (".safetensors.index.json", ".safetensors", ".index.json", "model.bin"):
         if found := [file for file in files if file.name.lower().endswith(ending)]:
-            return found
+            # Loaders take a variant, such as model.fp16.safetensors, only on request.
+            return [file for file in found if not _VARIANT.fullmatch(file.name)] or found
     return []

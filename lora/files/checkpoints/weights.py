@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, KeysView, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, KeysView, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,11 +17,14 @@ from ...core.errors import LoraError, in_file
 from ...core.spelling import COMFY
 from ...core.value import Lora
 from ...families import encoders, transposed
-from ...families.family import any_family
+from ...families.family import Family, any_family
 from ...families.model import Model, match, shape_of
 from ...families.names import unwrapped
 from ...families.rules import Parts, expand, pairs
+from . import model_folder
 from .container import Container, Slot
+from .gguf_container import GgufContainer
+from .model_folder import Tie
 from .quantised import Quantisation
 from .shards import Stored, stored_tensors
 
@@ -29,7 +32,15 @@ from .shards import Stored, stored_tensors
 Checkpoint = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _LORA_KEY = re.compile(r"[._]lora[._](up|B)\b|\.(hada|lokr)_w1")
-_NEVER_PATCHED = ("first_stage_model.", "vae.", "model_ema.", "cond_stage_model.", "conditioner.")
+_NEVER_PATCHED: tuple[str, ...] = (
+    "first_stage_model.",
+    "vae.",
+    "audio_vae.",
+    "vocoder.",
+    "model_ema.",
+)
+_NEVER_PATCHED += ("cond_stage_model.", "conditioner.")
+_PROJECTION = "text_projection.weight"
 _USUAL_BYTES = 2**21  # our guess for a tensor in a mapping, where asking for it could be slow
 
 
@@ -46,6 +57,16 @@ class Place(NamedTuple):
         return stored.t() if self.part and stored.ndim == 2 else stored
 
 
+class _Layout(NamedTuple):
+    """`Weights` explains these fields."""
+
+    places: dict[str, Place]
+    others: list[str]
+    native: bool
+    wrapper: str
+    outside: frozenset[str]
+
+
 @dataclass(frozen=True)
 class Weights:
     """Its keys are the model's paths without a prefix, and ComfyUI's names for text encoders."""
@@ -55,34 +76,41 @@ class Weights:
     others: list[str]  # the stored keys of all other tensors
     native: bool  # whether we know that the model's paths are native ones
     wrapper: str  # the start of all the model's stored keys, such as `model.` in a language model
+    outside: frozenset[str]  # the keys of weights beside the model's prefix and the text encoders
     quantisation: Quantisation
     containers: list[Container]  # its files; none for a mapping or a torch file
     values: int  # roughly how many numbers it holds
     transposed: frozenset[str] = frozenset()  # `read` gives these as (out, in), like all others
+    folder: Path | None = None  # if the model has one of its own
+    config: Mapping[str, Any] = field(default_factory=dict)  # in that folder
+    tie: Tie | None = None  # The head then has a key here, whose place is the embedding's.
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, role: str, *, readable: bool = True) -> "Weights":
-        """Reads only headers. Messages call a mapping by its `role`.
-
-        With `readable`, it refuses a quantisation that we cannot read.
-        """
+    def open(cls, checkpoint: Checkpoint, role: str) -> "Weights":
+        """Reads only headers. Messages call a mapping by its `role`."""
         check_checkpoint(checkpoint)
         name = role if isinstance(checkpoint, Mapping) else Path(os.path.abspath(checkpoint)).name
         with in_file(name):
             if isinstance(checkpoint, Mapping):
                 tensors: Any = {key: partial(_fetch, checkpoint, key) for key in checkpoint}
-                stored = Stored(tensors, [], _USUAL_BYTES * len(checkpoint))
+                stored, folder = Stored(tensors, [], _USUAL_BYTES * len(checkpoint)), None
             else:
-                stored = stored_tensors(Path(os.path.abspath(checkpoint)))
+                path = Path(os.path.abspath(checkpoint))
+                stored, folder = stored_tensors(path), model_folder.folder_of(path)
             if key := next(filter(_LORA_KEY.search, stored.tensors), None):
                 raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
             metadata = {k: x for file in stored.containers for k, x in file.metadata.items()}
             quantisation = Quantisation(stored.tensors, metadata)
-            layout = _layout(quantisation.weight_keys() if readable else stored.tensors)
+            keys, config = quantisation.weight_keys(), model_folder.read_config(folder)
+            if parts := model_folder.components(folder) if folder else []:
+                layout, tie = _pipeline_layout(keys, [f"{part.name}/" for part in parts]), None
+            else:
+                tie = model_folder.tie_of(config, keys)
+                layout = _tied_layout(keys, tie) if tie else _layout(keys)
             weights = cls(name, *layout, quantisation, stored.containers, stored.size // 2)
             own = {k: x.key for k, x in weights.places.items() if not encoders.is_text_encoder(k)}
             found = transposed.shown_by_biases(own, lambda key: stored.shape_of(own[key]))
-        return weights._with_transposed(found)
+        return replace(weights, folder=folder, config=config, tie=tie)._with_transposed(found)
 
     @property
     def keys(self) -> KeysView[str]:
@@ -109,8 +137,15 @@ class Weights:
             else:
                 stored = self.quantisation.tensors[place.key](torch.device("meta"))
             shapes[key.removesuffix(".weight")] = shape_of(place.view(stored))
-        paths = frozenset(key.removesuffix(".weight") for key in self.transposed)
-        return Model(self.name, shapes, wrapper=self.wrapper, transposed=paths)
+        turned, outside = (
+            frozenset(key.removesuffix(".weight") for key in keys)
+            for keys in (self.transposed, self.outside)
+        )
+        return Model(self.name, shapes, wrapper=self.wrapper, transposed=turned, outside=outside)
+
+    @property
+    def family(self) -> Family:
+        return self.model.family
 
     def as_seen_by(self, lora: Lora) -> "Weights":
         """The checkpoint with each weight the way round in which this LoRA changes it."""
@@ -120,6 +155,22 @@ class Weights:
         shapes = {name: layer.shape for name, layer in match(lora, self.model).layers.items()}
         model = transposed.as_seen_by(self.model, shapes, stated)
         return self._with_transposed(f"{path}.weight" for path in model.transposed)
+
+    def may_be_transposed(self, lora: Lora) -> dict[str, str]:
+        """The LoRA's square layers whose weights may be stored as (in, out), each with why."""
+        if transposed.FAN_IN_FAN_OUT in lora.spelling.adapter_config:
+            return {}
+        shapes = {name: layer.shape for name, layer in lora.layers.items()}
+        return transposed.in_doubt(self.model, shapes, self.config.get("model_type"))
+
+    def check_readable(self, key: str) -> None:
+        """Refuses a stored tensor whose values we cannot compute with."""
+        self.quantisation.check_readable(key)
+        kind = self.slots[key].kind
+        if isinstance(kind, torch.dtype):
+            self.quantisation.rotation(key, kind)
+        if kind in (torch.float64, "C64"):
+            raise LoraError("it is stored in float64 or as complex numbers", layer=key)
 
     def stored_like(self, other: "Weights") -> "Weights":
         """Also transposed where `other` is, since a few square weights alone do not show it."""
@@ -134,7 +185,9 @@ class Weights:
     def in_integers(self, key: str) -> bool:
         """Whether a file stores the weight as scaled integers."""
         slot = self.slots.get(self.places[key].key)
-        return slot is not None and (isinstance(slot.kind, str) or slot.kind == torch.int8)
+        if slot and isinstance(slot.kind, str):
+            return isinstance(self.containers[0], GgufContainer)
+        return slot is not None and slot.kind == torch.int8
 
     def in_fp8(self, key: str, tensor: Tensor) -> bool:
         """Whether a tensor that `read` gave was stored in fp8."""
@@ -151,7 +204,7 @@ def read_model(checkpoint: Checkpoint | Model) -> Model:
     """The names and shapes of a checkpoint, even of one whose weights we cannot read."""
     if isinstance(checkpoint, Model):
         return checkpoint
-    model = Weights.open(checkpoint, "the model", readable=False).model
+    model = Weights.open(checkpoint, "the model").model
     return model if isinstance(checkpoint, Mapping) else replace(model, path=os.fspath(checkpoint))
 
 
@@ -159,13 +212,16 @@ def _fetch(tensors: Mapping[str, Tensor], key: str, device: torch.device) -> Ten
     return tensors[key].detach().to(device)
 
 
-def _layout(keys: Iterable[str]) -> tuple[dict[str, Place], list[str], bool, str]:
-    """Name the tensors as ComfyUI does after loading. Returns these four fields of `Weights`."""
+def _layout(keys: Iterable[str]) -> _Layout:
+    """Name the tensors as ComfyUI does after loading."""
     left = {unwrapped(key): key for key in keys}
     places = {key: Place(left.pop(key)) for key in list(left) if encoders.is_text_encoder(key)}
     for architecture in encoders.architectures():
         for location in architecture.checkpoints:
             places |= _take_encoder(left, location, architecture.parts)
+    if places and _PROJECTION in left:  # In a CLIP's own file, it is beside the encoder's prefix.
+        encoder = encoders.split_name(min(places))[0]
+        places[encoders.layer_name(encoder, _PROJECTION)] = Place(left.pop(_PROJECTION))
     model = [key for key in left if not key.startswith(_NEVER_PATCHED)]
     native, wrapper = any(COMFY.prefix in key for key in model), ""
     # The wrapper is what all keys share, up to the name of a stack of blocks or of a layer.
@@ -179,15 +235,44 @@ def _layout(keys: Iterable[str]) -> tuple[dict[str, Place], list[str], bool, str
             places[f"{path.rpartition('.')[0]}.weight" if is_weight else path] = Place(
                 left.pop(key)
             )
+    # LTX-2 has the projection of its text encoder's output beside the model.
+    beside = [key for key in model if key in left and key.endswith((".weight", ".bias"))]
+    outside = {key: Place(left.pop(key)) for key in beside if key not in places}
     # `module.` comes from training on several GPUs, and is not part of the model's own paths.
-    return places, list(left), native, wrapper.removeprefix("module.")
+    wrapper = wrapper.removeprefix("module.")
+    return _Layout(places | outside, list(left), native, wrapper, frozenset(outside))
+
+
+def _tied_layout(keys: Iterable[str], tie: Tie) -> _Layout:
+    layout = _layout([*keys, tie.head])
+    places = {k: Place(tie.embedding) if x.key == tie.head else x for k, x in layout.places.items()}
+    return layout._replace(places=places)
+
+
+def _pipeline_layout(keys: Collection[str], prefixes: list[str]) -> _Layout:
+    """The first of the `prefixes` is the denoiser's, and the others are the text encoders'."""
+    places: dict[str, Place] = {}
+    for prefix in prefixes:
+        part = _layout(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+        found = {key: x._replace(key=prefix + x.key) for key, x in part.places.items()}
+        if prefix == prefixes[0]:
+            denoiser = part
+        elif not any(map(encoders.is_text_encoder, found)):
+            found = {encoders.layer_name("", part.wrapper + key): x for key, x in found.items()}
+        elif found.keys() & places.keys():  # Of two CLIPs with as many blocks, the second is G.
+            found = {
+                encoders.layer_name("clip_g", encoders.split_name(k)[1]): found[k] for k in found
+            }
+        places = found | places
+    used = {place.key for place in places.values()}
+    return denoiser._replace(places=places, others=[key for key in keys if key not in used])
 
 
 def _take_encoder(
     left: dict[str, str], location: Mapping[str, Any], parts: Parts
 ) -> dict[str, Place]:
     """If the checkpoint has a text encoder at this location, move its tensors out of `left`."""
-    prefixes = expand(location["prefixes"])
+    prefixes = expand(location["prefixes"]) or ("",)
     found = (key for key in left if key.startswith(prefixes))
     keys = {key.removeprefix(next(filter(key.startswith, prefixes))): key for key in found}
     if not keys or location.get("mark", min(keys)) not in keys:

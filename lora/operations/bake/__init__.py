@@ -1,1 +1,1 @@
-"""Baking LoRAs into a checkpoint: `planning` says what goes where, and `baking` writes it."""
+"""Baking LoRAs into a checkpoint: `placing` and `planning` prepare what `baking` writes."""

@@ -1,17 +1,19 @@
 """Writing a checkpoint with LoRAs added to its weights."""
 
+import functools
 import math
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from functools import partial
 from numbers import Integral
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
 from ...core.arguments import check_loras, check_path, weight_list
 from ...core.errors import LoraError, in_file
-from ...core.notes import Note, note, warning
+from ...core.notes import Note, first_few, note, warning
 from ...core.reports import BakeReport, Survival
 from ...core.value import Lora
 from ...files.checkpoints import Weights, rewriting
@@ -22,8 +24,9 @@ from ...runtime.devices import Device
 from ...runtime.dtypes import dtype_name
 from ...runtime.job import Job, Progress, Run, run_job
 from ...spectral import dense
-from ...spectral.dora import division_notes
+from ...spectral.dora import check_meaning, meaning_notes
 from . import planning
+from .placing import Placement
 from .tensors import NewTensors
 
 _ENOUGH = 0.9  # of the LoRAs' strength
@@ -37,6 +40,8 @@ def bake(
     *,
     dtype: torch.dtype | None = None,
     seed: int = 0,
+    dora: str | None = None,
+    partial: bool = False,
     force: bool = False,
     device: Device = None,
     backend: str = "auto",
@@ -45,12 +50,15 @@ def bake(
     """Write base + Σ weight · ΔW, one tensor at a time. All else is copied byte for byte.
 
     Args:
-        checkpoint: A safetensors or GGUF file, a folder, or an index of shards.
-        loras: The LoRAs to add. Each of their layers must have a weight in the checkpoint.
-        path: The new file, or a folder for shards. It appears whole or not at all.
+        checkpoint: A safetensors or GGUF file, an index, or the folder of a model or pipeline.
+        loras: The LoRAs, which apply in turn. Each of their tensors needs a place in the model.
+        path: The new file, or a new folder. It appears whole or not at all.
         weights: One for each LoRA, 1 by default.
         dtype: What the changed matrices are stored as. By default each keeps its own format.
         seed: Fixes the stochastic rounding.
+        dora: "trainer" or "comfyui": whose meaning a DoRA has, where the two differ. By default it
+            is the trainer's, with a warning.
+        partial: Go on without the tensors that have no place. The report counts them.
         force: Replace existing files, though never the checkpoint.
 
     The other arguments are as for `resize`. Returns a report of how much of the LoRAs survived
@@ -65,68 +73,89 @@ def bake(
     if len(weights) != len(loras) or not all(map(math.isfinite, weights)):
         raise LoraError(f"each of the {len(loras)} LoRAs needs one finite weight, not {weights}")
     dtype_name(dtype or torch.float32)
+    check_meaning(dora)
     base = Weights.open(checkpoint, "the checkpoint")
     if base.slots.keys() != base.quantisation.tensors.keys():
         raise LoraError("it is a torch file: convert it to safetensors first", file=base.name)
-    used = [(lora, weight) for lora, weight in zip(loras, weights, strict=True) if weight]
-    changes = planning.changes(base, used, dtype)
+    placement = Placement(base, partial)
+    for lora, weight in zip(loras, weights, strict=True):
+        if weight:
+            placement.add(lora, weight)
+    changes = planning.changes(placement, dtype)
 
-    outlines = {x.source.path: planning.outline(x, base, changes) for x in base.containers}
-    paths = rewriting.new_paths(base.containers, path)
-    beside = rewriting.companions(outlines) if paths != [Path(path)] else {}
-    plan, size = OutputPlan(force, outlines), sum(x.size for x in outlines.values())
-    for target in (*paths, *(Path(path, name) for name in beside)):
+    layouts = [planning.outline(file, base, changes) for file in base.containers]
+    with in_file(base.name):
+        copy = rewriting.plan_copy(base, layouts, path)
+    plan = OutputPlan(force, [file.source.path for file in base.containers])
+    for target in (*copy.weights, *copy.beside):
         plan.add_file(target)
-    rewriting.check_room(paths[0], size)
+    rewriting.check_room(copy.weights[0], copy.size)
+    size = sum(layout.size for layout in layouts)
     replaced = {*changes, *filter(None, (x.scale for x in changes.values()))}
 
     def work(job: Job) -> BakeReport:
-        tensors = NewTensors(job, base, changes, int(seed))
+        tensors = NewTensors(job, base, changes, int(seed), dora)
+        advance = functools.partial(job.advance, total=size)
         with in_file(Path(path).name), Transaction(force) as transaction:
-            for old, new, target in zip(base.containers, outlines.values(), paths, strict=True):
+            for old, new, target in zip(base.containers, layouts, copy.weights, strict=True):
                 with transaction.create(target) as file:
-                    rewrite(
-                        file, old, new, replaced, tensors.make, partial(job.advance, total=size)
-                    )
-            for name, text in beside.items():
-                with transaction.create(Path(path, name)) as file:
-                    file.write(text)
-            job.advance(size, size)
-        whole = tensors.survival()
-        job.notes += _warnings(whole, [lora for lora, _ in used])
-        notes = [*_notes(base, changes), *division_notes(tensors.dora_distances, whole["norm"])]
-        return {
-            **job.report("bake", [base.name, *loras], notes),
-            **whole,
-            "output": str(path),
-            "bytes": size,
-            "weights": weights,
-            "layers": tensors.entries(),
-        }
+                    rewrite(file, old, new, replaced, tensors.make, advance)
+            for target, content in copy.beside.items():
+                with transaction.create(target) as file:
+                    _write(content, file)
+                advance(0)  # The user can cancel here.
+            advance(size)
+            rounding, applied = tensors.survival(), placement.loras
+            notes = [*_notes(base, changes, copy.stale), *_warnings(rounding)]
+            notes += meaning_notes(tensors.dora_distances, rounding["norm"], dora)
+            return {
+                **job.report("bake", [base.name, *applied], notes, placement.accounted),
+                **tensors.survival(omission for lora in applied for omission in lora.left_out),
+                "inputs": [base.name, *(lora.name for lora in loras)],
+                "output": str(path),
+                "bytes": size,
+                "weights": weights,
+                "layers": tensors.entries(),
+            }
 
-    values = sum(math.prod(base.slots[key].shape) for key in changes)
+    values = sum(math.prod(change.shape) for change in changes.values())
     return run_job(work, dense.workload(values), Run(device, backend, progress))
 
 
-def _notes(base: Weights, changes: dict[str, planning.Change]) -> Iterator[Note]:
-    kinds = [(base.slots[key].kind, change.kind) for key, change in changes.items()]
-    if widened := [old for old, new in kinds if isinstance(new, str) and new != old]:
+def _write(content: Path | bytes, file: BinaryIO) -> None:
+    if isinstance(content, bytes):
+        file.write(content)
+    else:
+        with content.open("rb") as original:
+            shutil.copyfileobj(original, file)
+
+
+def _notes(base: Weights, changes: dict[str, planning.Change], stale: list[str]) -> Iterator[Note]:
+    old = {key: base.slots[key] for key in changes if key in base.slots}
+    kinds = [(slot.kind, changes[key].kind) for key, slot in old.items()]
+    if widened := [kind for kind, new in kinds if isinstance(new, str) and new != kind]:
         yield note(
             "format_widened",
             f"{len(widened)} tensors in {', '.join(sorted(set(map(str, widened))))} are written as "
             f"{planning.FOR_K_QUANTS}, which is larger: the gguf package can only read K-quants.",
         )
+    if added := [key for key in changes if key not in old]:
+        yield note("tensors_added", f"The result has new tensors: {first_few(added)}.", added)
+    if resized := [key for key, slot in old.items() if slot.shape != changes[key].shape]:
+        text = f"These tensors have a new shape: {first_few(resized)}."
+        if any(old[key].shape[0] != changes[key].shape[0] for key in resized):
+            text += " If the LoRA added tokens, use its tokenizer with the result."
+        yield note("tensors_resized", text, resized)
+    if stale:
+        text = f"These files hold the old weights again, and are not copied: {first_few(stale)}."
+        yield note("old_weights_not_copied", text)
 
 
-def _warnings(whole: Survival, loras: Sequence[Lora]) -> Iterator[Note]:
-    for lora in loras:
-        if lora.carried:
-            some = f"{len(lora.carried)} tensors, such as {min(lora.carried)},"
-            text = f"{lora.name}: {some} are no change to a weight, and are left out."
-            yield warning("carried_left_out", text, lora.carried)
-    if whole["survived"] < _ENOUGH or whole["noise"] > 1:
+def _warnings(rounding: Survival) -> Iterator[Note]:
+    if rounding["survived"] < _ENOUGH or rounding["noise"] > 1:
         yield warning(
             "coarse_format",
-            f"The format is coarse for this change: {whole['survived']:.0%} of it survived, with "
-            f"noise of {whole['noise']:.2g} times its size. A wider dtype would keep it better.",
+            f"The format is coarse for this change: {rounding['survived']:.0%} of it survived, "
+            f"with noise of {rounding['noise']:.2g} times its size. A wider dtype would keep it "
+            "better.",
         )

@@ -1,6 +1,7 @@
 """Making a bake's new tensors, and keeping count of what their rounding costs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...core.errors import LoraError
 from ...core.reports import BakedTensor, Survival
+from ...core.value import Omission
 from ...files.checkpoints import Weights
 from ...files.checkpoints.container import StoredType
 from ...files.checkpoints.quantised import rotate
@@ -29,6 +31,7 @@ class NewTensors:
     base: Weights
     changes: dict[str, Change]
     seed: int
+    dora: str | None
     sums: dict[str, Tensor] = field(default_factory=dict)  # as `quantising` gives them, by key
     dora_distances: list[Tensor] = field(default_factory=list)
 
@@ -42,20 +45,23 @@ class NewTensors:
             raise LoraError(cause, file=self.base.name, layer=key)
         return made
 
-    def survival(self) -> Survival:
-        return _survival(torch.stack([*self.sums.values()]).sum(0))
+    def survival(self, omissions: Iterable[Omission] = ()) -> Survival:
+        """Of the whole change. A part that was left out is a miss of its whole size."""
+        sums, missing = torch.stack([*self.sums.values()]).sum(0), sum(x.energy for x in omissions)
+        return _survival(sums + sums.new_tensor([missing, -missing, missing]))
 
     def entries(self) -> list[BakedTensor]:
         return [
-            {"name": key, "dtype": _NAMES.get(kind, str(kind)), **_survival(self.sums[key])}
-            for key, (_, kind, _) in self.changes.items()
+            {"name": key, "dtype": _NAMES.get(x.kind, str(x.kind)), **_survival(self.sums[key])}
+            for key, x in self.changes.items()
         ]
 
     def _summed(self, key: str, change: Change) -> tuple[dict[str, Tensor], Tensor]:
-        terms, kind, scale_key = change
+        terms, kind, scale_key, _, source = change
         quantisation, device = self.base.quantisation, self.job.device
-        stored, seed = quantisation.read(key, device), quantising.Seed(self.seed, key)
-        weight, as_stored = as_matrix(stored), stored.dtype == self.base.slots[key].kind
+        stored, seed = self._old_values(change), quantising.Seed(self.seed, key)
+        weight = as_matrix(stored)
+        as_stored = source is not None and stored.dtype == self.base.slots[source].kind
         if isinstance(kind, str):
             data, sums = quantising.in_blocks(weight, self._dense(change, stored), kind, seed)
             return {key: data}, sums
@@ -69,8 +75,20 @@ class NewTensors:
         data, scale, sums = quantising.with_scales(weight, dense, scale, kind, seed)
         return {key: data, scale_key: scale}, sums
 
+    def _old_values(self, change: Change) -> Tensor:
+        """The tensor before the change, in its new shape. New rows and columns start at zero."""
+        if change.source is None:
+            return torch.zeros(change.shape, device=self.job.device)
+        stored = self.base.quantisation.read(change.source, self.job.device)
+        if stored.shape == change.shape:
+            return stored
+        common = tuple(slice(min(sizes)) for sizes in zip(stored.shape, change.shape, strict=True))
+        resized = stored.new_zeros(change.shape)
+        resized[common] = stored[common]
+        return resized
+
     def _dense(self, change: Change, stored: Tensor) -> Tensor:
-        delta, distances = as_dense(change.terms, stored)
+        delta, distances = as_dense(change.terms, stored, self.dora)
         self.dora_distances += distances
         return delta
 

@@ -80,7 +80,10 @@ def test_it_says_how_far_comfyuis_reading_of_an_output_dora_is():
         moved * magnitude / x.norm(dim=1, keepdim=True) - weight for x in (moved, weight)
     )
     _, report = dora_to_lora(dora, {"fc.weight": weight.float()})
-    assert f"{error(host, paper):.1%} away" in report["notes"][-1]
+    assert f"{error(host, paper):.1%} away" in report["warnings"][-1]
+    for meaning, wanted in (("trainer", paper), ("comfyui", host)):
+        plain, report = dora_to_lora(dora, {"fc.weight": weight.float()}, dora=meaning)
+        assert error(plain.layers["fc"].dense(), wanted) < 1e-5 and not report["warnings"]
 
 
 @pytest.mark.parametrize("axis", [0, 1])

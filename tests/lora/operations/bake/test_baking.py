@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from layouts import deltas, error, every_kind, only_delta, pair, peft_pair, randn
-from safetensors import safe_open
+from safetensors import deserialize, safe_open
 from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, bake, extract, load
@@ -100,7 +100,105 @@ def test_a_dora_moves_the_weight_by_its_weight(baked, axis):
         OTHERS | {KEY: weight}, tensors | {f"{STEM}.dora_scale": magnitude}, weights=[0.7]
     )
     assert error(out[KEY] - weight, 0.7 * (wanted - weight)) < 1e-5
-    assert ["ComfyUI 0.30" in note for note in report["notes"]] == [True] * (axis == 0)
+    assert [x["code"] for x in report["messages"]] == ["dora_not_chosen"] * (axis == 0)
+
+
+@pytest.mark.parametrize("dora", ["trainer", "comfyui"])
+def test_loras_doras_and_trained_weights_apply_in_turn(baked, dora):
+    weight, new, magnitude = randn(0, 12, 8), randn(1, 12, 8), 2 + randn(3, 12, 1).abs()
+    first, second = pair(STEM, seed=4), pair(STEM, seed=5)
+    inputs = first, {f"{STEM}.set_weight": new}, second | {f"{STEM}.dora_scale": magnitude}
+    out, report = baked(OTHERS | {KEY: weight}, *inputs, weights=[2, 0.25, 0.5], dora=dora)
+    before = torch.lerp(weight + 2 * only_delta(first), new.double(), 0.25)
+    moved = before + only_delta(second)
+    norms = (moved if dora == "trainer" else before).norm(dim=1, keepdim=True)
+    assert error(out[KEY], torch.lerp(before, moved * magnitude / norms, 0.5)) < 1e-6
+    assert [x["code"] for x in report["messages"]][-1] == "dora_norms" and not report["warnings"]
+
+
+@pytest.mark.parametrize("window", [(), (3, 3)])
+def test_a_weight_is_widened_for_a_layer_with_more_inputs(baked, window):
+    weight, narrow = randn(0, 12, 4, *window), pair(STEM, (12, 4, *window), seed=3)
+    wide = pair(STEM, (12, 9, *window))
+    shape = {f"{STEM}.reshape_weight": torch.tensor([12, 9, *window])}
+    out, report = baked(OTHERS | {KEY: weight}, wide | shape, narrow)
+    wanted = only_delta(wide).view(12, 9, *window)
+    wanted[:, :4] += weight + only_delta(narrow).view(weight.shape)
+    assert error(out[KEY], wanted) < 1e-6 and report["error"] < 1e-6
+
+
+def test_a_scalar_a_modulation_and_a_layer_beside_the_model(baked):
+    table, beside = "model.diffusion_model.stack.0.modulation", "text_projection.embed"
+    base = OTHERS | {KEY: torch.zeros(12, 8), table: torch.zeros(1, 6, 8)}
+    base |= {f"{beside}.weight": torch.zeros(12, 8)}
+    tensors = pair(STEM) | pair(beside, seed=2) | {f"{STEM}.scalar": torch.tensor(0.5)}
+    tensors["diffusion_model.stack.0.diff_m"] = randn(1, 1, 6, 8)
+    tensors["diffusion_model.stack.0.comfy_attention.config"] = configuration(attention="sdpa")
+    out, report = baked(base, tensors)
+    assert error(out[KEY], 0.5 * only_delta(pair(STEM))) < 1e-6 and not report["left_out"]
+    assert error(out[f"{beside}.weight"], only_delta(pair(beside, seed=2))) < 1e-6
+    assert torch.equal(out[table], randn(1, 1, 6, 8))
+
+
+@pytest.mark.parametrize(
+    ("stem", "path", "embedding"),
+    [
+        ("lora_te3_", "encoder.block.0.layer.0.SelfAttention.q", "shared"),
+        ("lora_te_", "model.layers.0.self_attn.q_proj", "model.embed_tokens"),
+    ],
+)
+def test_a_text_encoders_own_file(baked, stem, path, embedding):
+    tensors = pair(stem + path.removeprefix("model.").replace(".", "_"))
+    base = {f"{path}.weight": torch.zeros(12, 8), f"{embedding}.weight": randn(0, 5, 8)}
+    assert error(baked(base, tensors)[0][f"{path}.weight"], only_delta(tensors)) < 1e-6
+
+
+def test_a_partial_bake_counts_what_it_leaves_out(baked):
+    missing, other_shape = pair("diffusion_model.stack.9.a", seed=1), pair(STEM, (8, 12), seed=2)
+    inputs = pair(STEM) | missing, other_shape | {"emb_params": randn(0, 2, 8)}
+    out, report = baked(GOOD, *inputs, weights=[1, 0.5], partial=True)
+    assert report["left_out"] == ["stack.9.a", "emb_params", "stack.0.a"]
+    lacking = [only_delta(missing), 0.5 * only_delta(other_shape), 0.5 * randn(0, 2, 8)]
+    change = torch.cat([x.flatten() for x in (only_delta(pair(STEM)), *lacking)])
+    gained = torch.zeros_like(change)
+    gained[:96] = (out[KEY] - GOOD[KEY]).flatten()
+    assert_true(report, 0 * change, gained, change)
+    assert [x["code"] for x in report["messages"] if x["level"] == "warning"] == ["left_out"] * 2
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        {"h.0.mlp.up.weight": randn(0, 8, 32), "h.0.mlp.up.bias": randn(0, 32)},
+        {"h.0.attn.c_attn.weight": randn(0, 8, 24)},
+    ],
+)
+def test_a_square_layer_beside_a_transposed_weight_is_refused(baked, sign):
+    base = {f"h.{n}.attn.out.weight": torch.zeros(8, 8) for n in (0, 1)} | sign
+    with pytest.raises(LoraError, match=r"layer h\.0\.attn\.out: it is square, and h\.0\..* seems"):
+        baked(base, pair("diffusion_model.h.0.attn.out", (8, 8)))
+    out, _ = baked(base, tensors := pair("diffusion_model.h.1.attn.out", (8, 8)))
+    assert error(out["h.1.attn.out.weight"], only_delta(tensors)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_every_dtype_of_safetensors_and_any_untouched_format_is_copied(tmp_path, dtype):
+    bits = {"C64": 64, "F8_E8M0": 8, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "F4": 4, "F6_E2M3": 6}
+    bits |= {"F6_E3M2": 6}
+    stored = {KEY: ("F32", [12, 8], bytes(384))}
+    stored |= {
+        f"diffusion_model.{k}.weight_scale_2": (k, [2, 4], bytes(range(n))) for k, n in bits.items()
+    }
+    header, data = {}, b""
+    for key, (kind, shape, values) in stored.items():
+        offsets = [len(data), len(data := data + values)]
+        header[key] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    (tmp_path / "base.sft").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    bake("base.sft", [from_state_dict(pair(STEM))], "out.sft", dtype=dtype)
+    out = dict(deserialize((tmp_path / "out.sft").read_bytes()))
+    assert any(out.pop(KEY)["data"]) and stored.pop(KEY)
+    assert {k: (x["dtype"], x["shape"], bytes(x["data"])) for k, x in out.items()} == stored
 
 
 FUSED = "double_blocks.0.img_attn.qkv"
@@ -332,7 +430,8 @@ W4A4 = {KEY.replace(".weight", ".comfy_quant"): configuration(format="convrot_w4
         (GOOD, pair(STEM) | {f"{STEM}.diff_b": randn(0, 12)}, "bias: .* no such weight"),
         (GOOD, pair("lora_te_text_model_encoder_layers_0_mlp_fc1"), "no text encoders"),
         (GOOD, pair(STEM, (8, 12)), "8×12 where base.safetensors has 12×8"),
-        (GOOD, pair(STEM) | {f"{STEM}.set_weight": randn(0, 12, 8)}, "replaces"),
+        (GOOD, pair(STEM) | {f"{STEM}.set_weight": randn(0, 12, 9)}, "12×9 where"),
+        (GOOD, pair(STEM) | {"emb_params": randn(0, 2, 8)}, "emb_params: it is no change.*partial"),
         (GOOD | {KEY: randn(0, 12, 8) / 0}, pair(STEM), r"base\.safetensors: layer .*NaN"),
         (GOOD | SCALE | {KEY: torch.ones(12, 8).char()}, pair(STEM), "quantised to int8"),
         (GOOD | SCALE | W4A4 | {KEY: torch.ones(12, 4).char()}, pair(STEM), "convrot_w4a4"),

@@ -7,7 +7,7 @@ from ..lora.presentation import text
 from . import flags
 from .terminal import Outcome
 
-GROUPS = (flags.add_writing, flags.add_limits)
+GROUPS = (flags.add_writing, flags.add_limits, flags.add_partial)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,5 +21,5 @@ def run(args: Namespace) -> Outcome:
     from ..lora.operations.file_jobs import extract_file
 
     output, running = flags.read_writing(args), flags.read_run(args)
-    report = extract_file(args.base, args.tuned, output, limits, args.seed, running)
+    report = extract_file(args.base, args.tuned, output, limits, args.seed, args.partial, running)
     return report, text.written(report)

@@ -138,7 +138,10 @@ def read_scaled_files(args: Namespace) -> list[tuple[Path, "Strengths"]]:
 
 def add_base(parser: Parser) -> None:
     parser.add_argument(
-        "--base", type=Path, metavar="CHECKPOINT", help="make a DoRA plain, with these base weights"
+        "--base",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="the base model, for a DoRA or a trained head",
     )
     add_dora(parser)
 

@@ -8,12 +8,13 @@ from . import flags
 from .terminal import Outcome
 
 METHODS = ("sum", "procrustes", "tsv", "ties", "mean", "fit")  # a test holds them to the library's
-GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model)
+GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model, flags.add_partial)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
     flags.add_weights(parser)
+    flags.add_scaling_of_each(parser)
     parser.add_argument(
         "--method",
         choices=METHODS,
@@ -32,7 +33,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     if len(args.files) < 2:
         args.parser.error("give at least two files")
-    weights = flags.read_weights(args)
+    weights, inputs = flags.read_weights(args), flags.read_scaled_files(args)
     if args.density and args.method != "ties":
         args.parser.error("--density is for --method ties")
     if args.ema and args.method != "mean":
@@ -40,10 +41,12 @@ def run(args: Namespace) -> Outcome:
     from ..lora.operations.file_jobs import merge_files
     from ..lora.operations.merge.merging import MergeOptions
 
-    options = MergeOptions(args.method, args.density or 0.2, args.ema, args.match_strengths)
+    options = MergeOptions(
+        args.method, args.density or 0.2, args.ema, args.match_strengths, partial=args.partial
+    )
     limits = flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_run(args)
     report = merge_files(
-        args.files, weights, options, output, limits, flags.read_base(args), args.model, running
+        inputs, weights, options, output, limits, flags.read_base(args), args.model, running
     )
     return report, text.written(report)

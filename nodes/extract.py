@@ -9,12 +9,12 @@ from ..lora.presentation import panels
 from .host.folders import checkpoint_names, checkpoint_path, stamp
 from .host.weights import PatchedWeights
 from .host.work import host_run, spectra
-from .schema import LORA, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
+from .schema import LORA, PARTIAL, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
 
 
-def _extract(base: Any, tuned: Any, chosen: Limits) -> Result:
+def _extract(base: Any, tuned: Any, chosen: Limits, partial: bool) -> Result:
     with host_run() as run:
-        lora, report = extract_lora(base, tuned, chosen, run)
+        lora, report = extract_lora(base, tuned, chosen, run, partial=partial)
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 
@@ -33,14 +33,14 @@ class ExtractFiles(Node):
             "base": field(names, "The model that the LoRA will be applied to."),
             "tuned": field(names, "The model that it should then behave like."),
         }
-        return {"required": {**files, **limit_inputs()}}
+        return {"required": {**files, **limit_inputs()}, "optional": {"partial": PARTIAL}}
 
     @classmethod
     def IS_CHANGED(cls, base: str | None, tuned: str | None, **_: Any) -> str:
         return str([stamp(checkpoint_path(name)) for name in (base, tuned) if name])
 
-    def run(self, base: str, tuned: str, **limit: Any) -> Result:
-        return _extract(checkpoint_path(base), checkpoint_path(tuned), limits(**limit))
+    def run(self, base: str, tuned: str, partial: bool = False, **limit: Any) -> Result:
+        return _extract(checkpoint_path(base), checkpoint_path(tuned), limits(**limit), partial)
 
 
 class ExtractModels(Node):
@@ -55,11 +55,12 @@ class ExtractModels(Node):
         "tuned_model": field("MODEL", "The model that it should then behave like."),
         "base_clip": field("CLIP", "The text encoders that the LoRA will be applied to."),
         "tuned_clip": field("CLIP", "The text encoders that they should then behave like."),
+        "partial": PARTIAL,
     }
     outputs = ExtractFiles.outputs
 
     def run(self, **inputs: Any) -> Result:
-        base_model, tuned_model, base_clip, tuned_clip = (
+        base_model, tuned_model, base_clip, tuned_clip, partial = (
             inputs.pop(x, None) for x in self.optional
         )
         pairs = (base_model, tuned_model), (base_clip, tuned_clip)
@@ -70,6 +71,5 @@ class ExtractModels(Node):
         base.drop_shared(tuned)
         if not tuned:
             raise LoraError("the base and the tuned model are the same: nothing to extract")
-        return _extract(
-            base, tuned, limits(**inputs, dtype=None if base_model is None else base.dtype)
-        )
+        chosen = limits(**inputs, dtype=None if base_model is None else base.dtype)
+        return _extract(base, tuned, chosen, bool(partial))

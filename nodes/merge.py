@@ -9,7 +9,7 @@ from ..lora.operations.stack import Shares
 from ..lora.presentation import panels
 from ..lora.presentation.panels.stack import with_shares
 from .host.work import host_run, spectra
-from .schema import LORA, REPORT, Result, field, limit_inputs, limits, result
+from .schema import LORA, PARTIAL, REPORT, Result, field, limit_inputs, limits, result
 from .several import WEIGHTS, SeveralLoras
 
 
@@ -43,6 +43,7 @@ class Merge(SeveralLoras):
         "match_strengths": field(
             "BOOLEAN", "Scale the LoRAs to their mean norm before weighting them.", default=False
         ),
+        "partial": PARTIAL,
     }
     outputs = {"lora": (LORA, "The merged LoRA."), "report": REPORT}
 
@@ -57,9 +58,12 @@ class Merge(SeveralLoras):
         lora_stack: Any = None,
         ema: float = 1.0,
         match_strengths: bool = False,
+        partial: bool = False,
         **sockets: Any,
     ) -> Result:
-        options = MergeOptions(method, density, ema if method == "mean" else None, match_strengths)
+        options = MergeOptions(
+            method, density, ema if method == "mean" else None, match_strengths, partial=partial
+        )
         loras, factors = self.weighted(sockets, weights, lora_stack)
         with host_run() as run:
             merged, report = merge_loras(

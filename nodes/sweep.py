@@ -4,7 +4,7 @@ import numpy as np
 
 from ..lora.core.value import Lora
 from ..lora.operations.resize import resize_lora
-from ..lora.operations.reweight import block_variants, reweight
+from ..lora.operations.reweight import Strengths, block_variants
 from ..lora.presentation import panels
 from ..lora.presentation.words import error_of
 from .host.work import host_run
@@ -52,7 +52,7 @@ class Sweep(Node):
 
 def _at(lora: Lora, vary: str, value: float) -> tuple[Lora, str]:
     if vary == "strength":
-        return reweight(lora, strength_model=value, strength_clip=value), f"strength {value:g}"
+        return Strengths(value, value).apply_as_comfyui(lora), f"strength {value:g}"
     with host_run() as run:
         smaller, report = resize_lora(lora, limits(vary, value, 0), run)
     limit = f"rank {value:g}" if vary == "rank" else f"{value:g} MB"

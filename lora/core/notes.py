@@ -51,6 +51,11 @@ REMEDIES = {
         cli="Give the base model with --base.",
         node="Make it a plain LoRA first, with the node DoRA to LoRA.",
     ),
+    "needs_replaced_weight": Remedy(
+        python="Pass the base model to merge as base=.",
+        cli="Give the base model with --base.",
+        node="Give it a weight of 0 or 1, or apply the LoRAs and use Extract LoRA from Models.",
+    ),
     "needs_calibration": Remedy(
         python="Call calibrate(model, lora, run) first.",
         cli="Calibration needs a running model: use ComfyUI or Python.",

@@ -181,7 +181,7 @@ class ResizedBlock(EffectError):
 
 
 class ResizeReport(Report, EffectError):
-    """From resize, extract and dora_to_lora. With a `dtype`, its error includes the rounding."""
+    """From resize and dora_to_lora. With a `dtype`, its error includes the rounding."""
 
     error: float
     layers: list[ResizedLayer]
@@ -190,6 +190,13 @@ class ResizeReport(Report, EffectError):
     bytes: int | None  # This and `uniform` are None except under `size_mb` and `max_error`.
     # What one rank for all layers would give under the same limit.
     uniform: RankPoint | None
+
+
+class ExtractReport(ResizeReport):
+    """Its errors are against the difference of the two checkpoints as they are stored."""
+
+    # An estimate of the share of that difference that is their rounding. None for integer formats.
+    noise: float | None
 
 
 class MergeReport(ResizeReport):

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
 
 # A layer has one path in ComfyUI's model, one in diffusers' model, and maybe a trainer's alias.
@@ -69,6 +71,11 @@ class Spelling:
     vector_dtype: torch.dtype | None = None  # the dtype of its biases and norms
     control: bool = False  # The keys are those of a control LoRA, and load only all together.
     loader: Literal["diffusers", "peft"] | None = None  # None if the keys are for ComfyUI
+    # The base's own biases and norms, by a vector's name, where they are known. PEFT stores a
+    # trained one whole, so its folder needs them.
+    originals: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    parameters: frozenset[str] = frozenset()  # the paths that we know to be no module's weight
+    companions: tuple[Path, ...] = ()  # the other files of its PEFT folder, such as a tokenizer's
 
 
 class BaseModel(NamedTuple):

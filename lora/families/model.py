@@ -47,6 +47,11 @@ class LayerPart(NamedTuple):
         """The rows of the weight."""
         return self.target.rows or [(0, rows.count(self.taken))]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether its rows are all of the weight's, in their own order."""
+        return len(self.taken) == 1 and not self.target.rows
+
     def fits(self, weight: Shape | None, layer: Shape) -> bool:
         """Whether a weight of this shape has these rows. An unknown shape counts as fitting."""
         if weight is None:
@@ -303,7 +308,7 @@ def _placed_replacement(lora: Lora, name: str, model: Model) -> list[Placed] | s
         return _no_weight(path, model)
     found, resizes = [], not new.rows and trained.has_a_row_per_token(path)
     for _, taken, target in parts:
-        values = layer.delta if len(parts) == 1 else rows.take(layer.delta, taken)
+        values = rows.take(layer.delta, taken) if parts[0].name != path else layer.delta
         values = values.T if target.path in model.transposed else values  # It is saved as stored.
         target = Target(target.path, new.rows or target.rows)
         found.append(Placed(name, Dense(values), target, True, resizes, new.stage))

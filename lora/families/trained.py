@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter|modules_to_save(?:\.[\w-]+(?=\.))?)(?=\.)")
 _TOKENS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.[\w-]+)?")
 _EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings", "shared")
+_OTHER_TABLES = (
+    *("wpe", "position_embeddings", "token_type_embeddings", "relative_attention_bias"),
+    *("token_embedding", "position_embedding", "embed_positions", "embedding_table"),
+)
 _HEADS = ("lm_head", "embed_out")
 
 
@@ -57,6 +61,11 @@ def replacement(lora: Lora, name: str) -> Replacement | None:
 def is_embedding(path: str) -> bool:
     """Whether this is the table of a language model's tokens."""
     return path.rpartition(".")[2] in _EMBEDDINGS
+
+
+def is_lookup_table(path: str) -> bool:
+    """Whether this is a name that transformers or diffusers gives to a `torch.nn.Embedding`."""
+    return path.rpartition(".")[2] in (*_EMBEDDINGS, *_OTHER_TABLES)
 
 
 def has_a_row_per_token(path: str) -> bool:

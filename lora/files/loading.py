@@ -36,7 +36,9 @@ def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
     """
     check_path(path)
     with in_file(name := peft_folder.name_of(Path(path))):
-        return load_files(*peft_folder.files_read(Path(os.path.abspath(path))), name, device)
+        weights, config = peft_folder.files_read(Path(os.path.abspath(path)))
+        lora, beside = load_files(weights, config, name, device), peft_folder.companions(config)
+    return replace(lora, spelling=replace(lora.spelling, companions=beside))
 
 
 def load_files(weights: Path, config: Path | None, name: str, device: Device = None) -> Lora:

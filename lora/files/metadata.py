@@ -149,7 +149,7 @@ def _diffusers_config(lora: Lora) -> dict[str, object]:
     config = {
         f"{component}.{setting}".lstrip("."): value
         for component, modules in ranks.items()
-        for setting, value in peft_folder.unit_scale_config(modules, compact=True).items()
+        for setting, value in peft_folder.unit_scale_config(modules).items()
     }
     for key in map(lora.spelling.keys.get, lora.vectors):
         if key and key.ending == ".lora_B.bias" and (found := adapter_module(key)):

@@ -9,21 +9,25 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import LoraError
 from ..core.layers import Layer, LowRank
 from ..core.notes import Note, note
 from ..core.spelling import B_A, EMBEDDING, Key, Manifest
 from ..core.value import Lora
-from ..families import rows
+from ..families import rows, trained
 from ..families.encoders import is_text_encoder
 from ..families.family import family_of, flat
 from ..families.names import PEFT_PREFIX, split_prefix
+from ..families.rules import expand
 from . import limits
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model"
@@ -35,6 +39,9 @@ _NOT_ADDITIVE = (
     *("use_bdlora", "arrow_config", "kasa_config"),
 )
 _COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?)\.(.+)")
+# Weights, and a trainer's state. The other files of a folder go along with its adapter.
+_STAYS_BEHIND = re.compile(r"\..*|.*\.(safetensors|sft|bin|pth?|ckpt|gguf)|trainer_state\.json")
+_FOR_LOADING = re.compile(r"(?!.*train).*(token|vocab|merges|processor|template|generation).*")
 _NAME = r"\^?(?:[\w.-]|\\\W)+"  # a pattern that is only the name of a module
 
 
@@ -61,6 +68,18 @@ def files_read(lora: Path) -> tuple[Path, Path | None]:
     if not found:
         raise LoraError(f"it is a folder with no {' or '.join(x.name for x in candidates)}")
     return found[0], config if config and config.exists() else None
+
+
+def companions(config: Path | None) -> tuple[Path, ...]:
+    """The files that lie beside a PEFT configuration and its weights, such as a tokenizer's."""
+    beside = sorted(config.parent.iterdir()) if config else []
+    own = (x for x in beside if x != config and not _STAYS_BEHIND.fullmatch(x.name))
+    return tuple(path for path in own if path.is_file())
+
+
+def needed_for_loading(paths: Iterable[Path]) -> tuple[Path, ...]:
+    """Those `companions` that a model needs, and that tell nothing about its training."""
+    return tuple(path for path in paths if _FOR_LOADING.fullmatch(path.name))
 
 
 def name_of(lora: Path) -> str:
@@ -243,11 +262,8 @@ def as_pattern(module: str) -> str:
     return re.sub(r"[^\w.-]", r"\\\g<0>", module)
 
 
-def unit_scale_config(ranks: Mapping[str, int], *, compact: bool = False) -> dict[str, Any]:
-    """The settings that give each of these modules its rank and a scale of 1.
-
-    `compact` writes one pattern for each rank. Programs other than PEFT expect one for each module.
-    """
+def unit_scale_config(ranks: Mapping[str, int]) -> dict[str, Any]:
+    """The settings that give each of these modules its rank and a scale of 1."""
     usual = Counter(ranks.values()).most_common(1)[0][0]
     ends_of_others = {end for module in ranks for end in path_ends(module)[1:]}
     twins = Counter(map(flat, ranks))  # In a pattern, the dot of `a.b` also matches `a_b`.
@@ -255,48 +271,109 @@ def unit_scale_config(ranks: Mapping[str, int], *, compact: bool = False) -> dic
     for module, rank in ranks.items():
         text = as_pattern(module).replace(".", r"\." if twins[flat(module)] > 1 else ".")
         by_rank.setdefault(rank, []).append(f"^{text}" if module in ends_of_others else text)
-    if compact and len(by_rank) > 1:
-        patterns = {"|".join(modules): rank for rank, modules in by_rank.items()}
-    else:
-        patterns = {x: rank for rank, modules in by_rank.items() if rank != usual for x in modules}
+    patterns = {"|".join(x): rank for rank, x in by_rank.items()} if len(by_rank) > 1 else {}
     config = {"peft_type": "LORA", "r": usual, "lora_alpha": usual}
     config |= {"rank_pattern": patterns, "alpha_pattern": patterns}
     return config | {"target_modules": list(ranks), "use_rslora": False}
 
 
 def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
-    """A rounded LoRA with PEFT's keys, and the configuration that gives it a scale of 1."""
+    """A rounded LoRA with PEFT's keys, and the configuration that gives it a scale of 1.
+
+    All layers get the highest rank, because llama.cpp and vLLM know only one rank for a folder.
+    """
     family, old = family_of(lora), lora.spelling.keys
-    layers = rows.split(lora.layers, family)
-    vectors = rows.split_biases(lora.vectors, family, layers)
+    if not (layers := rows.split(lora.layers, family)):
+        raise _unfit("it has no layers", None)
     dora = any(layer.magnitude is not None for layer in layers.values())
-    keys, ranks = {}, {}
+    keys, modules, rank = {}, {}, max(layer.rank for layer in layers.values())
+    parameters = {*lora.spelling.parameters, *expand(family.parameters)}
     for name, layer in layers.items():
+        if name in parameters:
+            raise _unfit("PEFT has LoRA layers only for the weights of modules", name)
         if (module := _module_path(lora, name)) is None:
             raise _unfit("PEFT's path for it is not known", name)
-        layers[name] = _plain(layer, name, dora)
-        pair = EMBEDDING if name in old and old[name].pair == EMBEDDING else B_A
-        keys[name], ranks[module] = Key(PEFT_PREFIX + module, pair, False), layer.rank
-    if not layers:
-        raise _unfit("it has no layers", None)
-    if vectors and (odd := vectors.keys() ^ {f"{name}.bias" for name in layers}):
-        raise _unfit("PEFT needs a bias for every layer or for none", min(odd))
-    keys |= {x: keys[x.removesuffix(".bias")]._replace(ending=".lora_B.bias") for x in vectors}
+        layers[name], modules[name] = _padded(_plain(layer, name, dora), rank), module
+        is_table = (name in old and old[name].pair == EMBEDDING) or trained.is_lookup_table(module)
+        keys[name] = Key(PEFT_PREFIX + module, EMBEDDING if is_table else B_A, False)
     for name in lora.carried:
         if not name.startswith(PEFT_PREFIX):
             raise _unfit("PEFT has no place for this tensor", name)
-        keys[name] = Key(name)
 
     config = dict(lora.spelling.adapter_config)
     if config.get("peft_type", "LORA") != "LORA":
-        config = {k: x for k, x in config.items() if k in ("base_model_name_or_path", "task_type")}
+        kept = "base_model_name_or_path", "task_type", "modules_to_save"
+        config = {field: value for field, value in config.items() if field in kept}
     for selector in ("layers_to_transform", "layers_pattern", "exclude_modules"):
         config.pop(selector, None)  # We list the target modules in full, so none may be excluded.
-    config |= unit_scale_config(ranks) | {"use_dora": dora, "init_lora_weights": True}
+    config |= unit_scale_config(dict.fromkeys(modules.values(), rank))
+    config |= {"use_dora": dora, "init_lora_weights": True}
+
+    vectors, carried = rows.split_biases(lora.vectors, family, layers), dict(lora.carried)
+    if vectors.keys() != {f"{name}.bias" for name in layers}:
+        carried |= _whole_tensors(lora, vectors, modules.values(), config)
+        vectors = {}
     if vectors or "lora_bias" in config:
         config["lora_bias"] = bool(vectors)
+    _keep_only_saved(config, carried)
+    keys |= {x: keys[x.removesuffix(".bias")]._replace(ending=".lora_B.bias") for x in vectors}
+    keys |= {name: Key(name) for name in carried}
     spelling = replace(lora.spelling, keys=keys, loader="peft")
-    return replace(lora, layers=layers, vectors=vectors, spelling=spelling), config
+    return replace(lora, layers=layers, vectors=vectors, carried=carried, spelling=spelling), config
+
+
+def _whole_tensors(
+    lora: Lora, vectors: Mapping[str, "Tensor"], targets: Collection[str], config: dict[str, Any]
+) -> dict[str, "Tensor"]:
+    """The base's tensors plus their changes, by PEFT's keys. It also tells `config` of them.
+
+    PEFT has a change only for a bias beside every layer. It stores any other trained tensor whole.
+    """
+    originals = lora.spelling.originals
+    for name in sorted(vectors.keys() - originals.keys()):
+        cause = "PEFT needs a bias for every layer or for none"
+        unknown = "PEFT needs its whole new value, and the base's value is not known"
+        raise _unfit(cause if name.endswith(".bias") else unknown, name)
+    paths = {name: _module_path(lora, name.rpartition(".")[0]) for name in originals}
+    for name in (name for name in vectors if not paths[name]):
+        raise _unfit("PEFT's path for it is not known", name)
+    # PEFT loads a parameter that belongs to no module under its own path.
+    bare = {f"{path}.weight" for path in lora.spelling.parameters}
+    saved = {paths[name] for name in vectors if name.endswith(".weight") and name not in bare}
+    tensors = {}
+    for name, path in paths.items():
+        # PEFT needs every tensor of each module whose path ends in a saved one.
+        is_saved = path and not saved.isdisjoint(path_ends(path))
+        if not (is_saved or name in vectors):
+            continue
+        ending = "" if name in bare else name[name.rfind(".") :]
+        if ending == ".bias" and not is_saved:
+            ending, config["bias"] = ".base_layer.bias" if path in targets else ending, "all"
+        original, change = originals[name], vectors.get(name)
+        whole = original if change is None else original.float() + change.cpu().float()
+        is_wide = original.itemsize > 1
+        tensors[f"{PEFT_PREFIX}{path}{ending}"] = whole.to(original.dtype) if is_wide else whole
+    if saved:
+        config["modules_to_save"] = sorted({*(config.get("modules_to_save") or ()), *saved})
+    return tensors
+
+
+def _keep_only_saved(config: dict[str, Any], carried: Collection[str]) -> None:
+    """PEFT fails on a configuration that lists a trained module which the weights lack."""
+    if isinstance(listed := config.get("modules_to_save"), list):
+        kept = [x for x in listed if any(f".{x}." in key for key in carried)]
+        config["modules_to_save"] = kept or None
+    if config.get("trainable_token_indices") and not any("_tokens_delta" in x for x in carried):
+        config["trainable_token_indices"] = None
+
+
+def _padded(layer: LowRank, rank: int) -> LowRank:
+    if layer.rank == rank:
+        return layer
+    (height, width), own = layer.shape, layer.rank
+    up, down = layer.up.new_zeros((height, rank)), layer.down.new_zeros((rank, width))
+    up[:, :own], down[:own] = layer.up, layer.down
+    return replace(layer, up=up, down=down)
 
 
 def _module_path(lora: Lora, name: str) -> str | None:

@@ -112,10 +112,11 @@ def _stripped(lora: Lora) -> Lora:
         {field: text for field, text in credit.items() if field != "input"}
         for credit in _earlier_credits(lora.recipe)
     )
+    companions = peft_folder.needed_for_loading(lora.spelling.companions)
     return replace(
         lora,
         metadata=metadata,
-        spelling=replace(lora.spelling, adapter_config=config),
+        spelling=replace(lora.spelling, adapter_config=config, companions=companions),
         recipe=({"command": "credits", "credits": credits},) if credits else (),
     )
 

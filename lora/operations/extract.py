@@ -1,30 +1,38 @@
 """A LoRA from the difference between two checkpoints."""
 
+import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ..core.accounting import energy_of, refuse_omissions
 from ..core.errors import LoraError, in_file
 from ..core.limits import Limits
 from ..core.notes import Note, note, warning
-from ..core.reports import ResizeReport
-from ..core.spelling import COMFY, BaseModel, Key, Spelling
-from ..core.value import Lora
-from ..families import is_text_encoder
+from ..core.reports import ExtractReport, ResizeReport, with_notes
+from ..core.spelling import COMFY, Key, Spelling
+from ..core.value import Lora, Omission
+from ..families import encoders, is_text_encoder, trained
 from ..families.family import Shape
 from ..families.names import dialect_style, recognise
 from ..families.rows import fuse_biases
 from ..families.transposed import FAN_IN_FAN_OUT
 from ..files.checkpoints import Checkpoint, Weights
+from ..files.checkpoints.pairing import Pairing
 from ..files.kinds import is_matrix
-from ..runtime.devices import Device
+from ..runtime.devices import CPU, Device
 from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import dense
-from ..spectral.noise import Noise
+from ..spectral.noise import Noise, RoundingSample
+
+# A fine-tune may widen its first layer, or resize its embedding, its head and the head's bias.
+_MOST_RESIZED = 4
+_MOST_TABLE_VALUES = 2**20  # A parameter that is no module's weight is kept whole up to this size.
+_MUCH_NOISE = 0.25
 
 
 def extract(
@@ -37,186 +45,290 @@ def extract(
     size_mb: float | None = None,
     dtype: torch.dtype | None = None,
     seed: int = 0,
+    partial: bool = False,
     device: Device = None,
     backend: str = "auto",
     progress: Progress = None,
-) -> tuple[Lora, ResizeReport]:
+) -> tuple[Lora, ExtractReport]:
     """The LoRA that turns `base` into `tuned`, as nearly as the limit allows.
 
     Each is a file, a folder or an index of shards, or a mapping of names to tensors, and is read
-    one weight at a time. `seed` fixes the random search for the components. The other arguments are
-    as for `resize`. Returns the LoRA and a report, whose error is against the dense difference.
+    one weight at a time. `seed` fixes the random search for the components. With `partial`, it goes
+    on without the differences that no LoRA can hold. The other arguments are as for `resize`.
+    Returns the LoRA and a report, whose error is against the stored difference.
     """
     limits = Limits(rank, energy, max_error, size_mb, dtype=dtype)
-    return extract_lora(base, tuned, limits, Run(device, backend, progress), seed)
+    return extract_lora(base, tuned, limits, Run(device, backend, progress), seed, partial)
 
 
 def extract_lora(
-    base: Checkpoint, tuned: Checkpoint, limits: Limits, run: Run, seed: int = 0
-) -> tuple[Lora, ResizeReport]:
+    base: Checkpoint,
+    tuned: Checkpoint,
+    limits: Limits,
+    run: Run,
+    seed: int = 0,
+    partial: bool = False,
+) -> tuple[Lora, ExtractReport]:
     dtype_name(limits.required().dtype or torch.float32)
     old, new = Weights.open(base, "the base"), Weights.open(tuned, "the tuned model")
     for weights in (old, new):
         with in_file(weights.name):
             weights.quantisation.check_readable()
-    pair = _Pair(old.stored_like(new), new.stored_like(old))
-    keys = pair.common_keys()
-    search = dense.Search(
-        pair.change, limits, seed, [pair.base.name, pair.tuned.name], noise=pair.noise
-    )
+    pairing = Pairing.of(old, new)
+    found = _Differences(pairing, _lone_omissions(pairing, partial))
+    search = dense.Search(found.change, limits, seed, [old.name, new.name], noise=found.noise)
 
-    def work(job: Job) -> tuple[Lora, ResizeReport]:
-        search.first_pass(job, keys)
-        if not search.layers and not pair.vectors:
+    def work(job: Job) -> tuple[Lora, ExtractReport]:
+        search.first_pass(job, pairing.pairs)
+        found.check_shapes(compared=len(found.shapes))
+        refuse_omissions([*found.omissions.values()], partial)
+        if not search.layers and not found.vectors:
             cause = "their weights are the same: there is nothing to extract"
             if search.noisy:
                 cause = "they differ by no more than the rounding of the one in fp8"
-            raise LoraError(cause, file=pair.files)
-        names, spelling, base_model, vectors = pair.naming()
-        all_but_layers = Lora(
-            {},
-            vectors,
-            name=pair.tuned.name,
-            dtype=pair.dtypes.most_common(1)[0][0],
-            messages=pair.notes(len(search.layers.keys() | search.noisy)),
-            spelling=spelling,
-            base=base_model,
-        )
-        job.notes += pair.warnings()
-        if search.noisy:
-            empty = len(search.noisy - search.layers.keys())
+            raise LoraError(cause, file=pairing.files)
+        names, template = _without_layers(found, search.layers)
+        job.notes += [*_notes(found, search), *_warnings(found, search)]
+        lora, report = search.truncate(job, names, template, "extract")
+        noise, notes = _noise(found, search, names, report), []
+        if noise and noise > _MUCH_NOISE and not search.noisy:
             text = (
-                f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the "
-                f"noise floor, and {empty} of them have nothing above it. The error is of what "
-                "lies above that floor. A checkpoint in 16 bits would show more."
+                f"About {noise:.0%} of the stored difference is the rounding of the checkpoints, "
+                "and the error includes it. A higher rank would mostly keep more of that noise."
             )
-            job.notes.append(warning("noise_floor", text, sorted(search.noisy)))
-        return search.truncate(job, names, all_but_layers, "extract")
+            notes.append(warning("rounding_noise", text))
+        return lora, {**with_notes(report, notes), "noise": noise}
 
-    return run_job(work, dense.workload(pair.base.values), run)
+    return run_job(work, dense.workload(old.values), run)
+
+
+def _lone_omissions(pairing: Pairing, partial: bool) -> dict[str, Omission]:
+    """A weight that only one checkpoint has is a change of its own size, which no LoRA can make."""
+    cause = "only {} has it, so the two may be different models, or in different formats"
+    omissions = [Omission(pairing.files, k, cause.format(x.name), 0.0) for x, k in pairing.lone]
+    refuse_omissions(omissions, partial)
+    return {
+        key: omission._replace(energy=energy_of(weights.read(key, CPU)))
+        for omission, (weights, key) in zip(omissions, pairing.lone, strict=True)
+    }
 
 
 @dataclass
-class _Pair:
-    """The two checkpoints, and what is learnt of them while their differences are read."""
+class _Differences:
+    """What is learnt of two checkpoints while their differences are read. All is by key."""
 
-    base: Weights
-    tuned: Weights
-    shapes: dict[str, Shape] = field(default_factory=dict)  # of the matrices
+    pairing: Pairing
+    omissions: dict[str, Omission]
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of the matrices, in the base
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the changes to all else
+    originals: dict[str, Tensor] = field(default_factory=dict)  # the base's values of all else
+    resized: dict[str, tuple[torch.Size, torch.Size]] = field(default_factory=dict)  # old and new
     dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # how many values suit each
     noise: dict[str, Noise] = field(default_factory=dict)  # where just one weight is in fp8
-
-    @property
-    def files(self) -> str:
-        return f"{self.base.name} and {self.tuned.name}"
-
-    def common_keys(self) -> list[str]:
-        """Refuses two models that have under half of their own weights in common."""
-        both = self.base.keys & self.tuned.keys
-        in_base, in_tuned, in_both = (
-            sum(not is_text_encoder(key) for key in keys)
-            for keys in (self.base.keys, self.tuned.keys, both)
-        )
-        if not both or 2 * in_both < min(in_base, in_tuned):
-            samples = (min(x.keys - both, default="none") for x in (self.base, self.tuned))
-            raise LoraError(
-                "they are different models, or one is in diffusers' format and the other is not: "
-                f"they have {len(both)} weights in common, and others such as "
-                + " and ".join(samples),
-                file=self.files,
-            )
-        return sorted(both)
+    samples: dict[str, RoundingSample] = field(default_factory=dict)  # of all other matrices
 
     def change(self, key: str, device: torch.device) -> Tensor | None:
-        old, new = self.base.read(key, device), self.tuned.read(key, device)
-        if old.shape != new.shape:
-            shapes = " in the first, ".join("×".join(map(str, x.shape)) for x in (old, new))
-            cause = f"they are different models: its shape is {shapes} in the second"
-            raise LoraError(cause, file=self.files, layer=key)
-        if not new.is_floating_point():
+        """The change of a matrix. Any other change is kept here."""
+        base, tuned, tuned_key = self.pairing.base, self.pairing.tuned, self.pairing.tuned_key(key)
+        old, new = base.read(key, device), self.pairing.read_tuned(key, device)
+        if not (old.is_floating_point() and new.is_floating_point()):
             return None  # positions and counters
         # A quantised model's change deserves more digits than the model has.
-        quantised = self.base.scaled or self.base.in_integers(key)
+        quantised = base.scaled or base.in_integers(key)
         kept = old.dtype in (torch.float32, torch.bfloat16) and not quantised
         self.dtypes[old.dtype if kept else torch.float16] += old.numel()
-        rounded = [x for x, file in ((old, self.base), (new, self.tuned)) if file.in_fp8(key, x)]
-        noise = Noise.of(rounded[0]) if len(rounded) == 1 else None
-        del rounded
+        grids = base.grid_of(key, old), tuned.grid_of(tuned_key, new)
+        if old.shape[:1] == new.shape[:1] and old.numel() == new.numel():
+            new = new.reshape(old.shape)  # A linear layer may be stored as a convolution.
+        elif (widened := self._widened(key, old, new)) is None:
+            return None
+        else:
+            old = widened
+        if key in base.outside:
+            self._compare_outside(key, old, new)
+            return None
+
+        is_small_table = _stem(key) == key and old.numel() <= _MOST_TABLE_VALUES
+        is_layer = is_matrix(old.shape) and not is_small_table
+        in_fp8 = [x for x, grid in zip((old, new), grids, strict=True) if grid.itemsize == 1]
+        noise = Noise.of(in_fp8[0]) if len(in_fp8) == 1 else None
+        if is_layer and not noise:
+            self.samples[key] = RoundingSample.of(old, new, *grids)
+        del in_fp8
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         del new
         change.sub_(old.float() if old.dtype.itemsize == 1 else old)
-        if is_matrix(change.shape):
-            self.shapes[key] = len(change), change[0].numel()
+        if is_layer:
+            shape = self.resized[key][0] if key in self.resized else change.shape
+            self.shapes[key] = shape[0], math.prod(shape[1:])
             if noise:
                 self.noise[key] = noise
             # On a GPU, asking would cost more than finding no components.
             return change if change.is_cuda or change.any() else None
+        self.originals[key] = old.to(CPU, copy=True)
         if (change := change.cpu()).any():
             if not all_finite([change]):
-                files = f"{self.base.name} or {self.tuned.name}"
+                files = f"{base.name} or {tuned.name}"
                 raise LoraError("its weights hold NaN or infinity", file=files, layer=key)
             if not (noise and noise.explains(float(change.square().sum()))):
                 self.vectors[key] = change
         return None
 
-    def naming(self) -> tuple[dict[str, str], Spelling, BaseModel, dict[str, Tensor]]:
-        """The matrices' names by their keys, and the result's spelling, base and vectors."""
-        shapes = {_stem(key): None for key in self.vectors} | {
-            _stem(key): shape for key, shape in self.shapes.items()
-        }
-        naming = recognise(shapes)
-        renamed = (naming.names[x] != x for x in shapes if not is_text_encoder(x))
-        foreign = not self.base.native and bool(naming.family) and any(renamed)
-        stems = {x: x if foreign or is_text_encoder(x) else COMFY.prefix + x for x in shapes}
-        if not foreign:
-            naming = recognise({stems[x]: shape for x, shape in shapes.items()})
+    def check_shapes(self, compared: float = math.inf) -> None:
+        """Refuses two models that differ in the shapes of many weights, or of all `compared`."""
+        if len(self.resized) > _MOST_RESIZED or len(self.resized) >= max(compared, 1):
+            key = next(iter(self.resized))
+            cause = f"they are different models: {self._shapes_text(key)}"
+            raise LoraError(cause, file=self.pairing.files, layer=key)
 
-        names, keys, vectors = {}, {}, {}
-        for key in (*self.shapes, *self.vectors):
-            stem = stems[_stem(key)]
-            name, ending = naming.names[stem], ""
-            if key in self.vectors:
-                end, ending = ("bias", ".diff_b") if key.endswith(".bias") else ("weight", ".diff")
-                name = f"{name}.{end}"
-                vectors[name] = self.vectors[key]
-            names[key] = name
-            if not foreign or is_text_encoder(name):
-                keys[name] = Key(stem, ending=ending)
-        family = naming.family
-        style = dialect_style("diffusers", family) if foreign else COMFY
-        base = naming.base._replace(wrapper=self.base.wrapper)
-        config = {FAN_IN_FAN_OUT: True} if self.base.transposed else {}
-        return names, Spelling(style, keys, config), base, fuse_biases(vectors, family)
+    def _widened(self, key: str, old: Tensor, new: Tensor) -> Tensor | None:
+        """The base's weight with zeros for new inputs or new tokens. No other new shape will do."""
+        self.resized[key] = old.shape, new.shape
+        self.check_shapes()
+        axis = 0 if trained.has_a_row_per_token(key.removesuffix(".weight")) else 1
+        others = [shape[:axis] + shape[axis + 1 :] for shape in (old.shape, new.shape)]
+        is_alike = (
+            key.endswith(".weight")
+            and is_matrix(old.shape)
+            and old.ndim == new.ndim
+            and others[0] == others[1]
+        )
+        if not is_alike or old.shape[axis] > new.shape[axis]:
+            self._leave_out(key, self._shapes_text(key), new)
+            return None
+        widened = old.new_zeros(new.shape)
+        widened.narrow(axis, 0, old.shape[axis]).copy_(old)
+        return widened
 
-    def warnings(self) -> list[Note]:
-        warnings = [
-            warning("only_in_one", f"{_some(lone)} only in {one.name}, and left out.", sorted(lone))
-            for one, other in ((self.base, self.tuned), (self.tuned, self.base))
-            if (lone := one.keys - other.keys)
-        ]
-        if rounded := [
-            k for k in self.shapes if self.base.in_integers(k) or self.tuned.in_integers(k)
-        ]:
-            text = (
-                f"{_some(rounded)} stored as integers. The noise of that rounding counts as a part "
-                "of the difference, and so of the error."
-            )
-            warnings.append(warning("integer_weights", text, rounded))
-        return warnings
+    def _compare_outside(self, key: str, old: Tensor, new: Tensor) -> None:
+        """A copy in a narrower dtype is no change."""
+        same = (a.to(b.dtype).float().equal(b.float()) for a, b in ((old, new), (new, old)))
+        if not any(same):
+            cause = "it has changed, but it is outside the model, where ComfyUI applies no LoRA"
+            self._leave_out(key, cause, new.float() - old.float())
 
-    def notes(self, changed: int) -> tuple[Note, ...]:
-        notes = []
-        if same := len(self.shapes) - changed:
-            text = f"{same} layers are the same in both, and are left out."
-            notes.append(note("unchanged_layers", text))
-        if self.vectors:
-            text = f"{len(self.vectors)} biases and norms are kept as dense differences."
-            notes.append(note("dense_vectors", text))
-        if self.tuned.others:
-            text = f"{_some(self.tuned.others)} of no part that a LoRA changes, and left out."
-            notes.append(note("outside_the_model", text))
-        return tuple(notes)
+    def _leave_out(self, key: str, cause: str, change: Tensor) -> None:
+        self.omissions[key] = Omission(self.pairing.files, key, cause, energy_of(change))
+
+    def _shapes_text(self, key: str) -> str:
+        old, new = ("×".join(map(str, shape)) for shape in self.resized[key])
+        return f"its shape is {old} in the first, {new} in the second"
+
+
+def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict[str, str], Lora]:
+    """The matrices' names by their keys, and all of the result except its layers."""
+    base = found.pairing.base
+    shapes = {_stem(key): None for key in found.originals} | {
+        _stem(key): shape for key, shape in found.shapes.items()
+    }
+    naming = recognise(shapes)
+    renamed = (naming.names[x] != x for x in shapes if not is_text_encoder(x))
+    foreign = not base.native and bool(naming.family) and any(renamed)
+    stems = {x: x if foreign or is_text_encoder(x) else COMFY.prefix + x for x in shapes}
+    if not foreign:
+        naming = recognise({stems[x]: shape for x, shape in shapes.items()})
+    family, style = naming.family, dialect_style("diffusers", naming.family) if foreign else COMFY
+    if family.processors:  # A1111 and InvokeAI load only kohya's keys for these UNets.
+        style = dialect_style("kohya", family)
+    is_t5_encoder = "shared" in shapes and not any(x.startswith("decoder.") for x in shapes)
+
+    names, keys = {}, {}
+    for key in (*found.shapes, *found.originals):
+        stem, ending = stems[_stem(key)], ""
+        name = layer = naming.names[stem]
+        if key in found.originals:
+            end, ending = ("bias", ".diff_b") if key.endswith(".bias") else ("weight", ".diff")
+            name = f"{layer}.{end}"
+        names[key] = name
+        if is_t5_encoder and not family:
+            keys[name] = Key(encoders.layer_name("", layer), ending=ending)
+        elif style == COMFY and not foreign:
+            keys[name] = Key(stem, ending=ending, loads=naming.loads[stem] is not False)
+        elif is_text_encoder(name) and not family.processors:
+            keys[name] = Key(stem, ending=ending)
+    carried = {}
+    for key in (key for key in found.resized if key in changed):
+        name = f"{names[key]}.reshape_weight"
+        carried[name] = torch.tensor(found.resized[key][1])
+        keys[name] = Key(stems[_stem(key)], ending=".reshape_weight")
+
+    vectors = fuse_biases({names[key]: x for key, x in found.vectors.items()}, family)
+    used = {*vectors, *carried, *(names[key] for key in changed)}
+    originals = {names[key]: x for key, x in found.originals.items()} if vectors else {}
+    parameters = frozenset(names[x].removesuffix(".weight") for x in names if _stem(x) == x)
+    config = {FAN_IN_FAN_OUT: True} if base.transposed else {}
+    keys = {name: key for name, key in keys.items() if name in used}
+    return names, Lora(
+        {},
+        vectors,
+        carried,
+        name=found.pairing.tuned.name,
+        dtype=found.dtypes.most_common(1)[0][0],
+        spelling=Spelling(style, keys, config, originals=originals, parameters=parameters),
+        base=naming.base._replace(wrapper=base.wrapper),
+        left_out=tuple(found.omissions.values()),
+    )
+
+
+def _noise(
+    found: _Differences, search: dense.Search, names: dict[str, str], report: ResizeReport
+) -> float | None:
+    """The share of the stored difference that is rounding, or None where that is not known."""
+    if _in_integers(found):
+        return None
+    norms = {layer["name"]: layer["norm"] for layer in report["layers"]}
+    noise = total = 0.0
+    for key in found.shapes:
+        energy = norms[names[key]] ** 2 if key in search.layers else search.noisy.get(key, 0.0)
+        if key in search.noisy:
+            noise += min(found.noise[key].energy, search.noisy[key])
+        elif energy and key in found.samples:
+            noise += energy * found.samples[key].share_of_energy()
+        total += energy
+    return math.sqrt(noise / total) if total else 0.0
+
+
+def _in_integers(found: _Differences) -> list[str]:
+    base, tuned, tuned_key = found.pairing.base, found.pairing.tuned, found.pairing.tuned_key
+    return [k for k in found.shapes if base.in_integers(k) or tuned.in_integers(tuned_key(k))]
+
+
+def _warnings(found: _Differences, search: dense.Search) -> Iterator[Note]:
+    pairing = found.pairing
+    for one in (pairing.base, pairing.tuned):
+        if keys := sorted(key for weights, key in pairing.uncompared if weights is one):
+            text = f"{_some(keys)} of a part that only {one.name} has, and are not compared."
+            yield warning("only_in_one", text, keys)
+    if rounded := _in_integers(found):
+        text = (
+            f"{_some(rounded)} stored as integers. The noise of that rounding counts as a part "
+            "of the difference, and so of the error."
+        )
+        yield warning("integer_weights", text, rounded)
+    if search.noisy:
+        empty = len(search.noisy.keys() - search.layers.keys())
+        text = (
+            f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the noise "
+            f"floor, and {empty} of them have nothing above it. The error includes that noise, "
+            "and a limit does not. A checkpoint in 16 bits would show more."
+        )
+        yield warning("noise_floor", text, sorted(search.noisy))
+
+
+def _notes(found: _Differences, search: dense.Search) -> Iterator[Note]:
+    if same := len(found.shapes.keys() - search.layers.keys() - search.noisy.keys()):
+        yield note("unchanged_layers", f"{same} layers are the same in both, and are left out.")
+    if found.vectors:
+        text = f"{len(found.vectors)} biases and norms are kept as dense differences."
+        yield note("dense_vectors", text)
+    if widened := [key for key in found.resized if key in search.layers]:
+        text = f"{_some(widened)} larger in the tuned model, so the LoRA widens them."
+        yield note("widened", text, widened)
+    if skipped := set(found.pairing.skipped):
+        text = (
+            f"{_some(skipped)} outside an extraction, as index buffers, a VAE and EMA weights are."
+        )
+        yield note("outside_the_model", text)
 
 
 def _stem(key: str) -> str:

@@ -5,7 +5,6 @@ Each returns that verb's report, with the output file and the error of its round
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ from .merge.merging import MergeOptions, merge_loras
 from .resize import resize_lora
 from .reweight import Strengths
 from .save import folder_size, stage
+from .trained_tensors import as_changes
 
 
 class Output(NamedTuple):
@@ -44,7 +44,7 @@ class Output(NamedTuple):
 
 
 class BaseWeights(NamedTuple):
-    """The checkpoint with which a DoRA is made a plain LoRA, and the meaning that the DoRA has."""
+    """The checkpoint with which a DoRA or a trained head is made a plain change."""
 
     checkpoint: Path
     dora: str | None = None
@@ -66,13 +66,13 @@ def resize_file(
         if base and dora_layers(lora) and strengths == Strengths():
             # Done in one step, the limit and the error refer to the DoRA's own change.
             return base.plain(lora, limits, run)
-        return resize_lora(strengths.apply(_without_dora(lora, base, run)), limits, run)
+        return resize_lora(_scaled(_without_dora(lora, base, run), strengths, base), limits, run)
 
     return {**_make_and_write(make, limits, output, run), "command": "resize"}
 
 
 def merge_files(
-    paths: Sequence[Path],
+    inputs: Sequence[tuple[Path, Strengths]],
     weights: Sequence[float] | None,
     options: MergeOptions,
     output: Output,
@@ -82,10 +82,13 @@ def merge_files(
     run: Run,
 ) -> Json:
     """With `model`, the inputs first get that checkpoint's names, as in `convert`."""
-    names = model and read_model(model)
+    names, options = model and read_model(model), options._replace(base=base and base.checkpoint)
 
     def make(limits: Limits) -> tuple[Lora, Json]:
-        loras = [_without_dora(load(path, device=run.device), base, run) for path in paths]
+        loras = [
+            _scaled(_without_dora(load(path, device=run.device), base, run), strengths, base)
+            for path, strengths in inputs
+        ]
         loras = [matched_to(lora, names) for lora in loras] if names else loras
         return merge_loras(loras, weights, options, limits, run)
 
@@ -93,9 +96,12 @@ def merge_files(
 
 
 def extract_file(
-    base: Path, tuned: Path, output: Output, limits: Limits, seed: int, run: Run
+    base: Path, tuned: Path, output: Output, limits: Limits, seed: int, partial: bool, run: Run
 ) -> Json:
-    return _make_and_write(lambda x: extract_lora(base, tuned, x, run, seed), limits, output, run)
+    def make(limits: Limits) -> tuple[Lora, Json]:
+        return extract_lora(base, tuned, limits, run, seed, partial)
+
+    return _make_and_write(make, limits, output, run)
 
 
 def align_files(path: Path, to: Path, output: Output, reference_out: str | None, run: Run) -> Json:
@@ -126,7 +132,7 @@ def convert_file(
         raise LoraError(cause)
 
     def changed(lora: Lora) -> Lora:
-        lora = finish(strengths.apply(lora))
+        lora = finish(_scaled(lora, strengths, base))
         return convert(lora, loader=loader, model=model) if loader or model else lora
 
     if base and dora_layers(lora):
@@ -152,7 +158,7 @@ def bake_files(
     out = str(output.path)
     if Path(out).is_file():  # This refuses to replace a LoRA.
         OutputPlan(output.force, [path for path, _ in inputs]).add_file(Path(out))
-    loras = [strengths.apply(load(path)) for path, strengths in inputs]
+    loras = [_scaled(load(path), x, BaseWeights(checkpoint)) for path, x in inputs]
     options |= {"dtype": output.dtype, "force": output.force, **vars(run)}
     return bake(checkpoint, loras, out, weights, **options)
 
@@ -162,18 +168,34 @@ def _make_and_write(
 ) -> Json:
     """Saves the LoRA that `make` gives, so that the limits hold for what is on the disk."""
     target = OutputPlan(output.force).add_lora(output.path)
-    limits, wanted_mb = limits.for_file(output.dtype), limits.size_mb
+    limits = limits.for_file(output.dtype)
     lora, report = make(limits)
-    # A size limit counts one file. A PEFT folder has longer keys, and a configuration file too.
-    while (
-        target.config
-        and wanted_mb
-        and limits.size_mb
-        and (size := folder_size(lora) / 1e6) > wanted_mb
-    ):
-        limits = replace(limits, size_mb=limits.size_mb * wanted_mb / size * 0.9995)
-        lora, report = make(limits)
+    if target.config and limits.shares_budget and lora.layers:
+        lora, report = _at_one_rank(make, limits, lora, report)
     return _write({target: lora}, report, output, run)
+
+
+def _at_one_rank(
+    make: Callable[[Limits], tuple[Lora, Json]], limits: Limits, lora: Lora, report: Json
+) -> tuple[Lora, Json]:
+    """A PEFT folder pads all layers to one rank, so the best result has that rank in all of them.
+
+    `lora` has the ranks that would be best for a single file.
+    """
+    highest = max(layer.rank for layer in lora.layers.values())
+    rank = min(report["uniform"]["rank"], highest) if report["uniform"] else highest
+    while True:
+        lora, report = make(Limits(rank).for_file(limits.dtype))
+        size_mb = folder_size(lora) / 1e6 if limits.size_mb else 0.0
+        if limits.size_mb and size_mb > limits.size_mb:
+            if rank == 1:
+                cause = f"a PEFT folder cannot fit in {limits.size_mb:g} MB"
+                raise LoraError(f"{cause}: the least possible is {size_mb:g} MB", file=lora.name)
+            rank = max(int(rank * limits.size_mb / size_mb), 1)
+        elif limits.max_error is not None and report["error"] > limits.max_error and rank < highest:
+            rank += 1
+        else:
+            return lora, report
 
 
 def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, run: Run) -> Json:
@@ -197,6 +219,13 @@ def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, ru
             for layer in report["layers"]
         ],
     }
+
+
+def _scaled(lora: Lora, strengths: Strengths, base: BaseWeights | None) -> Lora:
+    """With a base, a trained tensor that gets a weight first becomes a change."""
+    weights = strengths.weights(lora) if base and lora.carried else {}
+    names = [name for name in lora.carried if weights.get(name, 1) not in (0, 1)]
+    return strengths.apply(as_changes(lora, base.checkpoint, names) if base and names else lora)
 
 
 def _without_dora(lora: Lora, base: BaseWeights | None, run: Run) -> Lora:

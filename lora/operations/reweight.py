@@ -13,6 +13,7 @@ from ..families import is_text_encoder
 from ..families.blocks import Blocks, block_of, matching
 from ..families.family import families
 from ..families.rules import expand
+from .trained_tensors import NEEDS_BASE, trained_tensors
 
 # A block vector is a list of numbers, one for each block, such as "1,0,0,1". Lists of presets put a
 # name and a colon before it.
@@ -30,6 +31,14 @@ class Strengths(NamedTuple):
     def apply(self, lora: Lora) -> Lora:
         model, clip, blocks = self
         return reweight(lora, strength_model=model, strength_clip=clip, blocks=blocks)
+
+    def weights(self, lora: Lora) -> dict[str, float]:
+        """The factor that each of the LoRA's tensors would get, by name."""
+        return _factors(lora, self.model, self.clip, read_blocks(lora, self.blocks))
+
+    def apply_as_comfyui(self, lora: Lora) -> Lora:
+        """ComfyUI's loader sets a replaced weight in full at any strength, so those stay."""
+        return replace(self.apply(replace(lora, carried={})), carried=lora.carried)
 
 
 def reweight(
@@ -66,12 +75,11 @@ def reweight(
                 f"the weight of {what} is {weight}, which is not finite", file=lora.name
             )
 
-    weights = {
-        name: (clip if is_text_encoder(name) else model) * weight
-        for name, weight in layer_weights(lora, blocks).items()
-    }
+    weights = _factors(lora, model, clip, blocks)
     if all(weight == 1 for weight in weights.values()):
         return lora
+    for name in (name for name in trained_tensors(lora) if weights[name] not in (0, 1)):
+        raise LoraError(NEEDS_BASE, file=lora.name, layer=name, code="needs_replaced_weight")
 
     scaled = {name: x for name, x in lora.layers.items() if weights[name] not in (0, 1)}
     refuse_dora(replace(lora, layers=scaled), "scaled")
@@ -86,8 +94,18 @@ def reweight(
         vectors={
             name: x.float() * weights[name] for name, x in lora.vectors.items() if weights[name]
         },
+        carried={name: x for name, x in lora.carried.items() if weights.get(name, 1)},
         recipe=(*lora.recipe, step),
     )
+
+
+def _factors(
+    lora: Lora, model: float, clip: float, blocks: Mapping[str, float]
+) -> dict[str, float]:
+    return {
+        name: (clip if is_text_encoder(name) else model) * weight
+        for name, weight in layer_weights(lora, blocks).items()
+    }
 
 
 def block_variants(lora: Lora, *, alone: bool) -> Iterator[tuple[Lora, str]]:
@@ -108,8 +126,8 @@ def block_variants(lora: Lora, *, alone: bool) -> Iterator[tuple[Lora, str]]:
 
 
 def layer_weights(lora: Lora, blocks: Mapping[str, float]) -> dict[str, float]:
-    """The weight of each layer and vector: that of the last pattern that it matches, or else 1."""
-    names = [*lora.layers, *lora.vectors]
+    """The weight of each tensor that has one: that of the last pattern that matches, or else 1."""
+    names = [*lora.layers, *lora.vectors, *trained_tensors(lora)]
     weights = dict.fromkeys(names, 1.0)
     for pattern, weight in blocks.items():
         if not (matched := matching(pattern, names)):

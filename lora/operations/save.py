@@ -1,9 +1,12 @@
 """Saving a LoRA: as a file, as a PEFT folder, or as the tensors that ComfyUI's loader takes."""
 
+import filecmp
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,7 +14,7 @@ from torch import Tensor
 from ..core.accounting import energy_of, error_with_omissions
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
-from ..core.notes import Note, note, warning
+from ..core.notes import Note, first_few, note, warning
 from ..core.recipe import size_limit
 from ..core.reports import SaveReport, with_notes
 from ..core.value import Lora
@@ -81,6 +84,7 @@ def stage(
         if target.config:
             with transaction.create(target.config) as file:
                 file.write(config)
+            stored = stored.with_notes(*_copy_companions(lora, target.path, transaction))
     errors = {name: loss.error for name, loss in rounded.losses.items()}
     return {
         **with_notes(rounded.report, [*stored.messages, *_notes(stored, size)]),
@@ -94,6 +98,23 @@ def stage(
             for name, x in lora.layers.items()
         ],
     }
+
+
+def _copy_companions(lora: Lora, folder: Path, transaction: Transaction) -> list[Note]:
+    """Copies the other files of the LoRA's PEFT folder. None replaces a file, even with `force`."""
+    missed = []
+    for source in lora.spelling.companions:
+        target = folder / source.name
+        if source.is_file() and not os.path.lexists(target):
+            with source.open("rb") as old, transaction.create(target) as new:
+                shutil.copyfileobj(old, new)
+        elif not (source.is_file() and target.is_file() and filecmp.cmp(source, target, False)):
+            missed.append(source.name)
+    text = (
+        f"These files of its folder were not copied, because they are gone or the new folder has "
+        f"others of their names: {first_few(missed)}."
+    )
+    return [warning("not_copied", text)] if missed else []
 
 
 def folder_size(lora: Lora) -> int:

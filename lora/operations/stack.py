@@ -75,6 +75,7 @@ class Row:
 
     def gains(self, lora: Lora) -> dict[str, float]:
         """The factor of each layer and each vector, by its name."""
+        lora = replace(lora, carried={})  # ComfyUI sets a replaced weight in full at any strength.
         weights, streams = layer_weights(lora, read_blocks(lora, self.blocks)), self._streams(lora)
         return {
             name: (self._clip if is_text_encoder(name) else self.strength * streams[name]) * weight
@@ -85,7 +86,7 @@ class Row:
         """The LoRA with these `gains` as a part of it."""
         if self.audio != 1 or self.video != 1:
             lora = reweight(lora, blocks=self._streams(lora))
-        return Strengths(self.strength, self._clip, self.blocks).apply(lora)
+        return Strengths(self.strength, self._clip, self.blocks).apply_as_comfyui(lora)
 
     @property
     def _clip(self) -> float:

@@ -82,6 +82,8 @@ def written(report: Json) -> list[str]:
         lines.append(f"Agreement of the factors: {before:.3f} before, {after:.3f} after.")
     if report.get("distance") is not None:
         lines.append(f"Distance from the exact mean: {fine_percent(report['distance'])}.")
+    if report.get("noise"):
+        lines.append(f"About {fine_percent(report['noise'])} of the difference is rounding noise.")
     if report.get("dropped"):
         lines.append(f"Dropped layers: {first_few(report['dropped'])}.")
     if uniform := report.get("uniform"):

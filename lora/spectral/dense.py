@@ -6,9 +6,10 @@ the limit could use more of some layers, further passes find more of those.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +17,10 @@ from torch import Tensor
 
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
-from ..core.limits import Floats, Limits, losses, padded_spectra
+from ..core.limits import Floats, Limits, losses, padded_spectra, relative
 from ..core.reports import RankPoint, ResizeReport
 from ..core.value import Lora
+from ..families.blocks import block_of
 from ..families.family import pattern
 from ..runtime.batching import split, tabulate
 from ..runtime.devices import CPU, Workload
@@ -80,7 +82,8 @@ class Search:
     inputs: list[str]  # the names of the files
     layers: dict[str, Components] = field(default_factory=dict)  # by key, if the layer changed
     noise: Mapping[str, Noise] = field(default_factory=dict)  # by key; `change` fills this in
-    noisy: set[str] = field(default_factory=set)  # the layers in which that noise was detected
+    # For each layer in which that noise was detected, the energy under the noise floor.
+    noisy: dict[str, float] = field(default_factory=dict)
 
     def first_pass(self, job: Job, keys: Iterable[str]) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**64:
@@ -96,7 +99,7 @@ class Search:
 
         `names` has each layer's name in the result, by its key. `template` is as for `truncate`.
         """
-        step = {"command": command, "inputs": self.inputs, "seed": self.seed}
+        step: dict[str, object] = {"command": command, "inputs": self.inputs, "seed": self.seed}
         keys = sorted(self.layers, key=names.__getitem__)
         while True:
             known = replace(template, layers={names[key]: self.layers[key].layer for key in keys})
@@ -111,11 +114,12 @@ class Search:
             except OutOfReach as error:  # Rounding has cost more than was expected.
                 self._find_more(job, self._unfinished(error, self.limits.dtype or template.dtype))
                 continue
-            return lora, {
-                **report,
-                "inputs": self.inputs,
-                "uniform": self._uniform_if_known(report),
-            }
+            report["inputs"], report["uniform"] = self.inputs, self._uniform_if_known(report)
+            if self.noisy:
+                _add_noise(report, {names[key]: x for key, x in self.noisy.items()}, template)
+                step = {**lora.recipe[-1], "error": float(f"{report['error']:.6g}")}
+                lora = replace(lora, recipe=(*template.recipe, step))
+            return lora, report
 
     @property
     def _only_rank(self) -> bool:
@@ -223,8 +227,8 @@ class Search:
             if not (np.isfinite(s).all() and math.isfinite(rest)):
                 raise self._not_finite(job, key)
             if key in self.noise and (signal := self.noise[key].above(s, rest)):
-                self.noisy.add(key)
-                count, rest = signal
+                count, above = signal
+                self.noisy[key], rest = max(float((s[count:] ** 2).sum()) + rest - above, 0), above
                 up, down, s = up[:, :count].contiguous(), down[:count], s[:count]
             if len(s) and s[0] > 0:
                 self.layers[key] = Components(LowRank(up, down, 1.0, kernel), s, rest)
@@ -243,3 +247,23 @@ class Search:
             return LoraError(cause, file=" or ".join(self.inputs), layer=key)
         cause = "its change is too large for float32, or its SVD failed"
         return LoraError(cause, file=" and ".join(self.inputs), layer=key)
+
+
+def _add_noise(report: ResizeReport, noise: Mapping[str, float], template: Lora) -> None:
+    """Counts the energy under each noise floor as lost, so errors are of the stored change."""
+
+    def add(entry: Any, energy: float, lost: float) -> float:
+        entry["error"] = float(relative(entry["error"] ** 2 * energy + lost, energy + lost))
+        return math.sqrt(energy + lost)
+
+    energy, lost = sum(layer["norm"] ** 2 for layer in report["layers"]), sum(noise.values())
+    add(report, energy + sum(x.energy for x in template.left_out), lost)
+    if report["uniform"]:
+        add(report["uniform"], energy, lost)
+    by_block: dict[str, float] = defaultdict(float)
+    for name, own in noise.items():
+        by_block[block_of(name)] += own
+    for layer in report["layers"]:
+        layer["norm"] = add(layer, layer["norm"] ** 2, noise.get(layer["name"], 0.0))
+    for block in report["blocks"]:
+        block["norm"] = add(block, block["norm"] ** 2, by_block[block["name"]])

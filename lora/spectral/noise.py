@@ -1,32 +1,34 @@
-"""The rounding noise of a weight in fp8, which a difference from its unrounded twin contains.
+"""The rounding noise that the difference of two stored weights contains.
 
 The largest singular value of a matrix of independent noise is close to the length of its longest
 row plus that of its longest column (Bandeira and van Handel, arXiv 1408.6185).
 """
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.limits import Floats
 
+_SAMPLE_SIDE = 64  # about this many rows and columns of a weight make a sample
 _SPARE = 1.02  # the largest singular value varies a little from one matrix to the next
 
 
 class Noise(NamedTuple):
+    """Of one weight in fp8, against its unrounded twin."""
+
     floor: float  # no singular value of the noise is above this
     energy: float  # its expected squared norm
 
     @classmethod
     def of(cls, weight: Tensor) -> "Noise":
         """Of a weight in fp8, or of one that was in e4m3 before its scale was applied."""
-        scaled = weight.dtype.itemsize > 1
-        kind = torch.finfo(torch.float8_e4m3fn if scaled else weight.dtype)
-        size = weight.float().abs().reshape(len(weight) if weight.ndim else 1, -1)
-        # The step between neighbours is eps times the power of two below, which a scale hides.
-        below = size.mul_(0.735) if scaled else size.clamp_(min=kind.tiny).log2_().floor_().exp2_()
-        variance = below.mul_(kind.eps).square_().div_(12)
+        grid = weight.dtype if weight.dtype.itemsize == 1 else torch.float8_e4m3fn
+        steps = _steps(weight, grid).reshape(len(weight) if weight.ndim else 1, -1)
+        variance = steps.square_().div_(12)
         rows, columns = variance.sum(1), variance.sum(0)
         return cls(_SPARE * float(rows.max().sqrt() + columns.max().sqrt()), float(rows.sum()))
 
@@ -44,3 +46,51 @@ class Noise(NamedTuple):
         if rest + float((s[count:] ** 2).sum()) < self.energy / 2:
             return None
         return count, 0.0 if count < len(s) else max(rest - self.energy, self.floor**2)
+
+
+class RoundingSample(NamedTuple):
+    """Some entries of a difference, with the steps of the grids that its two weights lie on."""
+
+    change: Tensor
+    steps: Tensor  # of the tuned weight's grid
+    same_format: bool
+
+    @classmethod
+    def of(
+        cls, old: Tensor, new: Tensor, old_grid: torch.dtype, new_grid: torch.dtype
+    ) -> "RoundingSample":
+        """A grid is the dtype that a weight was rounded to. Nothing here waits for a GPU."""
+        strides = (slice(None, None, max(size // _SAMPLE_SIDE, 1) | 1) for size in old.shape[:2])
+        index = tuple(strides)
+        change = (new[index].float() - old[index].float()).flatten()
+        # Only the tuned weight's rounding is certain. It may have been made from the rounded base.
+        is_rounded = (
+            new_grid.itemsize < 4 and torch.finfo(new_grid).eps >= torch.finfo(old_grid).eps
+        )
+        steps = _steps(new[index], new_grid).flatten() * is_rounded
+        return cls(change, steps, old_grid == new_grid)
+
+    def share_of_energy(self) -> float:
+        """An estimate of the share of the difference's squared norm that is rounding."""
+        change, steps = (x.cpu().double().numpy() for x in (self.change, self.steps))
+        energy = float((change**2).sum())
+        if not energy or not steps.any():
+            return 0.0
+        if not self.same_format:  # The base's grid is much finer, so only one rounding counts.
+            return min(float((steps**2).sum()) / 12 / energy, 1.0)
+        # On one grid, a change of the fraction f of a step moves an entry by a whole step with the
+        # probability f, which adds f · (1 − f) squared steps. Its mean is at most 1/6. We take the
+        # changes to be normal, and find the spread at which change and noise add up to the energy.
+        spreads = math.sqrt(energy / len(change)) * np.linspace(0, 1, 33)
+        fractions = np.minimum(spreads[:, None] / np.maximum(steps, 1e-30), 0.4)
+        noise = (fractions * (math.sqrt(2 / math.pi) - fractions) * steps**2).sum(1)
+        return float(np.interp(energy, noise + len(change) * spreads**2, noise)) / energy
+
+
+def _steps(weight: Tensor, grid: torch.dtype) -> Tensor:
+    """The distance from each value to its neighbour on the grid. A wider weight has a scale."""
+    kind, size = torch.finfo(grid), weight.float().abs()
+    # The step is eps times the power of two below the value, which a scale hides.
+    scaled = weight.dtype.itemsize > grid.itemsize
+    below = size.mul_(0.735) if scaled else size.clamp_(min=kind.tiny).log2_().floor_().exp2_()
+    return below.mul_(kind.eps)

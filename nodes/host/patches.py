@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...lora.core.accounting import is_setting
 from ...lora.core.errors import LoraError
 from ...lora.core.layers import LowRank
 from ...lora.core.notes import note
 from ...lora.core.value import Lora
 from ...lora.files.loading import from_state_dict
+from .weights import parameter
 
 NAME = "patches"
 # For each of ComfyUI's adapters, the key that each of its `weights` had in a file.
@@ -31,10 +33,12 @@ def lora_of_patches(model: Any, clip: Any) -> Lora:
             continue
         if patcher.injections or patcher.hook_patches:
             notes = ("Hooks and bypass LoRAs patch no weight, and are not included.",)
-        weights = patcher.model.state_dict()
         for key, patches in patcher.patches.items():
             active = [patch for patch in patches if patch[0] or patch[2] != 1]  # see `_factors`
-            tensors |= _entries(prefix + key, weights[key].shape, active)
+            if (weight := parameter(patcher.model, key)) is not None:
+                tensors |= _entries(prefix + key, weight.shape, active)
+            elif active and not is_setting(key):
+                raise _needs_the_base(key)
     if not tensors:
         raise LoraError(" ".join(["nothing is patched: connect this after a LoRA loader.", *notes]))
     lora = from_state_dict(tensors, name=NAME)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...lora.core.accounting import is_setting
 from ...lora.core.errors import LoraError
+from ...lora.files.checkpoints.gguf_container import unpacked
 
 
 class _Source(NamedTuple):
@@ -32,8 +34,10 @@ class PatchedWeights(Mapping[str, Tensor]):
         import comfy.lora
 
         key, weight, dequantise, patches = self._sources[name]
+        if hasattr(weight, "tensor_type"):
+            weight = _from_gguf(weight)
         if key.endswith(".weight") and not (dequantise or weight.is_floating_point()):
-            cause = "its weights are packed, as in GGUF or NF4: load the model unquantised"
+            cause = "its weights are packed, as in NF4: load the model unquantised"
             raise LoraError(cause, layer=name)
         if weight.dtype.itemsize == 1 and not (patches or dequantise):
             return weight.cpu()  # so that extraction knows how coarsely it was rounded
@@ -65,6 +69,24 @@ class PatchedWeights(Mapping[str, Tensor]):
                 del self._sources[name], other._sources[name]
 
 
+def parameter(module: Any, key: str) -> Tensor | None:
+    """The tensor of a key in a state dict, in its true shape even if it is quantised.
+
+    It is None for an entry that is no weight, such as a layer's settings or ComfyUI-GGUF's `temp`.
+    """
+    for step in key.split("."):
+        module = getattr(module, step, None)
+    return module if isinstance(module, Tensor) and not is_setting(key) else None
+
+
+def _from_gguf(weight: Any) -> Tensor:
+    """The values of a weight that ComfyUI-GGUF has loaded."""
+    data = weight.as_subclass(Tensor).cpu()
+    if not data.is_floating_point():
+        data = unpacked(data.reshape(-1), weight.tensor_type.name)
+    return data.reshape(weight.tensor_shape)
+
+
 def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
     """What ComfyUI's `get_key_patches` gives. That itself raises on a quantised model."""
     import comfy.model_patcher
@@ -72,6 +94,8 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
 
     bypassed = _bypassed(patcher)
     for key in patcher.model_state_dict(prefix):
+        if parameter(patcher.model, key) is None:
+            continue
         path, _, attribute = key.rpartition(".")
         quantised = path and hasattr(comfy.utils.get_attr(patcher.model, path), "convert_weight")
         if quantised and attribute not in ("weight", "bias"):

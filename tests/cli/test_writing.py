@@ -49,7 +49,10 @@ def test_the_output_keeps_the_first_dtype_and_the_same_call_gives_the_same_bytes
 def test_a_size_holds_for_a_file_and_a_folder(run, here, data, out):
     report = run(f"resize -o {out} --size-mb 1 --json", str(data / "real" / "sd15-a.safetensors"))
     files = [here / out] if out.endswith(".safetensors") else (here / out).iterdir()
-    assert 0.98e6 <= report["bytes"] <= sum(file.stat().st_size for file in files) <= 1e6
+    assert report["bytes"] <= sum(file.stat().st_size for file in files) <= 1e6
+    # A folder has one rank, and one more would not fit.
+    rank = max(layer["rank"] for layer in report["layers"])
+    assert report["bytes"] >= (0.98e6 if out.endswith(".safetensors") else 1e6 * rank / (rank + 1))
 
 
 def test_a_folder_resized_in_place_is_cut_once(run, data):

@@ -189,10 +189,13 @@ class Weights:
             return isinstance(self.containers[0], GgufContainer)
         return slot is not None and slot.kind == torch.int8
 
-    def in_fp8(self, key: str, tensor: Tensor) -> bool:
-        """Whether a tensor that `read` gave was stored in fp8."""
-        widened = self.scaled and tensor.dtype == torch.float32 and tensor.ndim > 1
-        return tensor.dtype.itemsize == 1 or (widened and not self.in_integers(key))
+    def grid_of(self, key: str, tensor: Tensor) -> torch.dtype:
+        """The float dtype that a tensor which `read` gave was rounded to; float32 if unknown."""
+        stored = self.places[key].key
+        if self.in_integers(key) or stored not in self.quantisation.scales:
+            return tensor.dtype
+        kind = self.slots[stored].kind if stored in self.slots else torch.float8_e4m3fn
+        return kind if isinstance(kind, torch.dtype) else tensor.dtype
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """One weight. Do not change it in place: it may be the caller's own tensor."""

@@ -23,6 +23,7 @@ from ...core.reports import MergeReport, with_notes
 from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
+from ...files.checkpoints import Checkpoint
 from ...files.publishing import merged_metadata
 from ...runtime.batching import tabulate
 from ...runtime.devices import Device
@@ -31,6 +32,8 @@ from ...spectral.effect import Metric
 from ...spectral.truncation import truncate
 from ..inspect import inspect_lora
 from ..reweight import Strengths
+from ..trained_tensors import trained_tensors
+from .carried import mergeable, merged_carried, merged_spelling
 from .fit import check_calibrated
 from .mean import kind_warnings
 from .methods import METHODS, Method, merged_source
@@ -45,6 +48,8 @@ class MergeOptions(NamedTuple):
     density: float = 0.2
     ema: float | None = None
     match_strengths: bool = False
+    base: Checkpoint | None = None
+    partial: bool = False
 
 
 def merge(
@@ -55,6 +60,8 @@ def merge(
     density: float = 0.2,
     ema: float | None = None,
     match_strengths: bool = False,
+    base: Checkpoint | None = None,
+    partial: bool = False,
     rank: int | None = None,
     energy: float | None = None,
     max_error: float | None = None,
@@ -76,11 +83,13 @@ def merge(
         ema: For `mean` of checkpoints, the oldest first: each counts this many times as much as
             the next, on top of its weight.
         match_strengths: Scale the inputs to their mean norm before they are weighted.
+        base: The base model. It is needed to weight a trained head, or another replaced weight.
+        partial: Go on without the tensors that cannot be merged. The report counts them.
 
     The other arguments are as for `resize`, but no limit is needed. Returns the merged LoRA and a
     report, whose error is what the limit and the dtype cost.
     """
-    options = MergeOptions(method, density, ema, match_strengths)
+    options = MergeOptions(method, density, ema, match_strengths, base, partial)
     limits = Limits(rank, energy, max_error, size_mb, max_effect_error, dtype)
     return merge_loras(loras, weights, options, limits, Run(device, backend, progress))
 
@@ -95,15 +104,20 @@ def merge_loras(
     check_loras(loras)
     weights = _weights(len(loras), weights, options.method, options.ema)
     _check(loras, weights, options.method, options.density)
+    method, names = METHODS[options.method], [lora.name for lora in loras]
+    divisor = math.fsum(weights) if method.normalises else 1.0
+    if any(lora.carried or lora.left_out for lora in loras):
+        shares = [weight / divisor for weight in weights]
+        loras = mergeable(
+            loras, shares, method.averages, options.match_strengths, options.base, options.partial
+        )
     if options.match_strengths:
         loras = _at_mean_norm(loras, weights, replace(run, progress=None))
-    method, names = METHODS[options.method], [lora.name for lora in loras]
 
     # The inputs get the same name for the same weight. Those with a weight of 0 are left out.
     alike = all(weights) and _named_alike(loras)
     renamed = loras if alike else common_form(loras, fuse=not method.linear)
     used = [lora for lora, weight in zip(renamed, weights, strict=True) if weight]
-    divisor = math.fsum(weights) if method.normalises else 1.0
     strengths = [weight / divisor for weight in weights if weight]
     for lora in used:
         refuse_dora(lora, "merged")
@@ -178,7 +192,8 @@ def _without_layers(
         first,
         layers={},
         vectors=_merged_vectors(used, strengths, method.averages),
-        carried=_merged_carried(used),
+        carried=merged_carried(used, strengths),
+        spelling=merged_spelling(first, used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         messages=(),
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
@@ -204,22 +219,10 @@ def _merged_vectors(loras: list[Lora], weights: list[float], mean: bool) -> dict
     return merged
 
 
-def _merged_carried(loras: list[Lora]) -> dict[str, Tensor]:
-    """Tensors that are not additive changes cannot be combined, so the inputs must agree."""
-    merged: dict[str, Tensor] = {}
-    for lora in loras:
-        for name, tensor in lora.carried.items():
-            kept = merged.setdefault(name, tensor)
-            if kept is not tensor and not torch.equal(kept.cpu().double(), tensor.cpu().double()):
-                cause = f"{name} is not an additive change, and differs from an earlier input's"
-                raise LoraError(cause, file=lora.name)
-    return merged
-
-
 def _notes(used: list[Lora], result: Lora) -> Iterator[Note]:
-    if count := len(result.carried):
-        text = f"{count} tensors are not additive changes, and were kept without a weight."
-        yield note("carried_unweighted", text, result.carried)
+    if kept := result.carried.keys() - trained_tensors(result).keys():
+        text = f"{len(kept)} tensors are not additive changes, and were kept without a weight."
+        yield note("carried_unweighted", text, sorted(kept))
     if any(lora.calibration for lora in used) and not result.calibration:
         text = "Only some of the LoRAs are calibrated, so the result is not."
         yield note("partly_calibrated", text)

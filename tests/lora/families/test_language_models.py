@@ -173,7 +173,7 @@ def test_a_checkpoint_of_square_weights_alone_is_stored_as_the_other_one_is(base
     whole = base.model.state_dict()
     for state in (whole, changed):  # so that no prefix is common to all keys
         state["extra.weight"] = torch.ones(1)
-    assert base.miss(base.loaded(ls.extract(whole, changed, rank=2)[0]), tuned) < 1e-4
+    assert base.miss(base.loaded(ls.extract(whole, changed, rank=2, partial=True)[0]), tuned) < 1e-4
 
 
 @gpt2
@@ -187,3 +187,16 @@ def test_factors_of_the_weights_as_they_are_stored_are_baked_as_that(base):
             factors[f"{stem}.lora_up.weight"] = new - old[key]
             factors[f"{stem}.lora_down.weight"] = torch.eye(new.shape[1])
     assert base.miss(baked(base, from_state_dict(factors)), tuned) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_full_fine_tune_is_extracted_to_a_folder_and_baked_back(base):
+    tuned = copy.deepcopy(base.model)
+    for parameter in tuned.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    tuned.save_pretrained("tuned")
+    lora, report = ls.extract("base", "tuned", rank=16)
+    assert report["error"] < 1e-5 and base.miss(base.loaded(lora), tuned) < 1e-4
+    result = baked(base, ls.load("out"))
+    assert base.miss(result, tuned) < 1e-4
+    assert result.config.tie_word_embeddings == base.model.config.tie_word_embeddings

@@ -8,12 +8,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layouts import error, every_kind, only_delta, pair, peft_pair
+from layouts import deltas, error, every_kind, only_delta, pair, peft_pair
 from needs import missing
 from safetensors.torch import load_file, save_file
 
+from lora_spectra import merge
+from lora_spectra.cli import main
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.files.loading import from_state_dict, load
+from lora_spectra.lora.files.publishing import published
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import save, to_state_dict
 
@@ -242,3 +245,39 @@ def test_what_no_folder_can_hold(tmp_path, tensors, cause):
     with pytest.raises(LoraError, match=cause):
         save(from_state_dict(tensors), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("limit", ["--energy 0.6", "--max-error 0.5", "--size-mb 0.008"])
+def test_a_folder_has_one_rank_and_keeps_its_limit(tmp_path, capsys, limit):
+    tensors = {}
+    for n in range(3):
+        tensors |= peft_pair(f"base_model.model.blocks.{n}.q", (64, 48), 2 + 5 * n, n)
+    save_file(tensors, source := tmp_path / "a.safetensors")
+    out = tmp_path / "out"
+    assert main(["resize", str(source), "-o", str(out), *limit.split()]) == 0
+    config = json.loads((out / "adapter_config.json").read_text())
+    found = load_file(out / "adapter_model.safetensors")
+    assert {len(x) for key, x in found.items() if "lora_A" in key} == {config["r"]}
+    assert not config["rank_pattern"] and not config["alpha_pattern"]
+    changes = [torch.stack([*deltas(x).values()]) for x in (found, tensors)]
+    assert "error" not in limit or 0.35 < error(*changes) <= 0.5
+    assert "size" not in limit or 6600 < sum(x.stat().st_size for x in out.iterdir()) <= 8000
+
+
+def test_the_other_files_of_a_folder_go_along(folder):
+    source = folder({"lora_alpha": 6})
+    for name in ("tokenizer.json", "README.md", "optimizer.pt", "trainer_state.json", ".hidden"):
+        (source / name).write_text(name)
+
+    def others(lora, name):
+        report = save(lora, source / name, force=True)
+        files = (x for x in (source / name).iterdir() if not x.name.startswith("adapter"))
+        return {x.name: x.read_text() for x in files}, report["warnings"]
+
+    lora, both = load(source), {name: name for name in ("tokenizer.json", "README.md")}
+    assert others(resize(lora, rank=1)[0], "out") == others(lora, "out") == (both, [])
+    for private in (published(lora, strip_training=True), merge([lora, lora])[0]):
+        assert [*others(private, "shared")[0]] == ["tokenizer.json"]
+    (source / "out" / "README.md").write_text("mine")
+    files, (warning,) = others(lora, "out")
+    assert files["README.md"] == "mine" and "README.md" in warning

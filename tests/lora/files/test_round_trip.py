@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 from layouts import error, only_delta, pair, peft_pair
@@ -46,15 +45,9 @@ def test_a_saved_merge_opens_with_the_same_changes(seed, tmp_path):
         assert found.keys() == {path for one in changes for path in one}
         for path, layer in found.items():
             assert error(layer.dense(), sum(one.get(path, 0) for one in changes)) < 1e-5
-    if not flat:  # PEFT reads each of these names as a regular expression
+    if not flat:
         config = json.loads((tmp_path / "folder" / "adapter_config.json").read_text())
-        for name, layer in merged.layers.items():
-            ranks = [
-                r
-                for key, r in config["rank_pattern"].items()
-                if re.match(rf"(.*\.)?({key})$", name)
-            ]
-            assert [*ranks, config["r"]][0] == layer.rank
+        assert config["r"] == max(layer.rank for layer in merged.layers.values())
 
 
 def test_a_header_for_pefts_keys_says_nothing_of_other_keys(tmp_path):

@@ -8,7 +8,8 @@ import torch
 from layouts import deltas, error, randn
 from safetensors.torch import load_file, save_file
 
-from lora_spectra.lora.core.errors import LoraError
+from lora_spectra import LoraError, bake, load
+from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.extract import extract
 from lora_spectra.lora.operations.save import save, to_state_dict
 from lora_spectra.lora.spectral import dense
@@ -270,10 +271,97 @@ def test_a_weight_that_is_dequantised_already_is_not_scaled_again():
     assert error(lora.layers["a"].dense(), randn(0, 4, 4)) < 1e-5
 
 
-def test_a_weight_that_only_one_has_is_named():
-    base, tuned = models("")
-    _, report = extract(base, tuned | {"adapter.weight": randn(0, 4, 4)}, rank=1)
-    assert "adapter.weight" in report["warnings"][0]
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (None, randn(0, 4, 4), "only the tuned model has it"),
+        (randn(0, 4, 4), None, "only the base has it"),
+        (randn(1, 4, 6), randn(0, 4, 4), "its shape is 4×6 in the first, 4×4"),
+    ],
+)
+def test_a_difference_that_no_lora_can_hold_is_refused_or_counted(old, new, cause):
+    key, (base, tuned) = "model.diffusion_model.adapter.weight", models()
+    changes = differences(base, tuned) | {"adapter": randn(0, 4, 4).double()}
+    pair = [x if own is None else x | {key: own} for x, own in ((base, old), (tuned, new))]
+    with pytest.raises(LoraError, match=f"layer adapter.weight: {cause}.*partial"):
+        extract(*pair, rank=300)
+    lora, report = extract(*pair, rank=300, partial=True)
+    assert report["left_out"] == ["adapter.weight"]
+    assert report["error"] == pytest.approx(true_error(to_state_dict(lora), changes), rel=1e-4)
+
+
+def test_buffers_settings_and_other_parts_are_outside_an_extraction():
+    base, tuned = models()
+    ids = "model.diffusion_model.embeddings.position_ids"
+    tuned |= {ids: torch.arange(9.0)[None] * 0.999, "model_ema.decay": randn(0, 1)}
+    tuned["model.diffusion_model.blocks.0.comfy_attention.config"] = torch.ones(9).byte()
+    lora, report = extract(base | {ids: torch.arange(9.0)[None]}, tuned, rank=1)
+    assert len(lora.vectors) == 2 and not report["warnings"] and not lora.carried
+    assert report["notes"][-1].startswith("3 tensors") and "index buffers" in report["notes"][-1]
+
+
+def test_a_changed_weight_beside_the_model_is_named():
+    (base, tuned), key = models(), "text_projection.embed.weight"
+    extract(base | {key: randn(0, 4, 4)}, tuned | {key: randn(0, 4, 4).half()}, rank=1)
+    with pytest.raises(LoraError, match=f"layer {key}: it has changed"):
+        extract(base | {key: randn(0, 4, 4)}, tuned | {key: randn(1, 4, 4)}, rank=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("first", (8, 4, 3, 3), (8, 9, 3, 3)), ("embed_tokens", (8, 4), (11, 4))],
+)
+def test_a_widened_weight_is_extracted_and_baked_back(tmp_path, name, old, new):
+    key, (base, tuned) = f"model.diffusion_model.{name}.weight", models()
+    save_file(base | {key: randn(0, *old)}, path := tmp_path / "base.safetensors")
+    tuned[key] = randn(1, *new)
+    save(extract(path, tuned, rank=300)[0], tmp_path / "a.safetensors")
+    bake(path, [load(tmp_path / "a.safetensors")], tmp_path / "out.safetensors")
+    found = load_file(tmp_path / "out.safetensors")
+    assert max(error(found[key], x) for key, x in tuned.items()) < 1e-5
+
+
+def flux_in_both_formats(seed):
+    """With fused attention and its bias, a renamed norm, and a weight whose halves are swapped."""
+    qkv, bias, norm = randn(seed, 288, 96), randn(seed + 1, 288), randn(seed + 2, 8)
+    single, last = randn(seed + 3, 96, 480), randn(seed + 4, 192, 96)
+    ours, theirs = "double_blocks.0.img_attn", "transformer_blocks.0.attn"
+    native = {f"{ours}.qkv.weight": qkv, f"{ours}.qkv.bias": bias}
+    native |= {f"{ours}.norm.key_norm.scale": norm, "single_blocks.0.linear2.weight": single}
+    native["final_layer.adaLN_modulation.1.weight"] = last
+    other = {f"{theirs}.norm_k.weight": norm, "single_transformer_blocks.0.proj_out.weight": single}
+    for part, weight, own in zip("qkv", qkv.chunk(3), bias.chunk(3), strict=True):
+        other |= {f"{theirs}.to_{part}.weight": weight, f"{theirs}.to_{part}.bias": own}
+    return native, other | {"norm_out.linear.weight": last.roll(96, 0)}
+
+
+@pytest.mark.parametrize("own", [0, 1])
+def test_across_the_two_formats_of_a_known_model(tmp_path, own):
+    base, tuned = flux_in_both_formats(0)[own], flux_in_both_formats(10)
+    save_file({key: x.clone() for key, x in base.items()}, path := tmp_path / "base.safetensors")
+    lora, report = extract(path, tuned[1 - own], rank=96)
+    bake(path, [from_state_dict(to_state_dict(lora))], tmp_path / "out.safetensors")
+    found = load_file(tmp_path / "out.safetensors")
+    assert max(error(found[key], x) for key, x in tuned[own].items()) < 1e-5
+    assert not report["left_out"] and not report["warnings"]
+
+
+def test_a_unet_gets_the_keys_that_every_program_loads():
+    clip = "cond_stage_model.transformer.text_model.encoder.layers.0.mlp.fc1.weight"
+    unet = "model.diffusion_model.input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"
+    tuned = {unet: randn(0, 320, 768), clip: randn(1, 3072, 768)}
+    lora, _ = extract({key: 0 * x for key, x in tuned.items()}, tuned, rank=1)
+    assert deltas(to_state_dict(lora)).keys() == {
+        "lora_unet_down_blocks_0_attentions_0_transformer_blocks_0_attn2_to_k",
+        "lora_te_text_model_encoder_layers_0_mlp_fc1",
+    }
+
+
+def test_a_t5_encoders_own_file_gets_a_text_encoders_keys():
+    path = "encoder.block.0.layer.0.SelfAttention.q"
+    base = {f"{path}.weight": torch.zeros(8, 8), "shared.weight": randn(0, 5, 8)}
+    lora, _ = extract(base, base | {f"{path}.weight": randn(0, 8, 8)}, rank=1)
+    assert [*deltas(to_state_dict(lora))] == [f"text_encoders.transformer.{path}"]
 
 
 def test_the_text_encoders_of_an_sdxl_checkpoint():

@@ -222,5 +222,5 @@ def test_vectors_add_up_and_other_tensors_are_carried():
     assert "without a weight" in report["notes"][0]
     mean, _ = merge([a, b], [3, 1], method="procrustes")
     torch.testing.assert_close(mean.vectors["n.bias"], 0.75 * x + 0.25 * y.half().float())
-    with pytest.raises(LoraError, match=r"lora2.* c is not an additive change"):
+    with pytest.raises(LoraError, match=r"layer c: it is not an additive change"):
         merge([a, replace(b, carried={"c": y})])

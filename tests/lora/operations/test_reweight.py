@@ -97,7 +97,7 @@ def test_a_range_means_its_numbers(pattern, numbers):
 
 @pytest.mark.parametrize("layout", [name for name in layouts.NAMES if "dora" not in name])
 def test_every_label_of_a_panel_is_a_pattern_and_so_is_attn(data, layout):
-    lora = from_state_dict(layouts.thinned(layouts.filled(data, layout)))
+    lora = replace(from_state_dict(layouts.thinned(layouts.filled(data, layout))), carried={})
     labelled = {}
     for index, name in enumerate(lora.layers):
         for label in (*place(name), *[name] * (index % 20 == 0)):

@@ -1,5 +1,6 @@
 """The `lora-spectra` command. Nothing here imports torch until there is work for it."""
 
+import gc
 import io
 import json
 import logging
@@ -15,6 +16,8 @@ from .terminal import complain, progress_bar, show, write
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 for bad input or a failed check. A wrong call exits with 2."""
     args = build_parser().parse_args(arguments)
+    # At Python's default, the collector walks through all of torch's objects again and again.
+    gc.set_threshold(100_000)
     logging.basicConfig(format="%(message)s")
     logging.getLogger(__name__.rpartition(".")[0]).setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -62,6 +62,11 @@ class Backend(ABC):
     def cross(self, x: Ragged, y: Ragged) -> Tensor:
         """X[i]ᵀ Y[i], as (batch, x.width, y.width)."""
 
+    def rounding_crosses(self, x: Ragged, rounded: Ragged) -> tuple[Tensor, Tensor]:
+        """EᵀX and EᵀE for E = rounded − X, where a float32 result X was rounded to the nearest."""
+        errors = x.over(rounded.buffer.float().sub_(x.buffer))
+        return self.cross(errors, x), self.cross(errors, errors)
+
     def multiply(
         self,
         x: Ragged,

@@ -31,6 +31,17 @@ class TorchBackend(Backend):
             slot[: a.shape[1], : b.shape[1]] = product(a.T, b)
         return out
 
+    def rounding_crosses(self, x: Ragged, rounded: Ragged) -> tuple[Tensor, Tensor]:
+        if not has_plain_float32(x.device):
+            return super().rounding_crosses(x, rounded)
+        # One matrix at a time stays in the cache, and reuses the memory of the one before.
+        out = torch.zeros(2, len(x), x.width, x.width, dtype=torch.float32, device=x.device)
+        for with_x, with_itself, a, b in zip(*out, x.tall(), rounded.tall(), strict=True):
+            error, n = b.to(torch.float32, copy=True).sub_(a), a.shape[1]
+            with_x[:n, :n] = _plain_product(error.T, a)
+            with_itself[:n, :n] = torch.mm(error.T, error)
+        return out[0], out[1]
+
     def _multiply(self, x: Ragged, maps: Tensor, out: Ragged) -> None:
         product = _product_on(x.device)
         direct = has_plain_float32(x.device) and out.dtype == torch.float32

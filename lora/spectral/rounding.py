@@ -109,8 +109,7 @@ def round_factors(
     rounded, products = [], []
     for side in sides:
         rounded.append(side.over(narrow(side.buffer, dtype)))
-        change = side.over(rounded[-1].buffer.float().sub_(side.buffer))
-        products.append([backend.cross(change, other) / unit for other in (side, change)])
+        products.append([x / unit for x in backend.rounding_crosses(side, rounded[-1])])
     # If U + E and V + F are stored, the product changes by E·(V + F)ᵀ + U·Fᵀ. The squared norm of
     # that needs only small matrices: `eu` is EᵀU, `ff` is FᵀF, and so on.
     (uu, vv), ((eu, ee), (fv, ff)) = (gram / unit for gram in grams), products

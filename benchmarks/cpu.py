@@ -9,6 +9,9 @@ resized too. Every result is checked against float64 algebra.
 import argparse
 import gc
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,11 +21,11 @@ from pathlib import Path
 import torch
 from lora_peers import plain_qr
 from result_tables import print_head, print_row, verdict
-from safetensors.torch import load_file, save_file
 from shaped_loras import Pair, excess, pairs, random_lora
 from torch import Tensor
 
 from lora_spectra import inspect, load, resize, save
+from lora_spectra.lora.core.layers import Hadamard, LowRank
 from lora_spectra.lora.core.value import Lora
 
 # (model, rank, the rank to cut to, every n-th layer)
@@ -34,6 +37,24 @@ FILES = [
     ("SDXL", None, 16, 1),  # whole: a sample would leave one layer of each rank
 ]
 TARGET = 1.5
+
+# Each runs in a new process, on the files IN and OUT, and prints its CPU time less that of torch.
+FRESH = "import sys, time, torch\nstart, (IN, OUT) = time.process_time(), sys.argv[1:]\n{}\n"
+FRESH += "print(time.process_time() - start)"
+COMMAND = """
+from lora_spectra.cli import main
+assert main(["resize", IN, "-o", OUT, "--rank", "16", "--force", "--device", "cpu"]) == 0
+"""
+# This measures no error, and does not wait for the disk.
+SCRIPT = """
+from safetensors.torch import load_file, save_file
+tensors, made = load_file(IN), {}
+for up, down in [(key, key.replace("lora_B", "lora_A")) for key in tensors if "lora_B" in key]:
+    left, right = torch.linalg.qr(tensors[up].float()), torch.linalg.qr(tensors[down].float().T)
+    p, s, qh = torch.linalg.svd(left.R @ right.R.T)
+    made[up], made[down] = (left.Q @ (p[:, :16] * s[:16])).half(), (qh[:16] @ right.Q.T).half()
+save_file(made, OUT)
+"""
 
 
 def qr_values(layers: list[Pair], mode: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -76,26 +97,32 @@ def resizing(lora: Lora, cut: int, repeats: int) -> list[float]:
     return best_ms([ours, partial(plain_qr, inputs, cut)], check, repeats)
 
 
-def file_to_file(folder: Path, cut: int, repeats: int) -> list[float]:
+def fresh_commands(folder: Path, repeats: int) -> list[list[float]]:
+    """The CPU seconds of each run of the command, and of the script."""
     source, out = folder / "in.safetensors", folder / "out.safetensors"
-    save(random_lora("SDXL", 4 * cut, "cpu"), source, dialect="diffusers")
+    save(random_lora("SDXL", 64, "cpu"), source, dialect="diffusers")
+    times = [[], []]
+    for turn in range(repeats):
+        for code, own in zip((COMMAND, SCRIPT), times, strict=True):
+            command = [sys.executable, "-c", FRESH.format(code), source, out]
+            own.append(float(subprocess.check_output(command).split()[-1]))
+            if turn == 0:
+                assert abs(excess([pairs(load(source))], pairs(load(out)), 16) - 1) < 1e-4
+    return times
 
-    def ours() -> None:
-        small, _ = resize(load(source), rank=cut, dtype=torch.float16, device="cpu")
-        save(small, out, force=True)
 
-    def script() -> None:
-        """It measures no error, and does not wait for the disk."""
-        tensors = load_file(source)
-        keys = [(key, key.replace("lora_B", "lora_A")) for key in tensors if "lora_B" in key]
-        made = plain_qr([[(tensors[up], tensors[down]) for up, down in keys]], cut)
-        results = zip(sum(keys, ()), sum(made, ()), strict=True)
-        save_file({key: x.half().contiguous() for key, x in results}, out)
-
-    def check(_: None) -> None:
-        assert abs(excess([pairs(load(source))], pairs(load(out)), cut) - 1) < 1e-4
-
-    return best_ms([ours, script], check, repeats)
+def loha_table() -> None:
+    """One layer of 3072 × 3072, whose two parts each have a rank of 64."""
+    ups = torch.randn(2, 3072, 64) * torch.logspace(-1, -2, 64)
+    layer = Hadamard(*map(LowRank, ups.half(), (0.1 * torch.randn(2, 64, 3072)).half()))
+    lora, dense = Lora({"layer": layer}, dtype=torch.float16), layer.dense().double()
+    squares = torch.linalg.eigvalsh(dense.T @ dense).flip(0)
+    print_head("a LoHa layer of 3072 × 3072", "CPU seconds", "rank", "error over the least")
+    for limit in ({"rank": 16}, {"rank": 64}, {"max_error": 0.85}):
+        start = time.process_time()
+        small = resize(lora, **limit, device="cpu")[0].layers["layer"]
+        seconds, least = time.process_time() - start, squares[small.rank :].sum().sqrt()
+        print_row([limit, seconds, small.rank, f"{(dense - small.dense()).norm() / least:.4f}"])
 
 
 def analysing(lora: Lora, repeats: int) -> list[float]:
@@ -134,12 +161,16 @@ def main() -> None:
         own, plain = resizing(lora, rank // 2, 10 * repeats)
         print_row([f"{lora.name}, rank {rank} → {rank // 2}", own, plain, verdict(plain / own, 1)])
     with tempfile.TemporaryDirectory() as folder:
-        own, plain = file_to_file(Path(folder), 16, repeats)
-    print_row(["SDXL, 64 → 16, from file to file", own, plain, verdict(plain / own, 2)])
+        times = fresh_commands(Path(folder), 3 * repeats)
+    for pick in (min, statistics.median):
+        own, plain = (1e3 * pick(x) for x in times)
+        name = f"SDXL, 64 → 16, as a fresh command, CPU time, {pick.__name__}"
+        print_row([name, own, plain, verdict(plain / own, TARGET)])
     bare = "without channels", "QR that forms no vectors", "ratio"
     print_head("inspect, ms", "ours", "plain QR", "ratio", *bare)
     for row in analysed:
         print_row(row)
+    loha_table()
 
 
 if __name__ == "__main__":

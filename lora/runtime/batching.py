@@ -34,6 +34,9 @@ Item = TypeVar("Item")
 # The limit on a layer's rank, summed over all inputs. This rank takes a CPU many minutes.
 MAX_WIDTH = 16384
 
+# Past this rank, the whole SVD of one LoHa or dense layer takes a CPU more than a second.
+WIDE = 1024
+
 # Only layers of one kind share a batch. The kind of a LowRank layer is the dtype of its factors, if
 # the kernels can read that. Otherwise the kind is the layer's class. NoneType is a missing layer.
 KINDS = (*STORED_DTYPES, *get_args(Layer), type(None))
@@ -169,7 +172,9 @@ def batches(
         plain = all(kinds[i] in STORED_DTYPES for i in inputs)
         copied = job.device != job.origin or not plain or len(inputs) > 1
         costs = factor_bytes[group] + 64 * max(width**2, len(inputs) * part_width**2)
-        budget = 0 if Kronecker in kinds else job.budget  # Each LoKr layer is a batch of its own.
+        # These layers are decomposed one at a time, so each is a batch of its own.
+        alone = Kronecker in kinds or (width > WIDE and not plain and len(inputs) == 1)
+        budget = 0 if alone else job.budget
         parts = [group]
         if costs.sum() > budget:
             parts = [*map(np.array, split(zip(group, costs.tolist(), strict=True), budget))]

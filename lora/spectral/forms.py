@@ -16,11 +16,12 @@ from torch import Tensor
 
 from ...kernels.backend import Backend, ProductValues
 from ...kernels.ragged import Ragged, to_device
-from ..core.layers import Kronecker, Layer, map_factors
+from ..core.layers import Kronecker, Layer, LowRank, map_factors
 from ..core.limits import Floats, Ints
 from ..runtime.batching import Batch
 from ..runtime.job import Job
 from ..runtime.transfer import upload
+from .range_finder import partial_svd, probes, vectors_needed
 from .sums import cancels
 
 Sides = tuple[Ragged, Ragged]  # A batch's matrices on the output side, and on the input side.
@@ -138,6 +139,20 @@ def kronecker_values(outer: Tensor, inner: Tensor, rank: int) -> tuple[Tensor, T
     """The `s` and the `order` of a `KroneckerForm`, from the singular values of its parts."""
     values, order = torch.outer(outer[0], inner[0]).flatten().sort(descending=True, stable=True)
     return values[None, :rank], order[:rank]
+
+
+def leading_form(job: Job, layer: Layer, count: int) -> tuple[SpectralForm, float]:
+    """The first `count` components of one layer, and the energy that they leave out.
+
+    They are found in its dense matrix, as in an extraction.
+    """
+    dense = map_factors(replace(layer, scale=1.0), lambda x: x.to(job.device)).dense().float()
+    # With entries of at most 1, no square overflows, and none that matters vanishes.
+    peak = max(torch.stack(dense.aminmax()).abs().max().item(), torch.finfo(dense.dtype).tiny)
+    backend, scale = job.backend(vectors_needed(count, layer.shape)), peak * layer.scale
+    found = partial_svd(dense.div_(peak)[None], count, backend, probes(0))
+    form = factors_of(job, [LowRank(found.up[0], found.down[0], scale)]).decompose()
+    return form, found.rest.cpu().double().mul(scale).square().sum().item()
 
 
 def load_factors(job: Job, batch: Batch) -> list[Factors]:

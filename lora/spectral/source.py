@@ -1,14 +1,17 @@
 """The layers that `truncate` works on. Resizing, merging and extracting differ only in these."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.layers import Kronecker, Layer, LayerOutline, map_factors
+from ..core.layers import Dense, Hadamard, Kronecker, Layer, LayerOutline, map_factors
 from ..core.limits import Floats
-from ..runtime.batching import Batch, Table, batches
+from ..runtime.batching import WIDE, Batch, Table, batches
 from ..runtime.job import Job
+from .budget import break_even_ranks
 from .effect import Metric
 from .forms import Factors, KroneckerForm, SpectralForm, load_factors
+from .range_finder import vectors_needed
 from .sums import sum_in_float64
 
 Form = SpectralForm | KroneckerForm
@@ -49,6 +52,18 @@ class LayerSource:
         if self.metric:
             return self.metric.decompose(factors, batch.names)
         return factors.decompose(keep)
+
+    def leading_count(self, batch: Batch, cap: int | None) -> int | None:
+        """For a wide LoHa or dense layer, the most components that a truncation could keep.
+
+        From its break-even rank on, such a layer stays as it is, so that rank is a cap too. The
+        result is None for other layers, and where finding all components is not much slower.
+        """
+        layer, alone = batch.layers[0][0], len(batch.inputs) == 1 and not self.metric
+        if not (alone and isinstance(layer, Hadamard | Dense) and layer.rank > WIDE):
+            return None
+        count = math.ceil(min(break_even_ranks([layer])[0], cap or math.inf))
+        return count if 4 * vectors_needed(count, layer.shape) <= layer.rank else None
 
     def replacing(self, layers: Mapping[str, Layer]) -> "LayerSource":
         """A source in which these finished layers replace the rows of the same names."""

@@ -28,7 +28,7 @@ from ..runtime.batching import Batch, unpack
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
 from .budget import UNCHANGED, Budget, break_even_ranks
-from .forms import SpectralForm, cancelling_rows, singular_values
+from .forms import SpectralForm, cancelling_rows, leading_form, singular_values
 from .rank_allocation import allocate, uniform_rank
 from .rounding import round_factors, round_layer
 from .source import Form, LayerSource
@@ -119,7 +119,7 @@ def truncate(
         return truncate(job, source.with_exact_sums(job, rows), limits, template, step)
     if limits.shares_budget:
         outlines = source.outlines()
-        budget = Budget.of(template, step, outlines, spectra, source.rest, limits.dtype, effect)
+        budget = Budget.of(template, step, outlines, spectra, passes.rest, limits.dtype, effect)
         outcome, size = _within_budget(passes, budget)
     if not limits.rounds:
         outcome.rounding[:] = 0
@@ -141,7 +141,7 @@ def truncate(
 
 def find_spectra(job: Job, source: LayerSource) -> tuple[Floats, Floats | None]:
     """What `truncate` chooses from: each component's weight, and its effect if it is calibrated."""
-    passes = _Passes(job, source, Limits(), None)
+    passes = _Passes(job, source, Limits(), None, whole=True)
     spectra = passes.find_spectra()
     rows = sorted(passes.cancelling)
     return find_spectra(job, source.with_exact_sums(job, rows)) if rows else spectra
@@ -163,11 +163,17 @@ class _Passes:
     source: LayerSource
     limits: Limits
     dtype: torch.dtype | None  # The error of rounding to this is measured.
+    whole: bool = False  # Whether all singular values are wanted, not only those that may be kept.
     held: dict[int, Form] = field(default_factory=dict)  # spectral forms, by the batch's number
     cancelling: set[int] = field(default_factory=set)  # rows that need `with_exact_sums`
 
     def __post_init__(self) -> None:
         self.batches = self.source.batches(self.job, self.limits.rank)
+        # For each row, the energy that its layer lacks already, and the energy that is in none of
+        # its components. A layer that stays as it is loses only the first.
+        given, count = self.source.rest, len(self.source.table.names)
+        self.lacking = np.zeros(count) if given is None else given
+        self.rest = self.lacking.copy()
 
     def find_spectra(self) -> tuple[Floats, Floats | None]:
         """Every layer's singular values and effects. Forms are held for as long as memory lasts."""
@@ -179,8 +185,8 @@ class _Passes:
             spectra[batch.rows, : form.s.shape[1]] = self._values(batch, form)
             if effect is not None and form.effect is not None:
                 effect[batch.rows, : form.s.shape[1]] = singular_values(batch, form.effect)
-            if batch.held_bytes <= room:
-                self.held[number], room = form, room - batch.held_bytes
+            if (size := batch.held_bytes * form.s.shape[1] // batch.width) <= room:
+                self.held[number], room = form, room - size
             self.job.advance(len(batch.rows), 2 * count)
         return spectra, effect
 
@@ -228,6 +234,11 @@ class _Passes:
         return early
 
     def _decompose(self, batch: Batch) -> Form:
+        if not self.whole and (count := self.source.leading_count(batch, self.limits.rank)):
+            layer = self.source.whole_layer(row := int(batch.rows[0]))
+            form, others = leading_form(self.job, layer, count)
+            self.rest[row] = self.lacking[row] + others
+            return form
         keep = None if self.limits.shares_budget else self.limits.rank
         return self.source.decompose(self.job, batch, keep)
 
@@ -247,8 +258,8 @@ class _Passes:
         new: _Truncated | None,
     ) -> None:
         """Truncates one batch, unless `new` already has it, and enters it into the outcome."""
-        rows, rest, values = batch.rows, self.source.rest, self._values(batch, form)
-        lost = losses(values, None if rest is None else rest[rows])
+        rows, values = batch.rows, self._values(batch, form)
+        lost = losses(values, self.rest[rows])
         lost_effect = lost if form.effect is None else losses(singular_values(batch, form.effect))
         ranks = self.limits.ranks(lost_effect) if allocated is None else allocated[rows]
         if allocated is None and not batch.plain and len(batch.inputs) == 1:
@@ -267,7 +278,7 @@ class _Passes:
             if self.dtype:
                 rounded, (outcome.rounding[row], _) = round_layer(layer, self.dtype)
             outcome.layers[outcome.names[row]] = rounded if self.limits.rounds else layer
-            outcome.ranks[row] = layer.rank
+            outcome.ranks[row], outcome.truncation[row] = layer.rank, self.lacking[row]
 
     def _new_layers(self, batch: Batch, form: Form, ranks: Ints) -> _Truncated:
         sides, rounding = form.balanced(ranks, cap=self.limits.rank), None

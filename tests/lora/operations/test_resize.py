@@ -11,6 +11,7 @@ from planted import deltas, gap, name, of, on
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Dense, Hadamard, Kronecker, LowRank, factors
 from lora_spectra.lora.operations.resize import resize
+from lora_spectra.lora.spectral.forms import Factors
 
 
 def ranks(lora):
@@ -209,3 +210,52 @@ def test_a_layer_is_never_made_both_larger_and_worse(device, other):
         assert [(x["code"], x["layers"]) for x in report["messages"]] == [
             ("kept_kind", [*lora.layers])
         ]
+
+
+@pytest.fixture
+def wide_layers(device, monkeypatch):
+    """A LoHa and a dense layer that count as wide, and a plain layer. No wide SVD may be taken."""
+    for module in ("runtime.batching", "spectral.source"):
+        monkeypatch.setattr(f"lora_spectra.lora.{module}.WIDE", 100)
+    decompose = Factors.decompose
+
+    def only_narrow(factors, keep=None):
+        assert factors.up.width <= 100
+        return decompose(factors, keep)
+
+    monkeypatch.setattr(Factors, "decompose", only_narrow)
+    parts = [planted.layer(seed, (260, 300), 16, 1.0, 1.0) for seed in (0, 1)]
+    loha = Hadamard(*parts, scale=-float(parts[0].dense().norm() / Hadamard(*parts).dense().norm()))
+    return on(device, of(loha, Dense(loha.dense().T * 1e-25, 1e25), parts[0]))
+
+
+@pytest.mark.parametrize("limit", [{}, {"energy": 0.8}, {"max_error": 0.7}, {"size_mb": 0.06}])
+def test_a_wide_layer_is_within_a_hundredth_of_its_least_error(wide_layers, limit):
+    small, report = resize(wide_layers, rank=20, **limit)
+    whole, made = deltas(wide_layers), deltas(small)
+    assert report["error"] == pytest.approx(gap(small, whole), abs=1e-5)
+    for entry, (key, layer) in zip(report["layers"], small.layers.items(), strict=True):
+        assert layer.rank <= 20
+        lost, norm = (whole[key] - made[key]).norm(), whole[key].norm()
+        least = (whole[key] - planted.truncated(whole[key], layer.rank)).norm()
+        assert lost <= 1.01 * least + 1e-5 * norm
+        assert entry["error"] == pytest.approx(float(lost / norm), abs=1e-5)
+
+
+@pytest.mark.parametrize("limit", [{"rank": 32}, {"energy": 0.99999}, {"max_error": 1e-4}])
+def test_a_wide_loha_stays_whole_where_factors_would_be_larger(wide_layers, limit):
+    lora = of(wide_layers.layers[name(0)])
+    small, report = resize(lora, **limit)
+    assert small.layers[name(0)] is lora.layers[name(0)]
+    assert report["error"] == 0
+
+
+def test_a_wide_layer_that_is_zero_or_not_finite(wide_layers):
+    layer = wide_layers.layers[name(1)]
+    small, report = resize(of(replace(layer, delta=0 * layer.delta)), rank=4)
+    assert report["error"] == 0
+    assert not small.layers[name(0)].dense().any()
+    for bad in (math.nan, math.inf):
+        layer.delta[3, 5] = bad
+        with pytest.raises(LoraError, match="NaN or infinity"):
+            resize(of(layer), rank=4)

@@ -74,7 +74,8 @@ class Spelling:
     # The base's own biases and norms, by a vector's name, where they are known. PEFT stores a
     # trained one whole, so its folder needs them.
     originals: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    parameters: frozenset[str] = frozenset()  # the paths that we know to be no module's weight
+    # The names that we know to be no module's weight, each with its path for PEFT, or "".
+    parameters: Mapping[str, str] = field(default_factory=dict)
     companions: tuple[Path, ...] = ()  # the other files of its PEFT folder, such as a tokenizer's
 
 

@@ -156,7 +156,10 @@ class Model:
         name = re.sub(r"\.diff_m$", ".modulation.weight", name)  # lightx2v's ending, for Wan
         parts = {name: vector}
         if not self.exact(name.removesuffix(".weight")):
-            parts = rows.split_biases(parts, self.family)
+            slices = self.family.slices_of(name.removesuffix(".bias"))
+            parts = rows.split_biases(
+                parts, self.family, [x.name for x in slices if self.exact(x.name)]
+            )
         return [(key, x, self.find(key.removesuffix(".weight"))) for key, x in parts.items()]
 
     def _in_unnamed_encoder(self, path: str) -> str | None:

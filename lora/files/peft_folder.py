@@ -309,7 +309,11 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
     config |= unit_scale_config(dict.fromkeys(modules.values(), rank))
     config |= {"use_dora": dora, "init_lora_weights": True}
 
-    vectors, carried = rows.split_biases(lora.vectors, family, layers), dict(lora.carried)
+    in_base = {name.rpartition(".")[0] for name in lora.spelling.originals}
+    vectors, carried = (
+        rows.split_biases(lora.vectors, family, {*layers, *in_base}),
+        {**lora.carried},
+    )
     if vectors.keys() != {f"{name}.bias" for name in layers}:
         carried |= _whole_tensors(lora, vectors, modules.values(), config)
         vectors = {}
@@ -381,6 +385,8 @@ def _module_path(lora: Lora, name: str) -> str | None:
     key, family = lora.spelling.keys.get(name), family_of(lora)
     if key and key.stem.startswith(PEFT_PREFIX):
         return key.stem.removeprefix(PEFT_PREFIX)
+    if path := lora.spelling.parameters.get(name):
+        return path
     if name in family.paths:
         return family.paths[name] or None
     is_flat = key is not None and "." not in key.stem

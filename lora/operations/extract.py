@@ -255,7 +255,11 @@ def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict
     vectors = fuse_biases({names[key]: x for key, x in found.vectors.items()}, family)
     used = {*vectors, *carried, *(names[key] for key in changed)}
     originals = {names[key]: x for key, x in found.originals.items()} if vectors else {}
-    parameters = frozenset(names[x].removesuffix(".weight") for x in names if _stem(x) == x)
+    parameters = {
+        name.removesuffix(".weight"): base.wrapper + key if foreign or not family else ""
+        for key, name in names.items()
+        if _stem(key) == key
+    }
     config = {FAN_IN_FAN_OUT: True} if base.transposed else {}
     keys = {name: key for name, key in keys.items() if name in used}
     return names, Lora(

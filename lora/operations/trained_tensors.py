@@ -8,6 +8,7 @@ from ..core.value import Lora
 from ..families import trained
 from ..families.family import family_of
 from ..families.model import match, placed
+from ..families.names import PEFT_PREFIX
 from ..files.checkpoints import Checkpoint, Weights
 from ..runtime.devices import CPU
 
@@ -28,7 +29,7 @@ def as_changes(lora: Lora, base: Checkpoint, names: Collection[str]) -> Lora:
     """
     weights = Weights.open(base, "the base")
     vectors, carried, originals = dict(lora.vectors), dict(lora.carried), {}
-    parameters = set(lora.spelling.parameters)
+    parameters = dict(lora.spelling.parameters)
     for name in names:
         values, vector = lora.carried[name], _vector_name(lora, trained_tensors(lora)[name])
         own = vector.rpartition(".")[0]
@@ -51,12 +52,10 @@ def as_changes(lora: Lora, base: Checkpoint, names: Collection[str]) -> Lora:
         vectors[vector] = carried.pop(name).float() - original.to(values.device).float()
         originals[vector] = original
         if stored in weights.places and not stored.endswith(".bias"):
-            parameters.add(own)
+            parameters[own] = trained_tensors(lora)[name] if name.startswith(PEFT_PREFIX) else ""
     keys = {k: x for k, x in lora.spelling.keys.items() if k in carried or k not in lora.carried}
     originals = {**lora.spelling.originals, **originals}
-    spelling = replace(
-        lora.spelling, keys=keys, originals=originals, parameters=frozenset(parameters)
-    )
+    spelling = replace(lora.spelling, keys=keys, originals=originals, parameters=parameters)
     return replace(lora, vectors=vectors, carried=carried, spelling=spelling, source=None)
 
 

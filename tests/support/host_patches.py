@@ -45,11 +45,11 @@ def _model(name):
 
 
 @cache
-def _base(*shape):
+def base_weight(*shape):
     return randn(0, *shape)
 
 
-def _changes(tensors, key_map, shapes):
+def changes_of(tensors, key_map, shapes):
     """What patching does to each weight. ComfyUI logs any key that it does not take."""
     patches = {}
     loaded = host_models.load_lora(tensors, key_map)
@@ -59,7 +59,7 @@ def _changes(tensors, key_map, shapes):
         patches.setdefault(key, []).append((1.0, found, 1.0, offset, function))
     changes = {}
     for key, found in patches.items():
-        base = _base(*shapes[key])
+        base = base_weight(*shapes[key])
         patched = comfy.lora.calculate_weight(found, base.clone(), key)
         changes[key] = patched - base if patched.shape == base.shape else patched
     return changes
@@ -80,8 +80,8 @@ def _outputs(tensors, dialects=DIALECTS):
 
 
 def _compare(tensors, model, meaning=None):
-    expected = _changes(meaning or tensors, *_model(model))
-    return {how: _distance(_changes(x, *_model(model)), expected) for how, x in _outputs(tensors)}
+    expected = changes_of(meaning or tensors, *_model(model))
+    return {how: _distance(changes_of(x, *_model(model)), expected) for how, x in _outputs(tensors)}
 
 
 def _layout(data, name, model, renames):
@@ -133,7 +133,7 @@ def _all_layers(model, prefixes, seed=0):
 
 
 def _merged(model, inputs, weights=(0.7, -1.3)):
-    parts = [_changes(tensors, *_model(model)) for tensors in inputs]
+    parts = [changes_of(tensors, *_model(model)) for tensors in inputs]
     results = {}
     for order in (1, -1):
         loras = [from_state_dict(tensors) for tensors in inputs][::order]
@@ -142,7 +142,7 @@ def _merged(model, inputs, weights=(0.7, -1.3)):
             key: sum(w * part[key] for w, part in zip(weights, parts, strict=True) if key in part)
             for key in {key for part in parts for key in part}
         }
-        results[order] = _distance(_changes(tensors, *_model(model)), expected)
+        results[order] = _distance(changes_of(tensors, *_model(model)), expected)
     return results
 
 
@@ -165,8 +165,10 @@ def _kinds():
     shapes = {f"{name}.weight": shape for name, shape in (shapes | {"norm": [5]}).items()}
     key_map = {p + key[:-7]: key for key in shapes for p in ("diffusion_model.", "lora_unet_")}
     shapes |= {"norm.bias": [5], "plain.bias": [12]}
-    expected = _changes(tensors, key_map, shapes)
-    return {how: _distance(_changes(x, key_map, shapes), expected) for how, x in _outputs(tensors)}
+    expected = changes_of(tensors, key_map, shapes)
+    return {
+        how: _distance(changes_of(x, key_map, shapes), expected) for how, x in _outputs(tensors)
+    }
 
 
 def _extracted():
@@ -186,7 +188,7 @@ def _extracted():
     tuned = config.process_clip_state_dict_for_saving(encoders)
     tuned |= {f"model.{key}": x for key, x in weights.items() if key.startswith("diffusion_model.")}
     lora, _ = extract({key: 0 * x for key, x in tuned.items()}, tuned, rank=4096)
-    return {"extracted": _distance(_changes(to_state_dict(lora), key_map, shapes), weights)}
+    return {"extracted": _distance(changes_of(to_state_dict(lora), key_map, shapes), weights)}
 
 
 def _unknown_model():
@@ -204,15 +206,15 @@ def _unknown_model():
     fused = pair("lora_unet_double_blocks_0_img_attn_qkv", (384, 128), seed=2)
     fused |= pair("lora_unet_double_blocks_0_img_mlp_2", (128, 512), seed=3)
     dead = {key.replace("lora_unet_", "lycoris_"): x for key, x in fused.items()}
-    expected = _changes(apart, key_map, shapes)
-    for key, change in _changes(fused, key_map, shapes).items():
+    expected = changes_of(apart, key_map, shapes)
+    for key, change in changes_of(fused, key_map, shapes).items():
         expected[key] = expected[key] + change
     with patch.dict(families(), clear=True):
         loras = [from_state_dict(x) for x in (apart, dead)]
         verdicts = [check(x, "comfyui", model=model)["loaders"]["comfyui"]["loads"] for x in loras]
         assert verdicts == [True, False] and not model.family
         merged = to_state_dict(merge([convert(x, model=model) for x in loras])[0])
-    return {"merged": _distance(_changes(merged, key_map, shapes), expected)}
+    return {"merged": _distance(changes_of(merged, key_map, shapes), expected)}
 
 
 def run(data, layouts, spellings, layout_merges):

@@ -56,8 +56,8 @@ class Placement:
 
         # These are no change by themselves: a loader's settings, a layer's new shape, and zeros.
         silent = {x for x in lora.carried if is_setting(x) or _resized_layer(x) in lora.layers}
-        causes = {name: cause for name, cause in causes.items() if name not in silent}
         silent |= {name for name, vector in lora.vectors.items() if not vector.float().any()}
+        causes = {name: cause for name, cause in causes.items() if name not in silent}
         self.loras.append(leave_out(lora, causes, self.partial, weight))
         self.accounted |= silent
         self.shapes |= {key: shapes[key] for name, key in resizing.items() if name not in causes}

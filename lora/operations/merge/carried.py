@@ -92,7 +92,7 @@ def merged_spelling(first: Lora, loras: Sequence[Lora]) -> Spelling:
         first.spelling,
         adapter_config=config,
         originals={name: x for spelling in spellings for name, x in spelling.originals.items()},
-        parameters=frozenset().union(*(spelling.parameters for spelling in spellings)),
+        parameters={name: x for spelling in spellings for name, x in spelling.parameters.items()},
         companions=peft_folder.needed_for_loading(first.spelling.companions),
     )
 

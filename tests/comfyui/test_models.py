@@ -163,13 +163,15 @@ def test_a_lora_extracted_from_files_reproduces_the_tuned_model(sample, same):
     assert same(sample(lora=extract, model=APPLY), sample(model=tuned))
 
 
-def test_a_dora_made_plain_samples_like_the_dora(sample, same, write):
+@pytest.mark.parametrize("by_output", [False, True])
+def test_a_dora_made_plain_samples_like_the_dora(sample, same, write, by_output):
     generator = torch.Generator().manual_seed(0)
     magnitudes = {
-        f"{stem}.dora_scale": 0.5 + torch.rand(1, columns, generator=generator)
-        for stem, (_, columns) in tiny_loras.LAYERS.items()
+        f"{stem}.dora_scale": 0.5
+        + torch.rand((rows, 1) if by_output else (1, columns), generator=generator)
+        for stem, (rows, columns) in tiny_loras.LAYERS.items()
     }
-    name = write("dora.safetensors", tiny_loras.tensors(0) | magnitudes)
+    name = write(f"dora-{by_output}.safetensors", tiny_loras.tensors(0) | magnitudes)
     wanted = sample(model=loader(name))
     assert same(sample(lora=load(name), model=APPLY), wanted)
     plain = node("DoraToLora", lora=["dora", 0], model=FLUX, limit="rank", value=128)
@@ -320,6 +322,19 @@ def test_patches_of_every_additive_kind_come_back_exactly(server, ask):
     report = server.run(graph | {"look": node("Analyse", lora=["lora", 0])})["outputs"]["look"]
     ranks = {layer["name"]: layer["rank"] for layer in report["spectra"][0]["layers"]}
     assert ranks["double_blocks.0.img_attn.qkv"] == 16
+
+
+def test_patches_on_packed_weights_come_back(server, quantised):
+    graph = {
+        "flux": node("UNETLoader", unet_name=quantised("nvfp4"), weight_dtype="default"),
+        "1": loader("a.safetensors"),
+        "lora": node("FromPatches", model=["1", 0]),
+        "save": node("Save", lora=["lora", 0], filename_prefix="packed"),
+    }
+    server.run(graph)
+    found = tiny_loras.deltas(server.base / "output" / "loras" / "packed_00001_.safetensors")
+    wanted = tiny_loras.deltas(server.base / "models" / "loras" / "a.safetensors")
+    assert tiny_loras.distance(found, wanted) < 1e-6
 
 
 def test_a_clips_patches_come_back_too(server, ask):

@@ -294,7 +294,9 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
         if (module := _module_path(lora, name)) is None:
             raise _unfit("PEFT's path for it is not known", name)
         layers[name], modules[name] = _padded(_plain(layer, name, dora), rank), module
-        is_table = (name in old and old[name].pair == EMBEDDING) or trained.is_lookup_table(module)
+        is_table = trained.is_lookup_table(module)
+        if name in old and (old[name].pair == EMBEDDING or old[name].stem.startswith(PEFT_PREFIX)):
+            is_table = old[name].pair == EMBEDDING  # PEFT's own key knows better than a name.
         keys[name] = Key(PEFT_PREFIX + module, EMBEDDING if is_table else B_A, False)
     for name in lora.carried:
         if not name.startswith(PEFT_PREFIX):

@@ -1,6 +1,7 @@
 """A LoRA from the difference between two checkpoints."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -81,6 +82,7 @@ def extract_lora(
     def work(job: Job) -> tuple[Lora, ExtractReport]:
         search.first_pass(job, pairing.pairs)
         found.check_shapes(compared=len(found.shapes))
+        found.check_order()
         refuse_omissions([*found.omissions.values()], partial)
         if not search.layers and not found.vectors:
             cause = "their weights are the same: there is nothing to extract"
@@ -126,6 +128,8 @@ class _Differences:
     dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # how many values suit each
     noise: dict[str, Noise] = field(default_factory=dict)  # where just one weight is in fp8
     samples: dict[str, RoundingSample] = field(default_factory=dict)  # of all other matrices
+    # Where the two formats name a matrix differently, its change as a share of its norm.
+    sizes: dict[str, float] = field(default_factory=dict)
 
     def change(self, key: str, device: torch.device) -> Tensor | None:
         """The change of a matrix. Any other change is kept here."""
@@ -158,6 +162,8 @@ class _Differences:
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         del new
         change.sub_(old.float() if old.dtype.itemsize == 1 else old)
+        if is_layer and self.pairing.pairs[key] != key:
+            self.sizes[key] = float(change.norm() / old.float().norm().clamp(min=1e-30))
         if is_layer:
             shape = self.resized[key][0] if key in self.resized else change.shape
             self.shapes[key] = shape[0], math.prod(shape[1:])
@@ -179,6 +185,13 @@ class _Differences:
         if len(self.resized) > _MOST_RESIZED or len(self.resized) >= max(compared, 1):
             key = next(iter(self.resized))
             cause = f"they are different models: {self._shapes_text(key)}"
+            raise LoraError(cause, file=self.pairing.files, layer=key)
+
+    def check_order(self) -> None:
+        """Refuses a matrix that looks shuffled: unrelated in the two formats, unlike the others."""
+        key = max(self.sizes, key=self.sizes.__getitem__, default="")
+        if key and 1 < self.sizes[key] < 2 and statistics.median(self.sizes.values()) < 0.5:
+            cause = "the two formats seem to order its values differently: use one format for both"
             raise LoraError(cause, file=self.pairing.files, layer=key)
 
     def _widened(self, key: str, old: Tensor, new: Tensor) -> Tensor | None:

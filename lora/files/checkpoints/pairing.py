@@ -98,7 +98,8 @@ class Pairing:
         unpaired = [(self.base, key) for key in sorted(old - self.pairs.keys())]
         unpaired += [(self.tuned, k) for k in sorted(new) if used[k] < _height(models[1], k)]
         for weights, key in unpaired:
-            if key in weights.outside or key.endswith(_UNUSED):
+            is_counter = not key.endswith(".weight") and weights.model.shapes[key] is None
+            if is_counter or key in weights.outside or key.endswith(_UNUSED):
                 self.skipped.append(key)
             else:
                 self.lone.append((weights, key))

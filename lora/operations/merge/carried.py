@@ -19,6 +19,7 @@ from ...files import peft_folder
 from ...files.checkpoints import Checkpoint
 from ..trained_tensors import NEEDS_BASE, as_changes, trained_tensors
 
+_NOT_IN_BASE = "it cannot be weighted, because it replaces no whole weight of the base"
 _TOKENS = "trainable_token_indices"
 
 
@@ -60,6 +61,8 @@ def mergeable(
             code = "needs_replaced_weight"
             raise LoraError(NEEDS_BASE, file=lora.name, layer=weighted[0], code=code)
         own = {name: causes[name] for name in lora.carried if weight and name in causes}
+        if base is not None:
+            own |= dict.fromkeys(own.keys() & weighted, _NOT_IN_BASE)
         earlier = tuple(x._replace(energy=x.energy * weight**2) for x in lora.left_out)
         results.append(leave_out(replace(lora, left_out=earlier), own, partial, weight))
     return results

@@ -346,6 +346,13 @@ def test_across_the_two_formats_of_a_known_model(tmp_path, own):
     assert not report["left_out"] and not report["warnings"]
 
 
+def test_a_weight_that_the_other_format_orders_in_an_unknown_way_is_refused():
+    native, other = flux_in_both_formats(0)
+    other["single_transformer_blocks.0.proj_out.weight"] = randn(3, 96, 480).roll(1, 1)
+    with pytest.raises(LoraError, match=r"linear2\.weight: the two formats seem to order"):
+        extract(native, other, rank=1)
+
+
 def test_a_unet_gets_the_keys_that_every_program_loads():
     clip = "cond_stage_model.transformer.text_model.encoder.layers.0.mlp.fc1.weight"
     unet = "model.diffusion_model.input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"

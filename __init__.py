@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.collection.scan import similar as similar
     from .lora.core.errors import LoraError as LoraError
     from .lora.core.value import Lora as Lora
+    from .lora.files.calibration_file import load_calibration as load_calibration
+    from .lora.files.calibration_file import save_calibration as save_calibration
     from .lora.files.loading import load as load
     from .lora.operations.align import align as align
     from .lora.operations.attach import attach as attach
@@ -54,6 +56,8 @@ _HOMES = {
     "attach": ".lora.operations.attach",
     "bake": ".lora.operations.bake.baking",
     "calibrate": ".lora.operations.calibrate",
+    "save_calibration": ".lora.files.calibration_file",
+    "load_calibration": ".lora.files.calibration_file",
     "measure": ".lora.operations.measure",
     "refit": ".lora.operations.refit",
     "scan": ".lora.collection.scan",

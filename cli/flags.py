@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..lora.core.limits import Limits
@@ -50,7 +50,11 @@ def read_writing(args: Namespace) -> "Output":
     return Output(args.out, DTYPES.get(args.dtype), getattr(args, "dialect", None), args.force)
 
 
-def add_limits(parser: Parser) -> None:
+def add_calibrated_limits(parser: Parser) -> None:
+    add_limits(parser, by_effect=True)
+
+
+def add_limits(parser: Parser, *, by_effect: bool = False) -> None:
     group = parser.add_argument_group("limit")
     group.add_argument(
         "--rank",
@@ -64,10 +68,15 @@ def add_limits(parser: Parser) -> None:
     )
     one.add_argument(
         "--max-error",
-        type=number(float, lambda x: 0 <= x < 1, "a number from 0 to below 1 (5% is 0.05)"),
+        type=_ERROR,
         metavar="F",
         help="the smallest file whose error is at most F",
     )
+    if by_effect:
+        purpose = "with --calibrated: the smallest file whose effect error is at most F"
+        one.add_argument("--max-effect-error", type=_ERROR, metavar="F", help=purpose)
+        purpose = "use the calibration that Calibrate LoRA has kept beside each file"
+        group.add_argument("--calibrated", action="store_true", help=purpose)
     one.add_argument(
         "--size-mb",
         type=MEGABYTES,
@@ -77,7 +86,8 @@ def add_limits(parser: Parser) -> None:
 
 
 def read_limits(args: Namespace, *, required: bool = True) -> "Limits":
-    limits = {name: getattr(args, name) for name in ("rank", "energy", "max_error", "size_mb")}
+    names = "rank", "energy", "max_error", "size_mb", "max_effect_error"
+    limits: dict[str, Any] = {name: getattr(args, name, None) for name in names}
     if required and all(value is None for value in limits.values()):
         args.parser.error("give a limit: --rank, --energy, --max-error or --size-mb")
     from ..lora.core.limits import Limits
@@ -200,4 +210,5 @@ def number(
 
 
 MEGABYTES = number(float, lambda x: 0 < x < float("inf"), "a number above 0")
+_ERROR = number(float, lambda x: 0 <= x < 1, "a number from 0 to below 1 (5% is 0.05)")
 SHARE = number(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1")

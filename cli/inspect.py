@@ -1,10 +1,13 @@
 """Show how much of a LoRA is used, and where it acts."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..lora.core.recipe import hash_of
 from ..lora.core.reports import Json, with_notes
 from ..lora.presentation import text
+from ..lora.presentation.recipes import commands
 from . import flags
 from .terminal import Outcome, listener
 
@@ -28,12 +31,15 @@ def run(args: Namespace) -> Outcome:
 
     running = vars(flags.read_run(args))
     pages: dict[Path, Json] = {}
+    index = _index_page(args.file, args.html) if args.html and is_collection(args.file) else None
 
     def one(path: Path, page: Path | None) -> Json:
         lora = load(path, device=running["device"])
-        report = inspect(lora, **running)
+        made = {"hash": hash_of(lora), "commands": commands(lora.recipe, path.name)}
+        report = {**inspect(lora, **running), **made}
         if page:
-            write_text(page, render(report, lora.spelling), args.force)
+            back = index and Path(os.path.relpath(index, page.parent))
+            write_text(page, render(report, lora.spelling, back), args.force)
             pages[page.relative_to(args.html)] = report
         return report
 
@@ -41,17 +47,22 @@ def run(args: Namespace) -> Outcome:
     if is_collection(args.file):
         tell = listener(args, lambda report: ["", *text.inspected(report)])
         report = for_each("inspect", args.file, one, args.html, args.force, tell)
-        if pages:
-            taken = {str(page).lower() for page in pages}
-            names = ("_" * count + "index.html" for count in range(len(pages) + 1))
-            index = args.html / next(name for name in names if name not in taken)
+        if index and pages:
             if index.exists() and not args.force:
                 wrote.append(f"{index} exists already; --force replaces it.")
             else:
-                write_text(index, render_index(args.file.resolve().name, pages), args.force)
+                listing = render_index(args.file.resolve().name, pages, report["failed"])
+                write_text(index, listing, args.force)
         return report, ["", *wrote, text.summary(len(report["files"]), report["failed"])]
     if args.html:
         OutputPlan(args.force, [args.file]).add_document(args.html, "page.html")
     report = one(args.file, args.html)
     report = with_notes(report, hidden_beside(args.file))
     return report, [*text.inspected(report), *wrote]
+
+
+def _index_page(folder: Path, pages: Path) -> Path:
+    """The page that lists the others. It has a name that no LoRA's page can have."""
+    taken = {x.name.lower().partition(".")[0] for x in folder.iterdir()}
+    names = ("_" * count + "index" for count in range(len(taken) + 1))
+    return pages / f"{next(name for name in names if name not in taken)}.html"

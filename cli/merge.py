@@ -8,7 +8,13 @@ from . import flags
 from .terminal import Outcome
 
 METHODS = ("sum", "procrustes", "tsv", "ties", "mean", "fit")  # a test holds them to the library's
-GROUPS = (flags.add_writing, flags.add_limits, flags.add_base, flags.add_model, flags.add_partial)
+GROUPS = (
+    flags.add_writing,
+    flags.add_calibrated_limits,
+    flags.add_base,
+    flags.add_model,
+    flags.add_partial,
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
         default="sum",
         help="sum (default) is what stacking them does; mean averages checkpoints; procrustes "
         "averages runs of one concept; tsv takes out interference; ties trims and votes on signs; "
-        "fit needs a running model, so it works in ComfyUI and in Python only",
+        "fit packs concepts, and uses the calibration beside each file",
     )
     parser.add_argument("--density", type=flags.SHARE, metavar="F", help="for ties; default: 0.2")
     decay = "for mean, with the oldest file first: each counts F times as much as the next"
@@ -46,7 +52,8 @@ def run(args: Namespace) -> Outcome:
     )
     limits = flags.read_limits(args, required=False)
     output, running = flags.read_writing(args), flags.read_run(args)
+    base, calibrated = flags.read_base(args), args.calibrated or args.method == "fit"
     report = merge_files(
-        inputs, weights, options, output, limits, flags.read_base(args), args.model, running
+        inputs, weights, options, output, limits, base, args.model, running, calibrated
     )
     return report, text.written(report)

@@ -8,7 +8,7 @@ from ..lora.presentation import library, text
 from . import flags
 from .terminal import Outcome, listener
 
-GROUPS = (flags.add_writing, flags.add_limits, flags.add_scaling, flags.add_base)
+GROUPS = (flags.add_writing, flags.add_calibrated_limits, flags.add_scaling, flags.add_base)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -40,6 +40,8 @@ def run(args: Namespace) -> Outcome:
     settings = args.file, output, limits, scaling, flags.read_base(args), flags.read_run(args)
     if args.total_mb and (scaling != Strengths() or args.base or limits.given()):
         args.parser.error("--total-mb takes no other limit, no weights and no --base")
+    if args.calibrated and is_collection(args.file):
+        args.parser.error("--calibrated is for one file, not for a folder")
     if is_collection(args.file):
         job = ResizeSettings(
             *settings, args.total_mb, args.dry_run, args.index, args.discard_originals
@@ -50,6 +52,6 @@ def run(args: Namespace) -> Outcome:
         return report, [*lines, *library.about_originals(report, job.out)]
     if args.total_mb or args.dry_run or args.discard_originals:
         args.parser.error("--total-mb, --dry-run and --discard-originals are for a folder of LoRAs")
-    report = resize_file(*settings)
+    report = resize_file(*settings, calibrated=args.calibrated)
     report = with_notes(report, hidden_beside(args.file))
     return report, text.written(report)

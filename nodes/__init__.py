@@ -12,6 +12,7 @@ from .dora_to_lora import DoraToLora
 from .extract import ExtractFiles, ExtractModels
 from .from_patches import FromPatches
 from .history import History
+from .host.routes import add_routes
 from .library import Library
 from .load import Load
 from .lora_model import FromLoraModel, ToLoraModel
@@ -25,6 +26,8 @@ from .sweep import Sweep
 from .to_hooks import ToHooks
 from .to_stack import ToStack
 from .trigger_words import TriggerWords
+
+add_routes()
 
 NODE_CLASS_MAPPINGS = {
     f"LoraSpectra{node.__name__}": node

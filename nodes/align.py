@@ -16,7 +16,6 @@ class Align(Node):
 
     title = "Align LoRA"
     menu = "edit"
-    OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to rotate."),
         "reference": field(LORA, "The LoRA whose frame it takes."),

@@ -2,6 +2,7 @@
 
 from ..lora.core.value import Lora
 from ..lora.operations.check import check
+from ..lora.operations.reweight import switched_off
 from ..lora.presentation import panels
 from .host.work import analysis
 from .schema import LORA, REPORT, Node, Result, field, result
@@ -12,11 +13,10 @@ class Analyse(Node):
 
     title = "Analyse LoRA"
     menu = "inspect"
-    OUTPUT_NODE = True
     required = {"lora": field(LORA, "The LoRA to look at.")}
     outputs = {"report": REPORT}
 
     def run(self, lora: Lora) -> Result:
         report = analysis(lora)
-        panel = panels.inspected(report, lora.spelling)
+        panel = panels.inspected(report, lora.spelling, switched_off(lora))
         return result(panels.with_verdicts(panel, check(lora, ["comfyui"])), report=report)

@@ -5,12 +5,24 @@ from typing import Any
 
 from ..lora.operations.bake.baking import bake
 from ..lora.presentation import panels
+from ..lora.presentation.recipes import file_name
 from ..lora.runtime.dtypes import DTYPES
 from .host.dora import AUTO, chosen_meaning
 from .host.folders import checkpoint_names, checkpoint_path, new_output_path, stamp
 from .host.work import host_run
 from .host.written import Written
-from .schema import DORA, PARTIAL, REPORT, Inputs, Result, dtype_input, field, prefix_input, result
+from .schema import (
+    DORA,
+    PARTIAL,
+    REPORT,
+    Inputs,
+    Result,
+    dtype_input,
+    field,
+    prefix_for,
+    prefix_input,
+    result,
+)
 from .several import WEIGHTS, SeveralLoras, stack_stamps
 
 _written = Written()
@@ -28,7 +40,7 @@ class Bake(SeveralLoras):
         required = {
             "checkpoint": field(checkpoint_names(), "The model's file, which stays as it is."),
             "weights": WEIGHTS,
-            "filename_prefix": prefix_input("baked"),
+            "filename_prefix": prefix_input(),
             "dtype": dtype_input("The precision of the weights that change; keep is their own."),
         }
         return {
@@ -56,7 +68,8 @@ class Bake(SeveralLoras):
         base = checkpoint_path(checkpoint)
         folder = "checkpoints" if checkpoint.startswith("checkpoints/") else "diffusion_models"
         suffix = ".gguf" if base.suffix == ".gguf" else ".safetensors"
-        prefix = filename_prefix.strip().removesuffix(suffix) or "baked"
+        sources = "+".join([base.stem, *map(file_name, loras)])
+        prefix = prefix_for(filename_prefix, sources, suffix)
 
         def write() -> tuple[Path, Result]:
             path, name = new_output_path(folder, prefix, suffix)

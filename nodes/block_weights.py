@@ -1,7 +1,7 @@
 """The node for `reweight`."""
 
 from ..lora.core.value import Lora
-from ..lora.operations.reweight import layer_weights, read_blocks, reweight
+from ..lora.operations.reweight import read_blocks, reweight
 from ..lora.presentation import panels
 from .host.work import spectra
 from .schema import LORA, Node, Result, field, result, strength
@@ -31,4 +31,4 @@ class BlockWeights(Node):
     def run(self, lora: Lora, blocks: str, **strengths: float) -> Result:
         rules = read_blocks(lora, blocks)
         scaled = reweight(lora, blocks=rules, **strengths)
-        return result(panels.weighted(spectra(lora), layer_weights(lora, rules)), scaled)
+        return result(panels.weighted(spectra(lora), rules), scaled)

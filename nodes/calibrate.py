@@ -6,26 +6,36 @@ from typing import Any
 from torch import nn
 
 from ..lora.core.arguments import refuse_dora
+from ..lora.core.errors import LoraError
 from ..lora.core.reports import CalibrateReport
 from ..lora.core.value import Lora
+from ..lora.files.calibration_file import path_beside, save_calibration
 from ..lora.operations.calibrate import calibrate_on
 from ..lora.presentation.panels.calibration import calibrated
 from .host.models import described
 from .host.patching import check_fits_at_all, fit, patched
-from .host.sampling import sample_within
+from .host.sampling import sample_within, without_step_cache
 from .host.work import progress_bar
+from .load import file_of
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
 
 
 class Calibrate(Sampler):
     """Samples as KSampler does, with the LoRA on, and learns which parts of it matter to the
-    picture. Resize, Analyse and Merge then go by that."""
+    image. Resize, Analyse and Merge then go by that."""
 
     title = "Calibrate LoRA"
     required = {
         "model": field("MODEL", "The diffusion model, without this LoRA."),
         "lora": field(LORA, "The LoRA to watch. One that is calibrated already learns more."),
+    }
+    optional = {
+        "keep": field(
+            "BOOLEAN",
+            "Save the calibration beside the LoRA's file, for Load LoRA and the command line.",
+            default=False,
+        )
     }
     outputs = {
         "lora": (LORA, "The same LoRA, calibrated."),
@@ -33,14 +43,22 @@ class Calibrate(Sampler):
         "report": REPORT,
     }
 
-    def run(self, model: Any, lora: Lora, **settings: Any) -> Result:
+    def run(self, model: Any, lora: Lora, keep: bool = False, **settings: Any) -> Result:
+        file = file_of(lora) if keep else None
+        if keep and not file:
+            cause = "a calibration is kept beside a file: connect the LoRA straight from Load LoRA"
+            raise LoraError(cause, file=lora.name)
         refuse_dora(lora, "calibrated")
         check_fits_at_all(fitted := fit(model, None, lora), has_clip=False)
-        with_lora, _ = patched(model, None, fitted, 1.0, 0.0)
+        with_lora, _ = patched(without_step_cache(model), None, fitted, 1.0, 0.0)
         stems = described(model, None).stems
 
         def watch(module: nn.Module, run: Callable[[], None]) -> tuple[Lora, CalibrateReport]:
             return calibrate_on(module, lora, run, progress_bar(), in_weights=True, stems=stems)
 
         latent, (seen, report) = sample_within(with_lora, watch, **settings)
-        return result(calibrated(report), seen, latent, report=report)
+        panel = calibrated(report)
+        if file:
+            save_calibration(seen, path_beside(file))
+            panel |= {"meaning": f"It is kept at {path_beside(file)}"}
+        return result(panel, seen, latent, report=report)

@@ -19,7 +19,6 @@ class Check(Node):
 
     title = "Check LoRA"
     menu = "inspect"
-    OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to check."),
         "loader": field([_ALL, *LOADERS], "The program that should load it."),

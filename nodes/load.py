@@ -1,9 +1,11 @@
 """The node that reads a LoRA from ComfyUI's folders."""
 
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
+from ..lora.core.recipe import hash_of
 from ..lora.core.value import Lora
+from ..lora.files.calibration_file import load_calibration, path_beside
 from ..lora.files.loading import load
 from ..lora.operations.check import check
 from ..lora.presentation import panels
@@ -20,16 +22,31 @@ class Load(Node):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
         name = field(names_in("loras"), "A file in models/loras or output/loras.")
-        return {"required": {"lora_name": name}}
+        tooltip = "Use the calibration that Calibrate LoRA has kept beside the file."
+        calibrated = field("BOOLEAN", tooltip, default=False)
+        return {"required": {"lora_name": name}, "optional": {"calibrated": calibrated}}
 
     @classmethod
-    def IS_CHANGED(cls, lora_name: str | None) -> str:
-        # A name that comes through a link is not known yet.
-        return str(lora_name and stamp(path_of("loras", lora_name)))
+    def IS_CHANGED(cls, lora_name: str | None, calibrated: bool | None = False) -> str:
+        if not lora_name:  # A name that comes through a link is not known yet.
+            return ""
+        path = path_of("loras", lora_name)
+        return str([stamp(path), calibrated is not False and stamp(path_beside(path))])
 
-    def run(self, lora_name: str) -> Result:
+    def run(self, lora_name: str, calibrated: bool = False) -> Result:
         lora = load_listed(lora_name)
+        if calibrated:
+            lora = load_calibration(lora, path_beside(path_of("loras", lora_name)))
         return result(panels.checked(check(lora, ["comfyui"])), lora)
+
+
+def file_of(lora: Lora) -> Path | None:
+    """The file in the loras folder that this LoRA is, if nothing has changed it since loading."""
+    for name in names_in("loras"):
+        is_named = lora.name in (PurePath(name).as_posix(), PurePath(name).name)
+        if is_named and hash_of(load_listed(name)) == hash_of(lora):
+            return path_of("loras", name)
+    return None
 
 
 def load_listed(name: str) -> Lora:

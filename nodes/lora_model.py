@@ -14,6 +14,7 @@ class FromLoraModel(Node):
 
     title = "From LORA_MODEL"
     menu = "connect"
+    OUTPUT_NODE = False  # It has no panel.
     required = {"lora_model": field("LORA_MODEL", "A LoRA from ComfyUI's own nodes.")}
     outputs = {"lora": (LORA, "The same LoRA, for the Spectra nodes.")}
 
@@ -27,6 +28,7 @@ class ToLoraModel(Node):
 
     title = "To LORA_MODEL"
     menu = "connect"
+    OUTPUT_NODE = False  # It has no panel.
     required = {"lora": field(LORA, "A LoRA from a Spectra node.")}
     outputs = {"lora_model": ("LORA_MODEL", "The same LoRA, for ComfyUI's own nodes.")}
 

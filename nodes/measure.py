@@ -12,24 +12,25 @@ from ..lora.presentation.panels.calibration import measured
 from .host.held_factors import HeldFactors
 from .host.patching import check_fits_at_all, fit
 from .host.pictures import thumbnail
-from .host.sampling import decode, sample
+from .host.sampling import decode, sample, without_step_cache
 from .host.stacking import StackedLora, stack_on
+from .host.work import spectra
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
 
-_SHOWN = 4  # pictures of each LoRA in the panel
+_SHOWN = 4  # images of each LoRA in the panel
 
 
 class Measure(Sampler):
-    """Makes the same pictures with no LoRA, with the reference and with a candidate, shows them
+    """Makes the same images with no LoRA, with the reference and with a candidate, shows them
     side by side, and says how far the candidate's are off."""
 
     title = "Measure LoRA"
     required = {
         "model": field("MODEL", "The diffusion model, without either LoRA."),
-        "vae": field("VAE", "Decodes the pictures."),
-        "lora": field(LORA, "The candidate, such as a cut or a merge."),
-        "reference": field(LORA, "The LoRA whose pictures are wanted."),
+        "vae": field("VAE", "Decodes the images."),
+        "lora": field(LORA, "The candidate, such as a resized or a merged LoRA."),
+        "reference": field(LORA, "The LoRA whose images are wanted."),
     }
     outputs = {
         "pictures": (
@@ -40,6 +41,7 @@ class Measure(Sampler):
     }
 
     def run(self, model: Any, vae: Any, lora: Lora, reference: Lora, **settings: Any) -> Result:
+        model = without_step_cache(model)
         models, warnings = [model], []
         for each in (reference, lora):
             check_fits_at_all(fitted := fit(model, None, each), has_clip=False)
@@ -50,4 +52,5 @@ class Measure(Sampler):
         report = image_report(pictures, lora, reference, warnings)
         shown = torch.linspace(0, len(pictures[0]) - 1, min(_SHOWN, len(pictures[0]))).long()
         rows = [[thumbnail(x[index:]) for x in pictures] for index in shown.tolist()]
-        return result(measured(report, rows), torch.cat(pictures, 2), report=report)
+        sizes = [spectra(x)["bytes"] for x in (lora, reference)]
+        return result(measured(report, rows, sizes), torch.cat(pictures, 2), report=report)

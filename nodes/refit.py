@@ -6,21 +6,21 @@ from ..lora.core.value import Lora
 from ..lora.operations.refit import check_refit, refit_on
 from ..lora.presentation.panels.calibration import refitted
 from .host.models import described
-from .host.sampling import for_training
+from .host.sampling import for_training, without_step_cache
 from .host.work import progress_bar
 from .schema import LORA, REPORT, Result, field, result
 from .several import SeveralLoras
 
 
 class Refit(SeveralLoras):
-    """Tunes a cut or a merge by gradient steps, at the same size, until it predicts more like the
-    full LoRAs. If that does not help, the LoRA stays as it was."""
+    """Tunes a resized or merged LoRA by gradient steps, at the same size, until it predicts more
+    like the full LoRAs. If that does not help, the LoRA stays as it was."""
 
     title = "Refit LoRA"
     menu = "pictures"
     required = {
         "model": field("MODEL", "The diffusion model, without any of the LoRAs."),
-        "start": field(LORA, "The cut or the merge to tune."),
+        "start": field(LORA, "The resized or merged LoRA to tune."),
         "steps": field("INT", "How many gradient steps.", default=150, min=1, max=100000),
     }
     optional = {
@@ -33,6 +33,6 @@ class Refit(SeveralLoras):
         to = [*self.connected(sockets).values()]
         check_refit(start, to, steps)  # before any model is loaded
         stems = described(model, None).stems
-        with for_training(model) as (module, device):
+        with for_training(without_step_cache(model)) as (module, device):
             tuned, report = refit_on(module, start, to, steps, progress_bar(), device, stems)
         return result(refitted(report), tuned, report=report)

@@ -16,7 +16,6 @@ class Resize(Node):
 
     title = "Resize LoRA"
     menu = "edit"
-    OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to shrink."),
         **limit_inputs(effect=True),

@@ -5,7 +5,6 @@ from .schema import Inputs, Node, field
 
 
 class Sampler(Node):
-    OUTPUT_NODE = True
     menu = "pictures"
 
     @classmethod

@@ -13,12 +13,24 @@ from ..lora.operations.convert import convert
 from ..lora.operations.resize import with_metadata_within_limit
 from ..lora.operations.save import save
 from ..lora.presentation import panels
+from ..lora.presentation.recipes import file_name
 from ..lora.runtime.dtypes import DTYPES
 from .host.folders import new_output_path
 from .host.pictures import thumbnail
 from .host.work import host_run
 from .host.written import Written
-from .schema import KEEP, LORA, REPORT, Node, Result, dtype_input, field, prefix_input, result
+from .schema import (
+    KEEP,
+    LORA,
+    REPORT,
+    Node,
+    Result,
+    dtype_input,
+    field,
+    prefix_for,
+    prefix_input,
+    result,
+)
 
 _written = Written()
 
@@ -27,10 +39,9 @@ class Save(Node):
     """Saves a LoRA in output/loras, where every LoRA loader finds it. It never replaces a file."""
 
     title = "Save LoRA"
-    OUTPUT_NODE = True
     required = {
         "lora": field(LORA, "The LoRA to save."),
-        "filename_prefix": prefix_input("spectra"),
+        "filename_prefix": prefix_input(),
         "dtype": dtype_input("The precision of the file; keep is that of the first input."),
         "dialect": field(
             [KEEP, *DIALECTS], "How keys are spelled; keep is as the first input, if that loads."
@@ -38,14 +49,14 @@ class Save(Node):
     }
     optional = {
         "title": field("STRING", "The name that model managers show.", default=""),
-        "trigger_words": field("STRING", "The words that call it up, between commas.", default=""),
+        "trigger_words": field("STRING", "The trigger words, between commas.", default=""),
         "strip_training": field(
             "BOOLEAN", "Leaves out dataset names, paths, tags and settings.", default=False
         ),
-        "preview": field("IMAGE", "A picture for model managers, stored small in the file."),
+        "preview": field("IMAGE", "An image for model managers, stored small in the file."),
         "loader": field(
             [KEEP, *(name for name in LOADERS if name != "peft")],
-            "In place of a dialect: write what this program applies whole, or fail.",
+            "Write what this program loads completely, or fail. It then chooses the dialect.",
         ),
     }
     outputs = {"report": REPORT}
@@ -66,9 +77,9 @@ class Save(Node):
         preview: Any = None,
         loader: str = KEEP,
     ) -> Result:
-        prefix = filename_prefix.strip().removesuffix(".safetensors") or "spectra"
+        prefix = prefix_for(filename_prefix, file_name(lora), ".safetensors")
         picture = None if preview is None else thumbnail(preview)
-        spelling = None if dialect == KEEP else dialect
+        spelling = dialect if loader == KEEP != dialect else None
 
         def write() -> tuple[Path, Result]:
             words = trigger_words.split(",")

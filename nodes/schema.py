@@ -19,6 +19,7 @@ from .host.dora import AUTO
 LORA = "SPECTRA_LORA"
 KEEP = "keep"
 NO_LIMIT = "none"
+_LONGEST_NAME = 70  # in characters, each of which may take three of a name's 255 bytes
 _LIMITS = ["rank", "size_mb", "max_error", "energy"]
 
 Input = tuple[Any, dict[str, Any]]
@@ -43,7 +44,7 @@ class Node:
     """A subclass states its inputs and outputs, and its docstring describes it to users."""
 
     FUNCTION = "execute"
-    HAS_INTERMEDIATE_OUTPUT = True  # so that a cached node sends its panel again
+    OUTPUT_NODE = True  # A node with a panel runs without anything after it.
     CATEGORY: ClassVar[str]
     DESCRIPTION: ClassVar[str]
     RETURN_NAMES: ClassVar[tuple[str, ...]]
@@ -130,9 +131,17 @@ def limits(limit: str, value: float, max_rank: int, dtype: torch.dtype | None = 
     return Limits(**chosen).for_file(dtype) if chosen else Limits()
 
 
-def prefix_input(default: str) -> Input:
-    tooltip = "The file's name, with any subfolder or %date:yyyy-MM-dd%. A number is added."
-    return field("STRING", tooltip, default=default)
+def prefix_input() -> Input:
+    tooltip = (
+        "The file's name, with any subfolder or %date:yyyy-MM-dd%. {name} stands for the source "
+        "and what was done to it. A number is added."
+    )
+    return field("STRING", tooltip, default="{name}")
+
+
+def prefix_for(text: str, name: str, suffix: str) -> str:
+    """The start of a file's name, from the text of `prefix_input`."""
+    return (text.strip().removesuffix(suffix) or "{name}").replace("{name}", name[:_LONGEST_NAME])
 
 
 def dtype_input(tooltip: str) -> Input:

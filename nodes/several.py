@@ -25,7 +25,6 @@ _stacked_files = Watch()
 class SeveralLoras(Node):
     """`web/comfy/sockets.js` adds `lora_3` and on; ComfyUI passes links that are not declared."""
 
-    OUTPUT_NODE = True
     optional = {
         "lora_stack": field("LORA_STACK", "More LoRAs, with strengths, from another node pack."),
         "lora_1": field(LORA, "A LoRA."),

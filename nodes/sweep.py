@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from ..lora.core.errors import LoraError
 from ..lora.core.value import Lora
 from ..lora.operations.resize import resize_lora
 from ..lora.operations.reweight import Strengths, block_variants
 from ..lora.presentation import panels
-from ..lora.presentation.words import error_of
+from ..lora.presentation.words import leading_error
 from .host.work import host_run
 from .schema import LORA, Node, Result, field, limits, result
 
@@ -15,7 +16,7 @@ _BY_BLOCK = ["each block off", "each block alone"]
 
 class Sweep(Node):
     """Makes a labelled list of variants of a LoRA. LoRA Stack and a sampler after it run once for
-    each, so their pictures can be compared."""
+    each, so their images can be compared."""
 
     title = "Sweep LoRA"
     menu = "edit"
@@ -42,6 +43,9 @@ class Sweep(Node):
     def run(self, lora: Lora, vary: str, first: float, last: float, steps: int) -> Result:
         if vary in _BY_BLOCK:
             variants = list(block_variants(lora, alone=vary == _BY_BLOCK[1]))
+        elif vary != "strength" and min(first, last) < (1 if vary == "rank" else 1e-3):
+            what = "ranks from 1 up" if vary == "rank" else "sizes above 0"
+            raise LoraError(f"first and last must be {what}, not {first:g} and {last:g}")
         else:
             # A label is short, and yet gives the very value that was used.
             values = np.linspace(first, last, steps).round(0 if vary == "rank" else 3).tolist()
@@ -56,4 +60,4 @@ def _at(lora: Lora, vary: str, value: float) -> tuple[Lora, str]:
     with host_run() as run:
         smaller, report = resize_lora(lora, limits(vary, value, 0), run)
     limit = f"rank {value:g}" if vary == "rank" else f"{value:g} MB"
-    return smaller, f"{limit}, {error_of(report)}"
+    return smaller, f"{limit}, {leading_error(report)}"

@@ -13,6 +13,7 @@ class ToHooks(Node):
 
     title = "LoRA to Hooks"
     menu = "connect"
+    OUTPUT_NODE = False  # It has no panel.
     required = {
         "lora": field(LORA, "A LoRA from a Spectra node."),
         "strength_model": strength("How strongly it changes the diffusion model."),

@@ -14,6 +14,7 @@ class ToStack(Node):
 
     title = "Saved LoRA to Stack"
     menu = "connect"
+    OUTPUT_NODE = False  # It has no panel.
     required = {
         "report": field(
             "STRING", "The report of Save LoRA, which names the file.", forceInput=True

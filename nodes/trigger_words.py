@@ -11,7 +11,6 @@ class TriggerWords(Node):
 
     title = "LoRA Trigger Words"
     menu = "inspect"
-    OUTPUT_NODE = True
     required = {"lora": field(LORA, "A LoRA. A merge has the words of all its inputs.")}
     outputs = {"words": ("STRING", "The words between commas; empty if the file names none.")}
 

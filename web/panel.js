@@ -22,18 +22,23 @@ import { table } from "./views/table.js";
 /**
  * @typedef {object} Payload as lora/presentation/panels makes it
  * @property {string} title
+ * @property {string} [meaning] of the figure in the title
+ * @property {string} [error] why the node stopped the run
+ * @property {boolean} [written] whether the node has written a file
  * @property {string[]} warnings
  * @property {string[]} notes
  * @property {import("./maths/spectra.js").PackedLayer[]} layers
  * @property {import("./comfy/rows.js").Status[]} [rows] of a LoRA Stack
  * @property {{type: string, tab: string, answer: string}[]} views
  */
+/** @typedef {{label: string, route: string, body: object}} Action a button that asks the server for something */
 /**
  * @typedef {object} Surroundings
  * @property {Layer[]} layers
  * @property {(text: string) => void} say writes under the view
  * @property {(layer: Layer) => void} showLayer
  * @property {Inputs} [inputs]
+ * @property {(action: Action) => Promise<string>} [act]
  */
 /**
  * @typedef {object} View
@@ -58,17 +63,17 @@ export class Panel {
   #options;
   /** @type {Payload | undefined} */ #shown;
   #stale = box("stale");
-  #resizes = new ResizeObserver(() => this.#refresh());
-  // No event tells of a new zoom or theme.
-  #watch = setInterval(() => this.#refresh(), 300);
+  #resizes = new ResizeObserver(() => this.refresh());
+  #themes = new MutationObserver(() => this.refresh());
 
   /**
    * Without `tabs`, all views show at once. `prompt` stands there while there is no result.
-   * @param {{tabs?: boolean, prompt?: string, inputs?: Inputs}} options
+   * @param {{tabs?: boolean, prompt?: string, resized?: () => void} & Pick<Surroundings, "inputs" | "act">} options
    */
   constructor(options = {}) {
     this.#options = options;
     this.#resizes.observe(this.element);
+    this.#themes.observe(document.documentElement, { attributes: true });
     this.#prompt();
   }
 
@@ -77,8 +82,10 @@ export class Panel {
    * @type {(payload: Payload | undefined, stale: string) => void}
    */
   update(payload, stale) {
-    if (payload !== this.#shown) payload ? this.show(payload) : this.#prompt();
+    const isNew = payload !== this.#shown;
     this.#shown = payload;
+    if (isNew) payload ? this.show(payload) : this.#prompt();
+    else this.#views.forEach(({ plot }) => plot?.drawMarks());
     if (this.#stale.textContent !== stale) this.#stale.textContent = stale;
   }
 
@@ -88,14 +95,14 @@ export class Panel {
   }
 
   /** @param {Payload} payload */
-  show({ title, warnings, notes, views, layers: packed }) {
+  show({ title, meaning, error, warnings, notes, views, layers: packed }) {
     const layers = packed.map(unpack);
     const labels = views.map((view) => view.tab);
     const before = this.element.querySelector(".spectra-tabs [aria-pressed=true]")?.textContent;
     const tabs = switches(labels, (chosen) => {
       if (!this.#options.tabs) return this.#views[chosen].section.scrollIntoView();
       this.#views.forEach(({ section }, index) => (section.hidden = index !== chosen));
-      this.#refresh();
+      this.refresh();
     });
     /** @param {number} index */
     const open = (index) => tabs.querySelectorAll("button")[index]?.click();
@@ -119,16 +126,15 @@ export class Panel {
     this.element.replaceChildren(
       this.#stale,
       box("title", title),
+      ...(error ? [Object.assign(box("error", error), { role: "alert" })] : []),
+      ...(meaning ? [box("meaning", meaning)] : []),
+      box("remarks", ...warnings.map((text) => box("warning", text))),
       ...(this.#options.tabs && views.length > 1 ? [box("tabs", tabs)] : []),
       ...this.#views.map((view) => view.section),
-      box(
-        "remarks",
-        ...warnings.map((text) => box("warning", text)),
-        ...notes.map((text) => box("note", text)),
-      ),
+      box("remarks", ...notes.map((text) => box("note", text))),
     );
     if (this.#options.tabs) open(Math.max(0, labels.indexOf(before ?? "")));
-    this.#refresh();
+    this.refresh();
   }
 
   /** Follows a change of the node's widgets. */
@@ -141,13 +147,20 @@ export class Panel {
 
   close() {
     this.#resizes.disconnect();
-    clearInterval(this.#watch);
+    this.#themes.disconnect();
   }
 
-  #refresh() {
+  /** How much taller it must be to show its result without scrolling. */
+  missingHeight() {
+    return this.#shown ? this.element.scrollHeight - this.element.clientHeight : 0;
+  }
+
+  /** Follows a new size, zoom or theme. */
+  refresh() {
     if (!this.element.clientWidth) return;
     const ink = getComputedStyle(this.element).color.match(/[\d.]+/g) ?? [];
     this.element.classList.toggle("spectra-dark", Number(ink[1]) > 127);
     for (const { plot } of this.#views) plot?.refresh();
+    this.#options.resized?.();
   }
 }

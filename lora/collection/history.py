@@ -53,6 +53,7 @@ class StepBlock(Figures):
 class HistoryStep(Figures):
     file: str
     step: int | None  # as its metadata states it
+    epoch: int | None  # the same
     cosine_to_last: float
     blocks: list[StepBlock]
 
@@ -96,13 +97,18 @@ def history(
     memory at a time. The order is that of their metadata, or else of the numbers in their names.
     """
     given = [checkpoints] if isinstance(checkpoints, Lora | str | os.PathLike) else checkpoints
-    unordered, notes = _find(given)
+    return history_of(given, Run(device, backend, progress))
+
+
+def history_of(given: Sequence[LoraOrPath], run: Run, *, were_named: bool = True) -> HistoryReport:
+    """Unless the files `were_named` one by one, those that cannot be read are left out."""
+    unordered, notes = _find(given, were_named)
     if len(unordered) < 2:
         left_out = "".join(f" {x.text}" for x in notes[:3])
         raise LoraError(f"a history takes at least two checkpoints.{left_out}")
     _check_names(unordered)
     ordered, ordered_by = _in_order(unordered)
-    run = Run(device, backend)
+    progress, run = run.progress, replace(run, progress=None)
     last, before = ordered[-1].read(), None
     steps: list[HistoryStep] = []
     for position, checkpoint in enumerate(ordered):
@@ -125,7 +131,7 @@ def history(
     return {**report, "steps": steps, "ordered_by": ordered_by, "settled": _settled(steps)}
 
 
-def _find(given: Sequence[LoraOrPath]) -> tuple[list[_Checkpoint], list[Note]]:
+def _find(given: Sequence[LoraOrPath], were_named: bool) -> tuple[list[_Checkpoint], list[Note]]:
     """The checkpoints among the sources, and notes on the files that are left out."""
     sources: list[Lora | Path] = []
     from_folders: set[Path] = set()
@@ -149,7 +155,7 @@ def _find(given: Sequence[LoraOrPath]) -> tuple[list[_Checkpoint], list[Note]]:
             metadata = _Checkpoint(name, source, None, None).read().metadata
             checkpoints.append(_Checkpoint(name, source, *training_step(metadata)))
         except LoraError as error:
-            if source not in from_folders:
+            if were_named and source not in from_folders:
                 raise
             notes.append(warning("not_a_checkpoint", f"{name} is left out: {error.cause}."))
     return checkpoints, notes
@@ -220,6 +226,7 @@ def _step(
     return {
         "file": checkpoint.name,
         "step": checkpoint.step,
+        "epoch": checkpoint.epoch,
         **figures(inspected, before, compared),
         "cosine_to_last": compared["cosine"][0][1],
         "blocks": [

@@ -298,17 +298,24 @@ class Originals:
                     remove(folder / _NEW_RESULT)
 
 
-def restore(folder: Path, *, discard: bool = False, tell: Listener = lambda _: None) -> Json:
+def restore(
+    folder: Path,
+    *,
+    discard: bool = False,
+    only_set_aside: bool = False,
+    tell: Listener = lambda _: None,
+) -> Json:
     """Puts every original of this folder back, or with `discard` deletes them for good.
 
-    An original whose name is taken by another file stays where it is. The report lists the LoRAs
-    that were `restored`, `discarded` or `left`, and the `originals_bytes` that remain.
+    With `only_set_aside`, the originals of resized files stay. So does an original whose name is
+    taken by another file. The report lists the LoRAs that were `restored`, `discarded` or `left`,
+    and the `originals_bytes` that remain.
     """
     failed, root = Failures(tell), _real(folder)
     names: dict[str, list[str]] = {"restored": [], "discarded": [], "left": []}
     with Originals(folder, failed) as originals:
         originals.of_results(find_loras(folder))  # This follows the results that were moved.
-        stored = originals.stored()
+        stored = [x for x in originals.stored() if not (only_set_aside and x.result)]
         if discard:
             in_use = [x for x in stored if x.result and x.result.exists()]
             check_discarding({x.record.result: x.record.error for x in in_use})

@@ -1,4 +1,4 @@
-"""What `calibrate` learns about a LoRA by watching a model run. It is never saved in a file."""
+"""What `calibrate` learns about a LoRA by watching a model run."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ REMEDIES = {
     ),
     "needs_calibration": Remedy(
         python="Call calibrate(model, lora, run) first.",
-        cli="Calibration needs a running model: use ComfyUI or Python.",
+        cli="Run Calibrate LoRA in ComfyUI with keep switched on, and then add --calibrated.",
         node="Connect the LoRA through Calibrate LoRA first.",
     ),
     "needs_model": Remedy(

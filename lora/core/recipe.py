@@ -1,11 +1,18 @@
-"""A LoRA's recipe: the steps that made it, oldest first. Each step is a JSON object."""
+"""A LoRA's recipe: the steps that made it, oldest first. Each step is a JSON object.
 
+A step names its inputs, each with a hash. That is a file's hash, or else the `digest` of the
+earlier step that made the input. So the steps can be followed back to the files.
+"""
+
+import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any
 
 from .notes import Note, warning
+from .value import Lora
 
 Step = Mapping[str, object]
 
@@ -14,6 +21,34 @@ _MOST_BYTES = 16_000
 _OMITTED = "omitted"
 # These steps leave the LoRA's change as it is, except for the `error` that they record.
 _KEEP_THE_CHANGE = ("resize", "save", "align")
+
+
+def digest(value: object) -> str:
+    """A short hash of a JSON value, such as a step."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def hash_of(lora: Lora) -> str:
+    """What a step that takes this LoRA records as its hash."""
+    if lora.read_as and lora.read_as.recipe == lora.recipe:
+        return lora.read_as.hash
+    return digest(lora.recipe[-1] if lora.recipe else lora.name)
+
+
+def new_step(command: str, *inputs: Lora) -> dict[str, object]:
+    names, hashes = [x.name for x in inputs], [*map(hash_of, inputs)]
+    return {"command": command, "inputs": names, "hashes": hashes}
+
+
+def inputs_in(step: Any) -> list[tuple[str, str]]:
+    """The name and the hash of each input. A step from before 0.3.0 gives none."""
+    return list(zip(step.get("inputs", ()), step.get("hashes", ()), strict=False))
+
+
+def own_steps(lora: Lora) -> Sequence[Any]:
+    """The steps since it was read from a file, or from its last merge on."""
+    merges = [i for i, step in enumerate(lora.recipe) if step.get("command") == "merge"]
+    return lora.recipe[len(lora.read_as.recipe) if lora.read_as else max(merges, default=0) :]
 
 
 def shortened(steps: Sequence[Step]) -> tuple[Step, ...]:

@@ -31,6 +31,13 @@ class Omission(NamedTuple):
     energy: float  # the squared norm of the change that is missing
 
 
+class AsRead(NamedTuple):
+    """What identifies a LoRA's file: the hash of its tensors, and the recipe that it came with."""
+
+    hash: str
+    recipe: tuple[Mapping[str, object], ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Lora:
     """A LoRA. Nothing changes one in place, its tensors included: ComfyUI shares node outputs."""
@@ -46,11 +53,12 @@ class Lora:
     messages: tuple[Note, ...] = ()  # what reading it had to decide; every report repeats these
     recipe: tuple[Mapping[str, object], ...] = ()  # the steps that made it, as JSON objects
     spelling: Spelling = field(default_factory=Spelling)  # only reading and writing look at it
-    calibration: Calibration = ()  # what a running model fed its layers; it is never saved
+    calibration: Calibration = ()  # what a running model fed its layers
     base: BaseModel = field(default_factory=BaseModel)  # the model that it is for
     source: Manifest | None = None  # the file that it was read from, until it is converted
     # What it lacks of that file. The next report lists these, and counts them in its error.
     left_out: tuple[Omission, ...] = ()
+    read_as: AsRead | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:

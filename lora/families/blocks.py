@@ -1,7 +1,7 @@
 """The blocks of a model: which block a layer is in, and which layers a pattern selects."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import translate
 from functools import cache, lru_cache
 
@@ -42,12 +42,17 @@ def block_of(name: str) -> str:
     return place(name)[0]
 
 
+def in_order(blocks: Iterable[str]) -> list[str]:
+    """In natural order: 2 comes before 10."""
+    return sorted(blocks, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(8), name))
+
+
 class Blocks:
-    """The blocks of some layers, in natural order: 2 comes before 10."""
+    """The blocks of some layers, in natural order."""
 
     def __init__(self, layer_names: Sequence[str]) -> None:
         blocks = list(map(block_of, layer_names))
-        self.names = sorted(set(blocks), key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(8), x))
+        self.names = in_order(set(blocks))
         numbers = {name: number for number, name in enumerate(self.names)}
         self.index = np.fromiter(map(numbers.__getitem__, blocks), np.int64, len(blocks))
 

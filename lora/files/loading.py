@@ -14,8 +14,9 @@ from ..core.arguments import check_path
 from ..core.errors import LoraError, in_file
 from ..core.layers import Layer, LowRank, factors, map_factors
 from ..core.notes import Note, note
+from ..core.recipe import digest
 from ..core.spelling import B_A, COMFY, EMBEDDING, Key, Manifest, Spelling
-from ..core.value import Lora
+from ..core.value import AsRead, Lora
 from ..families import rows
 from ..families.family import by_ending
 from ..runtime.devices import CPU, Device, memory_budget, named_device
@@ -139,7 +140,20 @@ def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: boo
         Spelling(style, keys, file.manifest.config or {}, vector_dtype, bool(file.control)),
         base=file.base,
         source=file.manifest,
+        read_as=AsRead(_sampled_hash(tensors, file.manifest, recipe), recipe or ()),
     )
+
+
+def _sampled_hash(tensors: Mapping[str, Tensor], manifest: Manifest, recipe: object) -> str:
+    """A hash that tells LoRA files apart, and ignores metadata that model managers edit.
+
+    It reads only the first values of some tensors. Reading all would take longer than a resize.
+    """
+    keys = sorted(key for key, x in tensors.items() if x.ndim and x.numel())
+    starts = [tensors[key].reshape(-1)[:64].contiguous() for key in keys[:: len(keys) // 64 | 1]]
+    on_device = [x.view(torch.uint8).to(starts[0].device) for x in starts]
+    sample = torch.cat(on_device).cpu().numpy().tobytes().hex() if starts else ""
+    return digest([sorted(manifest.shapes.items()), manifest.alphas, recipe, sample])
 
 
 class _Builder:

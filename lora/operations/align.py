@@ -14,6 +14,7 @@ from ..core.accounting import all_names
 from ..core.arguments import check_lora
 from ..core.errors import LoraError
 from ..core.limits import Floats, Ints
+from ..core.recipe import new_step, own_steps
 from ..core.reports import Agreement, AlignReport, Report
 from ..core.value import Lora
 from ..families import common_form
@@ -50,7 +51,9 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
     pair = common_form([lora, to])
     if pair[0].layers.keys().isdisjoint(pair[1].layers):
         raise LoraError(f"it has no layer in common with {to.name}", file=lora.name)
-    table, step = tabulate(pair), {"command": "align", "inputs": [lora.name, to.name]}
+    table, step = tabulate(pair), new_step("align", lora, to)
+    # Each result goes on with its own input's recipe, so the step itself holds the other's.
+    steps = [step | {"output": i, "other": [*own_steps(x)]} for i, x in enumerate((to, lora))]
 
     def work(job: Job) -> tuple[Lora, Lora, AlignReport]:
         new_layers = [dict(x.layers) for x in pair]
@@ -66,8 +69,8 @@ def align_lora(lora: Lora, to: Lora, run: Run) -> tuple[Lora, Lora, AlignReport]
                 new_layers[i].update(zip(batch.names, unpack(sides, old, job.origin), strict=True))
             job.advance(len(batch.rows), len(table.names))
         aligned, reference = (
-            replace(x, layers=layers, recipe=(*x.recipe, step))
-            for x, layers in zip(pair, new_layers, strict=True)
+            replace(x, layers=layers, recipe=(*x.recipe, own))
+            for x, layers, own in zip(pair, new_layers, steps, strict=True)
         )
         common = job.report("align", pair, accounted={*all_names(aligned), *all_names(reference)})
         return aligned, reference, _report(common, aligned, table.names, sums)

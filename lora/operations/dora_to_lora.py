@@ -15,6 +15,7 @@ from ..core.arguments import check_lora, dora_layers
 from ..core.errors import LoraError, in_file
 from ..core.layers import map_factors
 from ..core.limits import Limits
+from ..core.recipe import hash_of
 from ..core.reports import ResizeReport, with_notes
 from ..core.value import Lora
 from ..families import rows
@@ -81,7 +82,8 @@ def plain_lora(
         delta, distances[name] = rescaled(weight, delta, layer.magnitude, dora)
         return delta
 
-    search = dense.Search(change, limits, seed, [lora.name, weights.name])
+    about = {"hashes": [hash_of(lora), weights.hash], **({"dora": dora} if dora else {})}
+    search = dense.Search(change, limits, seed, [lora.name, weights.name], about)
 
     def work(job: Job) -> tuple[Lora, ResizeReport]:
         search.first_pass(job, lora.layers)

@@ -77,7 +77,10 @@ def extract_lora(
             weights.quantisation.check_readable()
     pairing = Pairing.of(old, new)
     found = _Differences(pairing, _lone_omissions(pairing, partial))
-    search = dense.Search(found.change, limits, seed, [old.name, new.name], noise=found.noise)
+    about = {"hashes": [old.hash, new.hash], **({"partial": True} if partial else {})}
+    search = dense.Search(
+        found.change, limits, seed, [old.name, new.name], about, noise=found.noise
+    )
 
     def work(job: Job) -> tuple[Lora, ExtractReport]:
         search.first_pass(job, pairing.pairs)

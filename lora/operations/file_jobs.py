@@ -16,6 +16,7 @@ from ..core.limits import Limits
 from ..core.notes import note
 from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
+from ..files.calibration_file import load_calibration, path_beside
 from ..files.checkpoints import read_model
 from ..files.loading import load
 from ..files.outputs import Destination, OutputFiles, OutputPlan
@@ -60,9 +61,10 @@ def resize_file(
     strengths: Strengths,
     base: BaseWeights | None,
     run: Run,
+    calibrated: bool = False,
 ) -> Json:
     def make(limits: Limits) -> tuple[Lora, Json]:
-        lora = source if isinstance(source, Lora) else load(source, device=run.device)
+        lora = source if isinstance(source, Lora) else _read(source, calibrated, run)
         if base and dora_layers(lora) and strengths == Strengths():
             # Done in one step, the limit and the error refer to the DoRA's own change.
             return base.plain(lora, limits, run)
@@ -80,13 +82,14 @@ def merge_files(
     base: BaseWeights | None,
     model: Path | None,
     run: Run,
+    calibrated: bool = False,
 ) -> Json:
     """With `model`, the inputs first get that checkpoint's names, as in `convert`."""
     names, options = model and read_model(model), options._replace(base=base and base.checkpoint)
 
     def make(limits: Limits) -> tuple[Lora, Json]:
         loras = [
-            _scaled(_without_dora(load(path, device=run.device), base, run), strengths, base)
+            _scaled(_without_dora(_read(path, calibrated, run), base, run), strengths, base)
             for path, strengths in inputs
         ]
         loras = [matched_to(lora, names) for lora in loras] if names else loras
@@ -161,6 +164,11 @@ def bake_files(
     loras = [_scaled(load(path), x, BaseWeights(checkpoint)) for path, x in inputs]
     options |= {"dtype": output.dtype, "force": output.force, **vars(run)}
     return bake(checkpoint, loras, out, weights, **options)
+
+
+def _read(path: Path, calibrated: bool, run: Run) -> Lora:
+    lora = load(path, device=run.device)
+    return load_calibration(lora, path_beside(path)) if calibrated else lora
 
 
 def _make_and_write(

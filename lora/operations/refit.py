@@ -18,10 +18,12 @@ from ..core.arguments import check_lora, check_loras, refuse_dora
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
 from ..core.notes import note
+from ..core.recipe import new_step
 from ..core.reports import RefitReport
 from ..core.value import Lora
 from ..families.model import Target
 from ..runtime.job import Job, Progress
+from .refit_targets import as_weighted
 
 RATE = 0.05  # The learning rate at a prediction error of 1. A better start gets a lower one.
 
@@ -43,7 +45,8 @@ def refit(
     Args:
         model: The model without any LoRA. It is left as it was.
         lora: Where to start: a resized version or a merge of the LoRAs in `to`.
-        to: LoRAs from `calibrate`, each on its own prompts.
+        to: LoRAs from `calibrate`, each on its own prompts. Any weights that they got on
+            their way to `lora` hold for them here too.
         steps: How many gradient steps. Each takes one call for each LoRA in `to`.
         progress: Called with (done, total). An exception from it cancels the job.
 
@@ -65,8 +68,9 @@ def check_refit(lora: Lora, to: Sequence[Lora], steps: int) -> None:
         raise LoraError("it has no plain low-rank layer to tune: resize it first", file=lora.name)
     for teacher in to:
         if sum(len(run.calls) for run in teacher.calibration) < 2:
-            cause = "refit needs a calibration of two steps or more"
+            cause = "refit needs a calibration of two steps or more, and not one from a file"
             raise LoraError(cause, file=teacher.name, code="needs_calibration")
+    as_weighted(lora, to)  # It refuses a pack with an input missing.
 
 
 @torch.inference_mode(False)
@@ -99,7 +103,7 @@ def refit_on(
     with ExitStack() as undo, torch.no_grad():
         undo.enter_context(gradients.frozen(model))
         undo.enter_context(gradients.copying(model))
-        teachers = [(x, locate(model, x, stems)) for x in to]
+        teachers = [(x, locate(model, x, stems)) for x in as_weighted(lora, to)]
         first, *_ = [_tried_call(model, x, device) for x in to]
         factors = [side.requires_grad_() for x in tuned.values() for side in (x.up, x.down)]
         with attached(model, terms) as attachment:  # Any refusal comes before the slow work.
@@ -147,7 +151,7 @@ def refit_on(
         origin = lora.layers[name].low_rank().up.device
         up, down = (x.detach().to(origin) for x in (layer.up, layer.down))
         result[name] = replace(layer, up=up, down=down)
-    step = {"command": "refit", "inputs": report["inputs"], "steps": int(steps)}
+    step = new_step("refit", lora, *to) | {"steps": int(steps)}
     return replace(lora, layers=result, recipe=(*lora.recipe, step)), report
 
 

@@ -7,7 +7,7 @@ import torch
 from ..core.arguments import check_lora
 from ..core.limits import Floats, Limits
 from ..core.notes import note
-from ..core.recipe import earlier_error, resized_before_warning, size_limit
+from ..core.recipe import earlier_error, new_step, resized_before_warning, size_limit
 from ..core.reports import ResizeReport, with_notes
 from ..core.value import Lora
 from ..files.metadata import is_as_read
@@ -98,4 +98,4 @@ def resize_budget(
 
 
 def _step(lora: Lora) -> dict[str, object]:
-    return {"command": "resize", "inputs": [lora.name]}
+    return new_step("resize", lora)

@@ -8,17 +8,22 @@ from typing import NamedTuple
 
 from ..core.arguments import check_lora, refuse_dora
 from ..core.errors import LoraError
+from ..core.recipe import new_step, own_steps
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.blocks import Blocks, block_of, matching
+from ..families.blocks import Blocks, block_of, in_order, matching
 from ..families.family import families
 from ..families.rules import expand
 from .trained_tensors import NEEDS_BASE, trained_tensors
 
-# A block vector is a list of numbers, one for each block, such as "1,0,0,1". Lists of presets put a
-# name and a colon before it.
+# A block vector is a list of numbers, one for each block, such as "1,0,0,1". It starts a line. It
+# may have brackets, and before it "lbw=" or the name of a preset with a colon.
 _NUMBER = r"-?(?:\d+(?:\.\d*)?|\.\d+)"
-_VECTOR = re.compile(rf"\s*(?:[\w.-]+:\s*)?((?:{_NUMBER}[ \t\r]*(?:[,\n][,\s]*|\Z)){{2,}})")
+_VECTOR = re.compile(
+    rf"^[ \t]*(?:lbw[ \t]*=|[\w.-]+:)?[ \t]*[\[(]?[ \t]*({_NUMBER}(?:[,\s]+{_NUMBER})+)"
+    r"(?:[ \t,]*[\])])?[ \t\r]*(?=[,\n]|\Z)",
+    re.MULTILINE,
+)
 
 
 class Strengths(NamedTuple):
@@ -58,7 +63,7 @@ def reweight(
         lora: The LoRA to scale.
         strength_model: The factor for every layer of the diffusion model.
         strength_clip: The factor for every layer of the text encoders.
-        blocks: A weight for each pattern; or as text, `pattern=weight` after any block vector.
+        blocks: A weight for each pattern; or as text, `pattern=weight` entries and block vectors.
 
     Returns:
         The scaled LoRA, without the layers that end at a weight of 0.
@@ -83,7 +88,10 @@ def reweight(
 
     scaled = {name: x for name, x in lora.layers.items() if weights[name] not in (0, 1)}
     refuse_dora(replace(lora, layers=scaled), "scaled")
-    step = {"command": "reweight", "strength_model": model, "strength_clip": clip, "blocks": blocks}
+    step = new_step("reweight", lora)
+    step |= {"strength_model": model, "strength_clip": clip, "blocks": blocks}
+    gone = {*map(block_of, weights)} - {block_of(name) for name in weights if weights[name]}
+    step |= {"switched_off": in_order(gone)} if gone else {}
     return replace(
         lora,
         layers={
@@ -106,6 +114,11 @@ def _factors(
         name: (clip if is_text_encoder(name) else model) * weight
         for name, weight in layer_weights(lora, blocks).items()
     }
+
+
+def switched_off(lora: Lora) -> list[str]:
+    """The blocks that `reweight` has removed since the LoRA was read or merged."""
+    return [block for step in own_steps(lora) for block in step.get("switched_off", ())]
 
 
 def block_variants(lora: Lora, *, alone: bool) -> Iterator[tuple[Lora, str]]:
@@ -139,10 +152,13 @@ def layer_weights(lora: Lora, blocks: Mapping[str, float]) -> dict[str, float]:
 
 
 def read_blocks(lora: Lora, text: str) -> dict[str, float]:
-    """As `parse_blocks`, but the text may begin with a block vector for this LoRA's model."""
-    if not (vector := _VECTOR.match(text)):
-        return parse_blocks(text)
-    numbers, names = re.findall(_NUMBER, vector[1]), [*lora.layers, *lora.vectors]
+    """As `parse_blocks`, but the text may also have block vectors for this LoRA's model."""
+    return parse_blocks(_VECTOR.sub(lambda vector: _as_entries(lora, vector[1]), text))
+
+
+def _as_entries(lora: Lora, vector: str) -> str:
+    """A block vector as lines of `pattern=weight`."""
+    numbers, names = re.findall(_NUMBER, vector), [*lora.layers, *lora.vectors]
     known = (x for name in lora.base.candidates for x in families()[name].block_vectors)
     layouts = {len(patterns): patterns for patterns in map(expand, known)}
     if len(numbers) not in layouts:
@@ -151,8 +167,9 @@ def read_blocks(lora: Lora, text: str) -> dict[str, float]:
         unknown = "no block vector is known for this model: write pattern=weight, such as attn=0.5"
         raise LoraError(cause if layouts else unknown, file=lora.name)
     places = zip(layouts[len(numbers)], numbers, strict=True)
-    entries = [f"{pattern}={number}" for pattern, number in places if matching(pattern, names)]
-    return parse_blocks("\n".join([*entries, text[vector.end() :]]))
+    return "\n".join(
+        f"{pattern}={number}" for pattern, number in places if matching(pattern, names)
+    )
 
 
 def parse_blocks(text: str) -> dict[str, float]:

@@ -5,12 +5,13 @@ import os
 import posixpath
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ..core.reports import Json
 from ..core.spelling import Spelling
 from . import panels
 from .panels import collections
@@ -36,8 +37,9 @@ import {{ Panel }} from "panel.js";
 const panel = new Panel();
 document.body.append(panel.element);
 panel.show(JSON.parse(document.getElementById("payload").textContent));
+matchMedia("(prefers-color-scheme: dark)").onchange = () => panel.refresh();
 </script>
-<body></body>
+<body>{link}</body>
 </html>
 """
 _INDEX = """\
@@ -73,26 +75,32 @@ def _head(title: str) -> str:
     return _HEAD.format(title=escape(title), style=style)
 
 
-def render(report: Any, spelling: Spelling | None = None) -> str:
+def render(report: Any, spelling: Spelling | None = None, index: Path | None = None) -> str:
     """The page for a report of `inspect`, `scan` or `history`.
 
-    With the inspected LoRA's `spelling`, its filter finds a layer by its key too.
+    With the inspected LoRA's `spelling`, its filter finds a layer by its key too. `index` is the
+    path from this page to the one that lists it.
     """
     collection = _COLLECTIONS.get(report["command"])
     panel = collection(report) if collection else panels.inspected(report, spelling)
     return _head(report["inputs"][0]) + _PANEL.format(
+        link=_link(index, "← All files") if index else "",
         imports=json.dumps({"imports": _modules("panel.js")}),
         # With "<" escaped, no text from a user's file can end the script element.
         payload=json.dumps(panel).replace("<", "\\u003c"),
     )
 
 
-def render_index(title: str, reports: Mapping[Path, Any]) -> str:
+def render_index(title: str, reports: Mapping[Path, Any], failed: Sequence[Json] = ()) -> str:
     """A page of links to the pages of these `inspect` reports, by their paths from its folder."""
-    rows = "".join(
-        f'<tr><td><a href="./{quote(os.fsencode(page.as_posix()))}">'
-        f"{escape(page.with_name(report['inputs'][0]).as_posix())}</a>"
+    rows = [
+        f"<tr><td>{_link(page, page.with_name(report['inputs'][0]).as_posix())}"
         f"<td>{ranks(report['layers'])}<td>{megabytes(report['bytes'])}\n"
         for page, report in reports.items()
-    )
-    return _head(title) + _INDEX.format(title=escape(title), rows=rows)
+    ]
+    rows += [f"<tr><td>{escape(x['file'])}<td colspan=2>{escape(x['message'])}\n" for x in failed]
+    return _head(title) + _INDEX.format(title=escape(title), rows="".join(rows))
+
+
+def _link(page: Path, text: str) -> str:
+    return f'<a href="./{quote(os.fsencode(page.as_posix()))}">{escape(text)}</a>'

@@ -49,6 +49,10 @@ def inspected(report: Any) -> list[str]:
         "90%, 95%, 99%: the mean rank that holds that much of a layer's energy.",
         "",
     ]
+    if "hash" in report:
+        lines.append(f"Its hash in recipes is {report['hash']}.")
+    if commands := report.get("commands"):
+        lines += ["To make it again:", *(f"  {line}" for line in commands), ""]
     if zero := [x["name"] for x in layers if not x["norm"]]:
         lines.append(f"All zero: {first_few(zero)}.")
     if channels := dominant_channels(report):

@@ -21,6 +21,12 @@ def error_of(entry: Mapping[str, Any]) -> str:
     return f"{effect}{percent(entry['error'])} error"
 
 
+def leading_error(entry: Mapping[str, Any]) -> str:
+    """The one error that matters most: the effect error if there is one."""
+    name = "effect_error" if "effect_error" in entry else "error"
+    return f"{percent(entry[name])} {name.replace('_', ' ')}"
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.2f} MB"
 

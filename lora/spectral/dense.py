@@ -80,6 +80,7 @@ class Search:
     limits: Limits
     seed: int
     inputs: list[str]  # the names of the files
+    about: Mapping[str, object]  # what the recipe says of them besides, such as their hashes
     layers: dict[str, Components] = field(default_factory=dict)  # by key, if the layer changed
     noise: Mapping[str, Noise] = field(default_factory=dict)  # by key; `change` fills this in
     # For each layer in which that noise was detected, the energy under the noise floor.
@@ -99,7 +100,12 @@ class Search:
 
         `names` has each layer's name in the result, by its key. `template` is as for `truncate`.
         """
-        step: dict[str, object] = {"command": command, "inputs": self.inputs, "seed": self.seed}
+        step: dict[str, object] = {
+            "command": command,
+            "inputs": self.inputs,
+            **self.about,
+            "seed": self.seed,
+        }
         keys = sorted(self.layers, key=names.__getitem__)
         while True:
             known = replace(template, layers={names[key]: self.layers[key].layer for key in keys})

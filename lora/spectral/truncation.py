@@ -134,6 +134,8 @@ def truncate(
     for name in report["dropped"]:
         del outcome.layers[name]
     step = {**step, **limits.given(), "error": float(f"{report['error']:.6g}")}
+    step |= {"dtype": dtype_name(saved_as)} if limits.rounds else {}
+    step |= {"calibrated": True} if source.metric else {}
     recipe = (*template.recipe, step)
     result = replace(template, layers=outcome.layers, dtype=saved_as, recipe=recipe, left_out=())
     return result, report

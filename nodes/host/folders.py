@@ -23,6 +23,12 @@ def path_of(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(folder, name))
 
 
+def lora_folders() -> list[Path]:
+    import folder_paths
+
+    return [*map(Path, folder_paths.get_folder_paths("loras"))]
+
+
 def lora_paths() -> dict[str, Path]:
     """All files in the LoRA folders by their names, but for links that lead nowhere."""
     paths = {}

@@ -16,6 +16,7 @@ from ...lora.families.family import Spans
 from ...lora.families.model import Model, match
 from ...lora.files.encoding import named_tensors
 from ...lora.files.kinds import alpha_rank
+from ...lora.operations.reweight import switched_off
 from ...lora.presentation.words import count
 from ...lora.spectral.rounding import unscaled
 from .models import described, key_map
@@ -88,6 +89,8 @@ def check_fits_at_all(fitted: Fitted, *, has_clip: bool) -> None:
     """Refuses a LoRA of which nothing, or nothing but biases beside wrong shapes, was applied."""
     whole, applied, misfits, _ = fitted
     names = [*whole.layers, *whole.vectors]
+    if all(map(is_text_encoder, names)) and switched_off(whole):
+        return  # The user has asked for this, as in a sweep of blocks.
     if names and not has_clip and all(map(is_text_encoder, names)):
         raise LoraError("it changes only text encoders: connect a CLIP", file=whole.name)
     if not applied.layers and (misfits or not applied.vectors):

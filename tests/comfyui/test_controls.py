@@ -30,15 +30,22 @@ def test_a_slider_and_a_preset_set_a_blocks_weight(ui, report):
         ui.on("BlockWeights", "(n) => [...n.pos]"),
     )
     box = slider.bounding_box()
-    ui.page.mouse.move(box["x"] + box["width"] * 2 / 3, box["y"] + box["height"] / 2)
+    ui.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     ui.page.mouse.down()
     ui.page.mouse.move(box["x"] + box["width"], box["y"] + box["height"] / 2, steps=4)
     ui.page.mouse.up()
-    assert ui.widgets("BlockWeights")["blocks"] == "img_mlp=0.5\nsingle_blocks.0=2"
+    assert ui.widgets("BlockWeights")["blocks"] == "single_blocks.0=2\nimg_mlp=0.5"
     assert ui.on("BlockWeights", "(node) => [...node.pos]") == place
     ui.run()
     now = [layer["norm"] for layer in report("Analyse")["layers"]]
     assert now == pytest.approx([*norms[:3], 2 * norms[3]])
+
+    panel.get_by_label("double_blocks.0").fill("0.9")
+    ui.run()
+    now = [
+        layer["norm"] / norm for layer, norm in zip(report("Analyse")["layers"], norms, strict=True)
+    ]
+    assert sorted(now) == pytest.approx([0.9, 0.9, 1, 2]), "img_mlp is still at 0.5"
 
     panel.get_by_label("Preset").select_option("First third only")
     assert ui.widgets("BlockWeights")["blocks"] == "single_blocks.0=0"

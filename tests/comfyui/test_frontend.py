@@ -23,7 +23,7 @@ def after_run(ui, example, kind, zoom=1):
 def test_an_example_opens_on_a_file_of_the_users_and_says_what_to_do(ui, server):
     for example in (SHRINK, INSPECT):
         ui.open(example, files=())
-        assert ui.widgets("Load") == {"lora_name": server.get("/models/loras")[0]}
+        assert ui.widgets("Load")["lora_name"] == server.get("/models/loras")[0]
     assert "press Run" in ui.focus("Analyse").text_content()
     in_vue = 3 * ui.page.evaluate("!!LiteGraph.vueNodesMode")
     expect(ui.page.locator(".lg-node")).to_have_count(in_vue)
@@ -57,7 +57,7 @@ def test_the_next_run_gives_the_figures_of_the_dragged_cut(ui, report, limit, zo
     said = Section(panel, "Size").drag((2.5, 0.2), (1.6, 0.2))
     size, error = re.match(r"([\d.]+) MB, ([\d.]+%) error", said).groups()
     assert float(size) == pytest.approx(1.6, abs=0.1)
-    assert said.endswith("Run to make this cut.")
+    assert said.endswith("Run to make this size.")
     assert ui.on("Resize", "(node) => [...node.pos]") == place
     assert ui.widgets("Resize")["limit"] == ("rank" if limit == "rank" else "size_mb")
 
@@ -81,7 +81,7 @@ def test_align_merge_and_compare_show_their_results(ui, report):
     spectra = Section(ui.focus("Merge"), "Spectra")
     assert spectra.root.locator(".spectra-key").count() == 3
     assert re.fullmatch(r"Component 8\nmerged [\d.e-]+ · \S+ 0 · \S+ 0", spectra.hover(8, 0.05))
-    assert "Saved loras/merged_" in ui.focus("Save").text_content()
+    assert "Saved loras/sd15-a+sd15-b-sum_" in ui.focus("Save").text_content()
 
 
 def test_extract_shows_its_error_by_block(ui, report):
@@ -166,11 +166,16 @@ def test_the_picture_follows_the_theme_and_the_zoom(ui):
     ui.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'dark')")
 
 
-def test_every_example_opens_clean(ui):
+def test_every_example_opens_clean_and_readable(ui):
     boxes = "app.graph.nodes.map((n) => [n.title, ...n.pos, n.size[0], n.size[1] + 30])"
     for path in (ROOT / "example_workflows").glob("*.json"):
         assert not re.search(r"\.(safetensors|bin)", path.read_text("utf-8"))
         ui.open(path.stem, files=())
+        zoom, left, top = ui.page.evaluate("[app.canvas.ds.scale, ...app.canvas.ds.offset]")
+        assert zoom > 0.6, "ComfyUI draws no text below that"
+        for title, x, y, width, height in ui.page.evaluate(boxes):
+            on_screen = (left + x + width) * zoom, (top + y + height - 30) * zoom
+            assert on_screen[0] < 1600 and on_screen[1] < 950, f"{path.stem}: {title}"
         ui.focus({"Extract": "ExtractFiles", "Stack": "Stack"}.get(path.stem.split()[0], "Load"))
         assert not ui.page.evaluate("app.graph.nodes.some((node) => node.has_errors)"), path.stem
         for (a, x, y, w, h), (b, x2, y2, w2, h2) in combinations(ui.page.evaluate(boxes), 2):
@@ -193,7 +198,7 @@ def test_one_setting_shrinks_both_files_of_a_pair(ui):
     for noise, name in (("high", "a"), ("low", "b")):
         title = ui.focus(f"Resize {noise} noise").locator(".spectra-title").text_content()
         assert title.startswith(name) and 20 < float(re.search(r"([\d.]+)% error", title)[1]) <= 25
-        expect(ui.focus(f"Save {noise} noise")).to_contain_text(f"Saved loras/{noise}_noise_")
+        expect(ui.focus(f"Save {noise} noise")).to_contain_text(f"Saved loras/{name}-error25_")
 
 
 def test_channels_are_all_listed_and_scroll(ui, server):

@@ -9,6 +9,9 @@ from host import RunError, wait_for
 from needs import missing
 from safetensors import safe_open
 
+import lora_spectra as ls
+from lora_spectra.cli import main
+
 SAMPLING = {"seed": 1, "steps": 3, "cfg": 2.0, "denoise": 1.0}
 SAMPLING |= {"sampler_name": "euler", "scheduler": "simple"}
 SAMPLING |= {"positive": ["text", 0], "negative": ["other", 0], "latent_image": ["empty", 0]}
@@ -84,6 +87,63 @@ def test_concepts_are_packed_refitted_and_measured(server, half):
     assert "from the same noise" in found["fit"]["warnings"][0]
     with pytest.raises(RunError, match=r"b\.safetensors: fit needs a calibration.*Calibrate LoRA"):
         server.run(graph | {"fit": node("Merge", method="fit", **both | {"lora_2": ["b", 0]})})
+
+
+@pytest.mark.parametrize("kind", ["EasyCache", "LazyCache", "LoraLoaderBypassModelOnly", "Stack"])
+def test_the_model_may_be_anything_that_samples(server, kind):
+    cache = {"reuse_threshold": 0.2, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+    options = {
+        "LoraLoaderBypassModelOnly": {"lora_name": "b.safetensors", "strength_model": 0.5},
+        "Stack": {"rows": '[{"file": "b.safetensors", "strength": 0.5}]'},
+    }.get(kind, cache)
+    graph = FLUX | {"base": FLUX["model"], "model": node(kind, model=["base", 0], **options)}
+    graph |= {
+        "seen": sampling("Calibrate", lora=["a", 0], steps=5),
+        "small": node("Resize", lora=["seen", 0], limit="rank", value=1),
+        "refit": node("Refit", model=["model", 0], start=["small", 0], lora_1=["seen", 0], steps=8),
+        "vae": node("probe_first_channels"),
+        "same": sampling("Measure", lora=["a", 0], reference=["seen", 0], vae=["vae", 0]),
+    }
+    found = outputs(server, graph, seen=["seen", 2], refit=["refit", 1], same=["same", 1])
+    assert found["seen"]["probes"] and not found["seen"]["warnings"]
+    assert found["refit"]["improved"] and found["same"]["picture_error"] < 1e-3
+
+
+def test_another_packs_step_cache_is_named_before_sampling(server):
+    graph = FLUX | {"base": FLUX["model"], "model": node("probe_tea_cache", model=["base", 0])}
+    with pytest.raises(RunError, match="take the teacache node out"):
+        server.run(graph | {"seen": sampling("Calibrate", lora=["a", 0], steps=9999)})
+
+
+def test_a_kept_calibration_gives_the_same_resize_in_a_graph_and_by_a_command(server, tmp_path):
+    def resized(source):
+        return {"small": node("Resize", lora=source, limit="max_effect_error", value=0.4)}
+
+    graph = FLUX | {"seen": sampling("Calibrate", lora=["a", 0], keep=True)} | resized(["seen", 0])
+    fresh = outputs(server, graph, small=["small", 1])["small"]
+    graph = {"a": node("Load", lora_name="a.safetensors", calibrated=True)} | resized(["a", 0])
+    assert outputs(server, graph, small=["small", 1])["small"]["layers"] == fresh["layers"]
+    source, out = server.base / "models" / "loras" / "a.safetensors", tmp_path / "x.safetensors"
+    limit = ["--calibrated", "--max-effect-error", "0.4"]
+    assert not main(["resize", str(source), "-o", str(out), *limit])
+    ranks = {x["name"]: x["rank"] for x in fresh["layers"] if x["rank"]}
+    assert {name: layer.rank for name, layer in ls.load(out).layers.items()} == ranks
+    assert not [name for name in server.get("/models/loras") if "calibration" in name]
+
+
+def test_a_sweep_goes_on_past_a_variant_that_changes_nothing(server):
+    sweep = node("Sweep", lora=["a", 0], vary="strength", first=0, last=1, steps=2)
+    for applied in (
+        node("Stack", model=["model", 0], lora_1=["sweep", 0]),
+        node("Apply", model=["model", 0], lora=["sweep", 0]),
+    ):
+        graph = FLUX | {"sweep": sweep, "applied": applied}
+        graph["sampled"] = sampling("KSampler", model=["applied", 0], steps=1)
+        graph["probe"] = node("probe_latent", samples=["sampled", 0])
+        first, second = server.run(graph)["outputs"]["probe"]["answer"]
+        assert first != second
+    with pytest.raises(RunError, match=r"ranks from 1 up, not 0\.25 and 1"):
+        server.run(FLUX | {"sweep": node("Sweep", lora=["a", 0], vary="rank")})
 
 
 def test_a_cancelled_calibration_leaves_no_hook(server, ask):

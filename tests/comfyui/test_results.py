@@ -81,7 +81,7 @@ def test_a_decimal_comma_gets_a_message(ui):
         field = ui.page.locator(".lg-node").last.get_by_role("spinbutton").first
         field.fill("0,7")
         field.press("Enter")
-        expect(ui.page.get_by_text('"0,7" can be read in two ways')).to_be_visible()
+        expect(ui.page.get_by_text('"0,7" can be read in two ways').last).to_be_visible()
         field.blur()
         expect(field).to_have_value("0.50")
         sent = ui.on("Merge", "(n) => n.widgets.find((w) => w.name === 'weights').serializeValue()")
@@ -134,14 +134,17 @@ def test_an_old_result_is_marked_after_a_change_an_undo_and_a_failure(ui, server
 
     tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
     ui.page.evaluate(f"{tracker}.undo()")
-    assert ui.widgets("Load") == {"lora_name": "a.safetensors"}
+    assert ui.widgets("Load")["lora_name"] == "a.safetensors"
     expect(ui.focus("Analyse").locator(".spectra-stale")).to_have_text("Out of date: run again")
     ui.page.evaluate(f"{tracker}.redo()")
     mark = ui.focus("Analyse").locator(".spectra-stale")
     expect(mark).to_have_text("")
 
     path.write_text("no LoRA")
-    ui.run(fails=True)
+    message = ui.run(fails=True)
+    ui.page.keyboard.press("Escape")
+    expect(ui.focus("Load").get_by_role("alert")).to_have_text(message)
+    mark = ui.focus("Analyse").locator(".spectra-stale")
     expect(mark).to_have_text("Out of date: the last run did not get here")
 
 
@@ -170,10 +173,7 @@ def test_a_result_reaches_a_cleared_graph_and_the_inside_of_a_subgraph(ui):
 def test_a_panel_comes_back_after_a_reload(ui):
     ui.build(loaded("c", look=node("Analyse", lora=["load", 0])))
     ui.run()
-    is_draft = "(x) => x.includes(app.rootGraph.id) && x.includes('c.safetensors')"
-    ui.page.wait_for_function(f"Object.values(localStorage).some({is_draft})")
-    ui.page.reload()
-    ui.wait_until_ready()
+    ui.reload("c.safetensors")
     panel = ui.focus("Analyse")
     expect(panel.locator(".spectra-title")).to_contain_text("c.safetensors: 4 layers")
     expect(panel.locator(".spectra-stale")).to_have_text("")
@@ -207,7 +207,7 @@ def test_a_dragged_value_is_shown_whole_and_an_estimate_is_marked(ui, report, dt
         "Resize", "({widgets: [, w]}) => [w.value, w.value.toFixed(w.options.precision)]"
     )
     if ui.page.evaluate("LiteGraph.vueNodesMode"):
-        field = ui.page.get_by_label("value", exact=True).locator("input")
+        field = ui.page.locator(".lg-node-widget", has_text="value (MB)").locator("input")
         field.focus()
         field.blur()  # which writes back what it shows
         shown = field.input_value()

@@ -10,6 +10,7 @@ from needs import ROOT
 from lora_spectra import NODE_CLASS_MAPPINGS
 
 TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
+SAVED = {"filename_prefix": "{name}", "dtype": "keep"}
 
 
 def filled_in(prompt):
@@ -22,6 +23,9 @@ def filled_in(prompt):
         "LoraSpectraExtractFiles": lambda _: node("ExtractFiles", **models, **limits),
         "CheckpointLoaderSimple": lambda _: node(
             "UNETLoader", unet_name="base.safetensors", weight_dtype="default"
+        ),
+        "LoraSpectraBake": lambda _: node(
+            "Bake", checkpoint=models["base"], weights="", lora_1=["1", 0], **SAVED
         ),
         "CLIPTextEncode": lambda key: node("probe_prompt", seed=int(key)),
         "EmptyLatentImage": lambda _: node(

@@ -20,7 +20,7 @@ def test_the_library_gives_the_chosen_lora_and_the_reports_of_scan_and_similar(r
     for field in ("files", "failed", "duplicates", "matches"):
         assert out.report[field] == wanted[field] != []
     assert out.lora.name == "a.safetensors"
-    assert out.panel["views"][0]["rows"][0] == ["strong.safetensors", "1.000", "3×"]
+    assert out.panel["views"][1]["rows"][0] == ["strong.safetensors", "1.000", "3×"]
 
 
 def test_history_takes_the_files_that_hold_its_text(run, loras):

@@ -20,6 +20,22 @@ _IN_PLACE = """([name, zoom]) => {
     const placed = left >= 420 && left < 460 && Math.abs(title - (150 - 30 * zoom)) < 3;
     return before === slot.seenAt && zoomed && placed;
 }"""
+# Older frontends keep their drafts in localStorage, and newer ones in IndexedDB.
+_HAS_DRAFT = """async (text) => {
+    const done = (request) => new Promise((end) => (request.onsuccess = () => end(request.result)));
+    const name = "comfy-workflow-drafts";
+    for (let tries = 0; tries < 900; tries++) {
+        const drafts = Object.values(localStorage);
+        if ((await indexedDB.databases()).some((x) => x.name === name)) {
+            const store = (await done(indexedDB.open(name))).transaction("payloads");
+            const all = await done(store.objectStore("payloads").getAll());
+            drafts.push(...all.map((x) => JSON.stringify(x)));
+        }
+        if (drafts.some((x) => x.includes(app.rootGraph.id) && x.includes(text))) return;
+        await new Promise((end) => setTimeout(end, 100));
+    }
+    throw new Error("no draft was stored");
+}"""
 # Without a GPU, drawing takes most of the time, even on a page that is idle.
 _FEWER_FRAMES = """
 window.requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 50);
@@ -94,6 +110,12 @@ class Frontend:
             }"""
         )
 
+    def reload(self, text):
+        """Reloads the page, once ComfyUI has stored a draft of this tab that has the text."""
+        self.page.evaluate(_HAS_DRAFT, text)
+        self.page.reload()
+        self.wait_until_ready()
+
     def wait_until_ready(self):
         """Until ComfyUI has loaded its extensions and restored its tabs."""
         self.page.wait_for_function("window.app?.extensionManager?.spinner === false")
@@ -121,6 +143,11 @@ class Frontend:
             })""",
             values,
         )
+        self.release_mouse()
+
+    def release_mouse(self):
+        """ComfyUI looks for changes of the graph only after a click or a key."""
+        self.page.evaluate("void dispatchEvent(new MouseEvent('mouseup'))")
 
     def focus(self, kind, zoom=1):
         """Brings a node into view, and gives its panel."""
@@ -154,6 +181,8 @@ class Frontend:
         )
         assert outcome == ("execution_error" if fails else "execution_success"), (outcome, detail)
         self.last_run = detail["prompt_id"]
+        is_shown = "(id) => sessionStorage['LoraSpectra.runs']?.includes(id)"
+        self.page.wait_for_function(is_shown, arg=self.last_run)
         return detail.get("exception_message")
 
 

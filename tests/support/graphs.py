@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from lora_spectra import NODE_CLASS_MAPPINGS
+from lora_spectra.nodes.schema import Deferred
 
 _WIDGETS = "INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "COLOR"
 
@@ -32,6 +33,7 @@ def run_node(kind, **inputs):
     with torch.inference_mode():
         returned = node_class().execute(**node(kind, **inputs)["inputs"])
     values = returned["result"] if isinstance(returned, dict) else returned
+    values = [x.lora if isinstance(x, Deferred) else x for x in values]
     outputs = dict(zip(node_class.RETURN_NAMES, values, strict=True))
     if "report" in outputs:
         outputs["report"] = json.loads(outputs["report"])

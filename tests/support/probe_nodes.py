@@ -76,6 +76,14 @@ def bf16_model(path):
     return comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.bfloat16})
 
 
+@node("MODEL", model="MODEL")
+def tea_cache(model):
+    """It leaves in a model's options what that pack's node does."""
+    model = model.clone()
+    model.model_options["transformer_options"]["enable_teacache"] = True
+    return model
+
+
 @node(model="MODEL", names="STRING", path="STRING")
 def write_matrices(model, names, path):
     """What these linear modules really multiply by, whatever their weights are stored as."""

@@ -61,7 +61,7 @@ def nodes():
                 limits = "".join(f" {key}={options[key]!r}" for key in _WIDGET if key in options)
                 yield f"{name} {group} {field}: {kind}{limits}"
         outputs = map("{}: {}".format, node.RETURN_NAMES, node.RETURN_TYPES)
-        yield f"{name} {'always runs, ' * hasattr(node, 'OUTPUT_NODE')}gives {', '.join(outputs)}"
+        yield f"{name} {'always runs, ' * node.OUTPUT_NODE}gives {', '.join(outputs)}"
 
 
 def node_inputs(lines):

@@ -46,6 +46,9 @@ def test_a_scan_can_be_sorted_and_filtered(show, tmp_path):
     assert totals.all_text_contents()[:2] == ["all", "3"]
     panel.page.set_viewport_size({"width": 375, "height": 700})  # a phone's
     assert files.locator("td").first.bounding_box()["width"] > 100
+    assert max(x.bounding_box()["x"] for x in files.locator("td").all()) < 375
+    files.get_by_role("button", name="rank").press("Enter")
+    assert files.locator("th[aria-sort]").text_content() == "rank"
 
 
 def test_a_history_is_drawn_for_the_file_and_by_block(show):
@@ -54,8 +57,8 @@ def test_a_history_is_drawn_for_the_file_and_by_block(show):
     panel = show(report)
     assert "settled at run-1" in panel.locator(".spectra-title").text_content()
     norm, step = Section(panel, "Norm"), report["steps"][2]
-    said = norm.hover(3, step["norm"])
+    said = norm.hover(2, step["norm"])
     assert said.startswith("run-2\nnorm of the whole file")
     assert float(said.split()[-1]) == pytest.approx(step["norm"], rel=6e-3)
     norm.root.get_by_role("button", name="By block").click()
-    assert all(x["name"] in norm.hover(3, x["norm"]) for x in step["blocks"])
+    assert all(x["name"] in norm.hover(2, x["norm"]) for x in step["blocks"])

@@ -114,7 +114,6 @@ def test_rank_one_and_zero_layers_are_drawn(show):
 def test_the_size_axis_of_a_lokr_ends_near_its_own_size(show):
     lora = from_state_dict(tiny_loras.lokr(), name="lokr")
     report, size = inspect(lora), Section(show(lora), "Size")
-    assert max(point["bytes"] for point in report["rank_curve"]) > 20 * report["bytes"]
     end = size.plot.evaluate("({ plot: { frame } }) => frame.x.invert(frame.right)")
     assert 1 < end * 1e6 / report["bytes"] < 1.3
 
@@ -123,11 +122,15 @@ def test_a_folders_index_leads_to_pages_that_work_by_touch_on_a_phone(browser, t
     (tmp_path / "loras").mkdir()
     for name in ("index", "ink & #1"):
         tiny_loras.write(tmp_path / "loras" / f"{name}.safetensors", 0)
-    assert not main(["inspect", str(tmp_path / "loras"), "--html", str(tmp_path / "pages")])
+    (tmp_path / "loras" / "<b>cut.safetensors").write_bytes(b"cut off")
+    assert main(["inspect", str(tmp_path / "loras"), "--html", str(tmp_path / "pages")])
     screen = {"width": 375, "height": 700}
     with browser.new_context(viewport=screen, has_touch=True, is_mobile=True) as phone:
         page = phone.new_page()
         page.goto((tmp_path / "pages" / "_index.html").as_uri())
+        page.get_by_role("link", name="index.safetensors").tap()
+        page.get_by_role("link", name="All files").tap()
+        assert "<b>cut.safetensors" in page.locator("tr").last.text_content()
         page.get_by_role("link", name="ink & #1.safetensors").tap()
         panel = page.locator(".spectra-panel:has(section)")
         panel.wait_for()

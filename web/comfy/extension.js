@@ -4,37 +4,39 @@
 import { app } from "../../../scripts/app.js";
 import { box, element } from "../drawing/elements.js";
 import { Panel } from "../panel.js";
-import { fitValueToLimit } from "./limit.js";
+import { fitInputs, keepNumbersByKind } from "./inputs.js";
 import { chain, inputsOf, locator, widgetOf } from "./nodes.js";
 import { Results } from "./results.js";
 import { RowEditor } from "./rows.js";
 import { keepOneSocketFree } from "./sockets.js";
 import { Strengths } from "./strengths.js";
 
-const [CHART, LIST, TEXT] = [{ width: 480, height: 340 }, { width: 340, height: 160 }, { width: 340, height: 90 }];
+const MOST_HEIGHT = 480; // up to which a panel grows by itself
+const [CHART, SMALL_CHART] = [{ width: 480, height: 340 }, { width: 480, height: 260 }];
+const [LIST, TEXT] = [{ width: 340, height: 160 }, { width: 340, height: 90 }];
 
 /** @type {Record<string, [typeof CHART, string]>} each panel's least size, and its first words */
 const PANELS = {
-  Stack: [{ width: 480, height: 260 }, "Add LoRAs above and press Run to see each one's share of the change."],
+  Stack: [SMALL_CHART, "Add LoRAs above and press Run to see each one's share of the change."],
   Analyse: [CHART, "Connect a LoRA and press Run to see how much of it is used, where it acts and how small it can get."],
-  Resize: [CHART, "Connect a LoRA and press Run to see size against error. Then drag the cut and run again."],
+  Resize: [CHART, "Connect a LoRA and press Run to see size against error. Then drag the line and run again."],
   Align: [CHART, "Connect two LoRAs and press Run to see how well they agree before and after alignment."],
   Merge: [CHART, "Connect LoRAs and press Run to see their spectra beside the merged one."],
   Compare: [CHART, "Connect two or more LoRAs and press Run to see how alike they are, and how to merge them."],
-  ExtractFiles: [CHART, "Choose two checkpoints, connect Save and press Run to see what the LoRA holds."],
-  ExtractModels: [CHART, "Connect two models and Save, and press Run to see what the LoRA holds."],
-  DoraToLora: [CHART, "Connect a DoRA, its base model and Save, and press Run to see the error."],
+  ExtractFiles: [CHART, "Choose two checkpoints and press Run to see what the LoRA holds."],
+  ExtractModels: [CHART, "Connect two models and press Run to see what the LoRA holds."],
+  DoraToLora: [CHART, "Connect a DoRA and its base model, and press Run to see the error."],
   Library: [CHART, "Choose a LoRA and press Run to list your library, its copies, and the nearest to that one."],
   History: [CHART, "Type part of the names of a run's checkpoints and press Run to see how it changed."],
-  BlockWeights: [CHART, "Connect a LoRA, and what is to use it. Press Run, and each block gets a slider here."],
-  Calibrate: [CHART, "Connect it as a KSampler, with a LoRA. Press Run to see which blocks matter to the picture."],
-  Measure: [CHART, "Connect it as a KSampler, with two LoRAs. Press Run to see their pictures side by side."],
-  Refit: [TEXT, "Connect a cut or a merge, and the calibrated LoRAs that it should draw like."],
-  Sweep: [LIST, "Connect a LoRA, then LoRA Stack and a sampler. Press Run for one picture of each variant."],
+  BlockWeights: [CHART, "Connect a LoRA and press Run. Then each block gets a slider here."],
+  Calibrate: [SMALL_CHART, "Connect it as a KSampler, with a LoRA. Press Run to see which blocks matter to the image."],
+  Measure: [SMALL_CHART, "Connect it as a KSampler, with two LoRAs. Press Run to see their images side by side."],
+  Refit: [TEXT, "Connect a resized or merged LoRA to start, and the calibrated LoRAs that it was made from."],
+  Sweep: [LIST, "Connect a LoRA, then LoRA Stack and a sampler. Press Run for one image of each variant."],
   FromPatches: [TEXT, "Connect a MODEL or a CLIP that LoRA loaders have patched."],
   TriggerWords: [TEXT, "Connect a LoRA and press Run to see its trigger words."],
   Load: [TEXT, "After a run, this says which model the file is for, and whether it loads."],
-  Check: [TEXT, "Connect a LoRA and press Run to see whether each loader applies it whole."],
+  Check: [TEXT, "Connect a LoRA and press Run to see whether each loader loads it completely."],
   Apply: [TEXT, "After a run, this says which layers were applied."],
   Save: [TEXT, "Press Run to save into output/loras."],
   Bake: [TEXT, "Choose a model, connect LoRAs and press Run to write a copy that has them in its weights."],
@@ -54,6 +56,11 @@ const vacated = new Map();
 
 /** @type {(node: any, size: typeof CHART, prompt: string) => void} */
 function addPanel(node, { width, height }, prompt) {
+  // Only from the first panel on, so that a user of other packs alone pays nothing for ours.
+  results ??= new Results(app.api, (written) => {
+    update();
+    if (written) app.reloadNodeDefs(); // Every loader's list then has the new file.
+  });
   const slot = box("slot");
   slot.style.minHeight = `${height}px`;
   const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => height + 20 };
@@ -65,7 +72,7 @@ function addPanel(node, { width, height }, prompt) {
   const elements = () => [slot, editors.get(node)?.element ?? []].flat();
   chain(node, "onAdded", () => {
     panels.get(node)?.close();
-    const panel = new Panel({ tabs: true, prompt, inputs: inputsOf(node) });
+    const panel = new Panel({ tabs: true, prompt, inputs: inputsOf(node), act, resized: () => makeRoom(node) });
     panels.set(node, panel);
     slot.replaceChildren(panel.element);
     // Undo makes every node anew, but the Vue renderer goes on showing the old one's element.
@@ -75,14 +82,38 @@ function addPanel(node, { width, height }, prompt) {
     panels.get(node)?.close();
     vacated.set(locator(node), elements());
   });
-  chain(node, "onConfigure", () => fitValueToLimit(node, false));
-  fitValueToLimit(node, false);
+  keepNumbersByKind(node);
+  fitInputs(node);
   for (const widget of node.widgets) {
     chain(widget, "callback", () => {
-      fitValueToLimit(node, widget.name === "limit");
+      fitInputs(node);
       panels.get(node)?.inputsChanged();
     });
   }
+}
+
+/**
+ * Makes a node taller if its panel cuts off the verdict or a warning.
+ * @param {any} node
+ */
+function makeRoom(node) {
+  const missing = panels.get(node)?.missingHeight() ?? 0;
+  const slot = widgetOf(node, "panel").element;
+  if (missing < 2 || slot.offsetHeight + missing > MOST_HEIGHT) return;
+  slot.style.minHeight = `${slot.offsetHeight + missing}px`;
+  if (!Object(window).LiteGraph.vueNodesMode) node.setSize([node.size[0], node.size[1] + missing]);
+  node.setDirtyCanvas(true, true);
+}
+
+/**
+ * Does what a panel's button stands for, and gives the server's answer.
+ * @param {import("../panel.js").Action} action
+ */
+async function act({ route, body }) {
+  const headers = { "Content-Type": "application/json" };
+  const answer = await app.api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(body) });
+  await app.reloadNodeDefs();
+  return answer.text();
 }
 
 /** @param {string} detail */
@@ -90,11 +121,34 @@ function warn(detail) {
   app.extensionManager.toast.add({ severity: "warn", summary: "LoRA Spectra", detail, life: 8000 });
 }
 
-/** Brings every panel and strength in line with the graph. */
+/**
+ * Every node of a graph and of its subgraphs, with the path that it has in a run.
+ * @type {(graph: any, prefix?: string) => Generator<[string, any]>}
+ */
+function* nodesOf(graph, prefix = "") {
+  for (const node of graph.nodes) {
+    yield [`${prefix}${node.id}`, node];
+    if (node.subgraph) yield* nodesOf(node.subgraph, `${prefix}${node.id}:`);
+  }
+}
+
+/**
+ * Brings a node's inputs in line with its settings and its links.
+ * @type {(node: any, rows?: import("./rows.js").Status[]) => void}
+ */
+function follow(node, rows) {
+  fitInputs(node);
+  strengths.get(node)?.update();
+  editors.get(node)?.update(rows);
+}
+
+/** Brings every panel in line with the graph and its results. */
 function update() {
-  for (const { node, payload, stale } of results?.current() ?? []) {
-    strengths.get(node)?.update();
-    editors.get(node)?.update(stale ? [] : payload?.rows);
+  const nodes = [...nodesOf(app.rootGraph)].filter(([, node]) => panels.has(node));
+  const workflow = nodes.length && results?.has(app.rootGraph.id) && app.rootGraph.serialize();
+  for (const [path, node] of nodes) {
+    const { payload, stale = "" } = (workflow && results?.of(workflow, path)) || {};
+    follow(node, stale ? [] : payload?.rows);
     panels.get(node)?.update(payload, stale);
   }
 }
@@ -119,9 +173,16 @@ app.registerExtension({
     window.addEventListener("wheel", keepWheel, { capture: true, passive: true });
   },
   setup() {
-    results = new Results(app, (node) => panels.has(node), update);
-    // No one event tells of every change, such as a mute or another pack's widget.
-    setInterval(update, 250);
+    app.api.addEventListener("graphChanged", update);
+    app.canvas.canvas.addEventListener("litegraph:set-graph", () => setTimeout(update)); // as for another tab
+    // A plot is drawn again for a new zoom once that has come to rest, so that it stays sharp.
+    let [zoom, timer] = [0, 0];
+    chain(app.canvas, "onDrawForeground", () => {
+      if (zoom === app.canvas.ds.scale) return;
+      zoom = app.canvas.ds.scale;
+      clearTimeout(timer);
+      timer = setTimeout(() => [...nodesOf(app.rootGraph)].forEach(([, node]) => panels.get(node)?.refresh()), 300);
+    });
   },
   /** @param {any} node */
   nodeCreated(node) {
@@ -129,10 +190,10 @@ app.registerExtension({
     if (name === "Stack") editors.set(node, new RowEditor(node, app));
     if (name in PANELS) addPanel(node, ...PANELS[name]);
     if (name === "Merge" || name === "Bake") strengths.set(node, new Strengths(node, warn));
-    if (["Merge", "Compare", "Refit", "Bake", "Stack"].includes(name)) {
-      // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
-      chain(node, "onConnectionsChange", () => setTimeout(() => (keepOneSocketFree(node), update())));
-    }
+    const growsSockets = ["Merge", "Compare", "Refit", "Bake", "Stack"].includes(name);
+    // Later, because ComfyUI is still working on the list of inputs when it tells of a change.
+    const relinked = () => setTimeout(() => (growsSockets && keepOneSocketFree(node), follow(node)));
+    if (name in PANELS) chain(node, "onConnectionsChange", relinked);
     if (name === "Save" || name === "Bake") {
       // ComfyUI fills in %date:…% and %Node.widget% for its own savers alone.
       const [prefix, { utils }] = [widgetOf(node, "filename_prefix"), Object(window).comfyAPI];

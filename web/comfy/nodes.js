@@ -24,6 +24,18 @@ export const isLinked = (node, name) =>
   node.inputs.some((/** @type {any} */ input) => input.name === name && input.link != null);
 
 /**
+ * Hides a widget or shows it again, in both renderers. Its value is still saved and sent.
+ * @type {(node: any, widget: any, hidden: boolean) => void}
+ */
+export function setHidden(node, widget, hidden) {
+  if (Boolean(widget.hidden) === hidden) return;
+  widget.hidden = widget.options.hidden = hidden;
+  node.widgets.push(...node.widgets.splice(0)); // The Vue renderer watches this list.
+  node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+  node.setDirtyCanvas(true);
+}
+
+/**
  * A node's widgets as a panel reads them, and sets them as a user would.
  * @type {(node: any) => import("../panel.js").Inputs}
  */

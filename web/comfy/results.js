@@ -1,158 +1,162 @@
-// Each workflow tab's results, with the settings that gave them. ComfyUI itself hands a result to
-// the node of that id in whichever tab is open, and forgets it when the page is reloaded.
+// The results of each workflow's nodes. ComfyUI itself hands a result to the node of that id in
+// whichever tab is open, and forgets it when the page is reloaded. But the server keeps the workflow
+// of every run, which tells whose a result is and which settings gave it.
 
-import { locator } from "./nodes.js";
-import { settingsOf } from "./settings.js";
+import { settingsUpTo } from "./settings.js";
 
+/** @typedef {import("../panel.js").Payload} Payload */
+/** @typedef {import("./settings.js").Workflow} Workflow */
 /**
+ * What a run made of one node. A run that was cancelled there leaves neither payload nor error.
  * @typedef {object} Result
- * @property {string} run the prompt's id
- * @property {string} path the node's id in that prompt
- * @property {number} settings
- * @property {boolean} [failed] whether a later run broke off before it came to this node
- * @property {string} [confirmed] the last run that found it in the cache
- * @property {import("../panel.js").Payload} [payload]
+ * @property {Run} run the last one that computed it, or found it in the cache
+ * @property {number} made the number of the run that computed it
+ * @property {boolean} [stopped] whether that run ended here
+ * @property {Payload} [payload]
  */
-/** @typedef {{graph: string, results: Map<string, Result>}} Tab results are by `locator` */
-/**
- * A queued prompt, with those of its nodes that have not yet answered, by their paths.
- * @typedef {{tab: Tab, waiting: Map<string, {place: string, settings: number}>}} Run
- */
+/** @typedef {{id: string, number: number, workflow: Workflow, cached: Set<string>}} Run */
 
-const STORED = "LoraSpectra.results.";
+const STORED = "LoraSpectra.runs";
+const OUT_OF_DATE = "Out of date: run again";
+const NOT_REACHED = "Out of date: the last run did not get here";
 
 export class Results {
-  /** @type {WeakMap<object, Map<string, Tab>>} by workflow and graph id */ #tabs = new WeakMap();
-  /** @type {Map<string, Run>} */ #runs = new Map();
-  /** @type {Record<string, string>} what was stored before the page was loaded */ #earlier = { ...sessionStorage };
-  /** @type {Promise<unknown>} a run's first news may come before its id does */
-  #queued = Promise.resolve();
-  #app;
-  #hasPanel;
-  #changed;
+  /** @type {Map<string, Map<string, Result>>} by the workflow's id, and then by the node's path */
+  #results = new Map();
+  /** @type {Map<string, Run | undefined>} by the prompt's id; undefined if it came with no workflow */
+  #runs = new Map();
+  /** @type {Promise<unknown>} Messages wait for the server, and must still be handled in order. */
+  #handled = Promise.resolve();
+  /** @type {any} */ #api;
+  /** @type {(written: boolean) => void} */ #changed;
 
   /**
-   * @param {any} app
-   * @param {(node: any) => boolean} hasPanel
-   * @param {() => void} changed
+   * @param {any} api ComfyUI's
+   * @param {(written: boolean) => void} changed is also told whether a node has just written a file
    */
-  constructor(app, hasPanel, changed) {
-    [this.#app, this.#hasPanel, this.#changed] = [app, hasPanel, changed];
-    const queuePrompt = app.api.queuePrompt.bind(app.api);
-    app.api.queuePrompt = (/** @type {any[]} */ ...values) => this.#follow(queuePrompt(...values));
-
-    this.#on("executed", (run, { prompt_id, node, display_node, output }) => {
-      const path = String(display_node ?? node);
-      const waiting = run.waiting.get(path);
-      const payload = payloadOf(output);
-      if (!waiting || !payload) return;
-      run.tab.results.set(waiting.place, { run: prompt_id, path, settings: waiting.settings, payload });
-    });
-    for (const name of ["execution_success", "execution_error", "execution_interrupted"]) {
-      this.#on(name, (run, { prompt_id }) => {
-        this.#runs.delete(prompt_id);
-        if (name !== "execution_success") fail(run, [...run.waiting.keys()], prompt_id);
+  constructor(api, changed) {
+    [this.#api, this.#changed] = [api, changed];
+    for (const id of JSON.parse(sessionStorage.getItem(STORED) ?? "[]")) this.#inOrder(id, () => this.#replay(id));
+    for (const name of ["execution_cached", "executed", "execution_error", "execution_interrupted"]) {
+      api.addEventListener(name, (/** @type {CustomEvent} */ { detail }) => {
+        if (name === "executed" && !detail.output?.spectra) return;
+        this.#inOrder(detail.prompt_id, () => this.#handle(name, detail));
       });
     }
-    // ComfyUI sends a cached result again only at the end of a run that succeeds.
-    this.#on("execution_cached", (run, { prompt_id, nodes }) => {
-      for (const path of nodes) {
-        const waiting = run.waiting.get(String(path));
-        const result = waiting && run.tab.results.get(waiting.place);
-        if (result && result.settings === waiting.settings) result.confirmed = prompt_id;
-      }
-    });
+  }
+
+  /** @param {string} id of a workflow */
+  has(id) {
+    return this.#results.has(id);
   }
 
   /**
-   * For each node with a panel in the open tab: its result, and why that is out of date, if it is.
-   * @returns {Generator<{node: any, payload?: import("../panel.js").Payload, stale: string}>}
+   * The result of the node at this path of the open workflow, and why it is out of date, if it is.
+   * @type {(workflow: Workflow, path: string) => {payload?: Payload, stale: string}}
    */
-  *current() {
-    const { results } = this.#tab();
-    for (const { node, outermost } of this.#panelNodes()) {
-      const result = results.get(locator(node));
-      let stale = result?.failed ? "Out of date: the last run did not get here" : "";
-      if (result && result.settings !== settingsOf(outermost)) stale = "Out of date: run again";
-      yield { node, payload: result?.payload, stale };
-    }
+  of(workflow, path) {
+    const all = this.#results.get(workflow.id) ?? new Map();
+    const result = all.get(path);
+    if (!result?.payload) return { stale: "" };
+    const [then, now] = [result.run.workflow, workflow].map((x) => settingsUpTo(x, outermost(path)));
+    // A node before it has run again without it, as when a file has changed on the disk.
+    const newer = [...all].filter(([other, { made }]) => now.has(outermost(other)) && made > result.run.number);
+    let stale = newer.length ? OUT_OF_DATE : "";
+    if (newer.some(([, other]) => other.stopped) || (result.stopped && !result.payload.error)) stale = NOT_REACHED;
+    return { payload: result.payload, stale: JSON.stringify([...then]) === JSON.stringify([...now]) ? stale : OUT_OF_DATE };
   }
 
-  /** @returns {Generator<{node: any, path: string, outermost: any}>} */
-  *#panelNodes(graph = this.#app.rootGraph, prefix = "", /** @type {any} */ outer = undefined) {
-    for (const node of graph.nodes) {
-      const [path, outermost] = [`${prefix}${node.id}`, outer ?? node];
-      if (this.#hasPanel(node)) yield { node, path, outermost };
-      if (node.subgraph) yield* this.#panelNodes(node.subgraph, `${path}:`, outermost);
-    }
-  }
-
-  /** @returns {Tab} */
-  #tab() {
-    const [workflow, graph] = [this.#app.extensionManager.workflow.activeWorkflow, this.#app.rootGraph.id];
-    // Two tabs may have one graph id. And while tabs are switched, a workflow has another's graph.
-    const graphs = this.#tabs.get(workflow ?? this) ?? new Map();
-    this.#tabs.set(workflow ?? this, graphs);
-    if (!graphs.has(graph)) {
-      graphs.set(graph, { graph, results: new Map() });
-      if (STORED + graph in this.#earlier) this.#restore(graphs.get(graph));
-    }
-    return graphs.get(graph);
-  }
-
-  /** @param {Promise<any>} answer the server's, to the open tab's prompt */
-  #follow(answer) {
-    /** @type {Run} */
-    const run = { tab: this.#tab(), waiting: new Map() };
-    for (const { node, path, outermost } of this.#panelNodes()) {
-      run.waiting.set(path, { place: locator(node), settings: settingsOf(outermost) });
-    }
-    const noted = answer.then(
-      ({ prompt_id, node_errors }) => {
-        this.#runs.set(prompt_id, run);
-        // ComfyUI runs the outputs that are valid, and leaves out the others.
-        fail(run, Object.values(node_errors ?? {}).flatMap((error) => error.dependent_outputs));
-      },
-      () => fail(run, [...run.waiting.keys()]),
-    );
-    this.#queued = Promise.allSettled([this.#queued, noted]).then(this.#changed);
-    return answer;
-  }
-
-  /** @type {(name: string, handle: (run: Run, detail: any) => void) => void} */
-  #on(name, handle) {
-    this.#app.api.addEventListener(name, async (/** @type {CustomEvent} */ { detail }) => {
-      await this.#queued;
-      const run = this.#runs.get(detail.prompt_id);
-      if (!run) return;
-      handle(run, detail);
-      this.#changed();
-      const stored = [...run.tab.results].map(([place, result]) => [place, { ...result, payload: undefined }]);
-      if (stored.length) sessionStorage.setItem(STORED + run.tab.graph, JSON.stringify(stored));
-    });
+  /** @type {(id: string, step: () => Promise<boolean | void>) => void} */
+  #inOrder(id, step) {
+    const finish = (/** @type {boolean | void} */ written) => {
+      const all = [...this.#results.values()].flatMap((results) => [...results.values()]);
+      const used = new Set([id, ...all.map((result) => result.run.id)]);
+      for (const known of this.#runs.keys()) if (!used.has(known)) this.#runs.delete(known);
+      sessionStorage.setItem(STORED, JSON.stringify([...this.#runs.keys()]));
+      this.#changed(Boolean(written));
+    };
+    this.#handled = this.#handled.then(step).then(finish).catch(console.error);
   }
 
   /**
-   * Fetches what the tab showed before the page was reloaded, where the server still has it.
-   * @param {Tab} tab
+   * Gives whether the message is of a file that was just written.
+   * @type {(name: string, detail: any) => Promise<boolean>}
    */
-  async #restore({ graph, results }) {
-    /** @type {[string, Result][]} */
-    const stored = JSON.parse(this.#earlier[STORED + graph]);
-    for (const run of new Set(stored.map(([, result]) => result.run))) {
-      const history = await (await this.#app.api.fetchApi(`/history/${run}`)).json();
-      for (const [place, result] of stored) {
-        const payload = payloadOf(history[result.run]?.outputs[result.path]);
-        if (payload && !results.has(place)) results.set(place, { ...result, payload });
+  async #handle(name, { prompt_id, nodes, node, display_node, node_id, output, ...error }) {
+    const run = await this.#run(prompt_id);
+    if (!run) return false;
+    const all = this.#results.get(run.workflow.id) ?? new Map();
+    if (name === "execution_cached") {
+      // ComfyUI sends a cached result again only at the end of a run that succeeds.
+      for (const path of nodes.map(String)) {
+        run.cached.add(path);
+        const result = all.get(path);
+        if (result && sameSettings(result.run, run, path)) Object.assign(result, { run, stopped: false });
       }
+      return false;
     }
-    this.#changed();
+    const path = String(display_node ?? node ?? node_id);
+    const [before, cached] = [all.get(path), run.cached.has(path)];
+    const payload = { executed: payloadOf(output), execution_error: failure(error) }[name] ?? before?.payload;
+    all.set(path, { run, made: cached ? (before?.made ?? 0) : run.number, stopped: name !== "executed", payload });
+    this.#results.set(run.workflow.id, all);
+    return name === "executed" && !cached && Boolean(payload?.written);
   }
+
+  /** @type {(id: string) => Promise<Run | undefined>} */
+  async #run(id) {
+    if (!this.#runs.has(id)) {
+      const running = (await this.#get("/queue")).queue_running.find((/** @type {any[]} */ entry) => entry[1] === id);
+      this.#add(id, running ?? (await this.#get(`/history/${id}`))[id]?.prompt);
+    }
+    return this.#runs.get(id);
+  }
+
+  /** @type {(id: string, entry?: any[]) => void} `entry` is the run as the server's queue has it. */
+  #add(id, entry) {
+    const workflow = entry?.[3]?.extra_pnginfo?.workflow;
+    // The server's own numbers start again when it does, and go down for a run that jumps the queue.
+    const number = 1 + Math.max(0, ...[...this.#runs.values()].map((run) => run?.number ?? 0));
+    this.#runs.set(id, workflow && { id, number, workflow, cached: new Set() });
+  }
+
+  /**
+   * Handles a run from before the page was loaded, if the server still has it. One that has not
+   * ended yet is handled once it has.
+   * @param {string} id
+   */
+  async #replay(id) {
+    const entry = (await this.#get(`/history/${id}`))[id];
+    if (!entry) {
+      if (await this.#run(id)) this.#api.addEventListener("status", () => this.#inOrder(id, () => this.#replay(id)), { once: true });
+      return;
+    }
+    if (!this.#runs.has(id)) this.#add(id, entry.prompt);
+    const outputs = Object.entries(entry.outputs).filter(([, output]) => output.spectra);
+    const messages = [...entry.status.messages, ...outputs.map(([node, output]) => ["executed", { prompt_id: id, node, output }])];
+    for (const [name, detail] of messages) {
+      if (name !== "execution_start" && name !== "execution_success") await this.#handle(name, detail);
+    }
+  }
+
+  /** @type {(route: string) => Promise<any>} */
+  async #get(route) {
+    return (await this.#api.fetchApi(route)).json();
+  }
+}
+
+/** @type {(path: string) => string} A node inside a subgraph has a path such as 12:3. */
+const outermost = (path) => path.split(":")[0];
+
+/** @type {(a: Run, b: Run, path: string) => boolean} */
+function sameSettings(a, b, path) {
+  const [first, second] = [a, b].map((run) => JSON.stringify([...settingsUpTo(run.workflow, outermost(path))]));
+  return first === second;
 }
 
 /**
  * A node that ran over a list has a result for each item. The last is shown, and says so.
- * @type {(output?: {spectra?: import("../panel.js").Payload[]}) => import("../panel.js").Payload | undefined}
+ * @type {(output?: {spectra?: Payload[]}) => Payload | undefined}
  */
 function payloadOf(output) {
   const all = output?.spectra ?? [];
@@ -160,13 +164,10 @@ function payloadOf(output) {
   return last && all.length > 1 ? { ...last, title: `Last of ${all.length}: ${last.title}` } : last;
 }
 
-/**
- * Marks these nodes' results, but for those that the run `id` made or found in the cache.
- * @type {(run: Run, paths: string[], id?: string) => void}
- */
-function fail({ tab, waiting }, paths, id) {
-  for (const path of paths) {
-    const result = tab.results.get(waiting.get(String(path))?.place ?? "");
-    if (result) result.failed = !id || (result.run !== id && result.confirmed !== id);
-  }
+/** @type {(error: {exception_type?: string, exception_message?: string}) => Payload} */
+function failure({ exception_type = "", exception_message = "" }) {
+  const [cause] = exception_message.trim().split("\n");
+  const unexpected = `An unexpected error stopped this node: ${cause.replace(/\.$/, "")}. ComfyUI's log has the details.`;
+  const error = exception_type.endsWith(".LoraError") ? exception_message.trim() : unexpected;
+  return { title: "This node stopped the run", error, warnings: [], notes: [], layers: [], views: [] };
 }

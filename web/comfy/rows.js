@@ -2,7 +2,7 @@
 
 import { box, element } from "../drawing/elements.js";
 import { DEFAULTS, readRows, typedNumber, withSockets, writeRows } from "../maths/rows.js";
-import { inputsOf, isLinked, sourceOf, widgetOf } from "./nodes.js";
+import { inputsOf, isLinked, setHidden, sourceOf, widgetOf } from "./nodes.js";
 import { numberedSockets } from "./sockets.js";
 import { fileOf } from "./strengths.js";
 
@@ -27,8 +27,8 @@ let editors = 0;
 
 export class RowEditor {
   element = box("rows");
-  #node;
-  #app;
+  /** @type {any} */ #node;
+  /** @type {any} */ #app;
   #files = element("datalist", { id: `spectra-files-${editors++}` });
   /** @type {Row[]} */ #rows = [];
   /** @type {Set<Row>} the rows whose further settings are shown */ #open = new Set();
@@ -60,7 +60,7 @@ export class RowEditor {
     if (text.value !== this.#text || String([...labels]) !== this.#labels) {
       const rows = isLinked(this.#node, "rows") ? undefined : readRows(String(text.value));
       // Text that is not a list of rows stays in view, so that the user can fix it.
-      text.hidden = text.options.hidden = Boolean(rows);
+      setHidden(this.#node, text, Boolean(rows));
       [this.#rows, this.#text, this.#labels] = [withSockets(rows ?? [], [...labels.keys()]), text.value, String([...labels])];
       this.#open.clear();
       if (rows) this.#draw();

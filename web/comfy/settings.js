@@ -1,36 +1,48 @@
-// A digest of all that a node's result depends on, to tell when that result is out of date.
-// It reads the graph itself: making a prompt would run other packs' code, which may upload files.
-
-import { sourceOf } from "./nodes.js";
+// What a node's result depends on, read from a saved workflow. A result is out of date once that
+// differs between the workflow that was run and the one that is open.
 
 /**
- * What a node and all before it are set to. A subgraph counts as a whole.
- * @type {(node: any, found: Map<any, unknown>) => void}
+ * A workflow as ComfyUI saves it, or one of its subgraphs.
+ * @typedef {{id: string, nodes: any[], links?: any[], definitions?: {subgraphs?: Workflow[]}}} Workflow
  */
-function gather(node, found) {
-  if (!node || found.has(node)) return;
-  const widgets = (node.widgets ?? []).filter((/** @type {any} */ w) => w.serialize !== false);
-  /** @type {unknown[]} */
-  const own = [node.type, node.mode, widgets.map((/** @type {any} */ widget) => widget.value)];
-  found.set(node, own);
-  for (const input of node.inputs ?? []) {
-    if (input.link == null) continue;
-    const source = sourceOf(node, input);
-    own.push(input.name, String(source.node?.id), source.slot);
-    gather(source.node, found);
+
+/**
+ * The settings of a node of the root graph and of all nodes before it, by their ids. A subgraph
+ * counts as a whole.
+ * @type {(workflow: Workflow, id: string) => Map<string, unknown>}
+ */
+export function settingsUpTo(workflow, id) {
+  const [settings, nodes] = [new Map(), settingsByNode(workflow, workflow)];
+  for (const waiting = [id]; waiting.length; ) {
+    const next = String(waiting.pop());
+    const node = nodes.get(next);
+    if (!node || settings.has(next)) continue;
+    settings.set(next, node);
+    waiting.push(...node.sources.map(([, source]) => source));
   }
-  for (const inner of node.subgraph?.nodes ?? []) gather(inner, found);
+  return settings;
 }
 
-/**
- * `node` is in the root graph.
- * @param {any} node
- */
-export function settingsOf(node) {
-  const found = new Map();
-  gather(node, found);
-  const text = JSON.stringify([...found.values()]);
-  let hash = 0x811c9dc5; // FNV-1a
-  for (let i = 0; i < text.length; i++) hash = Math.imul(hash ^ text.charCodeAt(i), 0x01000193);
-  return hash;
+/** @typedef {Map<string, {values: unknown[], sources: [input: string, node: string, output: number][]}>} Settings */
+/** @type {WeakMap<Workflow, Settings>} */
+const known = new WeakMap();
+
+/** @type {(graph: Workflow, root: Workflow) => Settings} */
+function settingsByNode(graph, root) {
+  /** @type {Settings} */
+  const settings = known.get(graph) ?? new Map();
+  if (known.has(graph)) return settings;
+  known.set(graph, settings);
+  // The root graph saves a link as a list, and a subgraph saves it as an object.
+  const links = (graph.links ?? []).map((x) => (Array.isArray(x) ? x : [x.id, x.origin_id, x.origin_slot]));
+  const origins = new Map(links.map(([id, node, output]) => [id, [String(node), output]]));
+  for (const { id, type, mode, inputs = [], widgets_values } of graph.nodes) {
+    const inner = root.definitions?.subgraphs?.find((subgraph) => subgraph.id === type);
+    const linked = inputs.filter((/** @type {any} */ input) => origins.has(input.link));
+    settings.set(String(id), {
+      values: [type, mode, widgets_values, inner && [...settingsByNode(inner, root)]],
+      sources: linked.map((/** @type {any} */ input) => [input.name, ...(origins.get(input.link) ?? [])]),
+    });
+  }
+  return settings;
 }

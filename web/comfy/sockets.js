@@ -1,4 +1,4 @@
-// Merge, Compare, Refit and Bake take any number of LoRAs: there is always one free socket.
+// Stack, Merge, Compare, Refit and Bake take any number of LoRAs: there is always one free socket.
 
 const NUMBERED = /^lora_(\d+)$/;
 const DECLARED = 2;

@@ -3,16 +3,16 @@
 
 import { clamp } from "../maths/scales.js";
 import { readWeights, writeWeights } from "../maths/weights.js";
-import { chain, isLinked, sourceOf, widgetOf } from "./nodes.js";
+import { chain, isLinked, setHidden, sourceOf, widgetOf } from "./nodes.js";
 import { numberedSockets } from "./sockets.js";
 
 const OPTIONS = { min: -100, max: 100, step: 0.5, step2: 0.05, precision: 2, serialize: false };
 const [MUTED, BYPASSED] = [2, 4];
 
 export class Strengths {
-  #node;
-  #warn;
-  #text;
+  /** @type {any} */ #node;
+  /** @type {(message: string) => void} */ #warn;
+  /** @type {any} */ #text;
   /** @type {string | undefined} the text when it was last read */ #read;
   /** @type {Map<string, number> | undefined} by socket; undefined if the text is unclear */ #weights;
   /** @type {Map<string, string>} each connected socket's source */ #sources = new Map();
@@ -25,17 +25,18 @@ export class Strengths {
    */
   constructor(node, warn) {
     [this.#node, this.#warn, this.#text] = [node, warn, widgetOf(node, "weights")];
-    this.#text.serializeValue = () => {
-      this.update();
-      return this.#weights ? writeWeights(this.#weights) : this.#text.value;
-    };
+    // Bare numbers would go to other LoRAs once one is muted, so each is saved with its socket.
+    const named = () => (this.#weights && !isLinked(node, "weights") ? writeWeights(this.#weights) : this.#text.value);
+    this.#text.serializeValue = () => (this.update(), named());
     chain(this.#text, "callback", () => this.update());
     chain(node, "onConfigure", () => (this.#read = undefined));
     chain(node, "onSerialize", (saved) => {
       if (this.#read !== undefined) this.update(); // an undo step may be taken as a link is cut
       // ComfyUI leaves a hole for each widget that is not saved, and does not skip it when it loads.
       const kept = node.widgets.filter((/** @type {any} */ widget) => widget.serialize !== false);
-      saved.widgets_values = kept.map((/** @type {any} */ widget) => widget.value);
+      const isRead = (/** @type {any} */ widget) => widget === this.#text && this.#read !== undefined;
+      saved.widgets_values = kept.map((/** @type {any} */ widget) => (isRead(widget) ? named() : widget.value));
+      if (saved.widgets_values_named && isRead(this.#text)) saved.widgets_values_named.weights = named();
     });
   }
 
@@ -55,6 +56,8 @@ export class Strengths {
     this.#sources = keys;
     for (const [socket, key] of keys) this.#past.set(key, this.#weights?.get(socket) ?? 1);
     this.#show(this.#weights && !isLinked(this.#node, "weights") ? sources : new Map());
+    const isTyping = Object(document.activeElement).value === this.#text.value && !this.#text.hidden;
+    setHidden(this.#node, this.#text, this.#widgets.size > 0 && !isTyping);
   }
 
   /**

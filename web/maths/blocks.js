@@ -7,38 +7,63 @@
  * @property {number} share
  * @property {number | null} weight null if its layers differ
  * @property {string[]} also the other blocks that its name matches, as blocks.0 does refiner.blocks.0
+ * @property {string[]} within the patterns of the last run that match all of its layers
+ * @property {string[]} partly those that match only some
  */
 
-/** @param {string} text */
-const entriesOf = (text) => text.split(/[,\n]/).map((entry) => entry.split("=").map((side) => side.trim()));
+/** A pattern and its weight, or the numbers of a block vector, which has no pattern. */
+const ENTRY = /lbw\s*=[^\n]*|[^,\n=]*=[^,\n]*|(?:[^,\n=]*(?:[,\n]|$))+/g;
 
-/**
- * By block, under this text.
- * @type {(blocks: Block[], text: string) => Map<string, number | null>}
- */
-export function blockWeights(blocks, text) {
-  /** @type {Map<string, number | null>} */
-  const weights = new Map(blocks.map(({ name }) => [name, 1]));
-  for (const [pattern, weight] of entriesOf(text)) {
-    const named = blocks.find((block) => block.name === pattern);
-    if (named) for (const name of [named.name, ...named.also]) weights.set(name, Number(weight));
-    else if (pattern) for (const block of blocks) weights.set(block.name, pattern === "*" ? Number(weight) : block.weight);
-  }
-  return weights;
+/** @type {(text: string) => {text: string, pattern: string, weight: number}[]} */
+function entriesOf(text) {
+  const entries = (text.match(ENTRY) ?? []).map((entry) => entry.replace(/^[\s,]+|[\s,]+$/g, "")).filter(Boolean);
+  return entries.map((entry) => {
+    const [pattern, weight] = entry.split("=").map((side) => side.trim());
+    return { text: entry, pattern: weight === undefined || pattern === "lbw" ? "" : pattern, weight: Number(weight) };
+  });
 }
 
 /**
- * The text with a last line for each chosen block, in place of any earlier one. A block that such a
- * line matches too gets a line after it, and so keeps its weight.
+ * Whether a pattern sets every layer of this block.
+ * @type {(blocks: Block[], pattern: string, block: Block) => boolean}
+ */
+function covers(blocks, pattern, { name, within }) {
+  const isAlso = blocks.find((other) => other.name === pattern)?.also.includes(name);
+  return ["", "*", name, ...within].includes(pattern) || name.startsWith(`${pattern}.`) || Boolean(isAlso);
+}
+
+/**
+ * By block, under this text: its `weight`, and the weight that is `named` for the block as a whole.
+ * @type {(blocks: Block[], text: string) => Map<string, {weight: number | null, named: number | null}>}
+ */
+export function blockWeights(blocks, text) {
+  const entries = entriesOf(text);
+  return new Map(
+    blocks.map((block) => {
+      const last = entries.findLastIndex(({ pattern }) => covers(blocks, pattern, block));
+      const named = last < 0 ? 1 : entries[last].pattern ? entries[last].weight : block.weight;
+      const isMixed = entries.slice(last + 1).some((x) => block.partly.includes(x.pattern) && x.weight !== named);
+      return [block.name, { weight: isMixed ? null : named, named }];
+    }),
+  );
+}
+
+/**
+ * The text with a line for each chosen block. The last match wins, so the line goes right after the
+ * last one that sets the whole block: a pattern such as attn2=0 then still holds inside it. Another
+ * block that the line matches too gets a line after it, and so keeps its weight.
  * @type {(blocks: Block[], text: string, chosen: Block[], weight: number) => string}
  */
 export function withWeight(blocks, text, chosen, weight) {
   const [before, lines] = [blockWeights(blocks, text), new Map(chosen.map(({ name }) => [name, weight]))];
   for (const other of chosen.flatMap((block) => block.also)) {
-    if (!lines.has(other)) lines.set(other, before.get(other) ?? weight);
+    if (!lines.has(other)) lines.set(other, before.get(other)?.named ?? weight);
   }
-  const kept = text.split("\n").filter((line) => line.trim() && (line.includes(",") || !lines.has(entriesOf(line)[0][0])));
-  return [...kept, ...[...lines].map((line) => line.join("="))].join("\n");
+  const entries = entriesOf(text);
+  const last = entries.findLastIndex(({ pattern }) => chosen.some((block) => covers(blocks, pattern, block)));
+  const kept = (/** @type {typeof entries} */ some) => some.filter((x) => !lines.has(x.pattern)).map((x) => x.text);
+  const added = [...lines].map((line) => line.join("="));
+  return [...kept(entries.slice(0, last + 1)), ...added, ...kept(entries.slice(last + 1))].join("\n");
 }
 
 /** @type {(blocks: Block[], third: number) => Block[]} */

@@ -65,7 +65,7 @@ export function figure(value) {
 }
 
 /** @param {number} share */
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const percent = (share) => `${(100 * share).toFixed(1).replace("-0.0", "0.0")}%`;
 
 /** @param {number} share */
 export const roundPercent = (share) => `${figure(100 * share)}%`;

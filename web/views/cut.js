@@ -1,4 +1,4 @@
-// How small the LoRA can get: file size against error, with a cut to drag.
+// How small the LoRA can get: file size against error, with a line to drag.
 
 import { axes, rule } from "../drawing/axes.js";
 import { legend } from "../drawing/elements.js";
@@ -17,11 +17,8 @@ import { figure, least, megabytes, percent, roundPercent } from "../maths/scales
 
 /** @type {import("../panel.js").Builder<Cut>} */
 export function cut(view, { say, inputs }) {
-  const { size_curve, rank_curve, chosen, ran } = view;
-  // Plain factors of a LoKr or a LoHa can be many times its size, and would crowd out the rest.
-  const room = 1.25 * Math.max(view.bytes, chosen.bytes, ...size_curve.map((point) => point.bytes));
-  const uniform = rank_curve.filter((point) => point.bytes <= room);
-  /** @type {Limit | undefined} */ let explored; // the cut, where there is no node to hold it
+  const { size_curve, rank_curve: uniform, chosen, ran } = view;
+  /** @type {Limit | undefined} */ let explored; // the limit, where there is no node to hold it
   const held = () => ran && inputs?.read(...Object.keys(ran));
   /** @type {(now: Limit) => boolean} */
   const hasRun = (now) => Object.entries(ran ?? {}).every(([name, x]) => Object(now)[name] === x);
@@ -60,8 +57,7 @@ export function cut(view, { say, inputs }) {
       if (!found) return say("Run to see what these settings give, or drag on the curve.");
       const { point, exact } = found;
       const [x, y] = spot(frame, point);
-      const effect = "effect_error" in point ? `${percent(height(point))} effect error, ` : "";
-      const figures = `${megabytes(point.bytes)}, ${effect}${percent(point.error)} error`;
+      const figures = `${megabytes(point.bytes)}, ${percent(height(point))} ${"effect_error" in point ? "effect error" : "error"}`;
       rule(pen, [x, frame.top], [x, frame.bottom], 0.9);
       rule(pen, [frame.left, y], [x, y], 0.35);
       dot(pen, [x, y], pen.colour("ink"), 7);
@@ -76,8 +72,8 @@ export function cut(view, { say, inputs }) {
 
   function advice() {
     const now = held();
-    if (!now) return "Drag the line to read off another size.";
-    return hasRun(now) ? "Drag the line to choose the cut." : "Run to make this cut.";
+    if (!now) return `Drag the line to read off another size.${ran && inputs ? " A link sets the limit." : ""}`;
+    return hasRun(now) ? "Drag the line to choose the size." : "Run to make this size.";
   }
 
   /** @param {PointerEvent} event */

@@ -13,7 +13,7 @@ export function sliders({ blocks }, { inputs }) {
 
   const rows = blocks.map((block) => {
     const { name, share } = block;
-    const slider = element("input", { type: "range", min: "-1", max: "2", step: "0.05", ariaLabel: name });
+    const slider = element("input", { type: "range", step: "0.05", ariaLabel: name });
     slider.oninput = () => inputs?.write({ blocks: withWeight(blocks, text(), [block], slider.valueAsNumber) });
     const [track, figure] = [box("track", slider), box("weight")];
     track.style.setProperty("--share", `${(100 * share) / largest || 0}%`);
@@ -32,8 +32,10 @@ export function sliders({ blocks }, { inputs }) {
     const weights = blockWeights(blocks, now ?? "?");
     presets.disabled = now === undefined;
     for (const { name, slider, figure } of rows) {
-      const weight = weights.get(name) ?? null;
-      Object.assign(slider, { value: weight ?? 1, disabled: now === undefined });
+      const { weight = null, named = weight } = weights.get(name) ?? {};
+      // Its left end is "off". A weight outside the usual range can be typed, and then it has room.
+      const [min, max] = [Math.min(Number(slider.min), weight ?? 0), Math.max(2, Number(slider.max), weight ?? 0)];
+      Object.assign(slider, { min, max, value: named ?? 1, disabled: now === undefined });
       figure.textContent = weight === null ? "mixed" : weight.toFixed(2);
     }
   }

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...core.arguments import check_checkpoint
 from ...core.errors import LoraError, in_file
+from ...core.recipe import digest
 from ...core.spelling import COMFY
 from ...core.value import Lora
 from ...families import encoders, transposed
@@ -21,6 +22,7 @@ from ...families.family import Family, any_family
 from ...families.model import Model, match, shape_of
 from ...families.names import unwrapped
 from ...families.rules import Parts, expand, pairs
+from ...runtime.devices import CPU
 from . import model_folder
 from .container import Container, Slot
 from .gguf_container import GgufContainer
@@ -115,6 +117,16 @@ class Weights:
     @property
     def keys(self) -> KeysView[str]:
         return self.places.keys()
+
+    @property
+    def hash(self) -> str:
+        """For a recipe: of 256 small pieces of each file. It is empty without a container."""
+        pieces = [
+            file.source.read(start, min(64, file.size - start), CPU).numpy().tobytes().hex()
+            for file in self.containers
+            for start in range(file.header_size, file.size, file.size // 256 + 1)
+        ]
+        return digest(pieces) if pieces else ""
 
     @property
     def scaled(self) -> bool:

@@ -18,7 +18,7 @@ from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
 from ...core.notes import Note, note
-from ...core.recipe import shortened
+from ...core.recipe import new_step, shortened
 from ...core.reports import MergeReport, with_notes
 from ...core.value import Lora
 from ...families import common_form
@@ -129,8 +129,7 @@ def merge_loras(
         _without_layers(renamed[0], used, strengths, method, names), metadata=metadata
     )
     step = {
-        "command": "merge",
-        "inputs": names,
+        **new_step("merge", *loras),
         "weights": weights,
         "method": options.method,
         **credits,
@@ -196,6 +195,7 @@ def _without_layers(
         spelling=merged_spelling(first, used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
         messages=(),
+        read_as=None,
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),
         calibration=tuple(dict.fromkeys(chain(*calibrations))) if all(calibrations) else (),
     )

@@ -13,7 +13,8 @@ from ...core.spelling import Spelling
 from ...core.value import Lora
 from ...families import is_text_encoder
 from .. import verdicts
-from ..words import count, error_of, fine_percent, megabytes, percent, ranks, survival
+from ..meanings import Meaning, of_error
+from ..words import count, fine_percent, leading_error, megabytes, percent, ranks, survival
 from . import views
 from .spectra import pack
 from .views import View
@@ -32,7 +33,13 @@ def panel_of(title: str, report: reports.Report, *shown: View, details: str = ""
     return message(title, warnings=warnings, notes=notes) | {"views": [*shown]}
 
 
-def inspected(report: InspectReport, spelling: Spelling | None = None) -> Panel:
+def with_meaning(panel: Panel, meaning: Meaning) -> Panel:
+    return panel | {"meaning": meaning.text, "warnings": [*meaning.warnings, *panel["warnings"]]}
+
+
+def inspected(
+    report: InspectReport, spelling: Spelling | None = None, switched_off: Sequence[str] = ()
+) -> Panel:
     title = (
         f"{report['inputs'][0]}: {count(len(report['layers']), 'layer')}, "
         f"rank {ranks(report['layers'])}, {megabytes(report['bytes'])} in {report['dtype']}"
@@ -41,7 +48,7 @@ def inspected(report: InspectReport, spelling: Spelling | None = None) -> Panel:
         return panel_of(f"{title}. Biases and norms, if it has any, have no spectrum.", report)
     if not report["norm"]:
         return panel_of(f"{title}. No layer changes anything.", report)
-    shown = views.spectra(report), views.block_map(report), views.sizes(report)
+    shown = views.spectra(report), views.block_map(report, switched_off), views.sizes(report)
     panel = panel_of(title, report, *shown, views.channels(report))
     return panel | {"layers": [pack(layer, spelling) for layer in report["layers"]]}
 
@@ -62,7 +69,7 @@ def merged(
     # An error comes from the limit, except that a mean of LoKr layers has one without a limit.
     if report["error"]:
         cause = "" if report["method"] == "mean" else " from the limit"
-        title += f", {error_of(report)}{cause}"
+        title += f", {leading_error(report)}{cause}"
     elif report["method"] in ("sum", "mean"):
         title += ", exact"
     weights = ", ".join(f"{weight:g}" for weight in report["weights"])
@@ -70,7 +77,8 @@ def merged(
     if report["distance"] is not None:
         answer += f" It is {percent(report['distance'])} away from their exact mean."
     spectra = views.overlay(answer, inputs, result)
-    return panel_of(title, report, spectra, *([views.errors(report)] if report["error"] else []))
+    panel = panel_of(title, report, spectra, *([views.errors(report)] if report["error"] else []))
+    return with_meaning(panel, of_error(report))
 
 
 def compared(report: CompareReport, inputs: Sequence[InspectReport]) -> Panel:
@@ -104,12 +112,18 @@ def saved(report: reports.SaveReport, name: str) -> Panel:
     details = f"{megabytes(report['bytes'])}, {report['dtype']}, {report['dialect']} keys."
     if report["error"]:
         details += f" Rounding added {fine_percent(report['error'])} error."
-    return panel_of(f"Saved {name}", report, details=details)
+    return written(report, name, details)
+
+
+def written(report: Any, name: str, details: str) -> Panel:
+    """The panel of a new file, which ComfyUI's loaders list by this name."""
+    panel = panel_of(f"Saved {name}", report, details=details)
+    return panel | {"meaning": f"It is at {report['output']}", "written": True}
 
 
 def baked(report: reports.BakeReport, name: str) -> Panel:
     details = f"{count(len(report['layers']), 'tensor')} changed, {megabytes(report['bytes'])}."
-    return panel_of(f"Saved {name}", report, details=f"{details} {survival(report)}")
+    return written(report, name, f"{details} {survival(report)}")
 
 
 def checked(report: reports.CheckReport) -> Panel:
@@ -119,7 +133,7 @@ def checked(report: reports.CheckReport) -> Panel:
 def with_verdicts(panel: Panel, report: reports.CheckReport) -> Panel:
     """The panel, with what each loader of a check does with the LoRA."""
     warnings, notes = verdicts.remarks(report)
-    return panel | {"warnings": panel["warnings"] + warnings, "notes": panel["notes"] + notes}
+    return panel | {"warnings": warnings + panel["warnings"], "notes": notes + panel["notes"]}
 
 
 def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: bool) -> Panel:
@@ -141,16 +155,16 @@ def applied(lora: Lora, fitting: Lora, misfits: Mapping[str, str], *, has_clip: 
     return message(title, warnings=warnings, notes=fitting.notes)
 
 
-def weighted(before: InspectReport, weights: Mapping[str, float]) -> Panel:
-    """`weights` are those of Block Weights' text, by the name of each layer."""
+def weighted(before: InspectReport, rules: Mapping[str, float]) -> Panel:
+    """`rules` has the weight of each pattern in the text of Block Weights."""
     title = f"{before['inputs'][0]}: {count(len(before['blocks']), 'block')}"
-    return message(title) | {"views": [views.sliders(before, weights)] if before["blocks"] else []}
+    return message(title) | {"views": [views.sliders(before, rules)] if before["blocks"] else []}
 
 
 def swept(lora: Lora, labels: Sequence[str]) -> Panel:
     rows = [[label, str(number)] for number, label in enumerate(labels, 1)]
-    answer = "The nodes after this one run once for each, in this order."
-    listing = views.view("table", "Variants", answer, columns=["variant", "image"], rows=rows)
+    answer = "The nodes after this one run once for each, in this order. Each run gives one batch."
+    listing = views.view("table", "Variants", answer, columns=["variant", "run"], rows=rows)
     return message(f"{lora.name}: {count(len(labels), 'variant')}") | {"views": [listing]}
 
 

@@ -4,8 +4,9 @@ from base64 import b64encode
 from collections.abc import Sequence
 
 from ...core.reports import CalibrateReport, MeasureReport, RefitReport
-from ..words import count, percent
-from . import Panel, panel_of, views
+from ..meanings import of_distance
+from ..words import count, megabytes, percent
+from . import Panel, panel_of, views, with_meaning
 
 
 def calibrated(report: CalibrateReport) -> Panel:
@@ -18,19 +19,23 @@ def calibrated(report: CalibrateReport) -> Panel:
 def refitted(report: RefitReport) -> Panel:
     before, after = percent(report["prediction_error_before"]), percent(report["prediction_error"])
     change = f"{before} → {after}" if report["improved"] else f"stays at {before}"
-    return panel_of(f"{report['inputs'][0]}: prediction error {change}", report)
+    panel = panel_of(f"{report['inputs'][0]}: prediction error {change}", report)
+    return with_meaning(panel, of_distance(report["prediction_error"], "predictions"))
 
 
-def measured(report: MeasureReport, rows: Sequence[Sequence[bytes]]) -> Panel:
-    """Each row has three JPEG files: of no LoRA, of the reference and of the candidate."""
-    answer = "0% is the reference's image, and 100% is as far from it as no LoRA."
+def measured(report: MeasureReport, rows: Sequence[Sequence[bytes]], sizes: Sequence[int]) -> Panel:
+    """Each row has three JPEG files: of no LoRA, of the reference and of the candidate.
+
+    `sizes` are the bytes of the candidate and of the reference.
+    """
+    candidate, reference = map("{}, {}".format, report["inputs"], map(megabytes, sizes))
     shown = views.view(
         "pictures",
-        "Pictures",
-        answer,
-        columns=["no LoRA", "reference", "candidate"],
+        "Images",
+        "",
+        columns=["no LoRA", f"reference: {reference}", f"candidate: {candidate}"],
         rows=[[b64encode(image).decode() for image in row] for row in rows],
     )
-    return panel_of(
-        f"{report['inputs'][0]}: {percent(report['picture_error'])} picture error", report, shown
-    )
+    error = report["picture_error"]
+    panel = panel_of(f"{report['inputs'][0]}: {percent(error)} image error", report, shown)
+    return with_meaning(panel, of_distance(error, "images"))

@@ -13,8 +13,9 @@ from ...operations.resize import resize_budget
 from ...runtime.dtypes import DTYPES
 from ...spectral.budget import Budget, expected_rounding
 from ...spectral.rounding import combined_error
-from ..words import count, error_of, megabytes, ranks
-from . import Panel, panel_of, views
+from ..meanings import of_error
+from ..words import count, leading_error, megabytes, ranks
+from . import Panel, panel_of, views, with_meaning
 from .spectra import pack
 
 _ERRORS = "error", "effect_error"
@@ -38,7 +39,7 @@ def resized(
     if typed.dtype != lora.dtype:  # The size before is that of the file in its own dtype.
         before = {**before, "bytes": resize_budget(lora, spectra).full_size()}
     title = f"{lora.name}: {megabytes(before['bytes'])} → {megabytes(size)}, "
-    title += error_of(report)
+    title += leading_error(report)
     if size > _GROWN * before["bytes"]:
         title += ": larger than before"
     if not before["norm"]:
@@ -51,7 +52,8 @@ def resized(
     layers = [
         pack(layer, lora.spelling) | {"kept": kept[layer["name"]]} for layer in before["layers"]
     ]
-    return panel_of(title, report, sizes, spectrum, views.errors(report)) | {"layers": layers}
+    panel = panel_of(title, report, sizes, spectrum, views.errors(report)) | {"layers": layers}
+    return with_meaning(panel, of_error(report))
 
 
 def _size(report: ResizeReport, budget: Budget) -> int:
@@ -80,7 +82,7 @@ def _size_view(
         answer += f", and {count(len(report['dropped']), 'layer')} fewer"
     if uniform := report["uniform"]:
         answer += f". One rank for all ({uniform['rank']}) would give {megabytes(uniform['bytes'])}"
-        answer += f" and {error_of(with_rounding(uniform))}"
+        answer += f" and {leading_error(with_rounding(uniform))}"
     # The curves leave out rounding, so we add the rounding that this run measured to each point.
     curves = views.curves(before)
     curves |= {name: [*map(with_rounding, curves[name])] for name in ("size_curve", "rank_curve")}

@@ -15,9 +15,9 @@ from ...core.reports import (
     ResizeReport,
 )
 from ...families import is_text_encoder
-from ...families.blocks import block_of, matching
+from ...families.blocks import block_of, in_order, matching
 from ...spectral.relations import advice
-from ..words import count, dominant_channels, error_of, megabytes, percent
+from ..words import count, dominant_channels, leading_error, megabytes, percent
 from .spectra import band
 
 View = dict[str, Any]
@@ -62,8 +62,9 @@ def spectra(report: InspectReport) -> View:
     return view("spectra", "Spectrum", answer)
 
 
-def block_map(report: InspectReport) -> View:
-    names = [block["name"] for block in report["blocks"]]
+def block_map(report: InspectReport, switched_off: Sequence[str] = ()) -> View:
+    """The blocks that were `switched_off` have no layers any more, but keep an empty column."""
+    names = in_order({*(block["name"] for block in report["blocks"]), *switched_off})
     if "effect_share" in report["blocks"][0]:
         return view("map", "Map", _where_it_matters(report["blocks"]), blocks=names)
     first, *others = sorted(report["blocks"], key=lambda block: -block["share"])[:3]
@@ -88,20 +89,24 @@ def effect_shares(report: CalibrateReport) -> View:
     return bars("Effect", _where_it_matters(blocks), blocks, ["share of the effect"], shares)
 
 
-def sliders(report: InspectReport, weights: Mapping[str, float]) -> View:
-    """A block's weight is None where its layers have different `weights`."""
+def sliders(report: InspectReport, rules: Mapping[str, float]) -> View:
+    """For each block, what `web/maths/blocks.js` needs to know of the patterns in `rules`."""
     blocks, everything = [], [layer["name"] for layer in report["layers"]]
+    matched = {pattern: {*matching(pattern, everything)} for pattern in rules}
+    weights = {layer: rules[pattern] for pattern in rules for layer in matched[pattern]}
     for block in report["blocks"]:
         name = block["name"]
-        layers = [layer["name"] for layer in report["layers"] if layer["block"] == name]
-        first, *others = {weights[layer] for layer in layers}
+        layers = {layer["name"] for layer in report["layers"] if layer["block"] == name}
+        first, *others = {weights.get(layer, 1.0) for layer in layers}
         blocks.append(
             {
                 "name": name,
                 "share": block["share"],
                 "weight": None if others else first,
-                "encoder": is_text_encoder(layers[0]),
+                "encoder": is_text_encoder(min(layers)),
                 "also": sorted({block_of(x) for x in matching(name, everything)} - {name}),
+                "within": [x for x in rules if layers <= matched[x]],
+                "partly": [x for x in rules if set() < layers & matched[x] < layers],
             }
         )
     answer = "Each bar is that block's share of the energy, before its weight."
@@ -122,7 +127,7 @@ def sizes(report: InspectReport) -> View:
     if best := report["suggestion"]:
         answer = (
             f"It can shrink from {megabytes(report['bytes'])} to {megabytes(best['bytes'])} "
-            f"with {error_of(best)}."
+            f"with {leading_error(best)}."
         )
     none = {"effect_error": 0} if "effect_share" in report["blocks"][0] else {}
     chosen = best or {"bytes": report["bytes"], "error": 0, **none}
@@ -168,7 +173,7 @@ def agreement(report: AlignReport) -> View:
     if before is not None and after is not None:
         answer = f"Their factors agreed {percent(before)} before, and agree {percent(after)} now."
         if after < _RELATED:
-            answer += " Unrelated LoRAs reach that much: do not average these two."
+            answer += " Unrelated LoRAs reach that much: merge these two by sum, not procrustes."
     values = [[b["agreement_before"] for b in blocks], [b["agreement_after"] for b in blocks]]
     return bars("Agreement", answer, blocks, ["before", "after"], ("", values))
 

@@ -39,6 +39,27 @@ def test_it_generates_closer_on_other_seeds_at_the_same_ranks(model, seen, small
     assert after < 0.75 * before
 
 
+def test_it_tunes_toward_the_loras_as_they_were_weighted(model, seen):
+    def refitted(start, *to):
+        return ls.refit(model, start, to=to, steps=10)
+
+    weighted = ls.reweight(seen, strength_model=0.5, blocks={"blocks.2": 0})
+    start = ls.resize(weighted, rank=2)[0]
+    assert planted.gap(refitted(start, seen)[0], refitted(start, weighted)[0]) == 0
+    assert refitted(weighted, seen)[1]["prediction_error_before"] == 0
+
+    other = ls.calibrate(model, lora_for(model, 1), sampler(model, prompt=9, seed=1))[0]
+    pack, weak = (
+        ls.merge([seen, other], [1, 0.3], method="fit")[0],
+        ls.reweight(other, strength_model=0.3),
+    )
+    wanted = refitted(replace(pack, recipe=()), seen, weak)[0]
+    assert planted.gap(refitted(pack, seen, other)[0], wanted) == 0
+    assert planted.gap(refitted(replace(pack, recipe=()), seen, other)[0], wanted) > 0.01
+    with pytest.raises(ls.LoraError, match=r"merged from toy1\.safetensors too"):
+        refitted(ls.resize(pack, rank=4)[0], seen)
+
+
 def test_it_keeps_its_start_if_the_steps_do_harm(model, seen, small, monkeypatch):
     monkeypatch.setattr(module, "RATE", 50.0)
     result, report = ls.refit(model, small, to=[seen], steps=3)

@@ -4,6 +4,7 @@ from dataclasses import replace
 import layouts
 import planted
 import pytest
+import tiny_loras
 import torch
 
 from lora_spectra.lora.core.errors import LoraError
@@ -133,3 +134,16 @@ def test_a_shared_block_vector_sets_each_block(data, layout, length, blocks):
     assert not halved(lora, f"{vector(index)}\n{block}=1")
     with pytest.raises(LoraError, match=f"{length}.* numbers, not 3"):
         reweight(lora, blocks="1,0,1")
+
+
+@pytest.mark.parametrize(
+    "form", ["{}", "lbw={}", "[{}]", "( {} )", "NAME: {}", "double_blocks.0=3\n{}", "{},\n"]
+)
+@pytest.mark.parametrize("between", [",", " ", ", ", ",\n"])
+def test_a_block_vector_is_read_as_people_share_it(form, between):
+    lora = from_state_dict(tiny_loras.tensors(0))
+    vector = form.format(between.join(["0.25", *["1"] * 18, "-2", *["1"] * 37]))
+    scaled = reweight(lora, blocks=f"{vector}\nimg_mlp=0")
+    gains = {name: x.scale / lora.layers[name].scale for name, x in scaled.layers.items()}
+    wanted = {x: 0.25 if "double" in x else -2 for x in lora.layers if "img_mlp" not in x}
+    assert gains == wanted

@@ -86,7 +86,7 @@ def test_a_decimal_comma_gets_a_message(ui):
         expect(field).to_have_value("0.50")
         sent = ui.on("Merge", "(n) => n.widgets.find((w) => w.name === 'weights').serializeValue()")
         assert sent == "lora_1=0.5, lora_2=1"
-        ui.page.evaluate("app.extensionManager.toast.removeAll()")
+        ui.page.evaluate("app.extensionManager.toast.removeAll?.()")
 
 
 def test_a_range_of_blocks_means_its_numbers(ui, server, report):

@@ -49,7 +49,7 @@ def files(tmp_path, monkeypatch):
         shutil.copy(file, "loras")
 
 
-@pytest.mark.parametrize("page", ["cli.md", "choosing.md"])
+@pytest.mark.parametrize("page", ["manual.md", "cli.md", "choosing.md"])
 def test_commands(files, page):
     lines = [shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[0] == "lora-spectra"]
@@ -64,10 +64,17 @@ def test_commands(files, page):
         assert line[0] == "lora-spectra" or (ROOT / line[1]).is_file()
 
 
-def test_the_commands_in_the_readme(files):
-    commands = re.findall(r"`lora-spectra ([^`]+)`", (ROOT / "README.md").read_text("utf-8"))
-    assert {command.split()[0] for command in commands} >= {"inspect", "resize", "extract"}
-    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands)
+def test_the_manual_names_real_templates_and_messages():
+    text = (ROOT / "docs" / "manual.md").read_text("utf-8")
+    templates = re.findall(r"template \*\*(.+?)\*\*", text)
+    assert {*templates} <= {path.stem for path in (ROOT / "example_workflows").glob("*.json")}
+    table = text.partition("## Troubleshooting")[2].partition("## Glossary")[0]
+    messages = re.findall("`(.+?)`", "".join(re.findall(r"^\|.*?\|", table, re.MULTILINE)))
+    sources = [
+        x for folder in ("lora", "nodes", "kernels", "web") for x in (ROOT / folder).rglob("*")
+    ]
+    code = "".join(x.read_text("utf-8") for x in sources if x.suffix in (".py", ".js"))
+    assert templates and messages and not [x for x in messages if x not in code]
 
 
 def test_links():

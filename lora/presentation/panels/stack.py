@@ -47,7 +47,9 @@ def stacked(report: Report, statuses: Sequence[RowStatus], shares: Shares, facto
     table = [[name, x.text, part] for name, x, part in zip(names, statuses, parts, strict=True)]
     answer = "Each share is of the rows' summed energy, at their strengths."
     listing = views.view("table", "Rows", answer, columns=["LoRA", "status", "share"], rows=table)
-    shown = [shares_view(names, shares), listing] if shares.strongest else [listing] * bool(names)
+    shown = (
+        [shares_view(names, shares, ""), listing] if shares.strongest else [listing] * bool(names)
+    )
     # `web/comfy/rows.js` writes these beside the rows.
     beside = [x._asdict() | {"share": part} for x, part in zip(statuses, parts, strict=True)]
     return panel_of(title, report, *shown) | {"rows": beside}
@@ -58,14 +60,15 @@ def with_shares(panel: Panel, names: Sequence[str], shares: Shares) -> Panel:
     if not shares.strongest:
         return panel
     warnings = [*panel["warnings"], *(x.text for x in shares.warnings())]
-    return panel | {"warnings": warnings, "views": [*panel["views"], shares_view(names, shares)]}
+    shown = shares_view(names, shares, f"; {_against_strongest(shares)}")
+    return panel | {"warnings": warnings, "views": [*panel["views"], shown]}
 
 
-def shares_view(names: Sequence[str], shares: Shares) -> views.View:
+def shares_view(names: Sequence[str], shares: Shares, more: str) -> views.View:
     """For each block, each weighted LoRA's share of the energy of all."""
     parts = shares.energies / (shares.energies.sum() or 1)
     answer = f"The strongest is {names[int(np.argmax(parts.sum(0)))]}, with "
-    answer += f"{percent(parts.sum(0).max())} of the change; {_against_strongest(shares)}."
+    answer += f"{percent(parts.sum(0).max())} of the change{more}."
     blocks = [{"name": name} for name in shares.blocks]
     return views.bars("Share", answer, blocks, list(names), ("", parts.T.tolist()))
 

@@ -11,9 +11,9 @@ from ..lora.operations.stack import Row
 from ..lora.presentation.panels.calibration import measured
 from .host.held_factors import HeldFactors
 from .host.patching import check_fits_at_all, fit
-from .host.pictures import thumbnail
 from .host.sampling import decode, sample, without_step_cache
 from .host.stacking import StackedLora, stack_on
+from .host.thumbnail import thumbnail
 from .host.work import spectra
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
@@ -48,9 +48,9 @@ class Measure(Sampler):
             stacked = StackedLora(fitted, Row(), Row().gains(fitted.whole))
             models.append(stack_on(model, None, [stacked], HeldFactors())[0])
             warnings += left_out(each, fitted.lacking(has_clip=True))
-        pictures = [decode(vae, sample(x, **settings)) for x in models]
-        report = image_report(pictures, lora, reference, warnings)
-        shown = torch.linspace(0, len(pictures[0]) - 1, min(_SHOWN, len(pictures[0]))).long()
-        rows = [[thumbnail(x[index:]) for x in pictures] for index in shown.tolist()]
+        images = [decode(vae, sample(x, **settings)) for x in models]
+        report = image_report(images, lora, reference, warnings)
+        shown = torch.linspace(0, len(images[0]) - 1, min(_SHOWN, len(images[0]))).long()
+        rows = [[thumbnail(x[index:]) for x in images] for index in shown.tolist()]
         sizes = [spectra(x)["bytes"] for x in (lora, reference)]
-        return result(measured(report, rows, sizes), torch.cat(pictures, 2), report=report)
+        return result(measured(report, rows, sizes), torch.cat(images, 2), report=report)

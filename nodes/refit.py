@@ -17,7 +17,7 @@ class Refit(SeveralLoras):
     like the full LoRAs. If that does not help, the LoRA stays as it was."""
 
     title = "Refit LoRA"
-    menu = "pictures"
+    menu = "images"
     required = {
         "model": field("MODEL", "The diffusion model, without any of the LoRAs."),
         "start": field(LORA, "The resized or merged LoRA to tune."),

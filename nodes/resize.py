@@ -12,7 +12,7 @@ from .schema import LORA, REPORT, Node, Result, dtype_input, field, limit_inputs
 
 class Resize(Node):
     """Shrinks a LoRA to a rank, a file size or an error, and says exactly what that costs. After
-    a run, drag the cut on the curve to choose another size."""
+    a run, drag the line on the curve to choose another size."""
 
     title = "Resize LoRA"
     menu = "edit"

@@ -5,7 +5,7 @@ from .schema import Inputs, Node, field
 
 
 class Sampler(Node):
-    menu = "pictures"
+    menu = "images"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:

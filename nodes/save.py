@@ -16,7 +16,7 @@ from ..lora.presentation import panels
 from ..lora.presentation.recipes import file_name
 from ..lora.runtime.dtypes import DTYPES
 from .host.folders import new_output_path
-from .host.pictures import thumbnail
+from .host.thumbnail import thumbnail
 from .host.work import host_run
 from .host.written import Written
 from .schema import (
@@ -78,7 +78,7 @@ class Save(Node):
         loader: str = KEEP,
     ) -> Result:
         prefix = prefix_for(filename_prefix, file_name(lora), ".safetensors")
-        picture = None if preview is None else thumbnail(preview)
+        jpeg = None if preview is None else thumbnail(preview)
         spelling = dialect if loader == KEEP != dialect else None
 
         def write() -> tuple[Path, Result]:
@@ -87,17 +87,17 @@ class Save(Node):
                 published,
                 title=title,
                 triggers=words,
-                preview=picture,
+                preview=jpeg,
                 strip_training=strip_training,
             )
             path, name = new_output_path("loras", prefix)
             with host_run() as run:
-                made = with_metadata_within_limit(lora, publish, run) if picture else publish(lora)
+                made = with_metadata_within_limit(lora, publish, run) if jpeg else publish(lora)
                 made = made if loader == KEEP else convert(made, spelling, loader=loader)
                 report = save(made, path, dtype=DTYPES.get(dtype), dialect=spelling, **vars(run))
             verdicts = check(path, ["comfyui" if loader == KEEP else loader])
             panel = panels.with_verdicts(panels.saved(report, name), verdicts)
             return path, result(panel, report=report)
 
-        settings = prefix, dtype, dialect, title, trigger_words, strip_training, picture, loader
+        settings = prefix, dtype, dialect, title, trigger_words, strip_training, jpeg, loader
         return _written.once([lora], settings, write)

@@ -15,12 +15,6 @@ def fine_percent(share: float) -> str:
     return f"{share:.2%}" if share >= 1e-4 or not share else "under 0.01%"
 
 
-def error_of(entry: Mapping[str, Any]) -> str:
-    """A report's or a point's error, after its effect error if it has one."""
-    effect = f"{percent(entry['effect_error'])} effect error, " if "effect_error" in entry else ""
-    return f"{effect}{percent(entry['error'])} error"
-
-
 def leading_error(entry: Mapping[str, Any]) -> str:
     """The one error that matters most: the effect error if there is one."""
     name = "effect_error" if "effect_error" in entry else "error"

@@ -30,7 +30,7 @@ def lora_folders() -> list[Path]:
 
 
 def lora_paths() -> dict[str, Path]:
-    """All files in the LoRA folders by their names, but for links that lead nowhere."""
+    """All files in the LoRA folders by their names, except links that lead nowhere."""
     paths = {}
     for name in names_in("loras"):
         with suppress(FileNotFoundError):

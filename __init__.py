@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.operations.resize import resize as resize
     from .lora.operations.reweight import reweight as reweight
     from .lora.operations.save import save as save
+    from .lora.operations.save import to_state_dict as to_state_dict
 
 __version__ = "0.2.0"
 
@@ -43,6 +44,7 @@ _HOMES = {
     "LoraError": ".lora.core.errors",
     "load": ".lora.files.loading",
     "save": ".lora.operations.save",
+    "to_state_dict": ".lora.operations.save",
     "convert": ".lora.operations.convert",
     "check": ".lora.operations.check",
     "inspect": ".lora.operations.inspect",

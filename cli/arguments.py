@@ -6,6 +6,7 @@ A verb is a module. Its docstring is its summary, `GROUPS` are the shared flags 
 
 import re
 from argparse import ArgumentParser
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -18,9 +19,19 @@ _VERBS = ["inspect", "check", "resize", "align", "merge", "compare", "convert", 
 _VERBS += ["scan", "restore", "similar", "history", "demo"]
 
 
+class WrongCall(SystemExit):
+    """The exit after a wrong call, whose message has been printed."""
+
+    def __init__(self, verb: str, message: str) -> None:
+        super().__init__(2)
+        self.verb, self.message = verb, message
+
+
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(plain(message))  # The message may quote a file's name.
+        with suppress(SystemExit):
+            super().error(plain(message))  # The message may quote a file's name.
+        raise WrongCall(self.prog.partition(" ")[2], message)
 
 
 def build_parser() -> ArgumentParser:

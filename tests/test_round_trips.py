@@ -16,8 +16,6 @@ from needs import ROOT, missing
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
-from lora_spectra.lora.families.family import families
-from lora_spectra.lora.families.names import as_family
 
 try:
     import peft
@@ -99,7 +97,6 @@ def test_every_model_of_diffusers(libraries, family):
     # A pipeline's loader takes only layers.
     wanted = {key: wanted[key] for key in layers if len(wanted[key]) > 1}
     lora, report = ls.extract(base, combined((1, base), (1, wanted)), rank=2)
-    lora = as_family(lora, families()[family])  # Names do not tell Cosmos Predict2 from Anima.
     ls.save(ls.convert(lora, loader="diffusers"), "a.safetensors")
     found = tiny_pipelines.loaded(family, Path("a.safetensors").resolve())
     meant = {f"{component}.{k.removesuffix('.weight')}": x.flatten(1) for k, x in wanted.items()}

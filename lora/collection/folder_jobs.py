@@ -14,7 +14,7 @@ from ..core.errors import LoraError, explain
 from ..core.reports import Json, build_report
 from ..files.outputs import OutputPlan, check_free
 from ..operations.check import check
-from .members import members, stem_of
+from .members import is_collection, members, stem_of
 
 # It is called with each file's report, or with its entry in `failed`, as soon as that is known.
 Listener = Callable[[Json], None]
@@ -56,13 +56,24 @@ class Failures(list[Json]):
 def check_files(
     paths: Sequence[Path], loaders: Sequence[str] | None, model: Path | None, tell: Listener
 ) -> Json:
-    """`check` for several files. Their reports are in `files`, and unreadable ones in `failed`."""
+    """`check` for files and folders. The report has `files`, and unreadable ones in `failed`."""
     checkpoint, failed = None, Failures(tell)
     if model:
         from ..files.checkpoints import read_model  # Here, because it imports torch.
 
         checkpoint = read_model(model)
-    files = failed.each((x.name, partial(check, x, loaders, model=checkpoint)) for x in paths)
+
+    def checked(path: Path, name: str) -> Json:
+        return {**check(path, loaders, model=checkpoint), "inputs": [name]}
+
+    jobs: list[tuple[str, Callable[[], Json]]] = []
+    for path in paths:
+        if not is_collection(path):
+            jobs.append((path.name, partial(check, path, loaders, model=checkpoint)))
+            continue
+        with failed.of(path):  # A folder's files are named by their paths, which tell them apart.
+            jobs += [(str(x), partial(checked, x, str(x))) for x in members(path)]
+    files = failed.each(jobs)
     common = build_report("check", [path.name for path in paths])
     return {**common, "files": files, "failed": [*failed]}
 

@@ -51,6 +51,7 @@ class Record:
     error: float = 0.0  # The most by which the result differs from the very first original.
     state: str = _MOVING
     format: int = _FORMAT
+    command: str = "resize"  # the job that made the result
 
 
 class Original:
@@ -247,11 +248,17 @@ class Originals:
         return self._new_folder() / _NEW_RESULT
 
     def replace(
-        self, lora: Member, content: str, new_result: Path, place: Path, error: float
+        self,
+        lora: Member,
+        content: str,
+        new_result: Path,
+        place: Path,
+        error: float,
+        command: str = "resize",
     ) -> Original:
         """Stores a LoRA that has this content hash, and moves its new result to `place`."""
         record = self._record(lora)
-        record.result, record.error = self._relative(place), error
+        record.result, record.error, record.command = self._relative(place), error, command
         record.result_bytes, record.result_sha256 = new_result.stat().st_size, sha256_of(new_result)
         copy_permissions(lora.files[0], new_result)
         try:

@@ -182,7 +182,9 @@ class _InPlace(_FolderResize):
         originals = Originals(folder, self.failed, read_only=settings.dry_run)
         self.originals = self.resources.enter_context(originals)
         paths = members(folder)
-        self.original_of = originals.of_results(paths)
+        # A converted file counts as an original. Starting from before it would undo that job.
+        found = originals.of_results(paths).items()
+        self.original_of = {path: x for path, x in found if x.record.command == "resize"}
         linked, outputs = self._linked(paths), OutputPlan(force=False, inputs=paths)
         for path in paths:
             with self.failed.of(path):

@@ -71,6 +71,11 @@ REMEDIES = {
         cli="Add --partial to go on without them.",
         node="Switch on partial to go on without them.",
     ),
+    "unsure_loader": Remedy(
+        python="Pass a dialect in place of the loader to write it unchecked.",
+        cli="Use --dialect in place of --for to write it unchecked.",
+        node="Choose a dialect in place of the loader to write it unchecked.",
+    ),
     "other_loader": Remedy(
         python="For that loader, call convert(lora, loader=...).",
         cli="For that loader, use convert --for.",

@@ -253,6 +253,9 @@ class Verdict(TypedDict):
 
 class CheckedLoader(Verdict):
     mend: str | None  # the command that writes a file which does load, if there is one
+    version: str  # of the loader
+    relevant: bool  # whether it was asked for, or people would use it for this model
+    required: bool  # whether the check fails if this loader does not load the file
 
 
 class CheckReport(Report):

@@ -96,3 +96,6 @@ class Manifest(NamedTuple):
     metadata: Mapping[str, str]
     config: Mapping[str, Any] | None = None  # of a PEFT folder
     padding: int = 0  # the number of zero bytes after the last tensor
+    # A torch file is "nested" if it holds more than named tensors.
+    container: Literal["safetensors", "torch", "nested"] = "safetensors"
+    suffix: str = ".safetensors"  # of the file's name

@@ -68,7 +68,12 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
     # A slice and its whole weight may both be present, so all layers of a weight move together.
     weights = {family.slice(name).weight for name in layers if name not in kept}
     moving = {k: x for k, x in layers.items() if weights and family.slice(k).weight in weights}
-    moved = (rows.split if style.paths == "diffusers" else rows.fuse)(moving, family)
+    # Only slices load into both forms of a weight that has two.
+    apart = {
+        k: x for k, x in moving.items() if style.paths == "diffusers" or family.has_two_forms(k)
+    }
+    together = {name: x for name, x in moving.items() if name not in apart}
+    moved = rows.split(apart, family) | rows.fuse(together, family)
     if moved.keys() != moving.keys():
         layers = {name: x for name, x in layers.items() if name not in moving} | moved
         layers = dict(sorted(layers.items()))
@@ -77,8 +82,9 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
     vectors = rows.fuse_biases(lora.vectors, family) if lora.spelling.loader else lora.vectors
     lora = replace(lora, layers=layers, vectors=vectors, source=None)
     keys = {name: kept.get(name) or new_key(lora, name, style) for name in all_names(lora)}
-    if family.processors and _has_several_alphas(layers, keys):
-        # diffusers gives all attention layers of such a model one alpha. Our alpha equals the
+    may_be_unet = family.processors or (not family and style.prefix == KOHYA.prefix)
+    if may_be_unet and _has_several_alphas(layers, keys):
+        # diffusers gives all attention layers of a UNet one alpha. Our alpha equals the
         # rank, and every loader assumes just that if there is none.
         keys = {name: key._replace(alpha=False) for name, key in keys.items()}
     for name in lora.carried:
@@ -174,7 +180,7 @@ def _has_several_alphas(layers: Mapping[str, Layer], keys: Mapping[str, Key]) ->
 
 def _is_stuck(name: str, style: Style, family: Family) -> bool:
     """Whether a layer is fused where the style has slices, or a slice where it has them fused."""
-    if style.paths == "diffusers":
+    if style.paths == "diffusers" or family.has_two_forms(name):
         return family.paths.get(name) == ""
     return bool(family.slice(name).part)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..core.spelling import Style
 from .family import UNKNOWN, Family, flat
 from .rules import DATA, Parts, expand, pairs, read_data
+from .shapes import Size
 
 PREFIX = "text_encoders."
 UNNAMED = f"{PREFIX}transformer."
@@ -36,6 +37,7 @@ class Architecture:
     numbered: bool = False
     root: str = ""
     checkpoints: Sequence[Mapping[str, Any]] = ()
+    shapes: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
 
     def encoders_in(self, family: Family) -> list[str]:
         return [name for name in family.encoders if name in self.names]
@@ -50,6 +52,12 @@ class _KnownLayer(NamedTuple):
 @cache
 def architectures() -> list[Architecture]:
     return [Architecture(**read_data(path)) for path in sorted((DATA / "encoders").glob("*.json"))]
+
+
+@cache
+def sizes(encoder: str) -> list[Size]:
+    """The released sizes of the encoder with this name."""
+    return [Size(table) for kind in architectures() for table in kind.shapes.get(encoder, ())]
 
 
 def is_text_encoder(name: str) -> bool:

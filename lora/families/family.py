@@ -7,18 +7,26 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from ..core.spelling import B_A, UP_DOWN, PathKind, Style
 from ..core.value import Lora
 from .rules import DATA, Parts, expand, pairs, read_data, with_expanded
+from .shapes import Shape as Shape
+from .shapes import Size, Weight
 
-Shape = tuple[int, int]  # (out, in)
 Shapes = Mapping[str, Shape | None]  # by path; None where the shape is not known
 Spans = Sequence[tuple[int, int]]  # some rows of a weight, in order, as (start, stop)
 
 # diffusers stores some weights with their two halves exchanged. That counts as a slice too.
 _SWAPPED = "swapped"
+# diffusers can fuse these layers of attention, and a trainer then saves the fused one.
+_JOINED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+}
 _NUMBER = re.compile(r"\d+")
 _PAIRS = {"lora_B": B_A, "lora_up": UP_DOWN}
 
@@ -136,11 +144,10 @@ class Family:
     encoders: Mapping[str, list[str]] = field(default_factory=dict)
     kernels: Mapping[str, list[int]] = field(default_factory=dict)
     stored_weights: tuple[str, ...] = ()
-    # How to tell it from other families with the same names.
+    fused_or_not: bool = False
+    # How to tell it from other models with the same names.
+    shapes: Sequence[Size] = ()
     marks: tuple[str, ...] = ()
-    ratios: Mapping[str, list[int]] = field(default_factory=dict)
-    widths: Sequence[int] = ()
-    context_widths: Sequence[int] = ()
     context_layers: tuple[str, ...] = ()
     # Its blocks.
     uneven_stacks: tuple[str, ...] = ()
@@ -148,6 +155,7 @@ class Family:
     inner_stacks: tuple[str, ...] = ()
     block_vectors: Sequence[list[str]] = ()
     # The keys that trainers write and that loaders read.
+    comfyui: str = ""
     prefixes: Sequence[str] = ()
     native_prefixes: Sequence[str] = ()
     unmapped: tuple[str, ...] = ()
@@ -222,6 +230,10 @@ class Family:
         names = (Slice(weight, part).name for part in {_SWAPPED: (), **self.slices})
         return [self._slices[name] for name in names if name in self._slices]
 
+    def has_two_forms(self, name: str) -> bool:
+        """Whether the layer's weight is fused in some checkpoints, and in slices in others."""
+        return self.fused_or_not and len(self.slices_of(self.slice(name).weight)) > 1
+
     def split(self, name: str, shape: Shape) -> dict[str, Spans]:
         """The diffusers layers that make up a fused layer, with their rows. Empty for any other."""
         own = self.slice(name)
@@ -231,6 +243,33 @@ class Family:
         inside = [x for x in inside if self.paths[x.name]]
         covered = sum(x.size for x in inside) == own.size
         return {x.name: x.rows(shape[1]) for x in inside} if covered else {}
+
+    def weights(self, name: str, size: Size) -> list[Weight]:
+        """What a layer's weight can be in a model of this size. A slice has only its own rows."""
+        own = self.slice(name)
+        found = size.weights(own.weight)
+        if own.part in ("", _SWAPPED):
+            return found
+        return [x._replace(shape=(own.height(x.shape[1]), x.shape[1])) for x in found]
+
+    def joined(self, path: str) -> list[str]:
+        """The layers that a trainer has joined into one with this path. Empty for any other."""
+        for ending, parts in _JOINED.items():
+            if path.endswith(ending) and flat(path) not in self.names:
+                names = [self.names.get(flat(path.removesuffix(ending) + x), "") for x in parts]
+                return names if all(names) else []
+        return []
+
+    def rows_of_joined(self, path: str, shape: Shape) -> dict[str, Spans]:
+        """The `joined` layers with their rows, if they have the proportions of a released model."""
+        names, (height, width) = self.joined(path), shape
+        for size in self.shapes if names else ():
+            parts = [x.shape for name in names for x in self.weights(name, size)[:1]]
+            heights = [out * width // inputs for out, inputs in parts]
+            if len(parts) == len(names) and sum(heights) == height:
+                stops = accumulate(heights)
+                return {x: [(b - n, b)] for x, n, b in zip(names, heights, stops, strict=True)}
+        return {}
 
     def needed_by_nunchaku(self, layers: Collection[str]) -> dict[str, str]:
         """Nunchaku fuses some layers, so a file that has one of them needs the others too.
@@ -296,8 +335,9 @@ def by_ending(table: Mapping[str, list[int]], name: str) -> list[int]:
 
 def _family(data: dict[str, Any]) -> Family:
     fields = with_expanded(data, _WITH_BRACES)
-    for table in fields.keys() & {"kernels", "ratios"}:
-        fields[table] = {end: x for ends, x in data[table].items() for end in expand([ends])}
+    kernels = data.get("kernels", {}).items()
+    fields["kernels"] = {end: kernel for ends, kernel in kernels for end in expand([ends])}
+    fields["shapes"] = [Size(table) for table in data.get("shapes", ())]
     fields["aliases"] = [Alias(**alias) for alias in data.get("aliases", ())]
     if control := data.get("control"):
         fields["control"] = Control(**control)

@@ -90,7 +90,7 @@ def _with_one_family(loras: list[Lora], shared: list[Family]) -> list[Lora]:
     if not likely:
         known = [lora for lora in loras if lora.base.candidates]
         shapes = {name: x.shape for lora in known for name, x in lora.layers.items()}
-        likely = recognition.likeliest(shared, shapes) or shared
+        likely = recognition.likeliest([x for x in shared if not x.marks] or shared, shapes)
         if not recognition.name_alike(likely, shapes):
             return loras
     # A family with marks is only chosen on evidence, while the others may have been a default.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # transformers adds, drops and moves these modules as it loads a checkpoint of an older release.
 _MOVED = re.compile(r"(?<![^.])(?:model|language_model)\.|(?<=vision_tower\.)vision_model\.")
+_LLAMA_CPP = re.compile(r"(enc\.)?blk\.\d+\.attn_")
 
 
 class Target(NamedTuple):
@@ -86,6 +87,7 @@ class Model:
     wrapper: str = ""  # the start of every key in that checkpoint, which the paths do not have
     transposed: frozenset[str] = frozenset()  # stored as (in, out); `shapes` has them as (out, in)
     known_family: Family = UNKNOWN  # if the caller knows it; otherwise the paths decide
+    comfyui: str = ""  # the version of the running ComfyUI, in a graph
     outside: frozenset[str] = frozenset()  # the paths that are beside the model in its checkpoint
 
     @cached_property
@@ -93,11 +95,17 @@ class Model:
         own = {k: x for k, x in self.shapes.items() if k not in self.outside}
         shapes = {_stem(k): x for k, x in own.items() if not k.endswith(".bias")}
         matrices = {stem: x for stem, x in shapes.items() if x is None or min(x) > 1}
-        return self.known_family or names.recognise(matrices).family
+        return self.known_family or names.recognise(matrices, is_model=True).family
 
     @cached_property
     def has_encoders(self) -> bool:
         return any(map(is_text_encoder, self.shapes))
+
+    def check_naming(self, layers: Collection[str]) -> None:
+        """Refuses a checkpoint in llama.cpp's names, unless the layers have those too."""
+        if any(map(_LLAMA_CPP.match, self.shapes)) and not any(map(self.find, layers)):
+            cause = "its weights have llama.cpp's names, which cannot be matched to a LoRA's"
+            raise LoraError(f"{cause}. Use the model's safetensors checkpoint", file=self.name)
 
     def exact(self, name: str) -> str | None:
         """The path of the weight that a layer of this name changes as a whole."""
@@ -153,7 +161,7 @@ class Model:
 
     def vector_parts(self, name: str, vector: Tensor) -> list[tuple[str, Tensor, str | None]]:
         """A bias or a norm, split as in the model: the name, values and path of each part."""
-        name = re.sub(r"\.diff_m$", ".modulation.weight", name)  # lightx2v's ending, for Wan
+        name = re.sub(r"\.diff_m$", ".modulation.weight", name)  # lightx2v's ending
         parts = {name: vector}
         if not self.exact(name.removesuffix(".weight")):
             slices = self.family.slices_of(name.removesuffix(".bias"))
@@ -226,9 +234,9 @@ def _stem(path: str) -> str:
 
 def match(lora: Lora, model: Model) -> Lora:
     """The LoRA under the model's own names, with keys that ComfyUI loads for that model."""
-    if model.family:
-        lora = names.as_family(lora, model.family)
-        return replace(lora, base=lora.base._replace(candidates=(model.family.name,)))
+    if model.family and _agrees_with_comfyui(named := names.as_family(lora, model.family), model):
+        return replace(named, base=named.base._replace(candidates=(model.family.name,)))
+    model.check_naming(lora.layers)
     stems = {name: stem for name, stem in names.stems_of(lora).items() if not is_text_encoder(name)}
     found = {stem: model.target(names.module_of(lora, name), stem) for name, stem in stems.items()}
     targets = {stem: target for stem, target in found.items() if target}
@@ -252,6 +260,16 @@ def match(lora: Lora, model: Model) -> Lora:
     base = BaseModel(matched=True, wrapper=next(wrappers, lora.base.wrapper or model.wrapper))
     spelling = replace(result.spelling, style=style, keys=keys)
     return replace(result, layers=layers, spelling=spelling, base=base)
+
+
+def _agrees_with_comfyui(lora: Lora, model: Model) -> bool:
+    """Whether our family puts each layer where the running ComfyUI does, which decides."""
+    for name, key in lora.spelling.keys.items() if model.stems else ():
+        if name in lora.layers and (theirs := model.stems.get(key.stem)):
+            ours = [part.target for part in model.parts(name, lora.layers[name].shape)]
+            if ours != [theirs]:
+                return False
+    return True
 
 
 def _added_at(target: Target, layer: Layer, total: Layer | None, model: Model) -> Layer:

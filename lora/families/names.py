@@ -6,7 +6,7 @@ prefix. dialects.py goes the other way, from names to keys.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, get_args
@@ -24,12 +24,15 @@ NATIVE_PREFIXES = (COMFY.prefix, KOHYA.prefix)  # ComfyUI loads these for every 
 PEFT_PREFIX = "base_model.model."
 DIFFUSERS_PREFIXES = ("transformer.", "unet.")
 _PREFIX = re.compile(
-    r"lora_unet_+|lora_(?:transformer|prior_unet)_|lycoris_"
+    r"(?:lora_(?:unet|transformer|prior_unet)|lycoris)_+"
     r"|(?:base_model\.model\.|transformer\.|unet\.|pipe\.dit\.)*"
     r"(?:(?:model\.)?diffusion_model\.)?"
 )
-# torch.compile adds the first anywhere in a path. PEFT adds the second inside a pipeline.
-_WRAPPER = re.compile(r"(?<![^._])_?orig_mod[._]|(?<=^transformer\.)base_model\.model\.")
+# torch adds the first ones anywhere in a path. PEFT adds the last inside a pipeline.
+_WRAPPER = re.compile(
+    r"(?<![^._])_?(?:orig_mod|(?:checkpoint|fsdp)_wrapped_module)[._]"
+    r"|(?<=^transformer\.)base_model\.model\."
+)
 
 
 class Naming(NamedTuple):
@@ -48,7 +51,7 @@ class Naming(NamedTuple):
 
 def unwrapped(key: str) -> str:
     """The key without the names of modules that only wrap others. No loader expects those."""
-    return _WRAPPER.sub("", key) if "orig_mod" in key or ".base_model" in key else key
+    return _WRAPPER.sub("", key) if "_mod" in key else key
 
 
 @lru_cache(maxsize=2**13)
@@ -63,7 +66,7 @@ def split_prefix(stem: str) -> tuple[str, str]:
     return stem[:end], path
 
 
-def recognise(shapes: Shapes) -> Naming:
+def recognise(shapes: Shapes, *, is_model: bool = False) -> Naming:
     """Find the family of a file whose stems have these shapes, and name its layers.
 
     If the likeliest families would give the layers different names, the family is `UNKNOWN`.
@@ -72,9 +75,9 @@ def recognise(shapes: Shapes) -> Naming:
     paths = {path: shapes[stem] for stem, (_, path) in parts.items()}
     layers = {path: shape for path, shape in paths.items() if shape} or paths
     prefixes = {prefix for prefix, _ in parts.values()}
-    native_prefix = min(prefixes, default=None) if prefixes <= {*NATIVE_PREFIXES} else None
-    found = recognition.candidates(layers, native_prefix)
-    likely = recognition.likeliest(found, layers)
+    proven = recognition.candidates(layers, prefixes, is_model)
+    found = list(proven)
+    likely = recognition.likeliest([family for family in found if proven[family]], layers)
     if not recognition.name_alike(likely, layers):
         return read_stems(shapes, UNKNOWN)._replace(candidates=tuple(x.name for x in found))
     # The file is most likely for the family in which ComfyUI loads the most of it.
@@ -91,16 +94,22 @@ def read_stems(shapes: Shapes, family: Family) -> Naming:
     names: dict[str, str] = {}
     loads: dict[str, bool | None] = {}
     styles: Counter[tuple[str, bool]] = Counter()  # by prefix, and whether the path is diffusers'
+    wrapper = _wrapper(shapes, family)
     for stem, shape in shapes.items():
         prefix, path = split_prefix(stem)
+        path = path.removeprefix(wrapper)
         if encoders.is_encoder_stem(bare := unwrapped(stem)):
             names[stem], loads[stem] = encoders.read(bare, family)
         elif name := family.name_of(path, shape):
             names[stem], loads[stem] = name, stem in loaded_stems(family, prefix)
+            if family.has_two_forms(name):  # Then a path of one form needs that checkpoint.
+                is_whole = not family.slice(name).part
+                if is_whole if loads[stem] else prefix in NATIVE_PREFIXES:
+                    loads[stem] = None
             is_native = prefix in NATIVE_PREFIXES and flat(name) == flat(path)
             styles[prefix, not is_native and flat(family.paths[name]) == flat(path)] += 1
         else:
-            names[stem], loads[stem] = path, None
+            names[stem], loads[stem] = path, False if family.joined(path) else None
             styles[prefix, False] += not family
         if bare != stem:
             loads[stem] = False
@@ -110,6 +119,17 @@ def read_stems(shapes: Shapes, family: Family) -> Naming:
     if not family:
         return Naming(names, loads, style, family)
     return Naming(names, loads, _nearest_that_loads(style, family), family, (family.name,))
+
+
+def _wrapper(stems: Collection[str], family: Family) -> str:
+    """A trainer may wrap the model in modules of its own, whose names then start every path."""
+    paths = [split_prefix(x)[1] for x in stems if family and not encoders.is_encoder_stem(x)]
+    wrapper = ""
+    while paths and not any(flat(path.removeprefix(wrapper)) in family.names for path in paths):
+        step, *others = {path.removeprefix(wrapper).partition(".")[0] for path in paths}
+        if others or step.isdigit() or not paths[0].startswith(wrapper := f"{wrapper}{step}."):
+            return ""
+    return wrapper
 
 
 @cache

@@ -2,44 +2,57 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 
-from .family import Family, Shapes, any_family, by_ending, families, flat, pattern
+from ..core.spelling import COMFY, KOHYA
+from .family import Family, Shapes, families, flat, pattern
+from .shapes import BLOCK, Size
 
-# Test models can have any width. From this width up, one that no family has means a new model.
-_REAL_WIDTH = 1024
+# A model whose layers are all narrower than this is a toy for tests, and can have any width.
+_TOY_WIDTH = 512
 # With fewer layers than this, a file's last block says nothing about the depth of its model.
 _WHOLE_FILE = 8
 _BLOCK_NUMBER = re.compile(r"(?<=_)\d+(?=_)")
 
 
-def candidates(shapes: Shapes, native_prefix: str | None = None) -> list[Family]:
-    """The families that a file with these layers can be for. It is empty for an unknown model.
+def candidates(shapes: Shapes, prefixes: set[str], is_model: bool) -> dict[Family, bool]:
+    """The families that these layers can be for, each with whether the file gives evidence for it.
 
-    `native_prefix` is the prefix of the file's keys, if that prefix stands for native paths.
+    Args:
+        shapes: The shape of each layer, by its path.
+        prefixes: What the file's keys have before those paths.
+        is_model: Whether these are all the weights of a model, whose names then say enough.
     """
-    found = _by_paths(set(map(flat, shapes)))
-    if len(found) > 1 and native_prefix:
-        found = [x for x in found if native_prefix in x.prefixes or _all_native(x, shapes)]
-    # An unproven family stays a candidate beside others, but it is no reason to drop them.
-    unproven = [family for family in found if _is_unproven(family, shapes)]
-    likely = [family for family in found if family not in unproven]
-    if len(found) < 2:
-        return likely
-    likely = _prefer(likely, lambda x: _has_ratios(x, shapes))
-    if wide := [family for family in likely if _has_width(family, shapes)]:
-        stated = [x for x in unproven if x.widths or x.context_widths]
-        likely, unproven = wide, [x for x in unproven if x not in stated or _has_width(x, shapes)]
-    elif min(_block_widths(shapes), default=0) >= _REAL_WIDTH and all(x.widths for x in likely):
-        sides = {side for shape in shapes.values() for side in shape or ()}
-        likely = [family for family in likely if sides.intersection(family.widths)]
-    return [family for family in found if family in likely + unproven] if likely else []
+    named = _by_paths(shapes)
+    native_prefix = (
+        min(prefixes, default=None) if prefixes <= {COMFY.prefix, KOHYA.prefix} else None
+    )
+    if len(named) > 1 and native_prefix:
+        named = [x for x in named if native_prefix in x.prefixes or _is_native(x, shapes)]
+    misfits = {x: count for x in named if (count := _misfits(x, shapes)) is not None}
+    if misfits:
+        found = [x for x in misfits if misfits[x] == min(misfits.values())]
+    else:
+        found = [x for x in named if _has_proportions(x, shapes)]
+        if all(min(shape) < _TOY_WIDTH for shape in shapes.values() if shape):
+            found = found or named
+        else:
+            found = [x for x in found if is_model and all(flat(path) in x.names for path in shapes)]
+
+    def is_proven(family: Family) -> bool:
+        if not family.marks or _is_marked(family, shapes):
+            return True
+        # Other networks have its names and shapes too, but their adapters have no prefix or PEFT's.
+        common = {x for x in prefixes if not x or x.startswith("base_model")}
+        is_apart = not family.extends or bool(native_prefix and _is_native(family, shapes))
+        return bool(misfits) and common.issubset(family.native_prefixes) and is_apart
+
+    result = {family: is_proven(family) for family in found}
+    return result if any(result.values()) else {}
 
 
 def likeliest(found: list[Family], shapes: Shapes) -> list[Family]:
-    """The candidates that have a mark in the file, and that need the fewest aliases to read it."""
-    likely = [family for family in found if not _is_unproven(family, shapes)]
-    likely = _prefer(likely, lambda x: bool(x.extends) and _is_marked(x, shapes))
+    """The families that have a mark in the file, and that need the fewest aliases to read it."""
+    likely = [x for x in found if x.extends and _is_marked(x, shapes)] or found
     flats = set(map(flat, shapes))
     own = {family: len(family.own_names.keys() & flats) for family in likely}
     return [family for family in likely if own[family] == max(own.values())]
@@ -63,8 +76,9 @@ def without_deeper(found: list[Family], family: Family, shapes: Shapes) -> list[
     return [other for other in found if beyond.isdisjoint(other.names)]
 
 
-def _by_paths(paths: set[str]) -> list[Family]:
-    """The families that know the most of these flat paths, if the rest can be extra layers."""
+def _by_paths(shapes: Shapes) -> list[Family]:
+    """The families that know the most of these paths, if the rest can be extra layers."""
+    paths = set(map(flat, shapes))
     counts = Counter(map(pattern, paths))
     # Most families are ruled out quickly, because no path starts with a word from their rules.
     words = {re.split("[^a-zA-Z]", path)[0] for path in counts}
@@ -77,35 +91,28 @@ def _by_paths(paths: set[str]) -> list[Family]:
             known[family] = family.names.keys() & paths
             most = max(most, len(known[family]))
     best = [family for family in bounds if len(known.get(family, ())) == most]
-    return [family for family in best if _can_be_extra(family, known[family], paths)]
+    # Where families read the familiar paths differently, those paths are too common to count.
+    common = most < len(paths) and not name_alike([x for x in best if not x.marks] or best, shapes)
+    return [family for family in best if _can_be_extra(family, known[family], paths, common)]
 
 
-def _can_be_extra(family: Family, known: set[str], paths: set[str]) -> bool:
+def _can_be_extra(family: Family, known: set[str], paths: set[str], common: bool) -> bool:
     """Whether the paths that the family does not know can be additions to its model."""
-    if not (strange := set(map(pattern, paths - known))):
+    if not (strange := {pattern(path) for path in paths - known if not family.joined(path)}):
         return True
     # A familiar layer in a block that the family does not have means another model.
-    if strange & family.patterns:
+    if strange & family.patterns or (common and any("_#_" in x for x in strange)):
         return False
     familiar = len(set(map(pattern, known)))
     return familiar >= 3 * len(strange) or len(strange) <= min(2, familiar)
 
 
-def _prefer(found: list[Family], test: Callable[[Family], bool]) -> list[Family]:
-    return [family for family in found if test(family)] or found
-
-
-def _all_native(family: Family, shapes: Shapes) -> bool:
-    """Whether the file has no path that exists only in diffusers' model."""
-    names = ((flat(path), family.name_of(path, shape)) for path, shape in shapes.items())
-    return all(not x or flat(x) == path or path not in family.own_names for path, x in names)
-
-
-def _is_unproven(family: Family, shapes: Shapes) -> bool:
-    """A family with `marks` has very common names. So a file must show a mark, or its width."""
-    if not family.marks or _is_marked(family, shapes):
-        return False
-    return not (family.widths and _has_width(family, shapes))
+def _is_native(family: Family, shapes: Shapes) -> bool:
+    """Whether the file has a path that is only ComfyUI's, or none that is only diffusers'."""
+    names = {flat(path): name for path, x in shapes.items() if (name := family.name_of(path, x))}
+    native = {path for path, name in names.items() if flat(name) == path}
+    is_only_ours = any(flat(family.paths[names[path]]) != path for path in native)
+    return is_only_ours or family.own_names.keys().isdisjoint(names.keys() - native)
 
 
 def _is_marked(family: Family, shapes: Shapes) -> bool:
@@ -113,27 +120,35 @@ def _is_marked(family: Family, shapes: Shapes) -> bool:
     return bool(family.marks) and any(mark in name for name in names for mark in family.marks)
 
 
-def _has_ratios(family: Family, shapes: Shapes) -> bool:
-    """Whether each layer has one of the ratios of outputs to inputs that the family states."""
-    for path, shape in shapes.items() if family.ratios else ():
-        if shape and (numbers := by_ending(family.ratios, family.name_of(path, shape) or "")):
-            ratios = zip(numbers[::2], numbers[1::2], strict=True)
-            if all(abs(shape[0] - shape[1] * out / inputs) > 0.5 for out, inputs in ratios):
-                return False
-    return True
+def _misfits(family: Family, shapes: Shapes) -> int | None:
+    """How many layers do not fit the nearest size of the family. None if it is another model."""
+    layers = {name: x for path, x in shapes.items() if x and (name := family.name_of(path, x))}
+    counts = []
+    for size in family.shapes:
+        known = {name: found for name in layers if (found := family.weights(name, size))}
+        fit = {name for name, found in known.items() for x in found if x.shape == layers[name]}
+        wrong = known.keys() - filter(size.has_block, fit)
+        if not wrong and fit:
+            return 0
+        # Variants of a model differ outside its blocks, and damage spoils single layers. But a
+        # layer that has another shape in every block belongs to another model.
+        if fit and len(fit) >= len(wrong) and _kinds(wrong) <= _kinds(fit):
+            counts.append(len(wrong))
+    return min(counts, default=None)
 
 
-def _has_width(family: Family, shapes: Shapes) -> bool:
-    """Whether at least a third of the layers that show a width show one of this family's."""
-    if family.context_widths:
-        ends = tuple(map(flat, any_family().context_layers))
-        seen = [x[1] for path, x in shapes.items() if x and flat(path).endswith(ends)]
-    else:
-        seen = _block_widths(shapes)
-    widths = family.context_widths or family.widths
-    return bool(seen) and 3 * sum(width in widths for width in seen) >= len(seen)
+def _kinds(names: set[str]) -> set[str]:
+    """The names of the layers that are in blocks, without the number of the block."""
+    return {block[1] + name[block.end() :] for name in names if (block := BLOCK.match(name))}
 
 
-def _block_widths(shapes: Shapes) -> list[int]:
-    """The shorter side of each layer in a block. For most layers, that is the model's width."""
-    return [min(x) for path, x in shapes.items() if x and _BLOCK_NUMBER.search(flat(path))]
+def _has_proportions(family: Family, shapes: Shapes) -> bool:
+    """Whether the layers in blocks are those of a released size, made narrower or wider."""
+    layers = {name: x for path, x in shapes.items() if x and (name := family.name_of(path, x))}
+
+    def is_like(name: str, size: Size) -> bool:
+        (out, inputs), found = layers[name], [x.shape for x in family.weights(name, size)]
+        return not found or any(abs(out - inputs * a / b) < 1 for a, b in found)
+
+    in_blocks = list(filter(BLOCK.match, layers))
+    return any(all(is_like(name, size) for name in in_blocks) for size in family.shapes)

@@ -78,6 +78,24 @@ def _split_one(name: str, layer: Layer, family: Family, any_kind: bool) -> dict[
     return used or slices or {name: layer}
 
 
+def unjoined(layers: Mapping[str, Layer], family: Family, any_kind: bool) -> dict[str, Layer]:
+    """The layers with each one that a trainer joined from q, k and v replaced by those three.
+
+    With `any_kind`, a LoKr that cannot be split becomes a plain LoRA layer that can.
+    """
+    result = dict(layers)
+    for path in sorted(layers.keys() - family.paths.keys()):
+        spans = family.rows_of_joined(path, layers[path].shape)
+        layer = layers[path]
+        if any_kind and not all(take_layer(layer, rows) for rows in spans.values()):
+            layer = layer.low_rank()
+        parts = {name: x for name, rows in spans.items() if (x := take_layer(layer, rows))}
+        if spans and len(parts) == len(spans) and parts.keys().isdisjoint(result):
+            del result[path]
+            result |= parts
+    return result
+
+
 def take_layer(layer: Layer, spans: Spans) -> Layer | None:
     """These rows of a layer, or None if they are not a layer of the same kind."""
     magnitude = layer.magnitude

@@ -53,7 +53,7 @@ _OTHER_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer: fetch the weights with `git lfs pull`",
     (b"<",): "a web page, not the weights: the download may have needed a login",
     (b'{"', b"{\n", b"{\r"): "JSON text, not the weights: the download may have failed",
-    (b"GGUF",): "a GGUF file, whose quantisation cannot be read",
+    (b"GGUF",): "a GGUF file, such as an adapter for llama.cpp, which cannot be read as a LoRA",
 }
 
 
@@ -79,7 +79,7 @@ class Header(NamedTuple):
             if not DTYPES[entry.dtype].letter:
                 raise LoraError(f"{key} is stored as {entry.dtype}, which cannot be read")
         shapes = {key: entry.shape for key, entry in self.entries.items()}
-        return Manifest(shapes, {}, self.metadata, config, self.padding)
+        return Manifest(shapes, {}, self.metadata, config, self.padding, suffix=self.path.suffix)
 
     def read_alphas(self) -> dict[str, float]:
         """Each alpha by its stem. This reads only their few bytes."""

@@ -17,7 +17,7 @@ from ..core.notes import Note, note
 from ..core.spelling import B_A, EMBEDDING, UP_DOWN, BaseModel, Endings, Manifest, Style
 from ..families import names
 from ..families.encoders import is_text_encoder
-from ..families.family import Control, Family, control_of, families
+from ..families.family import Control, Family, control_of, families, flat
 from ..families.model import Model
 from ..families.names import PEFT_PREFIX, Naming
 from . import kinds, limits
@@ -25,14 +25,14 @@ from .kinds import TensorRef
 from .metadata import RECIPE_FIELD
 from .peft_folder import CONFIG, WEIGHTS, PeftSettings
 
-_FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
-_FACTORS |= {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
+FACTORS = {"up", "down", "mid", "diff", "hada_t1", "hada_t2", "lokr_w1", "lokr_w2", "lokr_t2"}
+FACTORS |= {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for side in "ab"}
 # The roles of changes that are not matrices, each with the last part of such a vector's name.
 VECTORS = {"diff": "weight", "w_norm": "weight", "diff_m": "diff_m"}
 VECTORS |= dict.fromkeys(("diff_b", "b_norm", "up_bias"), "bias")
 CARRIED = ("set_weight", "reshape_weight", "scalar")  # These roles pass through unchanged.
 
-_NAMED_ROLES = {*_FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"}
+_NAMED_ROLES = {*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"}
 _COMMON = {"lora_up": "up", "lora_down": "down", "lora_B": "up", "lora_A": "down"}
 _ADAPTER = r"(?:\.[\w-]+)?"  # PEFT's name for the adapter, which some files still have
 _SIDE = r"(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|(?<=_lora\d)\.)"
@@ -55,8 +55,16 @@ _REFUSED = {
     r"\.[ab][12]\.weight$": "it is GLoRA ({}), which is no additive change to the weight",
     r"\.(ia3_l|on_input)\b": "it is IA³ ({}), which is no additive change to the weight",
     r"\.vera_lambda_": "it is VeRA ({}), which is no additive change to the weight",
+    r"\.weight\.lora_[ab]$": "it is an adapter for llama.cpp ({}), which cannot be read",
+    r"\.lora_[ab]$": "it is an adapter of mlx-lm ({}), which cannot be read",
+    r"^(?=\w+:\d+:(up|down)$)": "it is cloneofsimo's format ({}), whose layers have no names",
     r"\.(lora|hada|lokr|dora)[._]": "{} is a part of an adapter that cannot be read",
 }
+
+
+_FOR_PARAMETERS = "it is a PEFT adapter with target_parameters, which cannot be read"
+# Paths that the language models of transformers have.
+_LANGUAGE_MODEL = re.compile(r"\.(model\.layers|language_model|h|(en|de)coder\.(layers?|block))\.")
 
 
 class Module(NamedTuple):
@@ -114,6 +122,19 @@ class Inventory:
         control = (replaces and self.family.control) or self.control
         return control.widens if control else None
 
+    @cached_property
+    def is_for_language_model(self) -> bool:
+        """Whether this is PEFT's adapter for a model of transformers."""
+        stems = [module.stem for module in self.modules]
+        if self.family or self.base.candidates or not all(x.startswith(PEFT_PREFIX) for x in stems):
+            return False
+        has_task = bool((self.manifest.config or {}).get("task_type"))
+        return has_task or any(map(_LANGUAGE_MODEL.search, stems))
+
+    def is_mapped(self, module: Module) -> bool:
+        """Whether the running ComfyUI has a weight for the module's stem."""
+        return bool(self.model and module.stem in self.model.stems)
+
     def for_family(self, family: Family) -> "Inventory":
         """The file with its layers named for this family."""
         modules = _named(self.modules, names.read_stems(_shapes(self.modules), family))
@@ -128,6 +149,10 @@ def take_inventory(manifest: Manifest) -> Inventory:
     """Sort a file's tensors and recognise its family. `with_scales` then adds the scales."""
     control = control_of(manifest.shapes)
     roles, others = _sort_keys(manifest.shapes, control)
+    # Such factors hold many experts' layers side by side, in an order that only the model tells.
+    is_nested = any(stem.endswith(".base_layer") for stem in roles if "up" in roles[stem])
+    if is_nested or (manifest.config or {}).get("target_parameters"):
+        raise LoraError(_FOR_PARAMETERS)
     modules, faults = [], []
     for stem in sorted(roles):
         try:
@@ -164,11 +189,15 @@ def _sort_keys(
             others.append(key)
         elif (earlier := modules.setdefault(stem, {}).setdefault(role, key)) != key:
             raise LoraError(f"{earlier} and {key} are the same part of it", layer=stem)
-        has_change |= role in _FACTORS or role in VECTORS or role == "set_weight"
+        has_change |= role in FACTORS or role in VECTORS or role == "set_weight"
+    # diffusers' converter to kohya's keys leaves a dot in the stem of a DoRA's magnitudes.
+    for stem in [stem for stem, roles in modules.items() if roles.keys() == {"magnitude"}]:
+        if flat(stem) != stem and "magnitude" not in modules.get(flat(stem), ["magnitude"]):
+            modules[flat(stem)] |= modules.pop(stem)
     for key in others:
         for pattern, cause in _REFUSED.items():
             if match := re.search(pattern, key):
-                raise LoraError(cause.format(key), layer=key[: match.start()])
+                raise LoraError(cause.format(key), layer=key[: match.start()] or None)
     if keys and not has_change:
         weights = sum(key.endswith((".weight", ".bias")) for key in keys)
         what = "a full checkpoint: extract a LoRA from it" if 2 * weights > len(keys) else "no LoRA"
@@ -205,7 +234,7 @@ def _read_module(stem: str, roles: dict[str, str], shapes: Mapping[str, tuple[in
     for role, key in roles.items():
         if role in VECTORS and not (role == "diff" and kinds.is_matrix(shapes[key])):
             vectors.append(role)
-        elif role in _FACTORS:
+        elif role in FACTORS:
             parts[role] = TensorRef(key, shapes[key])
     if not parts:
         if "magnitude" in roles or ("alpha" in roles and not vectors):

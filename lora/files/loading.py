@@ -25,16 +25,24 @@ from . import inventory, kinds, peft_folder
 from .header import check_count, read_header
 from .inventory import VECTORS, Inventory, Module, take_inventory, with_scales
 from .metadata import RECIPE_FIELD, read_recipe
-from .pickles import read_pickle
+from .pickles import Contents, read_pickle
 from .safetensors import CODES, read_tensors
 
 
-def load(path: str | os.PathLike[str], *, device: Device = None) -> Lora:
-    """The LoRA in a safetensors file, a torch file or a PEFT folder.
+def load(path: str | os.PathLike[str] | Mapping[str, Tensor], *, device: Device = None) -> Lora:
+    """The LoRA in a safetensors file, a torch file, a PEFT folder or a state dict.
 
-    The tensors are on the CPU, or on `device` if they fit there with room to work. The file is
-    closed on return, and may be replaced or deleted.
+    A file's tensors are on the CPU, or on `device` if they fit there with room to work. The file is
+    closed on return, and may be replaced or deleted. A state dict's tensors are shared and never
+    changed, and stay where they are unless `device` is given.
     """
+    if isinstance(path, Mapping):
+        if not path:
+            raise LoraError("the state dict holds no tensors")
+        if device is not None and device != "auto":
+            place = named_device(device)
+            path = {key: x.to(place) if isinstance(x, Tensor) else x for key, x in path.items()}
+        return from_state_dict(path)
     check_path(path)
     with in_file(name := peft_folder.name_of(Path(path))):
         weights, config = peft_folder.files_read(Path(os.path.abspath(path)))
@@ -57,8 +65,9 @@ def load_files(weights: Path, config: Path | None, name: str, device: Device = N
                 text = f"It has {header.padding:,} zero bytes after its last tensor."
                 notes.append(note("padding", text))
         else:
-            tensors, metadata, beside = read_pickle(weights)
-            file = take_inventory(manifest_of(tensors, metadata, settings))
+            contents = read_pickle(weights)
+            tensors, beside = contents.tensors, contents.beside
+            file = take_inventory(torch_manifest(contents, weights, settings))
             finite = all_finite(tensors.values())
             if beside:
                 text = f"It also has tensors under {', '.join(beside)}, which are left out."
@@ -90,6 +99,13 @@ def manifest_of(
     """The manifest of a file with these tensors."""
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
     return Manifest(shapes, _alphas(tensors), metadata, config)
+
+
+def torch_manifest(contents: Contents, path: Path, config: Any) -> Manifest:
+    manifest = manifest_of(contents.tensors, contents.metadata, config)
+    return manifest._replace(
+        container="torch" if contents.is_plain else "nested", suffix=path.suffix
+    )
 
 
 def _alphas(tensors: Mapping[str, Tensor]) -> dict[str, float]:
@@ -124,6 +140,7 @@ def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: boo
     endings = Counter((keys[x].pair, keys[x].alpha) for x in layers if keys[x].loads)
     for (pair, alpha), _ in [] if file.control else endings.most_common(1):
         style = style._replace(pair=pair, alpha=alpha)
+    layers = rows.unjoined(layers, file.family, any_kind=False)
     vector_dtype = _main_dtype(vectors.values()) if vectors else None
     metadata = dict(file.manifest.metadata)
     recipe = read_recipe(metadata.pop(RECIPE_FIELD)) if RECIPE_FIELD in metadata else ()

@@ -65,6 +65,8 @@ def files_read(lora: Path) -> tuple[Path, Path | None]:
     """Those of the `possible_files` that we read: the weights, and any configuration."""
     candidates, config = possible_files(lora)
     found = candidates if candidates == [lora] else [x for x in candidates if x.exists()]
+    if not found and config and config.with_name("adapters.safetensors").exists():
+        raise LoraError("it is an adapter of mlx-lm, which cannot be read")
     if not found:
         raise LoraError(f"it is a folder with no {' or '.join(x.name for x in candidates)}")
     return found[0], config if config and config.exists() else None

@@ -25,6 +25,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     metadata: dict[str, str]  # its plain values
     beside: list[str]  # entries with other tensors, where the weights are under one of their own
+    is_plain: bool  # whether it holds only named tensors
 
 
 def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
@@ -43,7 +44,8 @@ def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
             if zipped and sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > allowed:
                 raise too_large
             file.seek(0)
-            mapped = mapped and zipped
+            # Given a path with that extension, torch would read the file as safetensors.
+            mapped = mapped and zipped and path.suffix != ".safetensors"
             value = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
     except LoraError:
         raise
@@ -71,7 +73,7 @@ def _contents(value: object) -> Contents:
     metadata = {
         str(key): str(item) for key, item in value.items() if isinstance(item, str | int | float)
     }
-    beside = []
+    beside, is_plain = [], all(isinstance(item, Tensor) for item in value.values())
     for wrapper in _WRAPPERS:
         if isinstance(value.get(wrapper), Mapping):
             beside = [str(key) for key, x in value.items() if key != wrapper and _has_tensors(x)]
@@ -88,7 +90,7 @@ def _contents(value: object) -> Contents:
             metadata.pop(key, None)
         elif item is not None and not isinstance(item, str | int | float):
             raise LoraError(f"its entry {key} is no named tensor")
-    return Contents(tensors, metadata, beside)
+    return Contents(tensors, metadata, beside, is_plain)
 
 
 def _has_tensors(value: object) -> bool:

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, note, warning
-from ..core.reports import CheckedLoader, CheckReport, build_report
+from ..core.reports import CheckedLoader, CheckReport, Verdict, build_report
 from ..core.spelling import Manifest
 from ..core.value import Lora
-from ..families.family import UNKNOWN, family_of
+from ..families.family import UNKNOWN
 from ..families.model import Model
 from ..files import peft_folder
 from ..files.header import read_header
 from ..files.inventory import Inventory
-from ..files.loaders import LOADERS, can_convert, check_loader, judge, readings
+from ..files.loaders import LOADERS, PROGRAMS, check_loader, judge, obstacles, readings
 from ..files.metadata import is_as_read
 
 if TYPE_CHECKING:
@@ -43,12 +43,14 @@ def check(
     Args:
         lora: A file or a PEFT folder, of which only the header is read. A `Lora` is judged as the
             file that it was read from or, once it is changed, as the file that `save` would write.
-        loaders: Any of "comfyui", "diffusers", "peft" and "nunchaku"; by default all.
+        loaders: Any of "comfyui", "diffusers", "peft", "nunchaku", "a1111", "forge" and
+            "invokeai"; by default all.
         model: A checkpoint, of which only the header is read. Names and shapes must fit it.
 
     Returns:
         A report with the `family`. For each loader it says whether the file `loads` completely and
-        at the right strength, the `ignored` keys, the `problems`, and a command to `mend` them.
+        at the right strength (None if that is not known) in which `version`, the `ignored` keys,
+        the `problems`, and a command to `mend` them.
     """
     if not isinstance(lora, str | os.PathLike):
         check_lora(lora)
@@ -62,21 +64,33 @@ def check(
         if isinstance(lora, Lora) and not is_as_read(lora):
             from .convert import convert, planned_manifest
 
-            files = readings(planned_manifest(convert(lora)), model, family_of(lora))
+            files = readings(planned_manifest(convert(lora)), model, lora.base)
         else:
             manifest = lora.source if isinstance(lora, Lora) else None
             files = readings(manifest or read_manifest(Path(path)), model)
     file = files[0]
 
-    def checked(loader: str) -> CheckedLoader:
-        if loader == "peft" and not asked and file.manifest.config is None:
-            return {"loads": None, "ignored": [], "problems": [_NOT_A_FOLDER], "mend": None}
-        verdict = judge(files, loader).verdict()
-        fixable = verdict["loads"] is False and can_convert(file, loader)
-        return {**verdict, "mend": _convert_command(path, loader, file.model) if fixable else None}
-
     family = (file.family if len(files) == 1 else UNKNOWN).name or None
     notes = _other_model(file, file.model) if file.model else _other_families(file, family)
+
+    def checked(loader: str) -> CheckedLoader:
+        verdict: Verdict = {"loads": None, "ignored": [], "problems": [_NOT_A_FOLDER]}
+        mend, program = None, LOADERS[loader]
+        if loader != "peft" or asked or file.manifest.config is not None:
+            verdict = (found := judge(files, loader)).verdict()
+            # Where we cannot tell what ComfyUI does with a key, we may know one that it loads.
+            is_fixable = found.loads is False or (found.doubts and loader == "comfyui")
+            if is_fixable and len(files) == 1 and not (file.model and notes):
+                mend = _convert_command(path, loader, file)
+        is_relevant = bool(asked) or any(map(program.is_relevant, files))
+        return {
+            **verdict,
+            "mend": mend,
+            "version": " and ".join(sorted({program.version(x) for x in files})),
+            "relevant": is_relevant,
+            "required": bool(asked) or (is_relevant and loader not in PROGRAMS),
+        }
+
     return {
         **build_report("check", [name], notes),
         "family": file.base.family if file.model and notes else family,
@@ -92,11 +106,10 @@ def read_manifest(path: Path) -> Manifest:
     if header := read_header(weights):
         manifest = header.manifest(config)._replace(alphas=header.read_alphas())
     else:
-        from ..files.loading import manifest_of
+        from ..files.loading import torch_manifest
         from ..files.pickles import read_pickle
 
-        tensors, metadata, _ = read_pickle(weights, mapped=True)
-        manifest = manifest_of(tensors, metadata, config)
+        manifest = torch_manifest(read_pickle(weights, mapped=True), weights, config)
     if not manifest.shapes:
         raise LoraError("it holds no tensors")
     return manifest
@@ -114,17 +127,31 @@ def _other_families(file: Inventory, family: str | None) -> list[Note]:
 def _other_model(file: Inventory, model: Model) -> list[Note]:
     """A warning if most layers have no weight of their shape in the model."""
     fit = [
-        model.fits(x.name, x.layer.shape) if model.find(x.name) else x.stem in model.stems
+        file.is_mapped(x) or bool(file.family.joined(x.name))
+        if not model.find(x.name)
+        else model.fits(x.name, x.layer.shape)
         for x in file.denoiser
         if x.layer
     ]
+    if not (model.family or model.stems or file.base.candidates or file.is_for_language_model):
+        # We know neither, so a layer that we do not find may be the same weight in another format.
+        fit = [
+            model.fits(x.name, x.layer.shape)
+            for x in file.denoiser
+            if x.layer and model.find(x.name)
+        ]
     text = f"It is for another model: {sum(fit):,} of its {len(fit):,} layers fit {model.name}."
     text += f" It looks made for {file.base.candidates[0]}." if file.base.candidates else ""
     return [warning("other_model", text)] if 2 * sum(fit) < len(fit) else []
 
 
-def _convert_command(path: str, loader: str, model: Model | None) -> str:
+def _convert_command(path: str, loader: str, file: Inventory) -> str | None:
+    """The command that writes a file which loads, if there is one."""
+    lacking, is_fixable = obstacles(file, loader)
+    if not is_fixable or len(lacking) == len(file.modules):
+        return None
     given, ending = Path(path), "/" if loader == "peft" else ".safetensors"
     out = f"{given.parent / (given.stem or 'lora')}-{loader}{ending}"
-    flags = ["--model", model.path] if model and model.path else []
+    flags = ["--model", file.model.path] if file.model and file.model.path else []
+    flags += ["--partial"] if lacking else []
     return shlex.join(["lora-spectra", "convert", path, "-o", out, "--for", loader, *flags])

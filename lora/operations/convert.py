@@ -1,20 +1,30 @@
 """Converting a LoRA to another trainer's spelling, or to the one that a loader needs."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..core.accounting import all_names, is_setting, leave_out
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
+from ..core.layers import LowRank
 from ..core.notes import note
 from ..core.spelling import Manifest
 from ..core.value import Lora
-from ..families import is_text_encoder
+from ..families import is_text_encoder, rows
 from ..families.dialects import in_dialect
 from ..families.family import family_of
 from ..families.model import Model, match
+from ..families.names import module_of
 from ..files.checkpoints import Checkpoint, read_model
 from ..files.encoding import encode
+from ..files.inventory import CARRIED, VECTORS, Inventory
 from ..files.loaders import LOADERS, check_loader, judge, readings
+from ..files.loaders.findings import Findings
 from ..files.loading import manifest_of
 from ..files.metadata import true_metadata
 from ..files.peft_folder import as_peft
+
+_BY_PEFT = ("diffusers", "peft", "nunchaku")  # These loaders take only plain layers.
 
 
 def convert(
@@ -23,19 +33,22 @@ def convert(
     *,
     loader: str | None = None,
     model: Checkpoint | Model | None = None,
+    partial: bool = False,
 ) -> Lora:
     """Return the LoRA as it is written in a dialect, or for a loader. `save` keeps those keys.
 
-    Every change to a weight stays as it was, and every layer keeps its kind. q, k and v are fused
-    or split to suit the keys.
+    Every change to a weight stays as it was. q, k and v are fused or split to suit the keys. Every
+    layer keeps its kind, unless the loader needs plain layers.
 
     Args:
         lora: The LoRA to convert.
         dialect: "kohya", "diffusers" or "comfy". With None, each key that ComfyUI loads stays.
-        loader: In place of a dialect: "comfyui", "diffusers", "peft" or "nunchaku". It is an error
-            if that loader cannot apply some layer. The result for "peft" is saved as a folder.
+        loader: In place of a dialect, a loader of `check`. It is an error unless we know that this
+            loader applies every layer. The result for "peft" is saved as a folder.
         model: A checkpoint of the model, of which only the header is read. The LoRA gets its
             names, so that it loads and merges even if its family is not known.
+        partial: Leave out what the model has no weight for, and what the loader cannot apply.
+            The report of `save` lists it, and counts it in its error.
     """
     check_lora(lora)
     if dialect and loader:
@@ -44,7 +57,11 @@ def convert(
     lora = matched_to(lora, found) if found else lora
     with in_file(lora.name):
         if loader:
-            return _for_loader(lora, check_loader(loader), found)
+            lora = _folded(lora, check_loader(loader))
+        if found and (loader or partial):
+            lora = within(lora, found, partial)
+        if loader:
+            return _for_loader(lora, loader, found, partial)
         return lora if lora.spelling.loader == "peft" and not dialect else in_dialect(lora, dialect)
 
 
@@ -64,19 +81,92 @@ def planned_manifest(lora: Lora) -> Manifest:
     return manifest_of(encode(lora), true_metadata(lora, folder=bool(config)), config)
 
 
-def _for_loader(lora: Lora, loader: str, model: Model | None) -> Lora:
-    """The first conversion that the loader applies completely, or else the first that it may."""
-    title, unsure = LOADERS[loader].TITLE, None
-    for result in LOADERS[loader].conversions(lora):
-        files = readings(planned_manifest(result), model, family_of(result))
+def within(lora: Lora, model: Model, partial: bool) -> Lora:
+    """A matched LoRA without what the model lacks, which is an error unless `partial`."""
+    causes: dict[str, str] = {}
+    for name in all_names(lora):
+        module = module_of(lora, name)
+        layer = None if f"{name}.reshape_weight" in lora.carried else lora.layers.get(name)
+        if name not in lora.spelling.keys and name in lora.carried:
+            continue  # It belongs to no layer.
+        if is_text_encoder(name) and not model.has_encoders:
+            continue
+        if module in causes or not model.find(module):
+            causes[name] = f"{model.name} has no such weight"
+        elif layer and not model.fits(name, layer.shape):
+            causes[name] = f"the weight has another shape in {model.name}"
+    return leave_out(lora, causes, partial)
+
+
+def _folded(lora: Lora, loader: str) -> Lora:
+    """The same change without the parts that no loader reads: scalars, and joined q, k and v."""
+    layers, carried = dict(lora.layers), {}
+    for name, tensor in lora.carried.items():
+        module = name.removesuffix(".scalar")
+        if module in layers and module != name and tensor.numel() == 1:
+            layers[module] = replace(layers[module], scale=layers[module].scale * float(tensor))
+        elif loader == "comfyui" or not is_setting(name):
+            carried[name] = tensor
+    # PEFT's format gives every layer a bias, which is zero where the model has none.
+    vectors = {name: x for name, x in lora.vectors.items() if loader in _BY_PEFT or x.float().any()}
+    layers = rows.unjoined(layers, family_of(lora), any_kind=True)
+    return replace(lora, layers=layers, vectors=vectors, carried=carried)
+
+
+def _attempts(lora: Lora, loader: str) -> Iterator[Lora]:
+    """The loader's conversions, and then those of the LoRA with only plain layers."""
+    if not (others := [name for name, x in lora.layers.items() if not isinstance(x, LowRank)]):
+        yield from LOADERS[loader].conversions(lora)
+        return
+    if loader not in _BY_PEFT:
+        yield from LOADERS[loader].conversions(lora)
+    text = (
+        f"{len(others)} layers, such as {others[0]}, were expanded to plain LoRA layers for "
+        f"{LOADERS[loader].TITLE}. That is exact but larger; resizing makes it smaller again."
+    )
+    plain = replace(lora, layers={name: layer.low_rank() for name, layer in lora.layers.items()})
+    yield from LOADERS[loader].conversions(plain.with_notes(note("expanded", text, others)))
+
+
+def _for_loader(lora: Lora, loader: str, model: Model | None, partial: bool) -> Lora:
+    """The first conversion that the loader is known to apply completely."""
+    title, tried = LOADERS[loader].TITLE, []
+    # Its keys are those of the real model that it was matched to, which we no longer have.
+    is_matched = lora.base.matched and loader == "comfyui" and not model
+    for result in _attempts(lora, loader):
+        files = readings(planned_manifest(result), model, result.base)
         if (found := judge(files, loader)).loads:
             return result
-        if found.loads is None and not unsure:
-            text = f"Loading in {title} was not checked: {next(iter(found.doubts))}."
-            unsure = result.with_notes(note("not_checked", text))
-    if unsure:
-        return unsure
-    cause, keys = next(iter((found.ignored | found.misapplied).items()))
+        if found.loads is None and (is_matched or not found.doubts):
+            cause = next(iter(found.doubts | found.assumptions))
+            text = f"Loading in {title} was not checked: {cause}."
+            return result.with_notes(note("not_checked", text))
+        tried.append((found, files[0]))
+    found, file = min(tried, key=lambda x: (len(_by_name(*x)), x[0].loads is False))
+    causes = {name: f"{title} cannot apply it: {x}" for name, x in _by_name(found, file).items()}
+    known = {x: causes[y] for x in all_names(lora) for y in _spellings(lora, x) if y in causes}
+    if found.loads is False and 0 < len(known) < len(all_names(lora)):
+        return _for_loader(leave_out(lora, known, partial), loader, model, partial)
+    cause, keys = next(iter((found.ignored | found.misapplied or found.doubts).items()))
     key = min(keys, default=None)
-    layer = next((x.name for x in files[0].modules if key in (x.stem, *x.keys)), key)
-    raise LoraError(f"{title} cannot apply it completely: {cause}", layer=layer)
+    layer = next((x.name for x in file.modules if key in (x.stem, *x.keys)), key)
+    if found.loads is False:
+        raise LoraError(f"{title} cannot apply it completely: {cause}", layer=layer)
+    code = "needs_model" if loader == "comfyui" and not model else "unsure_loader"
+    raise LoraError(f"we cannot tell whether {title} loads it: {cause}", layer=layer, code=code)
+
+
+def _by_name(found: Findings, file: Inventory) -> dict[str, str]:
+    """Why the loader ignores each layer or single tensor, by the name that it has in a `Lora`."""
+    names = {key: module.name for module in file.modules for key in module.keys}
+    for module in file.modules:
+        names |= {module.roles[role]: f"{module.name}.{VECTORS[role]}" for role in module.vectors}
+        names |= {module.roles[x]: f"{module.name}.{x}" for x in CARRIED if x in module.roles}
+    return {names.get(key, key): cause for cause, keys in found.ignored.items() for key in keys}
+
+
+def _spellings(lora: Lora, name: str) -> list[str]:
+    """The names that a layer can have once it is converted, which may fuse or split it."""
+    family = family_of(lora)
+    weight = family.slice(name).weight
+    return [name, weight, *(part.name for part in family.slices_of(name))]

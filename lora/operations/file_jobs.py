@@ -16,6 +16,7 @@ from ..core.limits import Limits
 from ..core.notes import note
 from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
+from ..families.model import Model
 from ..files.calibration_file import load_calibration, path_beside
 from ..files.checkpoints import read_model
 from ..files.loading import load
@@ -25,7 +26,7 @@ from ..runtime.job import Run
 from ..spectral.rounding import combined_error
 from .align import align_lora
 from .bake.baking import bake
-from .convert import convert, matched_to
+from .convert import convert, matched_to, within
 from .dora_to_lora import plain_lora
 from .extract import extract_lora
 from .merge.merging import MergeOptions, merge_loras
@@ -93,6 +94,8 @@ def merge_files(
             for path, strengths in inputs
         ]
         loras = [matched_to(lora, names) for lora in loras] if names else loras
+        if names and options.partial:
+            loras = [within(lora, names, partial=True) for lora in loras]
         return merge_loras(loras, weights, options, limits, run)
 
     return _make_and_write(make, limits, output, run)
@@ -124,11 +127,12 @@ def convert_file(
     base: BaseWeights | None,
     run: Run,
     loader: str | None = None,
-    model: Path | None = None,
+    model: Path | Model | None = None,
     *,
+    partial: bool = False,
     finish: Callable[[Lora], Lora] = lambda lora: lora,
 ) -> Json:
-    """`loader` and `model` are as for `convert`. `finish` may change the metadata before saving."""
+    """`loader`, `model` and `partial` are as for `convert`. `finish` may change the metadata."""
     target, lora = OutputPlan(output.force).add_lora(output.path), load(path)
     if target.config and loader not in (None, "peft"):
         cause = f"a folder is for PEFT: for {loader}, give a name that ends in .safetensors"
@@ -136,7 +140,9 @@ def convert_file(
 
     def changed(lora: Lora) -> Lora:
         lora = finish(_scaled(lora, strengths, base))
-        return convert(lora, loader=loader, model=model) if loader or model else lora
+        if loader or model:
+            return convert(lora, loader=loader, model=model, partial=partial)
+        return lora
 
     if base and dora_layers(lora):
         lora, report = base.plain(lora, Limits(), run)

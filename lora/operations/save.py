@@ -126,10 +126,19 @@ def folder_size(lora: Lora) -> int:
 def to_state_dict(
     lora: Lora, *, dialect: str | None = None, dtype: torch.dtype | None = None
 ) -> dict[str, Tensor]:
-    """The LoRA's tensors under keys that ComfyUI loads. Some may be the LoRA's own tensors."""
+    """The LoRA's tensors by key, at a scale of 1. Some may be the LoRA's own: do not change them.
+
+    The keys are those of `dialect`. By default they are those that `convert` chose for a loader, or
+    else the LoRA's own if ComfyUI loads them. `dtype` is by default that of the LoRA's file.
+    """
+    check_lora(lora)
     with in_file(lora.name):
         dtype_name(dtype or lora.dtype)
-        tensors = encode(respell(round_lora(lora, dtype).lora, dialect))
+        lora = round_lora(lora, dtype).lora
+        if loader := not dialect and lora.spelling.loader:
+            tensors = encode(_with_keys(lora, None, folder=loader == "peft")[0])
+        else:
+            tensors = encode(respell(lora, dialect))
         check_finite(tensors)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}
 

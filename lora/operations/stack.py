@@ -23,7 +23,7 @@ from ..spectral.inner_products import inner_products
 from .merge.merging import MergeOptions, merge_loras
 from .reweight import Strengths, layer_weights, read_blocks, reweight
 
-# LTX-2 has a stream for audio and one for video. A layer belongs to the stream that it writes to.
+# A model may have a stream for audio and one for video. A layer belongs to the one it writes to.
 _AUDIO_LAYER = re.compile(r"audio(?!_to_video)|v2a")
 # Two copies of one LoRA give 2, and so do four unrelated LoRAs of equal strength.
 _FAR_STRONGER = 1.9
@@ -41,7 +41,7 @@ class Row:
     start: float = 0.0
     end: float = 1.0
     fade: float = 0.0  # It takes this long to reach its strength after `start`, and to end.
-    audio: float = 1.0  # a further factor for LTX-2's audio layers
+    audio: float = 1.0  # a further factor for the layers of an audio stream
     video: float = 1.0  # a further factor for all other layers of the model
     exempt: bool = False  # `balance` neither counts nor scales it.
 

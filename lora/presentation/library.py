@@ -137,6 +137,11 @@ def restored(report: Json) -> list[str]:
     return [*lines, summary(len(lines), report["failed"])]
 
 
+def converted_folder(report: Json) -> str:
+    failed = f", and {len(report['failed'])} failed" if report["failed"] else ""
+    return f"Converted {count(len(report['files']), 'file')}{failed}."
+
+
 def about_originals(report: Json, folder: Path) -> list[str]:
     """Says how much room the originals of a folder take, and what the user can do with them."""
     if not report.get("originals_bytes"):

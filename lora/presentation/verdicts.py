@@ -8,9 +8,18 @@ _ANSWERS = {True: "loads completely", False: "does not load as it should", None:
 
 
 def any_fails(report: Json) -> bool:
-    """Whether some loader is known not to load some file of this report."""
+    """Whether some required loader is known not to load some file of this report."""
     files = report.get("files", [report]) if report["command"] == "check" else []
-    return any(x["loads"] is False for file in files for x in file["loaders"].values())
+    verdicts = (verdict for file in files for verdict in file["loaders"].values())
+    return any(verdict["required"] and verdict["loads"] is False for verdict in verdicts)
+
+
+def _relevant(report: Json) -> dict[str, Json]:
+    return {loader: x for loader, x in report["loaders"].items() if x["relevant"]}
+
+
+def _title(loader: str, verdict: Json) -> str:
+    return f"{LOADERS[loader].TITLE} ({verdict['version']})"
 
 
 def heading(report: Json) -> str:
@@ -21,8 +30,8 @@ def heading(report: Json) -> str:
 def checked(report: Json) -> list[str]:
     """For one file, in a terminal."""
     lines = [heading(report)]
-    for loader, verdict in report["loaders"].items():
-        lines.append(f"  {LOADERS[loader].TITLE}: {_ANSWERS[verdict['loads']]}")
+    for loader, verdict in _relevant(report).items():
+        lines.append(f"  {_title(loader, verdict)}: {_ANSWERS[verdict['loads']]}")
         lines += [f"    {problem}" for problem in verdict["problems"]]
         lines += [f"    To fix it: {verdict['mend']}"] if verdict["mend"] else []
     return lines
@@ -39,10 +48,11 @@ def remarks(report: Json) -> tuple[list[str], list[str]]:
     """A panel's warnings and notes: one sentence or a few for each loader."""
     warnings: list[str] = []
     notes: list[str] = []
-    for loader, verdict in report["loaders"].items():
-        words = [f"In {LOADERS[loader].TITLE}'s own loader: {_ANSWERS[verdict['loads']]}."]
+    for loader, verdict in _relevant(report).items():
+        words = [f"In the loader of {_title(loader, verdict)}: {_ANSWERS[verdict['loads']]}."]
         words += verdict["problems"]
-        if verdict["mend"]:
+        if verdict["mend"] and not verdict["mend"].endswith("--partial"):
             words.append(f"Save LoRA (Spectra) fixes it, with its loader set to {loader}.")
-        (warnings if verdict["loads"] is False else notes).append(" ".join(words))
+        fails = verdict["required"] and verdict["loads"] is False
+        (warnings if fails else notes).append(" ".join(words))
     return warnings, notes

@@ -23,6 +23,8 @@ def key_map(model: Any, clip: Any) -> dict[str, Any]:
 
 def described(model: Any, clip: Any, targets: dict[str, Any] | None = None) -> Model:
     """`targets` is the `key_map`, if the caller has it already."""
+    from comfyui_version import __version__
+
     modules = [(model.model, ""), *([(clip.cond_stage_model, PREFIX)] if clip else [])]
     shapes: dict[str, Shape | None] = {}
     paths: dict[str, str] = {}
@@ -41,7 +43,7 @@ def described(model: Any, clip: Any, targets: dict[str, Any] | None = None) -> M
             if reorder and (shape := shapes[paths[key]]):
                 rows = _reordered(reorder[0], shape[0])
             stems[stem] = Target(paths[key], rows)
-    return Model("the MODEL", shapes, stems)
+    return Model("the MODEL", shapes, stems, comfyui=__version__)
 
 
 def _true_shape(weight: torch.Tensor) -> Shape | None:

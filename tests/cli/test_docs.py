@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from lora_spectra.cli import main
 
 LAYERS = {
-    f"{block}.1.transformer_blocks.0.attn{n}.to_q": (320, 320)
-    for block in ("input_blocks.1", "output_blocks.4")
+    f"{block}.1.transformer_blocks.0.attn{n}.to_q": (640, 640)
+    for block in ("input_blocks.4", "output_blocks.4")
     for n in (1, 2)
 }
 

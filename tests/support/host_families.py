@@ -15,6 +15,7 @@ from lora_spectra.lora.families import DIALECTS, common_form
 from lora_spectra.lora.families.dialects import respell
 from lora_spectra.lora.families.family import family_of
 from lora_spectra.lora.families.names import comfyui_stems, read_stems, split_prefix
+from lora_spectra.lora.families.shapes import Weight
 from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.check import check
 from lora_spectra.lora.operations.convert import planned_manifest
@@ -96,6 +97,23 @@ def _faults(denoiser, encoders):
     if not (family := family_of(whole)):
         return None, [f"no family: {whole.base.candidates}"]
     faults = []
+
+    # The family has the shape of every weight, and knows which have a bias.
+    shapes = {k.removeprefix("diffusion_model."): x for k, x in denoiser[1].items()}
+    weights = {
+        name: Weight((shape[0] if shape else 1, math.prod(shape[1:])), f"{name}.bias" in shapes)
+        for key, shape in shapes.items()
+        if (name := key.removesuffix(".weight")) in family.paths
+    }
+    by_size = (
+        [
+            name
+            for name, x in weights.items()
+            if x not in size.weights(name) or not size.has_block(name)
+        ]
+        for size in family.shapes
+    )
+    faults += [f"{name} is {weights[name]}" for name in min(by_size, key=len)]
 
     # One name for the stems that ComfyUI maps to the same rows, and for no others.
     naming = read_stems({x: shape for x, (_, shape) in targets.items()}, family)

@@ -113,6 +113,9 @@ SETTINGS = {
     | dict(depth=6, depth_single_blocks=27, vec_in_dim=None, context_in_dim=2048)
     | dict(yak_mlp=True, txt_norm=True),
     "Flux2": _FLUX2 | dict(guidance_embed=True),
+    "Flux2/9B": _FLUX2
+    | dict(hidden_size=4096, num_heads=32, context_in_dim=12288, depth=8, depth_single_blocks=24)
+    | dict(guidance_embed=False),
     "Flux2/Dev": _FLUX2
     | dict(hidden_size=6144, num_heads=48, context_in_dim=15360, depth=8, depth_single_blocks=48)
     | dict(guidance_embed=True),
@@ -163,6 +166,7 @@ SETTINGS = {
     "Omnigen2": dict(hidden_size=2520, num_attention_heads=21, num_kv_heads=7, num_layers=32)
     | dict(axes_dim_rope=[40, 40, 40], text_feat_dim=2048),
     "Boogu": {},
+    "Trellis2": dict(resolution=64, init_txt_model=True),
     "Krea2": dict(layers=28),
     "Kandinsky5": dict(model_dim=4096, axes_dims=(32, 48, 48), time_dim=1024, ff_dim=16384)
     | dict(num_text_blocks=4, num_visual_blocks=60),
@@ -187,6 +191,7 @@ _ENCODER_MARKS = [
 # For these the class names no encoders, or another model's, and the CLIP loader's are taken.
 _LOADED_APART = {
     "Flux2": flux.klein_te(),
+    "Flux2/9B": flux.klein_te(model_type="qwen3_8b"),
     "Flux2/Dev": flux.flux2_te(),
     "HiDream": hidream.hidream_clip(),
     "FluxSchnell/Ovis": ovis.te(),

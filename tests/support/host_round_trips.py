@@ -95,7 +95,7 @@ def _faults(key_map, shapes, folder):
     first, of_first = written("extract", *ls.extract(checkpoint, tuned, rank=2), wanted)
     second, of_second = written("resize", *ls.resize(first, rank=1), of_first, dialect="kohya")
     for dialect in DIALECTS[1:]:
-        result = ls.convert(ls.convert(first, dialect), loader="comfyui")
+        result = ls.convert(ls.convert(first, dialect), loader="comfyui", model=checkpoint)
         converted, _ = written(f"convert to {dialect}", result, None, of_first)
         if dialect == "diffusers":
             merged = ls.merge([second, converted], [-0.4, 0.7], rank=2)

@@ -3,16 +3,24 @@
 import gc
 import gzip
 import json
+import math
+import tempfile
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import comfy.lora
+import comfy.utils
+import folder_paths
 import host_families
 import host_models
 import torch
+from layouts import filled, thinned
+from spoiled import spoiled
 
+from lora_spectra import LoraError, check
 from lora_spectra.lora.core.spelling import Manifest
+from lora_spectra.lora.files.checkpoints import read_model
 from lora_spectra.lora.files.loaders import judge, readings
 
 STEM = "lora_unet_double_blocks_0_img_attn_proj"
@@ -31,7 +39,7 @@ CASES = [
     (f"transformer.{PIECE}", PAIR),
     (f"base_model.model.{PIECE}", PAIR),
     ("transformer.double_blocks.0.img_attn.proj", PAIR),
-    ("lycoris_x_embedder", PAIR),
+    ("lycoris_transformer_blocks_0_attn_to_add_out", PAIR),
     ("diffusion_model._orig_mod.txt_in", PAIR),
     ("diffusion_model.double_blocks.0.img_attn_proj", PAIR),
     ("lora_te2_text_model_encoder_layers_0_mlp_fc1", PAIR),
@@ -83,7 +91,57 @@ def verdicts(data, layouts):
     return results
 
 
-def with_classes(data, layouts):
-    """Both in one process, which builds each model once."""
+def _really_loads(path, key_map, shapes):
+    """Whether ComfyUI lists the file, opens it, and has a weight that fits each of its tensors."""
+    if path.suffix not in folder_paths.folder_names_and_paths["loras"][1]:
+        return False
+    with patch.object(comfy.lora.logging, "warning") as warning:
+        try:
+            patches = host_models.load_lora(comfy.utils.load_torch_file(str(path)), key_map)
+        except Exception:
+            return False
+    for target, found in patches.items():
+        key, rows = (target, None) if isinstance(target, str) else target[:2]
+        if key not in shapes:
+            return False
+        height = rows[2] if rows else shapes[key][0]
+        factors = found[1] if isinstance(found, tuple) else found.weights[:2]
+        width = factors[-1][0].numel()
+        if (len(factors[0]), width) != (height, math.prod(shapes[key][1:])):
+            return False
+    return bool(patches) and not warning.called
+
+
+def spoiled_files(data, layouts, count=24):
+    """For each spoiled file, our verdict without and with the model's shapes, and ComfyUI's."""
+    results = {}
+    for number, (name, model) in enumerate(layouts.items()):
+        parts = host_models.denoiser(model), host_models.text_encoders(model)
+        key_map, shapes = (one | other for one, other in zip(*parts, strict=True))
+        weights = {
+            k: torch.ones(()).expand(x) for k, x in parts[0][1].items() if "diffusion_model" in k
+        }
+        checkpoint = read_model(weights)
+        tensors = thinned(filled(Path(data), name, by=1, rank=1))
+        has_encoders = any(key.startswith(("lora_te", "text_enc")) for key in tensors)
+        with tempfile.TemporaryDirectory() as folder:
+            for seed in range(number * count, (number + 1) * count):
+                path = spoiled(tensors, folder, seed)
+                ours = [_loads(path, None), None if has_encoders else _loads(path, checkpoint)]
+                results[f"{name} {path.name}"] = ours, _really_loads(path, key_map, shapes)
+                path.unlink()
+    return results
+
+
+def _loads(path, model):
+    try:
+        return check(path, "comfyui", model=model)["loaders"]["comfyui"]["loads"]
+    except LoraError:
+        return False
+
+
+def with_classes(data, layouts, to_spoil):
+    """All in one process, which builds each model once."""
     gc.disable()  # it would walk through all models again and again
-    return {"classes": host_families.run(), "files": verdicts(data, layouts)}
+    spoilt = spoiled_files(data, {name: layouts[name] for name in to_spoil})
+    return {"classes": host_families.run(), "files": verdicts(data, layouts), "spoiled": spoilt}

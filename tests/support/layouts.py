@@ -84,6 +84,12 @@ def deltas(tensors):
     return found
 
 
+def keys_load(verdict):
+    """A verdict's `loads`, given that a model has the shapes of this small file."""
+    is_only_small = all("we know no size of" in problem for problem in verdict["problems"])
+    return True if is_only_small else verdict["loads"]
+
+
 def only_delta(tensors):
     (delta,) = deltas(tensors).values()
     return delta

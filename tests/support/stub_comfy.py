@@ -91,6 +91,7 @@ def modules(base):
     choices = SimpleNamespace(SAMPLERS=["euler"], SCHEDULERS=["simple"])  # the host has more
     parts["samplers"] = SimpleNamespace(KSampler=choices)
     named = {f"comfy.{name}": part for name, part in parts.items()}
+    named["comfyui_version"] = SimpleNamespace(__version__="0.30.0")
     return named | {"comfy": SimpleNamespace(**parts), "folder_paths": _folder_paths(base)}
 
 

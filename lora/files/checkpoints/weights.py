@@ -250,7 +250,7 @@ def _layout(keys: Iterable[str]) -> _Layout:
             places[f"{path.rpartition('.')[0]}.weight" if is_weight else path] = Place(
                 left.pop(key)
             )
-    # LTX-2 has the projection of its text encoder's output beside the model.
+    # A model may have the projection of its text encoder's output beside the model.
     beside = [key for key in model if key in left and key.endswith((".weight", ".bias"))]
     outside = {key: Place(left.pop(key)) for key in beside if key not in places}
     # `module.` comes from training on several GPUs, and is not part of the model's own paths.
@@ -275,8 +275,9 @@ def _pipeline_layout(keys: Collection[str], prefixes: list[str]) -> _Layout:
         elif not any(map(encoders.is_text_encoder, found)):
             found = {encoders.layer_name("", part.wrapper + key): x for key, x in found.items()}
         elif found.keys() & places.keys():  # Of two CLIPs with as many blocks, the second is G.
+            second = next([*x.names][1] for x in encoders.architectures() if x.numbered)
             found = {
-                encoders.layer_name("clip_g", encoders.split_name(k)[1]): found[k] for k in found
+                encoders.layer_name(second, encoders.split_name(k)[1]): found[k] for k in found
             }
         places = found | places
     used = {place.key for place in places.values()}

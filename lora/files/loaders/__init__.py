@@ -1,24 +1,51 @@
-"""What each program that loads LoRAs does with a file. Only `check` and `convert` use this.
+"""What each program that loads LoRAs does with a file. Only `check` and `convert` use this."""
 
-A loader is a module here with a `TITLE` and three functions:
-
-- `judge(file, found)` records what the program does with each key of the file.
-- `supports(module, file)` says whether the program could apply a module, given the right keys.
-- `conversions(lora)` gives the ways to write a LoRA for the program, the best one first.
-"""
-
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Protocol
 
+from ...core.accounting import is_setting
 from ...core.errors import LoraError
-from ...core.spelling import Manifest
-from ...families.family import UNKNOWN, Family, families
+from ...core.spelling import BaseModel, Manifest
+from ...core.value import Lora
+from ...families.family import Family, families
 from ...families.model import Model
 from ...families.transposed import FAN_IN_FAN_OUT, as_seen_by
-from ..inventory import Inventory, take_inventory, with_scales
+from ..inventory import Inventory, Module, take_inventory, with_scales
 from . import comfyui, diffusers, nunchaku, peft
-from .findings import Findings, fits_model
+from .findings import Findings, Opens, fits_model, judge_shapes
+from .programs import PROGRAMS as PROGRAMS
 
-LOADERS = {"comfyui": comfyui, "diffusers": diffusers, "peft": peft, "nunchaku": nunchaku}
+
+class Loader(Protocol):
+    """A module of this folder, or a `Program`."""
+
+    TITLE: str
+    OPENS: Opens
+
+    def version(self, file: Inventory) -> str:
+        """The version of the program that a verdict on this file is for."""
+
+    def is_relevant(self, file: Inventory) -> bool:
+        """Whether people would use this program for the file's model."""
+
+    def judge(self, file: Inventory, found: Findings) -> None:
+        """Record what the program does with each key of the file."""
+
+    def supports(self, module: Module, file: Inventory) -> bool:
+        """Whether one of the `conversions` makes the program apply this module."""
+
+    def conversions(self, lora: Lora) -> Iterator[Lora]:
+        """The ways to write a LoRA for the program, the best one first."""
+
+
+LOADERS: dict[str, Loader] = {
+    "comfyui": comfyui,
+    "diffusers": diffusers,
+    "peft": peft,
+    "nunchaku": nunchaku,
+    **PROGRAMS,
+}
 
 
 def check_loader(loader: str) -> str:
@@ -28,18 +55,22 @@ def check_loader(loader: str) -> str:
 
 
 def readings(
-    manifest: Manifest, model: Model | None = None, family: Family = UNKNOWN
+    manifest: Manifest, model: Model | None = None, base: BaseModel | None = None
 ) -> list[Inventory]:
-    """The file as read for the model, for `family`, or else for each family that it may have."""
+    """The file as read for the model or its family, or else for each family that it may have.
+
+    `base` is what we know of the model apart from the file's names and shapes.
+    """
     file = with_scales(take_inventory(manifest), manifest.alphas)
     if model:
         file = file.for_family(model.family)
+        model.check_naming([module.name for module in file.denoiser])
         if (manifest.config or {}).get(FAN_IN_FAN_OUT):
             shapes = {x.name: x.layer.shape for x in file.modules if x.layer}
             model = as_seen_by(model, shapes, fan_in_fan_out=True)
         return [replace(file, model=model)]
-    if family:
-        return [file.for_family(family)]
+    if base and base.family:
+        return [replace(file.for_family(families()[base.family]), base=base)]
     if file.family or not file.base.candidates:
         return [file]
     return [file.for_family(families()[name]) for name in file.base.candidates]
@@ -47,23 +78,60 @@ def readings(
 
 def judge(files: list[Inventory], loader: str) -> Findings:
     """What a loader does with a file, as far as all the `readings` of that file agree."""
-    results = [Findings() for _ in files]
-    for file, found in zip(files, results, strict=True):
-        for module, cause in file.faults:
-            found.ignore(module.keys, cause)
-        LOADERS[loader].judge(file, found)
-    if len({found.loads for found in results}) == 1:
-        return results[0]
-    found = Findings()
-    found.doubt(f"it depends on whether the model is {' or '.join(files[0].base.candidates)}")
+    found, *others = (_judge_reading(file, loader) for file in files)
+    depends = [file.family for file in files]
+    if all((x.loads, not x.doubts) == (found.loads, not found.doubts) for x in others):
+        depends = (
+            _failing_rivals(files[0], loader)
+            if not found.doubts and found.loads is not False
+            else []
+        )
+    if depends:
+        found = Findings()
+        found.doubt(f"it depends on whether the model is {' or '.join(x.name for x in depends)}")
+    LOADERS[loader].OPENS.judge(files[0].manifest, found)
     return found
 
 
-def can_convert(file: Inventory, loader: str) -> bool:
-    """Whether other keys would make the loader apply all of this file."""
+def _judge_reading(file: Inventory, loader: str) -> Findings:
     found = Findings()
+    for module, cause in file.faults:
+        found.ignore(module.keys, cause)
+    LOADERS[loader].judge(file, found)
+    if found.loads is not False:
+        judge_shapes(file, found)
+    return found
+
+
+def _failing_rivals(file: Inventory, loader: str) -> list[Family]:
+    """The file's family and the others that it fits, if the loader fails for one of those."""
+    failing = []
+    names = (
+        file.base.candidates if not file.model and file.family.name in file.base.candidates else ()
+    )
+    for family in (families()[name] for name in names if name != file.family.name):
+        rival = file.for_family(family)
+        # A family with marks is rare, and one that lacks the file's text encoders is ruled out.
+        is_possible = not family.marks and _encoder_layers(rival) == _encoder_layers(file)
+        if is_possible and _judge_reading(rival, loader).loads is False:
+            failing.append(family)
+    return [file.family, *failing] if failing else []
+
+
+def _encoder_layers(file: Inventory) -> list[Module]:
+    return [module for module in file.modules if module.in_encoder]
+
+
+def obstacles(file: Inventory, loader: str) -> tuple[list[Module], bool]:
+    """The modules that the model has no weight for, and whether `convert` can fix all the rest."""
+    lacking, fixable, program = [], not file.faults, LOADERS[loader]
     for module in file.modules:
-        if not fits_model(module, file, found) or not LOADERS[loader].supports(module, file):
-            return False
-    others = [key for key in file.others if loader != "peft" or not key.startswith("base_model.")]
-    return not (file.faults or others or found.ignored)
+        found = Findings()
+        if not fits_model(module, file, found) and not file.is_mapped(module):
+            lacking.append(module)
+        elif (found.ignored and not file.is_mapped(module)) or not program.supports(module, file):
+            fixable = False
+    others = [key for key in file.others if not is_setting(key)]
+    return lacking, fixable and all(
+        loader == "peft" and x.startswith("base_model.") for x in others
+    )

@@ -1,21 +1,34 @@
-"""ComfyUI's LoRA loader, as of 0.30: `comfy/lora.py` and `comfy/weight_adapter/`.
+"""ComfyUI's LoRA loader: `comfy/lora.py` and `comfy/weight_adapter/`.
 
 It looks up a fixed set of stems for each weight of the model, and only logs every other key.
 """
 
 from collections.abc import Iterator
 
-from ...core.layers import LowRank
+from ...core.accounting import is_setting
+from ...core.layers import Kronecker, LowRank, Tucker
 from ...core.spelling import COMFY, KOHYA, UP_DOWN
 from ...core.value import Lora
 from ...families.dialects import respell
 from ...families.family import family_of, flat
+from ...families.model import LayerPart
 from ...families.names import NATIVE_PREFIXES, renamed
 from ..inventory import COMFYUI_PAIRS, VECTORS, Inventory, Module
-from .findings import Findings, fits_model
+from .findings import Findings, Opens, fits_model, is_in_model
 
 TITLE = "ComfyUI"
+# It has a reader of its own, which allows padding, but uses that only with some GPUs.
+OPENS = Opens((".safetensors", ".sft"), (".pt", ".pth", ".pt2", ".bin", ".ckpt", ".pkl"), None)
+_VERSIONS = "0.30 to 0.33"  # Their key maps are the same. A newer family states its own version.
 _ENDING = "ComfyUI reads no key with that ending"
+
+
+def version(file: Inventory) -> str:
+    return (file.model and file.model.comfyui) or file.family.comfyui or _VERSIONS
+
+
+def is_relevant(file: Inventory) -> bool:
+    return not file.is_for_language_model
 
 
 def conversions(lora: Lora) -> Iterator[Lora]:
@@ -29,14 +42,16 @@ def conversions(lora: Lora) -> Iterator[Lora]:
 
 
 def supports(module: Module, file: Inventory) -> bool:
-    unread = {"scalar", "diff_m"} - file.family.synonyms.keys()
-    has_stem = module.name in file.family.paths or _in_key_map(module, file) is not False
-    has_stem = has_stem or module.in_encoder or bool(file.model) or not file.family
+    family, model = file.family, file.model
+    has_stem = module.name in family.paths or bool(family.joined(module.name))
+    has_stem |= module.in_encoder and module.loads is not None
+    has_stem |= bool(_in_key_map(module, file) or (model and model.find(module.name)))
+    unread = {"diff_m"} - family.synonyms.keys()
     return has_stem and unread.isdisjoint(module.roles) and not _lacks_bias(module, file)
 
 
 def judge(file: Inventory, found: Findings) -> None:
-    found.ignore(file.others, "they are no part of a layer")
+    found.ignore((key for key in file.others if not is_setting(key)), "they are no part of a layer")
     applied: dict[tuple[str, str], Module] = {}
     # If two stems are for one weight, the later one in ComfyUI's key map replaces the other.
     order = {KOHYA.prefix: 0, COMFY.prefix: 1}
@@ -57,17 +72,35 @@ def _is_found(module: Module, file: Inventory, found: Findings) -> bool:
     if "up" in module.roles and not has_pair and not _is_renamed(module, file):
         found.ignore(module.keys, _ENDING)
         return False
-    # Without a family, the model's own key map says which weight a stem is for.
-    target = file.model.stems.get(module.stem) if file.model and not family else None
-    named = module._replace(name=target.path) if target else module
-    if not (target and target.rows) and not fits_model(named, file, found):
+    if not _has_weight(module, file, found):
         return False
     if (mapped := _in_key_map(module, file)) is None:
-        unknown = f"{family.name} has no such layer that we know of"
-        found.doubt(unknown if family else "the model is of no known family", module.stem)
+        cause = f"{family.name} has no such layer that we know of"
+        if family.has_two_forms(module.name):
+            cause = "it loads only if the checkpoint has this weight fused or split in the same way"
+        found.doubt(cause if family else "the model is of no known family", module.stem)
     elif not mapped:
         found.ignore(module.keys, f"ComfyUI loads no such name for {family.name or 'this model'}")
     return mapped is not False
+
+
+def _has_weight(module: Module, file: Inventory, found: Findings) -> bool:
+    """`fits_model`. In a graph, the running ComfyUI says which weight a stem is for."""
+    if not (model := file.model) or not is_in_model(module, file):
+        return fits_model(module, file, found)
+    if not (target := model.stems.get(module.stem)):
+        is_unknown = not (model.stems or model.family or file.base.candidates or module.in_encoder)
+        if is_unknown and not model.find(module.name):
+            found.doubt(f"{model.name} has no such weight, but ComfyUI may map it", module.stem)
+            return False
+        return fits_model(module, file, found)
+    if not target.rows:
+        return fits_model(module._replace(name=target.path), file, found)
+    shape = module.layer and module.layer.shape
+    if shape and not LayerPart("", [(0, shape[0])], target).fits(model.shapes[target.path], shape):
+        found.ignore(module.keys, f"the weight has another shape in {model.name}")
+        return False
+    return True
 
 
 def _is_renamed(module: Module, file: Inventory) -> bool:
@@ -89,7 +122,8 @@ def _in_key_map(module: Module, file: Inventory) -> bool | None:
         return module.loads
     if model and (path := model.find(module.name)):
         own = (path,) if module.in_encoder else (COMFY.prefix + path, KOHYA.prefix + flat(path))
-        return module.stem in own
+        # For a model that we do not know, ComfyUI may have more prefixes than its own two.
+        return module.stem in own or (False if family else None)
     # A layer that the family does not list can only load under one of the family's prefixes.
     prefixes = (*NATIVE_PREFIXES, *family.native_prefixes, *family.prefixes)
     return False if family and not module.in_encoder and module.prefix not in prefixes else None
@@ -109,10 +143,12 @@ def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
         "set_weight": module.ending("set_weight") == ".set_weight" or bool(file.control),
     }
     found.ignore((key for role, key in roles.items() if not is_read.get(role, True)), _ENDING)
-    if "diff_b" in roles and file.family.slice(module.name).part:
+    target = file.model.stems.get(module.stem) if file.model else None
+    if "diff_b" in roles and (file.family.slice(module.name).part or (target and target.rows)):
         found.ignore([roles["diff_b"]], "ComfyUI loads no bias for a slice of a fused weight")
-    elif "diff_b" in roles and _lacks_bias(module, file):
-        found.ignore([roles["diff_b"]], "the model has no such bias")
+    elif _lacks_bias(module, file):
+        biases = (roles[role] for role in roles.keys() & {"diff_b", "b_norm"})
+        found.ignore(biases, "the model has no such bias")
     if is_read["magnitude"] and len(file.manifest.shapes[roles["magnitude"]]) == 1:
         found.misapply("ComfyUI needs a DoRA's magnitudes as a column", module.stem)
     if module.scale != 1 and "alpha" not in roles:
@@ -120,9 +156,17 @@ def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
         found.misapply(cause, module.stem)
     if isinstance(layer, LowRank) and layer.rank == 0 and "alpha" in roles:
         found.ignore(module.keys, "ComfyUI divides its alpha by a rank of 0")
+    if isinstance(layer, Kronecker) and isinstance(layer.inner, Tucker):
+        found.doubt("ComfyUI fails on some LoKrs that have a core", module.stem)
 
 
 def _lacks_bias(module: Module, file: Inventory) -> bool:
-    has_bias = any(VECTORS[role] == "bias" for role in module.vectors) and not module.in_encoder
-    weight = file.family.slice(module.name).weight
-    return bool(has_bias and file.model and not file.model.find(f"{weight}.bias"))
+    if module.in_encoder or all(VECTORS[role] != "bias" for role in module.vectors):
+        return False
+    family, model = file.family, file.model
+    if model:
+        target = model.stems.get(module.stem)
+        return not model.find(f"{target.path if target else family.slice(module.name).weight}.bias")
+    known = [x for size in family.shapes for x in family.weights(module.name, size)]
+    known = [x for x in known if not module.layer or x.shape == module.layer.shape]
+    return module.name in family.paths and bool(known) and not any(x.has_bias for x in known)

@@ -1,4 +1,4 @@
-"""diffusers' `load_lora_weights`, as of 0.43.
+"""diffusers' `load_lora_weights`.
 
 Every pipeline loads diffusers' own format: one prefix, diffusers' paths, `lora_A` and `lora_B`.
 Some first convert other formats. A family's data file lists those, each as a `KeyFormat`.
@@ -16,12 +16,22 @@ from ...families import names
 from ...families.dialects import in_dialect, in_diffusers_format, incomplete_blocks
 from ...families.encoders import shortest_path, split_name
 from ...families.family import Family, KeyFormat, Pipeline, family_of, flat
-from ..inventory import VECTORS, Inventory, Module
+from ..inventory import FACTORS, VECTORS, Inventory, Module
 from ..peft_folder import HEADER_FIELD, header_configs, split_component
-from .findings import Findings, fits_model
+from .findings import Findings, Opens, fits_model
 
 TITLE = "diffusers"
+OPENS = Opens()
 _ENDING = "diffusers reads no key with that ending in this format"
+
+
+def version(file: Inventory) -> str:
+    return "0.44"
+
+
+def is_relevant(file: Inventory) -> bool:
+    is_unknown = not file.family and not file.is_for_language_model
+    return is_unknown or bool(file.family.diffusers)
 
 
 def conversions(lora: Lora) -> Iterator[Lora]:
@@ -31,15 +41,15 @@ def conversions(lora: Lora) -> Iterator[Lora]:
 
 
 def supports(module: Module, file: Inventory) -> bool:
-    if not (pipeline := file.family.diffusers) or isinstance(module.layer, Kronecker):
-        return not isinstance(module.layer, Hadamard)
+    if not (pipeline := file.family.diffusers):
+        return False
     if module.in_encoder:
         has_path = bool(_encoder_prefixes(module, pipeline.own, file.family, own=True))
     else:
         family, name, layer = file.family, module.name, module.layer
         slices = family.split(name, layer.shape) if layer else family.slices_of(name)
-        has_path = bool(slices or family.paths.get(name))
-    roles = {"up", "down", "alpha"} if module.layer else set()
+        has_path = bool(slices or family.paths.get(name) or family.joined(name))
+    roles = {*FACTORS, "alpha", "scalar"} if module.layer else set()
     roles |= {role for role in module.vectors if VECTORS[role] == "bias"}
     roles |= {"set_weight", "reshape_weight"} if pipeline.replaces else set()
     return has_path and roles.issuperset(module.roles)
@@ -47,10 +57,10 @@ def supports(module: Module, file: Inventory) -> bool:
 
 def judge(file: Inventory, found: Findings, *, reads_header: bool = True) -> None:
     """`reads_header` is False for a program that passes only the tensors to diffusers."""
-    if file.manifest.padding:
-        found.refuse("the safetensors library allows no bytes after the last tensor")
+    if file.manifest.container == "safetensors" and file.manifest.suffix != ".safetensors":
+        found.doubt("with this extension, it opens the file by its path but not as a weight_name")
     lohas = (key for x in file.modules if isinstance(x.layer, Hadamard) for key in x.keys)
-    found.ignore(lohas, "diffusers reads no LoHa; resizing makes it plain", fatal=True)
+    found.ignore(lohas, "diffusers reads no LoHa", fatal=True)
     if not (pipeline := file.family.diffusers):
         return found.doubt(f"we do not know how diffusers loads {file.family.name or 'this model'}")
     if not (key_format := _format_of(file, pipeline)):
@@ -147,7 +157,7 @@ class _Judge:
                 found.ignore(module.keys, "diffusers loads no change to such a tensor", fatal=own)
         elif self._has_path(module):
             if name.startswith(form.wrong):
-                found.misapply("diffusers does not swap its halves when it converts it", stem)
+                found.doubt("diffusers before 0.44 does not swap its halves", stem)
             return True
         elif own or self.pipeline.own.alpha == "refused":
             found.ignore(module.keys, "diffusers' model has no layer of that name", fatal=not own)
@@ -175,7 +185,7 @@ class _Judge:
         elif self.is_own and self.file.family.processors:
             ups += [PROCESSOR.up, DOTTED.up]
         if layer and not isinstance(layer, LowRank):
-            return found.ignore(module.keys, "it is no plain layer; resizing makes it one")
+            return found.ignore(module.keys, "it is no plain layer")
         if layer and module.ending("up") not in ups:
             return found.ignore(module.keys, _ENDING, fatal=True)
         alpha = form.alpha if module.name.startswith(form.alpha_only) else "refused"

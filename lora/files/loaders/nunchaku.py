@@ -1,4 +1,4 @@
-"""Nunchaku's LoRA converter, as of its commit 3a3cc3d. We read its source, but never ran it.
+"""Nunchaku's LoRA converter. We read its source, but never ran it.
 
 It reads a file through diffusers' converters. Then it fuses some layers, and needs all of those.
 """
@@ -13,9 +13,18 @@ from ...families.dialects import in_diffusers_format, respell
 from ...families.family import family_of
 from ..inventory import Inventory, Module
 from . import diffusers
-from .findings import Findings
+from .findings import Findings, Opens
 
 TITLE = "Nunchaku"
+OPENS = Opens((".safetensors", ".sft"), ())
+
+
+def version(file: Inventory) -> str:
+    return "commit 3a3cc3d"
+
+
+def is_relevant(file: Inventory) -> bool:
+    return bool(file.family.nunchaku)
 
 
 def conversions(lora: Lora) -> Iterator[Lora]:
@@ -35,7 +44,7 @@ def conversions(lora: Lora) -> Iterator[Lora]:
 
 
 def supports(module: Module, file: Inventory) -> bool:
-    return not module.in_encoder and diffusers.supports(module, file)
+    return is_relevant(file) and not module.in_encoder and diffusers.supports(module, file)
 
 
 def judge(file: Inventory, found: Findings) -> None:

@@ -1,4 +1,4 @@
-"""PEFT's `PeftModel.from_pretrained`, as of 0.22. It loads a folder into any torch model."""
+"""PEFT's `PeftModel.from_pretrained`. It loads a folder into any torch model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +9,19 @@ from ...core.value import Lora
 from ...families.names import PEFT_PREFIX
 from ..inventory import VECTORS, Inventory, Module
 from ..peft_folder import path_ends
-from .findings import Findings, fits_model
+from .findings import Findings, Opens, fits_model
 
 TITLE = "PEFT"
+OPENS = Opens((".safetensors",), (".bin",))
 _ENDING = "PEFT reads no key with that ending"
+
+
+def version(file: Inventory) -> str:
+    return "0.22"
+
+
+def is_relevant(file: Inventory) -> bool:
+    return file.manifest.config is not None or file.is_for_language_model
 
 
 def conversions(lora: Lora) -> Iterator[Lora]:
@@ -22,7 +31,7 @@ def conversions(lora: Lora) -> Iterator[Lora]:
 
 def supports(module: Module, file: Inventory) -> bool:
     name, layer, family = module.name, module.layer, file.family
-    if not isinstance(layer, LowRank) or module.roles.keys() & {"set_weight", "scalar"}:
+    if not layer or "set_weight" in module.roles:
         return False
     if layer.magnitude is not None and layer.magnitude.shape[0] != layer.shape[0]:
         return False
@@ -40,10 +49,8 @@ def supports(module: Module, file: Inventory) -> bool:
 def judge(file: Inventory, found: Findings) -> None:
     if (config := file.manifest.config) is None:
         return found.refuse("PEFT loads a folder with an adapter_config.json, not a single file")
-    if file.manifest.padding:
-        found.refuse("the safetensors library allows no bytes after the last tensor")
     if file.others:
-        found.doubt("it is no part of a layer", *file.others)
+        found.assume("it is no part of a layer", *file.others)
     listed = config.get("target_modules")
     targets = set(map(str, listed)) if isinstance(listed, list) else None
     for module in file.modules:
@@ -60,6 +67,6 @@ def judge(file: Inventory, found: Findings) -> None:
             unread = module.roles.keys() & {"alpha", "diff_b", "diff_m"}
             found.ignore((module.roles[role] for role in unread), _ENDING)
             if not file.model and file.family.paths.get(module.name) != path:
-                found.doubt("the model is not known", module.stem)
+                found.assume("the model is not known", module.stem)
             elif targets is None:
                 found.doubt("the configuration picks its layers by a pattern")

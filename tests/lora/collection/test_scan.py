@@ -51,7 +51,7 @@ def test_a_scan_lists_each_file_and_groups_the_same_loras(run, a):
         "rank": 8,
         "dtype": "fp32",
         "triggers": ["ink", "wash"],
-        "loads": True,
+        "loads": None,  # No released model is this small.
         "suggestion": ls.inspect(a)["suggestion"],
     }
     assert files["a.safetensors"]["family"].startswith("Flux")

@@ -66,7 +66,7 @@ def test_the_library_names_no_family_and_none_of_their_layers():
     words |= {x for family in families().values() for x in family.encoders}
     words |= {*expand(["{double,single,input,joint,transformer}_blocks", "middle_block", "img_in"])}
     words.discard("")
-    named = re.compile(rf"\b({'|'.join(words)})\b")
+    named = re.compile(rf"\b({'|'.join(words)})\b(?!\.cpp)")
     found = {
         f"{path.relative_to(ROOT)}: {word}"
         for path in (ROOT / "lora").rglob("*.py")

@@ -3,7 +3,7 @@
 import layouts
 import pytest
 import torch
-from layouts import error, only_delta, pair, peft_pair, randn
+from layouts import error, keys_load, only_delta, pair, peft_pair, randn
 
 import lora_spectra as ls
 from lora_spectra.lora.families import DIALECTS
@@ -37,7 +37,7 @@ def merged(*files):
 
 
 def loads(tensors):
-    return ls.check(from_state_dict(tensors), "comfyui")["loaders"]["comfyui"]["loads"]
+    return keys_load(ls.check(from_state_dict(tensors), "comfyui")["loaders"]["comfyui"])
 
 
 @pytest.mark.parametrize(
@@ -235,9 +235,9 @@ def test_a_control_lora_of_a_controlnet_is_refused_as_one():
 
 @pytest.mark.parametrize("shape", [(), (1, 8), (0,)])
 def test_a_bias_of_the_wrong_shape_on_a_part_is_refused(shape):
-    stem = "transformer.single_transformer_blocks.0.attn.to_q"
-    with pytest.raises(ls.LoraError, match=r"linear1:q: its bias has the shape"):
-        lora(peft_pair(stem, (8, 8)), {f"{stem}.diff_b": torch.ones(shape)})
+    stem = "transformer.single_transformer_blocks.0.proj_mlp"
+    with pytest.raises(ls.LoraError, match=r"linear1:mlp: its bias has the shape"):
+        lora(peft_pair(stem, (32, 8)), {f"{stem}.diff_b": torch.ones(shape)})
 
 
 def test_checkpoints_names_for_one_weight_meet_in_extraction():

@@ -170,6 +170,7 @@ def test_dense_and_unknown_tensors_are_kept(through):
 def test_a_bias_of_to_k_lands_in_its_rows_of_the_fused_bias():
     stem = "transformer.single_transformer_blocks.0.attn.to_k"
     tensors = peft_pair(stem, (8, 8)) | {f"{stem}.lora_B.bias": randn(1, 8)}
+    tensors |= peft_pair("transformer.single_transformer_blocks.0.proj_out", (8, 40))
     bias = to_state_dict(from_state_dict(tensors))["diffusion_model.single_blocks.0.linear1.diff_b"]
     assert torch.equal(bias, torch.cat([torch.zeros(8), randn(1, 8), torch.zeros(40)]))
 
@@ -262,7 +263,8 @@ def test_a_saved_file_keeps_its_encoder_dtype_and_words_with_ranks_and_hashes_tr
     half = {key: x.half() for key, x in tensors.items()}
     written = through(half, resized(rank=6), words | stale | ranks)
 
-    assert written.keys() == tensors.keys()
+    # With several ranks it has no alphas, since diffusers would give all layers the same one.
+    assert written.keys() == {key for key in tensors if not key.endswith(".alpha")}
     assert {x.dtype for x in written.values()} == {torch.float16}
     metadata = through.metadata
     assert words.items() <= metadata.items()

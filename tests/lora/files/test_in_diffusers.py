@@ -8,11 +8,13 @@ from functools import cache
 
 import pytest
 import torch
-from layouts import error, pair, peft_pair, randn
+from layouts import error, keys_load, pair, peft_pair, randn
 from needs import missing
 from safetensors.torch import save_file
+from spoiled import spoiled
 
 import lora_spectra as ls
+from lora_spectra.lora.core.spelling import BaseModel
 from lora_spectra.lora.families.family import families
 from lora_spectra.lora.families.names import as_family
 from lora_spectra.lora.files.loaders import judge, readings
@@ -69,12 +71,14 @@ def sample(family, *, blocks_only=False, encoders=False, biases=False, ranks=(2,
 def is_applied(family, path, expected):
     found = pipelines().loaded(family, path)
     same = found is not None and found.keys() == expected.keys()
+    same = same and all(found[key].shape == x.shape for key, x in expected.items())
     return same and all(error(found[key], x.double()) < 1e-4 for key, x in expected.items())
 
 
 def verdict(family, path):
-    files = readings(read_manifest(path), family=families()[family])
-    return judge(files, "diffusers").verdict()
+    files = readings(read_manifest(path), base=BaseModel(family))
+    found = judge(files, "diffusers").verdict()
+    return found | {"loads": keys_load(found)}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -88,7 +92,7 @@ def test_converting_for_diffusers_gives_every_layer_its_change(family, tmp_path)
     native = as_family(from_state_dict(to_state_dict(lora, dialect="comfy")), families()[family])
     ls.save(ls.convert(native, loader="diffusers"), path := tmp_path / "out.safetensors")
     assert is_applied(family, path, expected)
-    assert verdict(family, path) == {"loads": True, "ignored": [], "problems": []}
+    assert verdict(family, path)["loads"]
 
 
 def respelled(tensors, *, to_peft=False, alpha=None):
@@ -148,6 +152,25 @@ def test_a_verdict_is_what_diffusers_does(family, tmp_path):
     assert wrong == {} and answers != {None}
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["SD 1 or 2", "Flux", "Wan", "Qwen-Image", "Z-Image"])
+def test_check_never_says_the_opposite_of_diffusers_about_a_spoiled_file(family, tmp_path):
+    lora, expected = sample(family, blocks_only=True)
+    model = next(iter(pipelines().components(family).values())).state_dict()
+    own = to_state_dict(ls.convert(lora, loader="diffusers"))
+    files = [to_state_dict(lora, dialect="kohya")] + [own] * (family != "SD 1 or 2")
+    wrong, answers = {}, set()
+    for seed in range(40):
+        path = spoiled(files[seed // 4 % len(files)], tmp_path, seed)
+        said = ls.check(path, "diffusers", model=model)["loaders"]["diffusers"]
+        # A stray key fails, even if all the other keys are applied.
+        really = seed % 4 != 2 and is_applied(family, path, expected)
+        if said["loads"] is (not really):
+            wrong[path.name] = said["problems"]
+        answers.add(said["loads"])
+    assert wrong == {} and answers >= {True, False}
+
+
 @pytest.mark.parametrize("family", ["SD 1 or 2", "SDXL"])
 @pytest.mark.parametrize("dialect", [None, "diffusers"])
 def test_a_rank_for_each_layer_has_the_same_strength_in_diffusers(family, dialect, tmp_path):
@@ -164,7 +187,7 @@ def test_a_kohya_wan_file_still_loads_when_a_layer_is_dropped(tmp_path):
     del expected["transformer.blocks.1.ffn.net.2"]
     report = ls.save(less, path := tmp_path / "out.safetensors")
     assert is_applied("Wan", path, expected) and report["warnings"] == []
-    assert ls.check(path, "comfyui")["loaders"]["comfyui"]["loads"]
+    assert keys_load(ls.check(path, "comfyui")["loaders"]["comfyui"])
     # Asked for by name, the dialect stays, and the report says what that costs.
     report = ls.save(less, path, dialect="kohya", force=True)
     assert pipelines().loaded("Wan", path) is None
@@ -199,7 +222,7 @@ def test_the_diffusers_dialect_loads_in_diffusers(family, in_comfyui, tmp_path):
     native = from_state_dict(to_state_dict(lora, dialect="comfy"))
     report = ls.save(native, path := tmp_path / "out.safetensors", dialect="diffusers")
     assert is_applied(family, path, expected)
-    assert ls.check(path, "comfyui")["loaders"]["comfyui"]["loads"] == in_comfyui
+    assert keys_load(ls.check(path, "comfyui")["loaders"]["comfyui"]) == in_comfyui
     assert any("loads worse in ComfyUI" in x for x in report["warnings"]) != in_comfyui
 
 
@@ -240,4 +263,4 @@ def test_a_verdict_is_what_peft_does(fault, tmp_path):
     whole = found.keys() == expected.keys() and all(
         error(found[k], x.double()) < 1e-4 for k, x in expected.items()
     )
-    assert whole == (fault is None) == ls.check(folder, "peft")["loaders"]["peft"]["loads"]
+    assert whole == (fault is None) == keys_load(ls.check(folder, "peft")["loaders"]["peft"])

@@ -32,7 +32,7 @@ def run(capsys):
         assert main([*command.split(), "--json"]) == status
         out, err = capsys.readouterr()
         assert "unexpected" not in err
-        return json.loads(out) if out else err
+        return json.loads(out) if status == 0 or "files" in json.loads(out) else err
 
     return run
 

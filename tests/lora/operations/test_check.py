@@ -7,7 +7,18 @@ import sys
 
 import pytest
 import torch
-from layouts import NAMES, deltas, error, filled, only_delta, pair, peft_pair, randn, thinned
+from layouts import (
+    NAMES,
+    deltas,
+    error,
+    filled,
+    keys_load,
+    only_delta,
+    pair,
+    peft_pair,
+    randn,
+    thinned,
+)
 from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
@@ -32,7 +43,9 @@ def written(tensors, name="a.safetensors"):
 
 
 def verdict(file, loader="comfyui", **options):
-    return ls.check(file, [loader], **options)["loaders"][loader]
+    """Most files here are small, so this takes their shapes for those of a model."""
+    found = ls.check(file, [loader], **options)["loaders"][loader]
+    return found | {"loads": keys_load(found)}
 
 
 def test_the_command_that_it_gives_mends_the_file(capsys, monkeypatch):
@@ -42,8 +55,9 @@ def test_the_command_that_it_gives_mends_the_file(capsys, monkeypatch):
         assert main(["check", name, "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["family"] == "Wan" and report == ls.check(name)
-    loads = {loader: x["loads"] for loader, x in report["loaders"].items()}
-    assert loads == {"comfyui": False, "diffusers": True, "peft": None, "nunchaku": None}
+    loads = {loader: x["loads"] for loader, x in report["loaders"].items() if x["relevant"]}
+    assert loads == {"comfyui": False, "diffusers": True}
+    assert {x["loads"] for x in report["loaders"].values() if not x["relevant"]} == {None}
     assert report["loaders"]["comfyui"]["ignored"] == sorted(tensors)
     assert main(shlex.split(report["loaders"]["comfyui"]["mend"])[1:]) == 0
     assert main(["check", "my lora-comfyui.safetensors"]) == 0
@@ -71,18 +85,17 @@ def test_a_file_that_cannot_be_read_does_not_end_a_check_of_several(capsys):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("loader", ["comfyui", "diffusers", "nunchaku"])
+@pytest.mark.parametrize("loader", ["comfyui", "diffusers", "nunchaku", "a1111", "invokeai"])
 def test_converting_for_a_loader_passes_its_check_or_names_a_layer(data, name, loader):
     tensors = thinned(filled(data, name))
     try:
         ls.save(ls.convert(from_state_dict(tensors), loader=loader), "out.safetensors")
     except ls.LoraError as refusal:
-        assert refusal.layer and verdict(written(tensors), loader)["mend"] is None
-        assert loader != "comfyui" or name == "qwen-image-loha-dora"  # for its `.scalar`
+        assert loader != "comfyui", refusal
+        assert verdict(written(tensors), loader)["mend"] is None
     else:
-        # We have not followed LoKrs into diffusers, and the XLabs sample is too small to tell.
-        unknown = loader != "comfyui" and ("lokr" in name or "xlabs" in name)
-        unknown |= loader == "nunchaku" and not name.startswith("flux-")
+        # In diffusers' names, the XLabs sample is too small to tell its model.
+        unknown = name == "flux-xlabs" and loader in ("diffusers", "nunchaku")
         assert verdict("out.safetensors", loader)["loads"] is (None if unknown else True)
         before = verdict(written(tensors), loader)
         assert bool(before["mend"]) == (before["loads"] is False)
@@ -143,7 +156,8 @@ def test_a_model_of_no_known_family_is_matched_by_its_header(store, monkeypatch)
     files = written(a), written(b, "b.safetensors")
     for file in files:
         found = verdict(file, model=model)
-        assert found["loads"] is False and main(shlex.split(found["mend"])[1:]) == 0
+        # ComfyUI may load other prefixes for a model that we do not know.
+        assert found["loads"] is None and main(shlex.split(found["mend"])[1:]) == 0
     assert verdict("b-comfyui.safetensors", model=model)["loads"]
     assert main(["merge", *files, "-o", "out.safetensors", "--model", model]) == 0
     found = deltas(load_file("out.safetensors"))
@@ -177,7 +191,7 @@ def test_a_bias_or_a_norm_of_the_wrong_shape_does_not_load(shape):
     bias = f"{FLUX}.proj_out.diff_b"
     found = verdict(written(peft_pair(f"{FLUX}.proj_out", (8, 40)) | {bias: torch.ones(shape)}))
     assert found["ignored"] == [bias] and found["mend"] is None
-    with pytest.raises(ls.LoraError, match=r"linear2: .*its shape"):
+    with pytest.raises(ls.LoraError, match=r"linear2.*its shape"):
         ls.convert(ls.load("a.safetensors"), loader="diffusers")
     model = NEW_MODEL | {f"stack.{n}.norm.weight": torch.zeros(8) for n in range(2)}
     norms = {"lora_unet_stack_0_norm.diff": (8,), "lora_unet_stack_1_norm.diff": shape}
@@ -222,7 +236,7 @@ def test_nunchaku_gets_zeros_for_the_layers_that_it_fuses():
 
 
 def with_faint_layers():
-    tensors = {}
+    tensors = peft_pair("transformer.transformer_blocks.0.attn.to_add_out", (192, 192), 3)
     for block, strengths in enumerate([(1e-3, 1, 1), (1e-3, 1e-3, 1e-3)]):
         for x, strength in zip("qkv", strengths, strict=True):
             stem = f"transformer.single_transformer_blocks.{block}.attn.to_{x}"
@@ -243,7 +257,8 @@ def test_the_size_curve_counts_the_layers_that_nunchaku_fuses():
     curve = ls.inspect(lora := with_faint_layers())["size_curve"]
     for point in curve:
         small, report = ls.resize(lora, size_mb=point["bytes"] / 1e6)
-        assert len(small.layers) == 6 and report["error"] == pytest.approx(point["error"], abs=1e-5)
+        assert sum(name.startswith("single") for name in small.layers) == 6
+        assert report["error"] == pytest.approx(point["error"], abs=1e-5)
     # A size below the curve is still met, by dropping layers.
     assert 0 < len(ls.resize(lora, size_mb=curve[0]["bytes"] / 2e6)[0].layers) < 6
 
@@ -280,10 +295,8 @@ def test_zeros_after_the_last_tensor_are_read_with_a_note():
     lora = ls.load("a.safetensors")
     assert error(only_delta(to_state_dict(lora)), only_delta(tensors)) < 1e-6
     assert "64 zero bytes" in lora.notes[0]
-    assert (
-        verdict("a.safetensors")["loads"]
-        and verdict("a.safetensors", "diffusers")["loads"] is False
-    )
+    assert verdict("a.safetensors")["loads"] is None  # It depends on which reader ComfyUI uses.
+    assert verdict("a.safetensors", "diffusers")["loads"] is False
 
 
 def test_lightx2vs_modulation_gets_the_name_that_comfyui_takes():

@@ -245,8 +245,11 @@ def match(lora: Lora, model: Model) -> Lora:
     result = replace(lora, layers={k: x for k, x in lora.layers.items() if k not in slices})
     result = names.renamed_by_stem(result, {k: x.path for k, x in targets.items() if not x.rows})
     layers = dict(result.layers)
+    by_weight: dict[str, list[tuple[Layer, Spans]]] = {}
     for name, target in slices.items():
-        layers[target.path] = _added_at(target, lora.layers[name], layers.get(target.path), model)
+        by_weight.setdefault(target.path, []).append((lora.layers[name], target.rows or []))
+    for path, parts in by_weight.items():
+        layers[path] = _joined(path, parts, layers.get(path), model)
 
     old = lora.spelling.style
     style = (KOHYA if old.flat else COMFY)._replace(pair=old.pair, alpha=old.alpha)
@@ -272,13 +275,17 @@ def _agrees_with_comfyui(lora: Lora, model: Model) -> bool:
     return True
 
 
-def _added_at(target: Target, layer: Layer, total: Layer | None, model: Model) -> Layer:
-    """`total`, which has all rows of the target's weight, plus the layer at the target's rows."""
-    height, spans = (model.shapes[target.path] or (0,))[0], target.rows or []
-    layers = [x.low_rank() for x in (layer, total) if x]
-    fits = height and rows.count(spans) == layer.shape[0]
-    if not fits or not (total := rows.stack(layers, [spans, [(0, height)]][: len(layers)], height)):
-        raise LoraError(f"a part of it cannot be placed in {model.name}", layer=target.path)
+def _joined(
+    path: str, parts: list[tuple[Layer, Spans]], whole: Layer | None, model: Model
+) -> Layer:
+    """One layer for all rows of a weight: the sum of `whole`, and of each part at its rows."""
+    height = (model.shapes[path] or (0,))[0]
+    parts = [*parts, (whole, [(0, height)])] if whole else parts
+    fits = all(rows.count(x) == layer.shape[0] and max(x)[1] <= height for layer, x in parts)
+    fits = fits and len({layer.shape[1] for layer, _ in parts}) == 1
+    layers, spans = [layer.low_rank() for layer, _ in parts], [x for _, x in parts]
+    if not fits or not (total := rows.stack(layers, spans, height)):
+        raise LoraError(f"a part of it cannot be placed in {model.name}", layer=path)
     return total
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import runpy
+import sys
 import time
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -306,6 +307,21 @@ def wait(path, nonce):
     deadline = time.monotonic() + 60
     while not Path(path).exists() and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+_forgotten = {}
+
+
+@node(forget="BOOLEAN", nonce="FLOAT")
+def families(forget, nonce):
+    """Makes the pack forget all its families, or know them again."""
+    (module,) = (x for name, x in sys.modules.items() if name.endswith(".lora.families.family"))
+    module.any_family()  # It keeps the rules that also apply to unknown models.
+    known = module.families()
+    source, target = (known, _forgotten) if forget else (_forgotten, known)
+    target.update(source)
+    source.clear()
+    return len(known)
 
 
 @node()

@@ -24,8 +24,8 @@ def product_dtype(device: torch.device) -> torch.dtype:
 
 
 def with_float64(x: Tensor) -> Tensor:
-    """x on a device that has float64: its own, unless that is MPS."""
-    return x.cpu() if x.device.type == "mps" else x
+    """x on a device that has float64: its own if that is CUDA, and else the CPU. MPS has none."""
+    return x if x.is_cuda else x.cpu()
 
 
 def precise(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ...kernels.runtime.precision import precise as precise  # float64, on a device that has it
 from ..core.errors import LoraError
 
 DTYPES = {

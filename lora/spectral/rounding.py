@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
+from ...kernels.runtime.precision import precise
 from ..core.accounting import all_names
 from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_factors
 from ..core.reports import Report
@@ -123,7 +124,7 @@ def round_layer(layer: Layer, dtype: torch.dtype) -> tuple[Layer, Loss]:
     stored = is_stored_as(layer, dtype)
     result = layer if stored else map_factors(exact, lambda factor: narrow(factor, dtype))
     if isinstance(layer, Kronecker):  # Its inner products are much faster than its dense matrix.
-        a, b = (map_factors(x, Tensor.double) for x in (exact, result))
+        a, b = (map_factors(x, precise) for x in (exact, result))
         total = inner_product(a, a)
         loss = Loss(total - 2 * inner_product(a, b) + inner_product(b, b), total)
     else:

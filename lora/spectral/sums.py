@@ -54,6 +54,7 @@ def sum_in_float64(layers: Sequence[Layer], weights: Sequence[float] = (1.0,)) -
 
 def compact_sum(layers: Sequence[Layer], weights: Sequence[float], device: torch.device) -> LowRank:
     """The weighted sum as float32 factors, with no more components than rows or columns."""
+    device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64.
     plain = [map_factors(x, lambda t: for_exact_products(t.to(device))).low_rank() for x in layers]
     # The largest weight stays in the scale, which is a Python float and does not overflow.
     scale = max(abs(x.scale * w) for x, w in zip(plain, weights, strict=True)) or 1.0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
+from ...runtime.dtypes import precise
 from .shards import Fetch
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv", ".fp8_scale")
@@ -158,10 +159,10 @@ def rotate(matrix: Tensor, group: int, key: str) -> Tensor:
     levels = round(math.log(max(group, 1), 4))
     if group != 4**levels or group > 4096 or matrix.ndim != 2 or matrix.shape[1] % group:
         raise LoraError(f"it cannot have been rotated in groups of {group}", layer=key)
-    four = 0.5 - torch.eye(4, dtype=torch.float64, device=matrix.device).flip(0).contiguous()
-    hadamard = reduce(torch.kron, [four] * levels)
+    four = 0.5 - torch.eye(4, dtype=torch.float32, device=matrix.device).flip(0).contiguous()
+    hadamard = precise(reduce(torch.kron, [four] * levels))  # Its entries are powers of two.
     for groups in matrix.view(-1, group).split(2**20 // group):
-        groups.copy_(groups.double() @ hadamard)
+        groups.copy_((precise(groups) @ hadamard).to(groups.dtype))
     return matrix
 
 

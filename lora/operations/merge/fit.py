@@ -19,7 +19,7 @@ from ...core.layers import Layer, LowRank, factors, map_factors
 from ...core.notes import Note, note, warning
 from ...core.value import Lora
 from ...runtime.batching import Table
-from ...runtime.dtypes import all_finite
+from ...runtime.dtypes import all_finite, precise
 from ...runtime.job import Job
 from ...spectral.effect import samples_by_layer
 from ...spectral.sums import compact_sum
@@ -79,8 +79,7 @@ def _seed_warnings(loras: Sequence[Lora]) -> list[Note]:
 
 def _rows(seen: list[LayerSample], device: torch.device) -> Tensor:
     """A float64 matrix R for which RᵀR is the mean covariance of these samples."""
-    device = torch.device("cpu") if device.type == "mps" else device
-    return torch.cat([x.rows.to(device).double() for x in seen]) / math.sqrt(len(seen))
+    return torch.cat([precise(x.rows.to(device)) for x in seen]) / math.sqrt(len(seen))
 
 
 def _solve(downs: list[Tensor], rows: list[Tensor]) -> list[Tensor]:

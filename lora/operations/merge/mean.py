@@ -19,6 +19,7 @@ from ...core.errors import LoraError
 from ...core.layers import Dense, Hadamard, Kronecker, Layer, LowRank, Tucker, map_factors
 from ...core.notes import Note, warning
 from ...core.value import Lora
+from ...runtime.dtypes import precise
 from ...runtime.job import Job
 from ...spectral.source import LayerSource
 from ...spectral.sums import side_by_side
@@ -72,7 +73,7 @@ def _kronecker(layers: Sequence[Kronecker], shares: Sequence[float]) -> tuple[La
     """
     outers, inners = [x.outer for x in layers], [x.inner for x in layers]
     a, b = (
-        torch.stack([x.dense().flatten() for x in parts]).double() for parts in (outers, inners)
+        precise(torch.stack([x.dense().flatten() for x in parts])) for parts in (outers, inners)
     )
     w = a.new_tensor([share * x.scale for share, x in zip(shares, layers, strict=True)])
     inner_products = (b @ b.T) * w * w[:, None]
@@ -83,9 +84,9 @@ def _kronecker(layers: Sequence[Kronecker], shares: Sequence[float]) -> tuple[La
     inner_mix *= 1 if inner_mix[0] >= 0 else -1  # An eigenvector's sign is arbitrary.
     inner = _weighted_sum(inners, inner_mix)
     # The inner part may have been truncated, so we fit the outer part to what it really is.
-    along_inner = w * (b @ inner.dense().flatten().double())
+    along_inner = w * (b @ precise(inner.dense().flatten()))
     outer = _weighted_sum(outers, along_inner / along_inner.norm().clamp(min=1e-300))
-    own_a, own_b = (part.dense().flatten().double() for part in (outer, inner))
+    own_a, own_b = (precise(part.dense().flatten()) for part in (outer, inner))
     product = float(along_inner @ (a @ own_a))
     energy = float(own_a.square().sum() * own_b.square().sum())
     total = float((inner_products * (a @ a.T)).sum())
@@ -144,4 +145,4 @@ def _truncated(layer: LowRank, rank: int) -> LowRank:
 
 
 def _dot(a: Tensor, b: Tensor) -> float:
-    return float((a * b).sum(1, dtype=torch.float64).sum())
+    return float(precise(a * b).sum())

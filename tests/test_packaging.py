@@ -59,4 +59,4 @@ def test_requirements_are_the_packages_own_and_leave_torch_alone():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     required = {line for line in lines if not line.startswith("#")}
     assert required <= set(PYPROJECT["project"]["dependencies"])
-    assert {Requirement(line).name for line in required} == {"numpy", "safetensors"}
+    assert {Requirement(line).name for line in required} == {"numpy", "psutil", "safetensors"}

@@ -5,14 +5,13 @@ in inference mode (`frozen`). It may change tensors in place (`copying`). And it
 not fit into the memory (`recomputed`).
 """
 
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -135,10 +134,6 @@ def _saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
     return sum(sizes)
 
 
-def free_bytes(device: torch.device) -> float:
-    """The free memory of a device. It is infinite on a system that does not tell us."""
-    if device.type == "cuda":
-        return free_gpu_bytes(device)
-    info = Path("/proc/meminfo")
-    match = info.is_file() and re.search(r"MemAvailable:\s*(\d+)", info.read_text())
-    return 1024 * int(match[1]) if match else math.inf
+def free_bytes(device: torch.device) -> int:
+    """The free memory of a device. A Mac's GPU shares that of the CPU."""
+    return free_gpu_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available

@@ -12,7 +12,7 @@ GROUPS = (flags.add_weights, flags.add_scaling_of_each, flags.add_dora, flags.ad
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
-    parser.add_argument("files", type=Path, nargs="+", metavar="LORA")
+    parser.add_argument("files", action=flags.Files, nargs="+", metavar="LORA")
     kinds = "a file of the checkpoint's format, or a folder"
     parser.add_argument("-o", "--out", type=flags.output_name, required=True, help=kinds)
     changed = "of the matrices that change; default: each keeps its own"

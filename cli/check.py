@@ -1,7 +1,6 @@
 """Tell whether LoRA files load, and how to fix those that do not."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from ..lora.files.loaders import LOADERS
 from ..lora.operations.check import check
@@ -13,7 +12,7 @@ GROUPS = (flags.add_model,)
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="or folders")
+    parser.add_argument("files", action=flags.Files, nargs="+", metavar="FILE", help="or folders")
     parser.add_argument(
         "--for",
         dest="loaders",

@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from os.path import isdir
-from pathlib import Path
 
 from ..lora.presentation import text
 from . import flags
@@ -12,7 +11,9 @@ GROUPS = ()
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="LoRAs, or a folder")
+    parser.add_argument(
+        "files", action=flags.Files, nargs="+", metavar="FILE", help="LoRAs, or a folder"
+    )
 
 
 def run(args: Namespace) -> Outcome:

@@ -1,6 +1,8 @@
 """Flags that several verbs share. `add_…` declares a group, and `read_…` gives its values."""
 
 import argparse
+import glob
+import os
 from argparse import ArgumentParser as Parser
 from argparse import Namespace
 from collections.abc import Callable
@@ -18,6 +20,20 @@ if TYPE_CHECKING:
 DTYPES = ("fp32", "fp16", "bf16", "fp8", "fp8_e5m2")
 DORA_MEANINGS = ("trainer", "comfyui")
 BACKENDS = ("auto", "triton", "torch")
+
+
+class Files(argparse.Action):
+    """Paths, in which `*` and `?` are expanded, because the shells of Windows do not do that."""
+
+    def __call__(self, parser: Parser, args: Namespace, names: Any, flag: object = None) -> None:
+        setattr(args, self.dest, [Path(x) for name in names for x in _expanded(name)])
+
+
+def _expanded(name: str) -> list[str]:
+    if os.path.lexists(name):
+        return [name]
+    # Brackets are common in the names of LoRAs, so they stand for themselves.
+    return sorted(glob.glob(name.replace("[", "[[]"))) or [name]
 
 
 def add_running(parser: Parser) -> None:

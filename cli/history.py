@@ -11,7 +11,9 @@ GROUPS = ()
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="LoRAs, or a folder")
+    parser.add_argument(
+        "files", action=flags.Files, nargs="+", metavar="FILE", help="LoRAs, or a folder"
+    )
     parser.add_argument("--html", type=Path, metavar="OUT", help="also write a page with the plots")
     parser.add_argument("--force", action="store_true", help="replace that page if it exists")
 

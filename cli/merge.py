@@ -1,7 +1,6 @@
 """Make one LoRA of several."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from ..lora.presentation import text
 from . import flags
@@ -18,7 +17,7 @@ GROUPS = (
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    parser.add_argument("files", action=flags.Files, nargs="+", metavar="FILE")
     flags.add_weights(parser)
     flags.add_scaling_of_each(parser)
     parser.add_argument(

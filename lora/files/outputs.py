@@ -1,5 +1,6 @@
 """Planning a job's writes before it makes any, so that none of them harms another file."""
 
+import errno
 import os
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from . import peft_folder
 EXTENSION = ".safetensors"
 SAFETENSORS_SUFFIXES = (EXTENSION, ".sft")
 SUFFIXES = (*SAFETENSORS_SUFFIXES, ".pt", ".pth", ".bin", ".ckpt")  # Those that a LoRA may have.
+_LONGEST_NAME = 255
 
 
 class OutputFiles(NamedTuple):
@@ -97,8 +99,14 @@ def check_free(path: Path, force: bool) -> None:
             path.lstat()  # This also fails for a name that is too long, or a loop of links.
         except FileNotFoundError:
             # Its folder may not exist yet, so we try the name's length in one that does.
+            folder = Path(next(filter(os.path.lexists, path.parents), ""))
             with suppress(FileNotFoundError):
-                Path(next(filter(os.path.isdir, path.parents), ""), path.name).lstat()
+                (folder / path.name).lstat()
+            # Windows reports these two faults only as a file that is not found.
+            if folder.is_file():
+                raise LoraError(os.strerror(errno.ENOTDIR)) from None
+            if max(map(len, path.parts)) > _LONGEST_NAME:
+                raise LoraError("File name too long") from None
             return
         if not force:
             raise LoraError("it exists already", code="exists")

@@ -1,3 +1,5 @@
+import os
+
 import planted
 import pytest
 
@@ -23,7 +25,7 @@ def library(here, write):
 def test_resize_goes_on_past_a_bad_file(run, library):
     for again in ("", "--force"):  # the second run must not take the first one's output as input
         text = run(f"resize loras -o loras/small --rank 2 {again}", status=1)
-        assert "4 done, 1 failed: loras/cut.safetensors" in text
+        assert f"4 done, 1 failed: loras{os.sep}cut.safetensors" in text
     made = sorted((library / "small").rglob("*.safetensors"))
     names = [path.relative_to(library / "small").with_suffix("").as_posix() for path in made]
     assert names == ["a", "old/a2", "other", "peft"]
@@ -44,7 +46,7 @@ def test_inspect_reports_each_file(run, library, here):
         "other.safetensors",
         "peft",
     ]
-    assert [x["file"] for x in report["failed"]] == ["loras/cut.safetensors"]
+    assert [x["file"] for x in report["failed"]] == [f"loras{os.sep}cut.safetensors"]
     assert (here / "pages" / "old" / "a2.html").exists()
     assert 'href="./old/a2.html"' in (here / "pages" / "index.html").read_text("utf-8")
     (library / "cut.safetensors").unlink()
@@ -70,11 +72,11 @@ def test_each_file_is_told_as_soon_as_it_is_done(run, library, monkeypatch):
 def test_compare_names_near_duplicates(run, library):
     report = run("compare loras --json", status=1)
     assert [x["inputs"] for x in report["near_duplicates"]] == [
-        ["a.safetensors", "old/a2.SAFETENSORS"]
+        ["a.safetensors", f"old{os.sep}a2.SAFETENSORS"]
     ]
     other = report["inputs"].index("other.safetensors")
     assert report["cosine"][other] == [None, None, 1, None]
-    assert "a.safetensors and old/a2.SAFETENSORS" in run("compare loras", status=1)
+    assert f"a.safetensors and old{os.sep}a2.SAFETENSORS" in run("compare loras", status=1)
 
 
 def test_an_empty_folder_or_a_file_as_output_is_an_error(run, library, here):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import planted
 import pytest
 import torch
+from needs import symlink
 
 from lora_spectra import save
 from lora_spectra.cli import main
@@ -79,6 +80,7 @@ def test_names_cannot_steer_the_terminal(run, write):
         assert "\x1b" not in text and r"\x1b[2J" in text
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_progress_bar_and_any_encoding_does(here, write):
     write("墨 ink.SAFETENSORS", A)
     ours, theirs = os.openpty()
@@ -127,10 +129,12 @@ LONG = "x" * 300
     ids=lambda command: command.replace(LONG, "LONG"),
 )
 def test_a_loop_of_links_or_an_endless_name_is_one_line(run, here, command):
-    (here / "loop").symlink_to("loop")
+    if "loop" in command:
+        symlink("loop", "loop")
+    before = sorted(os.listdir(here))
     text = run(command, status=1)
-    assert text.count("\n") == 1 and "unforeseen" not in text
-    assert sorted(os.listdir(here)) == ["a.safetensors", "b.safetensors", "loop"]
+    assert text.count("\n") == 1 and "unexpected" not in text
+    assert sorted(os.listdir(here)) == before
 
 
 def test_a_wrong_call_cannot_steer_the_terminal(run):
@@ -145,7 +149,7 @@ def test_a_huge_weight_gives_a_report_or_a_refusal(here, capsys, weights, method
     command = f"merge a.safetensors b.safetensors -o out.safetensors --json --weights {weights}"
     status = main([*command.split(), "--method", method, "--dtype", dtype])
     out, err = capsys.readouterr()
-    assert "unforeseen" not in err and (here / "out.safetensors").exists() == (status == 0)
+    assert "unexpected" not in err and (here / "out.safetensors").exists() == (status == 0)
     assert err.count("\n") == 1 if status else json.loads(out)["error"] < 0.01
 
 
@@ -169,3 +173,12 @@ def test_a_huge_strength_is_rounded_at_the_usual_error(run, strength):
     save(planted.every_kind()[0], "kinds.safetensors")
     command = "convert kinds.safetensors -o out.safetensors --dtype bf16 --json --strength-model"
     assert 1e-3 < run(command, strength)["error"] < 1e-2
+
+
+def test_wildcards_work_where_the_shell_leaves_them(run, here):
+    (here / "v[1]").mkdir()
+    for name in ("b", "a"):
+        (here / f"{name}.safetensors").rename(here / "v[1]" / f"{name}[x].safetensors")
+    report = run("merge v[1]/?[x].* -o out.safetensors --weights 1 2 --json")
+    assert report["inputs"] == ["a[x].safetensors", "b[x].safetensors"]
+    assert "none*" in run("check none*", status=1)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import tiny_loras
 import torch
@@ -12,7 +14,7 @@ def test_save_numbers_its_files_and_load_finds_them(run, load, loras, deltas):
     titles = [run("Save", lora=load(x), filename_prefix=prefixes[x]).panel["title"] for x in "ab"]
     assert titles == [f"Saved loras/墨/ink 1_0000{n}_.safetensors" for n in (1, 2)]
     wanted = tiny_loras.deltas(loras / "a.safetensors")
-    assert tiny_loras.distance(deltas(load("墨/ink 1_00001_")), wanted) < 1e-6
+    assert tiny_loras.distance(deltas(load(f"墨{os.sep}ink 1_00001_")), wanted) < 1e-6
 
 
 def test_save_passes_on_what_reading_the_file_decided(run, load, loras):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny_loras
 import torch
+from needs import symlink
 from planted import randn
 from safetensors.torch import save_file
 
@@ -80,8 +81,8 @@ def test_links_never_count_as_space_to_free():
     write("real", BASE)
     Path("elsewhere").mkdir()
     shutil.copy("lib/real.sft", "elsewhere/far.sft")
-    Path("lib/alias.sft").symlink_to("real.sft")
-    Path("lib/linked").symlink_to("../elsewhere")
+    symlink("lib/alias.sft", "real.sft")
+    symlink("lib/linked", "../elsewhere")
     os.link("lib/real.sft", "lib/hard.sft")
     assert not ls.scan("lib")["copies"]
     paths = {path.name: path for path in Path("lib").glob("*.sft")}

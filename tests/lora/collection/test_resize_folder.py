@@ -7,6 +7,7 @@ import planted
 import pytest
 import tiny_loras
 import torch
+from needs import symlink
 from planted import gap
 from safetensors.torch import save_file
 
@@ -108,8 +109,8 @@ def test_what_would_not_shrink_or_cannot_be_read_is_copied_with_the_sidecars(run
     before, after = contents("lib"), contents("out")
     assert before.keys() - after.keys() == {"readme.txt", "ab.png"}
     assert all(after[name] == before[name] for name in [*extras, "lokr.safetensors"])
-    assert {"lib/bad.pt", "lib/lokr.safetensors"} <= {*report["copied"]}
-    assert [x["file"] for x in report["failed"]] == ["lib/bad.pt"]
+    assert {Path("lib/bad.pt"), Path("lib/lokr.safetensors")} <= {*map(Path, report["copied"])}
+    assert [Path(x["file"]) for x in report["failed"]] == [Path("lib/bad.pt")]
     assert 0.11e6 < report["bytes"] == size("out") <= 0.12e6
 
 
@@ -164,7 +165,7 @@ def test_force_destroys_no_lora_in_the_output_folder(run):
 def test_no_output_reaches_an_input_through_a_link(run):
     before = contents("lib")
     Path("out").mkdir()
-    Path("out/sub").symlink_to("../lib/sub")
+    symlink("out/sub", "../lib/sub")
     (failure,) = run("resize lib -o out --rank 1 --force --json", 1)["failed"]
     assert "would replace the input" in failure["message"] and contents("lib") == before
 
@@ -184,7 +185,7 @@ def test_only_the_result_of_the_same_input_and_limit_is_kept(run):
     assert len(run("resize lib -o out --rank 3 --json", 1)["failed"]) == 4
     shutil.copy("lib/b.safetensors", "lib/a.safetensors")
     (failure,) = run("resize lib -o out --rank 2 --json", 1)["failed"]
-    assert failure["file"] == "lib/a.safetensors" and "--force" in failure["message"]
+    assert Path(failure["file"]) == Path("lib/a.safetensors") and "--force" in failure["message"]
 
 
 def test_originals_are_replaced_only_with_force(run):
@@ -218,6 +219,7 @@ def test_a_wrong_call(run, wrong):
 
 
 @pytest.mark.parametrize("limit", ["--total-mb 0.2", "--max-error 0.1", "--rank 2"])
+@pytest.mark.skipif(os.name != "posix", reason="needs long paths, and names that are no text")
 def test_odd_files_end_no_run(run, limit):
     plain, stem = tiny_loras.tensors(0), min(tiny_loras.LAYERS)
     odd = {

@@ -104,7 +104,8 @@ def test_only_new_and_changed_files_are_read_again(a, reads):
     with open("renamed/b.safetensors", "r+b") as file:  # as large and as old as it was
         file.seek(-40000, os.SEEK_END)
         file.write(bytes(40000))
-    os.utime("renamed/b.safetensors", ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    if os.name == "posix":  # Windows gives no other date of a change than this one.
+        os.utime("renamed/b.safetensors", ns=(dates.st_atime_ns, dates.st_mtime_ns))
     report = ls.scan("renamed")
     assert reads["analysed"] == ["b.safetensors"]
     assert "old/moved.safetensors" in report["duplicates"][0]
@@ -128,6 +129,7 @@ def test_the_hash_is_the_files_whatever_it_holds():
     assert [x["sha256"] for x in ls.scan("lib")["files"]] == hashes
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
 def test_a_pipe_or_a_dead_link_fails_alone():
     ls.save(planted.lora(1), "lib/a.safetensors")
     os.mkfifo("lib/pipe.safetensors")

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import zipfile
 
 import pytest
@@ -69,7 +70,7 @@ def test_a_file_that_is_no_safetensors_file(tmp_path, content, cause):
 
 
 def test_paths_that_are_no_lora(tmp_path):
-    assert "No such file" in refusal(tmp_path / "absent.safetensors")
+    assert re.search("No such file|not find|not found", refusal(tmp_path / "absent.safetensors"))
     assert "folder with no adapter_model" in refusal(tmp_path)
     if hasattr(os, "mkfifo"):
         os.mkfifo(tmp_path / "pipe")

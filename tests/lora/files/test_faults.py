@@ -34,7 +34,8 @@ def through(tmp_path):
         run.saved = save(lora, tmp_path / "out.safetensors", force=True, **options)
         with safe_open(tmp_path / "out.safetensors", "pt") as file:
             run.metadata = file.metadata()
-        return load_file(tmp_path / "out.safetensors")
+        # The library maps the file, and Windows cannot replace a mapped file.
+        return {key: x.clone() for key, x in load_file(tmp_path / "out.safetensors").items()}
 
     return run
 

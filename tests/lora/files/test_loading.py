@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,10 @@ def test_the_real_files_come_back_as_they_are(data, device):
     assert_equal(to_state_dict(load(path)), torch.load(path, "cpu", weights_only=True))
 
 
-@pytest.mark.parametrize("name", ["a b.safetensors", "ねこ 😺.SAFETENSORS", "wrong.pt", "[x]*"])
+@pytest.mark.parametrize(
+    "name",
+    ["a b.safetensors", "ねこ 😺.SAFETENSORS", "wrong.pt", "[x]*" if os.name == "posix" else "[x]"],
+)
 def test_any_name_is_read(tmp_path, name):
     save_file(pair("a"), tmp_path / "plain")
     lora = load((tmp_path / "plain").rename(tmp_path / name))
@@ -77,7 +81,7 @@ def test_tensors_at_odd_offsets(tmp_path):
 def test_nothing_of_the_file_is_held(data, tmp_path, name):
     path = Path(shutil.copyfile(data / "real" / name, tmp_path / name))
     lora = load(path)
-    if Path("/proc/self").exists():
+    if sys.platform == "linux":
         assert str(path) not in Path("/proc/self/maps").read_text()
         assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
     os.truncate(path, 0)

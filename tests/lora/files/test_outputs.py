@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny_loras
 import torch
+from needs import symlink
 from planted import gap
 from safetensors.torch import load_file, save_file
 
@@ -62,8 +63,8 @@ def test_a_folder_resized_in_place_replaces_a_file_only_with_its_own_result(run,
     write("f/m.safetensors", 4)
     own, before = load("f/m.safetensors"), contents()
     report = run("resize f -o f --force --rank 4", 1)
-    assert [x["file"] for x in report["failed"]] == [name]
-    assert "would replace the input f/m.safetensors" in report["failed"][0]["message"]
+    assert [Path(x["file"]) for x in report["failed"]] == [Path(name)]
+    assert f"would replace the input f{os.sep}m.safetensors" in report["failed"][0]["message"]
     assert gap(load("f/m.safetensors"), own) == pytest.approx(report["files"][0]["error"], rel=1e-3)
     assert contents()[Path(written)] == before[Path(written)]
 
@@ -73,7 +74,7 @@ def test_an_output_never_lands_on_an_input_further_up(run):
     write("in/in/m.safetensors", 4)
     before = contents()
     report = run("resize in -o . --force --rank 8", 1)
-    assert [x["file"] for x in report["failed"]] == ["in/in/m.safetensors"]
+    assert [Path(x["file"]) for x in report["failed"]] == [Path("in/in/m.safetensors")]
     assert before.items() <= contents().items()
     assert gap(load("m.safetensors"), load("in/m.safetensors")) < 1e-5
 
@@ -81,7 +82,7 @@ def test_an_output_never_lands_on_an_input_further_up(run):
 def test_an_output_never_lands_on_what_an_input_links_to(run):
     write("out/m.safetensors", 3)
     write("f/m.safetensors", 4)
-    Path("f/link.safetensors").symlink_to("../out/m.safetensors")
+    symlink("f/link.safetensors", "../out/m.safetensors")
     before = contents()
     assert len(run("resize f -o out --force --rank 2", 1)["failed"]) == 1
     assert before.items() <= contents().items()
@@ -121,8 +122,9 @@ def test_a_pair_that_breaks_at_the_last_moment_is_named(run, monkeypatch):
     def replace(partial, path):
         if path.name == "b.safetensors":
             raise PermissionError(1, "Operation not permitted")
-        os.rename(partial, path)
+        real(partial, path)
 
+    real = os.replace
     monkeypatch.setattr(os, "replace", replace)
     said = run(f"{ALIGN} -o a.safetensors --reference-out b.safetensors --force", 1)
     assert "a.safetensors is new and does not match" in said

@@ -4,10 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..lora.core.recipe import hash_of
 from ..lora.core.reports import Json, with_notes
 from ..lora.presentation import text
-from ..lora.presentation.recipes import commands
 from . import flags
 from .terminal import Outcome, listener
 
@@ -35,8 +33,7 @@ def run(args: Namespace) -> Outcome:
 
     def one(path: Path, page: Path | None) -> Json:
         lora = load(path, device=running["device"])
-        made = {"hash": hash_of(lora), "commands": commands(lora.recipe, path.name)}
-        report = {**inspect(lora, **running), **made}
+        report = inspect(lora, **running)
         if page:
             back = index and Path(os.path.relpath(index, page.parent))
             write_text(page, render(report, lora.spelling, back), args.force)

@@ -165,6 +165,8 @@ class InspectReport(Report, Summary):
     rank_curve: list[RankPoint]
     # The smallest file within 5% (effect) error, if that saves anything.
     suggestion: SizePoint | None
+    hash: str  # by which a recipe names this LoRA
+    recipe: list[Json]  # the steps that made it
 
 
 class ResizedLayer(LayerEntry, EffectError):

@@ -82,7 +82,10 @@ def plain_lora(
         delta, distances[name] = rescaled(weight, delta, layer.magnitude, dora)
         return delta
 
-    about = {"hashes": [hash_of(lora), weights.hash], **({"dora": dora} if dora else {})}
+    about = {
+        "hashes": [hash_of(lora), weights.hash],
+        **({"dora": dora} if dora == "comfyui" else {}),
+    }
     search = dense.Search(change, limits, seed, [lora.name, weights.name], about)
 
     def work(job: Job) -> tuple[Lora, ResizeReport]:

@@ -14,6 +14,7 @@ from ..core.arguments import check_lora, dora_layers
 from ..core.layers import Kronecker
 from ..core.limits import Floats, Limits, losses, padded_spectra
 from ..core.notes import note
+from ..core.recipe import hash_of
 from ..core.reports import (
     Channel,
     Effect,
@@ -100,6 +101,8 @@ def inspect_lora(lora: Lora, run: Run, *, channels: bool = False) -> InspectRepo
             "size_curve": size_curve(budget),
             "rank_curve": rank_curve(budget),
             "suggestion": _suggestion(budget) if whole["norm"] else None,
+            "hash": hash_of(lora),
+            "recipe": [dict(step) for step in lora.recipe],
         }
 
     return run_job(work, source.table.workload, run)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.notes import first_few
 from ..core.reports import Json, worded
+from .recipes import commands
 from .words import count, dominant_channels, fine_percent, megabytes, ranks, survival
 
 _LISTED = 5  # shared components
@@ -49,10 +50,9 @@ def inspected(report: Any) -> list[str]:
         "90%, 95%, 99%: the mean rank that holds that much of a layer's energy.",
         "",
     ]
-    if "hash" in report:
-        lines.append(f"Its hash in recipes is {report['hash']}.")
-    if commands := report.get("commands"):
-        lines += ["To make it again:", *(f"  {line}" for line in commands), ""]
+    lines.append(f"Its hash in recipes is {report['hash']}.")
+    if steps := commands(report["recipe"], report["inputs"][0]):
+        lines += ["To make it again:", *(f"  {line}" for line in steps), ""]
     if zero := [x["name"] for x in layers if not x["norm"]]:
         lines.append(f"All zero: {first_few(zero)}.")
     if channels := dominant_channels(report):

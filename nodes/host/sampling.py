@@ -114,7 +114,7 @@ def _free_bypass_factors(model: nn.Module) -> None:
     ComfyUI's bypass loader replaces a module's `forward` by a method of its hook.
     """
     for module in model.modules():
-        hook = getattr(module.forward, "__self__", module)
+        hook: Any = getattr(module.forward, "__self__", module)
         while hook is not module and hasattr(getattr(hook, "adapter", None), "weights"):
             hook.adapter.weights = tree_map_only(Tensor, Tensor.clone, hook.adapter.weights)
             hook = getattr(hook.original_forward, "__self__", module)

@@ -13,8 +13,8 @@ from lora_spectra.lora.presentation.recipes import commands, file_name
 
 def repeated(run, here, name):
     """Deletes the file, and runs the commands that `inspect` printed for it."""
-    lines = run(f"inspect {name} --json")["commands"]
-    assert all(line in run(f"inspect {name}") for line in lines)
+    printed = run(f"inspect {name}").partition("To make it again:\n")[2].partition("\n\n")[0]
+    lines = [line.strip() for line in printed.splitlines()]
     (here / name).unlink()
     for line in lines:
         if not line.startswith("#"):

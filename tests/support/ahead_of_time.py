@@ -79,7 +79,8 @@ def launch_everything():
         add_product(points[0].to(dtype), points[0], points[0], dtype, dither, fused=True)
     for rank in (152, branch.MOST_RANK):
         half = torch.empty(256, rank, dtype=torch.bfloat16)
-        branch.add_branch(half, half, torch.empty(rank), half[:rank])
+        if branch.takes(half, half):
+            branch.add_branch(half, half, torch.empty(rank), half[:rank])
     backend, factor = select_backend(points.device), torch.empty(64, 64, dtype=torch.float16)
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))

@@ -58,6 +58,9 @@ def test_imports_point_down_and_are_relative(part):
         other = rest.removeprefix("lora.").partition(".")[0]
         if top == "pack" and other not in (part, "__version__"):
             assert FLOOR[other] > FLOOR[part], (path, name)
-            assert other != "kernels" or part in ("attachment", "spectral", "runtime"), (path, name)
+            computes = (
+                part in ("attachment", "spectral", "runtime") or path.parent.name == "formats"
+            )
+            assert other != "kernels" or computes, (path, name)
         if top in HOST:
             assert path.parent == ROOT / "nodes" / "host" and not at_top, (path, name)

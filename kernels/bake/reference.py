@@ -1,8 +1,8 @@
 """Stochastic rounding of weight + change, in plain torch.
 
 A weight lies on its format's grid, so rounding to nearest takes back any change under half a step.
-Rounding up with a probability equal to the way gone keeps the change in the mean, at the price of
-some noise (Gupta et al., arXiv 1502.02551).
+Rounding up with a probability equal to the fractional part keeps the change in the mean, at the
+price of some noise (Gupta et al., arXiv 1502.02551).
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ from ..runtime.precision import has_plain_float32, precise_matmul
 # gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
 MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
+_PRODUCT_ROWS = 128
 
 
 class Grid(NamedTuple):
@@ -38,6 +39,13 @@ class Grid(NamedTuple):
     def integers(cls, lowest: int, highest: int) -> "Grid":
         return cls(0.0, 1.0, lowest, highest)
 
+    def steps(self, values: Tensor) -> Tensor:
+        """The step at each of these float32 values, in a shape that broadcasts to them."""
+        if not self.epsilon:
+            return values.new_ones(())
+        power = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+        return power.mul_(self.epsilon).clamp_(min=self.least_step)
+
 
 class Dither(NamedTuple):
     """The random number of entry (i, j) is rows[i] · columns[j] modulo 2³², whatever the tiling."""
@@ -50,46 +58,89 @@ class Dither(NamedTuple):
     def part(self, rows: slice) -> "Dither":
         return self._replace(rows=self.rows[rows])
 
+    def random(self) -> Tensor:
+        """A matrix of floats that are uniform between −2³¹ and 2³¹."""
+        return (self.rows[:, None] * self.columns).float()
+
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
     """They follow from the shape and the device alone. On a CPU, one stays in the cache."""
-    step = max(1, (2**17 if matrix.is_cpu else 2**22) // matrix.shape[1])
+    step = max(1, (2**17 if matrix.is_cpu else 2**23) // matrix.shape[1])
     return (slice(top, top + step) for top in range(0, len(matrix), step))
 
 
+def as_float32(values: Tensor) -> Tensor:
+    """`values.float()`. On a CPU, torch takes ten times as long for fp8 as moving its bits does."""
+    if values.dtype != torch.float8_e4m3fn or not values.is_cpu or not values.numel():
+        return values.float()
+    bits = values.view(torch.int8)
+    if (bits & 0x7F).max() == 0x7F:  # NaN
+        return values.float()
+    # In fp16's places, the bits mean a 256th of their value. The sign must be there only once.
+    halves = bits.short().mul_(2**7).bitwise_and_(~0x4000).view(torch.float16)
+    return halves.float().mul_(2**8)
+
+
 def rounded(exact: Tensor, change: Tensor, grid: Grid, dither: Dither) -> Tensor:
-    """`exact`, of which `change` is a part, on the grid. Both are float32, as is the result."""
-    power = (exact.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
-    step = power.mul_(grid.epsilon).clamp_(min=grid.least_step)
-    size = change.abs()
-    threshold = (dither.rows[:, None] * dither.columns).float()
-    threshold.mul_((size < MANY_STEPS * step) & (size > 0)).mul_(dither.spread * 2.0**-32).add_(0.5)
-    steps = exact / step
-    below = steps.floor()
-    return below.add_(steps.sub_(below).gt_(threshold)).mul_(step).clamp_(grid.lowest, grid.highest)
+    """Puts `exact`, of which `change` is a part, on the grid, in place. Both are float32."""
+    step = grid.steps(exact)
+    if grid.epsilon:
+        exact.div_(step)
+    if dither.spread:
+        # This is ±1 for a small change, and 0 for a large one or none. Masks of bool are slower.
+        is_small = change.abs().mul_(1 / MANY_STEPS).lt_(step).mul_(change).sign_()
+        exact.addcmul_(dither.random().view_as(exact), is_small, value=dither.spread * 2.0**-32)
+    exact.round_()
+    return (exact.mul_(step) if grid.epsilon else exact).clamp_(grid.lowest, grid.highest)
 
 
 def sums(before: Tensor, after: Tensor, change: Tensor) -> Tensor:
-    """‖change‖², ⟨miss, change⟩ and ‖miss‖² in float64; the miss is after − before − change."""
-    miss = (after - before).sub_(change)
-    pairs = (change, change), (miss, change), (miss, miss)
-    return torch.stack([(a * b).sum() for a, b in pairs]).cpu().double()
+    """‖change‖², ⟨miss, change⟩ and ‖miss‖², where the miss is after − before − change.
+
+    It overwrites `after` with the miss.
+    """
+    miss, change = after.sub_(before).sub_(change).flatten(), change.flatten()
+    return torch.stack([change.dot(change), miss.dot(change), miss.dot(miss)])
+
+
+def total_of(parts: list[Tensor]) -> Tensor:
+    """The `sums` of some blocks together, in float64. Only this waits for a GPU."""
+    return torch.stack(parts).cpu().double().sum(0)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """In full float32, whatever torch's settings allow."""
+    return torch.mm(a, b) if has_plain_float32(a.device) else precise_matmul(a, b)
+
+
+def product_rows(up: Tensor, down: Tensor) -> Callable[[slice], Tensor]:
+    """Gives blocks of rows of up @ down. It multiplies several at once, which is faster."""
+    first, held = 0, up[:0]
+
+    def rows_of(rows: slice) -> Tensor:
+        nonlocal first, held
+        start, stop, _ = rows.indices(len(up))
+        if start < first or stop > first + len(held):
+            count = (stop - start) * max(_PRODUCT_ROWS // (stop - start), 1)
+            first, held = start, product(up[start : start + count], down)
+        return held[start - first : stop - first]
+
+    return rows_of
 
 
 def add(
     weight: Tensor, change_of: Callable[[slice], Tensor], dtype: torch.dtype, dither: Dither
 ) -> tuple[Tensor, Tensor]:
     """The matrix plus a change that is given for some rows at a time, in `dtype`; and `sums`."""
-    out, total = torch.empty_like(weight, dtype=dtype), torch.zeros(3, dtype=torch.float64)
+    out, grid, parts = torch.empty_like(weight, dtype=dtype), Grid.of(dtype), []
     for rows in row_blocks(weight):
-        before, change = weight[rows].float(), change_of(rows)
-        out[rows] = after = rounded(before + change, change, Grid.of(dtype), dither.part(rows))
-        total += sums(before, after, change)
-    return out, total
+        before, change = as_float32(weight[rows]), change_of(rows)
+        out[rows] = after = rounded(before + change, change, grid, dither.part(rows))
+        parts.append(sums(before, after, change))
+    return out, total_of(parts)
 
 
 def add_product(
     weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype, dither: Dither
 ) -> tuple[Tensor, Tensor]:
-    product = torch.mm if has_plain_float32(weight.device) else precise_matmul
-    return add(weight, lambda rows: product(up[rows], down), dtype, dither)
+    return add(weight, product_rows(up, down), dtype, dither)

@@ -36,6 +36,11 @@ class Remedy(NamedTuple):
 
 
 REMEDIES = {
+    "coarse_format": Remedy(
+        python='Bake into the float model, or pass a wider dtype, such as "bf16".',
+        cli="Bake into the float model, or give a wider --dtype, such as bf16.",
+        node="Bake into the float model, or choose a wider dtype, such as bf16.",
+    ),
     "dora_not_chosen": Remedy(
         python='Pass dora="comfyui" for ComfyUI\'s result, or dora="trainer" for this one.',
         cli="Add --dora comfyui for ComfyUI's result, or --dora trainer for this one.",
@@ -45,6 +50,11 @@ REMEDIES = {
         python="Pass force=True to replace it.",
         cli="Add --force to replace it.",
         node="",
+    ),
+    "needs_architecture": Remedy(
+        python='Pass one that your loader accepts, as in architecture="flux".',
+        cli="Give one that your loader accepts, as in --architecture flux.",
+        node="Type one that your loader accepts into architecture, such as flux.",
     ),
     "needs_base": Remedy(
         python="Make it a plain LoRA first, with dora_to_lora.",
@@ -60,6 +70,16 @@ REMEDIES = {
         python="Call calibrate(model, lora, run) first.",
         cli="Run Calibrate LoRA in ComfyUI with keep switched on, and then add --calibrated.",
         node="Connect the LoRA through Calibrate LoRA first.",
+    ),
+    "needs_float_model": Remedy(
+        python='Use the float model. bake can quantise it, as with dtype="q4_k" or "nvfp4".',
+        cli="Use the float model. bake can quantise it, as with --dtype q4_k or nvfp4.",
+        node="Use the float model. Bake LoRAs can quantise it, as with the dtype q4_k or nvfp4.",
+    ),
+    "needs_no_clip": Remedy(
+        python="Leave the text encoders out with reweight(lora, strength_clip=0).",
+        cli="Leave the text encoders out with --strength-clip 0.",
+        node="Leave the text encoders out: set strength_clip to 0 in LoRA Block Weights.",
     ),
     "needs_model": Remedy(
         python="Pass the model's checkpoint as model=.",
@@ -80,6 +100,11 @@ REMEDIES = {
         python="For that loader, call convert(lora, loader=...).",
         cli="For that loader, use convert --for.",
         node="For that loader, choose it as the loader of Save LoRA.",
+    ),
+    "rounded_twice": Remedy(
+        python='For less noise, bake into the float model with a dtype such as "q4_k".',
+        cli="For less noise, bake into the float model with a --dtype such as q4_k.",
+        node="For less noise, bake into the float model with a dtype such as q4_k.",
     ),
 }
 

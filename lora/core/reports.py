@@ -198,7 +198,7 @@ class ExtractReport(ResizeReport):
     """Its errors are against the difference of the two checkpoints as they are stored."""
 
     # An estimate of the share of that difference that is their rounding. None for integer formats.
-    noise: float | None
+    noise: float
 
 
 class MergeReport(ResizeReport):
@@ -301,12 +301,13 @@ class CompareReport(Report, Likeness):
 
 
 class Survival(TypedDict):
-    """What a bake's rounding made of a change. All but `norm` are shares of that norm."""
+    """What a bake's rounding made of a change. The middle three are shares of `norm`."""
 
     norm: float
     error: float  # the distance from the exact sum of base and change
     survived: float  # the strength at which the change is in the result: 1 is all of it
     noise: float  # the rest of the error, which is orthogonal to the change
+    noise_over_format: float  # that noise over what one rounding to this format gives to any weight
 
 
 class BakedTensor(Survival):

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -22,18 +23,21 @@ from ..families.names import dialect_style, recognise
 from ..families.rows import fuse_biases
 from ..families.transposed import FAN_IN_FAN_OUT
 from ..files.checkpoints import Checkpoint, Weights
+from ..files.checkpoints.formats.format import Format
 from ..files.checkpoints.pairing import Pairing
 from ..files.kinds import is_matrix
 from ..runtime.devices import CPU, Device
 from ..runtime.dtypes import all_finite, dtype_name
 from ..runtime.job import Job, Progress, Run, run_job
 from ..spectral import dense
-from ..spectral.noise import Noise, RoundingSample
+from ..spectral.noise import Noise, RoundingSample, float_steps
+from ..spectral.quantising import significant_bits
 
 # A fine-tune may widen its first layer, or resize its embedding, its head and the head's bias.
 _MOST_RESIZED = 4
 _MOST_TABLE_VALUES = 2**20  # A parameter that is no module's weight is kept whole up to this size.
 _MUCH_NOISE = 0.25
+_Kind = Format | torch.dtype
 
 
 def extract(
@@ -90,13 +94,13 @@ def extract_lora(
         if not search.layers and not found.vectors:
             cause = "their weights are the same: there is nothing to extract"
             if search.noisy:
-                cause = "they differ by no more than the rounding of the one in fp8"
+                cause = "they differ by no more than the rounding of the quantised one"
             raise LoraError(cause, file=pairing.files)
         names, template = _without_layers(found, search.layers)
         job.notes += [*_notes(found, search), *_warnings(found, search)]
         lora, report = search.truncate(job, names, template, "extract")
         noise, notes = _noise(found, search, names, report), []
-        if noise and noise > _MUCH_NOISE and not search.noisy:
+        if noise > _MUCH_NOISE and not search.noisy:
             text = (
                 f"About {noise:.0%} of the stored difference is the rounding of the checkpoints, "
                 "and the error includes it. A higher rank would mostly keep more of that noise."
@@ -129,7 +133,7 @@ class _Differences:
     originals: dict[str, Tensor] = field(default_factory=dict)  # the base's values of all else
     resized: dict[str, tuple[torch.Size, torch.Size]] = field(default_factory=dict)  # old and new
     dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # how many values suit each
-    noise: dict[str, Noise] = field(default_factory=dict)  # where just one weight is in fp8
+    noise: dict[str, Noise] = field(default_factory=dict)  # where one weight is much coarser
     samples: dict[str, RoundingSample] = field(default_factory=dict)  # of all other matrices
     # Where the two formats name a matrix differently, its change as a share of its norm.
     sizes: dict[str, float] = field(default_factory=dict)
@@ -140,11 +144,10 @@ class _Differences:
         old, new = base.read(key, device), self.pairing.read_tuned(key, device)
         if not (old.is_floating_point() and new.is_floating_point()):
             return None  # positions and counters
+        kinds = base.format_of(key) or old.dtype, tuned.format_of(tuned_key) or new.dtype
         # A quantised model's change deserves more digits than the model has.
-        quantised = base.scaled or base.in_integers(key)
-        kept = old.dtype in (torch.float32, torch.bfloat16) and not quantised
+        kept = kinds[0] in (torch.float32, torch.bfloat16) and not base.quantisation.scales
         self.dtypes[old.dtype if kept else torch.float16] += old.numel()
-        grids = base.grid_of(key, old), tuned.grid_of(tuned_key, new)
         if old.shape[:1] == new.shape[:1] and old.numel() == new.numel():
             new = new.reshape(old.shape)  # A linear layer may be stored as a convolution.
         elif (widened := self._widened(key, old, new)) is None:
@@ -157,11 +160,7 @@ class _Differences:
 
         is_small_table = _stem(key) == key and old.numel() <= _MOST_TABLE_VALUES
         is_layer = is_matrix(old.shape) and not is_small_table
-        in_fp8 = [x for x, grid in zip((old, new), grids, strict=True) if grid.itemsize == 1]
-        noise = Noise.of(in_fp8[0]) if len(in_fp8) == 1 else None
-        if is_layer and not noise:
-            self.samples[key] = RoundingSample.of(old, new, *grids)
-        del in_fp8
+        noise = self._rounding(key, old, new, kinds, is_layer)
         change = new.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         del new
         change.sub_(old.float() if old.dtype.itemsize == 1 else old)
@@ -181,6 +180,26 @@ class _Differences:
                 raise LoraError("its weights hold NaN or infinity", file=files, layer=key)
             if not (noise and noise.explains(float(change.square().sum()))):
                 self.vectors[key] = change
+        return None
+
+    def _rounding(
+        self, key: str, old: Tensor, new: Tensor, kinds: tuple[_Kind, _Kind], is_layer: bool
+    ) -> Noise | None:
+        """The noise of weights that are quantised, unless both are so alike: then it may cancel."""
+        readers = self.pairing.base.steps, self.pairing.tuned_steps
+        bits = significant_bits(kinds[0]), significant_bits(kinds[1])
+        coarse = [i for i, x in enumerate(kinds) if isinstance(x, Format) or x.itemsize == 1]
+
+        def steps(side: int) -> Tensor:
+            if isinstance(kinds[side], Format):
+                return readers[side](key, old.device)
+            return float_steps((old, new)[side])
+
+        if len(coarse) == 1 or (coarse and bits[0] != bits[1]):
+            return reduce(Noise.plus, (Noise.of(steps(side)) for side in coarse))
+        if is_layer:
+            own = steps(1) if isinstance(kinds[1], Format) else None
+            self.samples[key] = RoundingSample.of(old, new, bits, own)
         return None
 
     def check_shapes(self, compared: float = math.inf) -> None:
@@ -292,10 +311,8 @@ def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict
 
 def _noise(
     found: _Differences, search: dense.Search, names: dict[str, str], report: ResizeReport
-) -> float | None:
-    """The share of the stored difference that is rounding, or None where that is not known."""
-    if _in_integers(found):
-        return None
+) -> float:
+    """The share of the stored difference that is rounding."""
     norms = {layer["name"]: layer["norm"] for layer in report["layers"]}
     noise = total = 0.0
     for key in found.shapes:
@@ -308,27 +325,16 @@ def _noise(
     return math.sqrt(noise / total) if total else 0.0
 
 
-def _in_integers(found: _Differences) -> list[str]:
-    base, tuned, tuned_key = found.pairing.base, found.pairing.tuned, found.pairing.tuned_key
-    return [k for k in found.shapes if base.in_integers(k) or tuned.in_integers(tuned_key(k))]
-
-
 def _warnings(found: _Differences, search: dense.Search) -> Iterator[Note]:
     pairing = found.pairing
     for one in (pairing.base, pairing.tuned):
         if keys := sorted(key for weights, key in pairing.uncompared if weights is one):
             text = f"{_some(keys)} of a part that only {one.name} has, and are not compared."
             yield warning("only_in_one", text, keys)
-    if rounded := _in_integers(found):
-        text = (
-            f"{_some(rounded)} stored as integers. The noise of that rounding counts as a part "
-            "of the difference, and so of the error."
-        )
-        yield warning("integer_weights", text, rounded)
     if search.noisy:
         empty = len(search.noisy.keys() - search.layers.keys())
         text = (
-            f"One checkpoint is rounded to fp8, so {len(search.noisy)} layers stop at the noise "
+            f"A checkpoint is quantised, so {len(search.noisy)} layers stop at the noise "
             f"floor, and {empty} of them have nothing above it. The error includes that noise, "
             "and a limit does not. A checkpoint in 16 bits would show more."
         )

@@ -5,8 +5,9 @@ Each returns that verb's report, with the output file and the error of its round
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -25,7 +26,7 @@ from ..files.transaction import Transaction
 from ..runtime.job import Run
 from ..spectral.rounding import combined_error
 from .align import align_lora
-from .bake.baking import bake
+from .bake.baking import BakeOptions, bake_loras
 from .convert import convert, matched_to, within
 from .dora_to_lora import plain_lora
 from .extract import extract_lora
@@ -159,17 +160,15 @@ def bake_files(
     checkpoint: Path,
     inputs: Sequence[tuple[Path, Strengths]],
     weights: Sequence[float] | None,
-    output: Output,
+    out: str,
+    options: BakeOptions,
     run: Run,
-    **options: Any,
 ) -> Json:
-    """`options` are further keyword arguments of `bake`."""
-    out = str(output.path)
     if Path(out).is_file():  # This refuses to replace a LoRA.
-        OutputPlan(output.force, [path for path, _ in inputs]).add_file(Path(out))
-    loras = [_scaled(load(path), x, BaseWeights(checkpoint)) for path, x in inputs]
-    options |= {"dtype": output.dtype, "force": output.force, **vars(run)}
-    return bake(checkpoint, loras, out, weights, **options)
+        OutputPlan(options.force, [path for path, _ in inputs]).add_file(Path(out))
+    scaled = (_scaled_except_doras(load(path), x, BaseWeights(checkpoint)) for path, x in inputs)
+    loras, dora_strengths = zip(*scaled, strict=True)
+    return bake_loras(checkpoint, loras, out, weights, options, run, dora_strengths)
 
 
 def _read(path: Path, calibrated: bool, run: Run) -> Lora:
@@ -240,6 +239,19 @@ def _scaled(lora: Lora, strengths: Strengths, base: BaseWeights | None) -> Lora:
     weights = strengths.weights(lora) if base and lora.carried else {}
     names = [name for name in lora.carried if weights.get(name, 1) not in (0, 1)]
     return strengths.apply(as_changes(lora, base.checkpoint, names) if base and names else lora)
+
+
+def _scaled_except_doras(
+    lora: Lora, strengths: Strengths, base: BaseWeights
+) -> tuple[Lora, list[float]]:
+    """A DoRA's layers stay as they are, or go at a strength of 0. Their strengths come second."""
+    weights = strengths.weights(lora)
+    doras = {name: lora.layers[name] for name in dora_layers(lora)}
+    if plain := {name: replace(layer, magnitude=None) for name, layer in doras.items()}:
+        lora = replace(lora, layers={**lora.layers, **plain})
+    lora = _scaled(lora, strengths, base)
+    lora = replace(lora, layers={name: doras.get(name, x) for name, x in lora.layers.items()})
+    return lora, [weights[name] for name in dora_layers(lora)]
 
 
 def _without_dora(lora: Lora, base: BaseWeights | None, run: Run) -> Lora:

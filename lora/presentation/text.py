@@ -100,9 +100,9 @@ def written(report: Json) -> list[str]:
 
 def baked(report: Json) -> list[str]:
     return [
+        survival(report),
         f"Wrote {report['output']}: {count(len(report['layers']), 'tensor')} changed, "
         f"{megabytes(report['bytes'])} ({report['backend']} on {report['device']}).",
-        survival(report),
     ]
 
 

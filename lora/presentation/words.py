@@ -44,6 +44,6 @@ def dominant_channels(report: InspectReport) -> list[tuple[Channel, str]]:
 def survival(report: Mapping[str, Any]) -> str:
     """What a bake's rounding cost, together with anything that it left out."""
     return (
-        f"{report['survived']:.1%} of the change survived, with noise of "
-        f"{fine_percent(report['noise'])} of its size: an error of {fine_percent(report['error'])}."
+        f"{report['survived']:.1%} of the change survived. The rounding added "
+        f"{report['noise_over_format']:.2f} times the noise that this format has anyway."
     )

@@ -24,6 +24,11 @@ class Term(NamedTuple):
     replaces: bool = False  # whether the layer holds new values, and not a change to the old ones
     stage: Stage = Stage.LORAS
 
+    @property
+    def needs_weight(self) -> bool:
+        """Whether its change depends on the tensor's values."""
+        return self.replaces or self.layer.magnitude is not None
+
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """The tensor in the shape of a layer, which is (out, in)."""
@@ -32,15 +37,16 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 def as_factors(terms: Sequence[Term], matrix: Tensor) -> LowRank | None:
     """The terms' sum as two float32 factors at a scale of 1, or None unless all terms are plain."""
-    ups, downs = [], []
+    height, width = matrix.shape
+    ups, downs = ([torch.zeros(x, device=matrix.device)] for x in ((height, 0), (0, width)))
     for layer, weight, place, spans, *_ in terms:
         is_plain = isinstance(layer, LowRank | Tucker) and layer.magnitude is None
-        if not is_plain or place.part or layer.shape[1] != matrix.shape[1]:
+        if not is_plain or place.part or layer.shape[1] != width:
             return None
         pair = map_factors(layer, lambda x: x.to(matrix.device)).low_rank()
-        ups.append(rows.add_rows([pair.up.float() * (pair.scale * weight)], [spans], len(matrix)))
+        ups.append(rows.add_rows([pair.up.float() * (pair.scale * weight)], [spans], height))
         downs.append(pair.down.float())
-    return LowRank(torch.cat(ups, 1), torch.cat(downs)) if terms else None
+    return LowRank(torch.cat(ups, 1), torch.cat(downs))
 
 
 def as_dense(

@@ -11,26 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.bake.reference import Grid, as_float32
 from ..core.limits import Floats
 
 _SAMPLE_SIDE = 64  # about this many rows and columns of a weight make a sample
+_HALF_BITS = 11  # The rounding of anything finer than fp16 does not count.
 _SPARE = 1.02  # the largest singular value varies a little from one matrix to the next
 
 
 class Noise(NamedTuple):
-    """Of one weight in fp8, against its unrounded twin."""
+    """Of one quantised weight, against its unrounded twin."""
 
     floor: float  # no singular value of the noise is above this
     energy: float  # its expected squared norm
 
     @classmethod
-    def of(cls, weight: Tensor) -> "Noise":
-        """Of a weight in fp8, or of one that was in e4m3 before its scale was applied."""
-        grid = weight.dtype if weight.dtype.itemsize == 1 else torch.float8_e4m3fn
-        steps = _steps(weight, grid).reshape(len(weight) if weight.ndim else 1, -1)
-        variance = steps.square_().div_(12)
+    def of(cls, steps: Tensor) -> "Noise":
+        """From the step of the grid at each value. It overwrites them."""
+        variance = steps.reshape(len(steps) if steps.ndim else 1, -1).square_().div_(12)
         rows, columns = variance.sum(1), variance.sum(0)
         return cls(_SPARE * float(rows.max().sqrt() + columns.max().sqrt()), float(rows.sum()))
+
+    def plus(self, other: "Noise") -> "Noise":
+        return Noise(math.hypot(self.floor, other.floor), self.energy + other.energy)
 
     def explains(self, energy: float) -> bool:
         """Whether a difference with this squared norm looks like the noise alone."""
@@ -57,18 +60,16 @@ class RoundingSample(NamedTuple):
 
     @classmethod
     def of(
-        cls, old: Tensor, new: Tensor, old_grid: torch.dtype, new_grid: torch.dtype
+        cls, old: Tensor, new: Tensor, bits: tuple[int, int], steps: Tensor | None
     ) -> "RoundingSample":
-        """A grid is the dtype that a weight was rounded to. Nothing here waits for a GPU."""
+        """`bits` are the significant bits of the two. A quantised `new` comes with its `steps`."""
         strides = (slice(None, None, max(size // _SAMPLE_SIDE, 1) | 1) for size in old.shape[:2])
         index = tuple(strides)
         change = (new[index].float() - old[index].float()).flatten()
+        steps = float_steps(new[index]) if steps is None else steps.reshape(new.shape)[index]
         # Only the tuned weight's rounding is certain. It may have been made from the rounded base.
-        is_rounded = (
-            new_grid.itemsize < 4 and torch.finfo(new_grid).eps >= torch.finfo(old_grid).eps
-        )
-        steps = _steps(new[index], new_grid).flatten() * is_rounded
-        return cls(change, steps, old_grid == new_grid)
+        is_rounded = bits[1] <= min(bits[0], _HALF_BITS)
+        return cls(change, steps.flatten() * is_rounded, bits[0] == bits[1])
 
     def share_of_energy(self) -> float:
         """An estimate of the share of the difference's squared norm that is rounding."""
@@ -87,10 +88,6 @@ class RoundingSample(NamedTuple):
         return float(np.interp(energy, noise + len(change) * spreads**2, noise)) / energy
 
 
-def _steps(weight: Tensor, grid: torch.dtype) -> Tensor:
-    """The distance from each value to its neighbour on the grid. A wider weight has a scale."""
-    kind, size = torch.finfo(grid), weight.float().abs()
-    # The step is eps times the power of two below the value, which a scale hides.
-    scaled = weight.dtype.itemsize > grid.itemsize
-    below = size.mul_(0.735) if scaled else size.clamp_(min=kind.tiny).log2_().floor_().exp2_()
-    return below.mul_(kind.eps)
+def float_steps(weight: Tensor) -> Tensor:
+    """The distance from each value to its neighbour in the weight's own dtype."""
+    return Grid.of(torch.float32 if weight.itemsize > 4 else weight.dtype).steps(as_float32(weight))

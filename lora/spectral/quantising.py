@@ -1,44 +1,26 @@
-"""A weight plus a change, as a checkpoint stores it: as floats, with scales, or in GGUF's blocks.
+"""A weight plus a change, as a checkpoint stores it: as floats, or in a quantised format.
 
-Each function also returns the kernels' three sums: ‖change‖², ⟨miss, change⟩ and ‖miss‖².
-A new scale is as near to the old as the new values allow. Another one would move every value off
-its grid, and add the noise of a whole new rounding to the smallest change.
+Each function also returns four sums. They are the kernels' ‖change‖², ⟨miss, change⟩ and ‖miss‖²,
+and the energy of the noise that one rounding to this format gives to any weight like this one.
 """
 
+import math
 import zlib
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
 
 from ...kernels.bake import add_product
-from ...kernels.bake.reference import Dither, Grid, add, rounded, row_blocks, sums
+from ...kernels.bake.reference import Dither, Grid, add, product_rows, total_of
 from ..core.layers import LowRank
-from ..files.checkpoints import gguf_container
-from ..files.checkpoints.quantised import Scales
+from ..files.checkpoints.formats.format import Format, Parts, rotate
+from ..files.checkpoints.formats.rounding import Sum
 from ..runtime.job import Job
 
-
-class BlockType(NamedTuple):
-    """32 values, each a whole number of steps from zero or from the block's least value."""
-
-    bits: int
-    from_least: bool
-
-
-BLOCK_TYPES = {
-    "Q4_0": BlockType(4, from_least=False),
-    "Q4_1": BlockType(4, from_least=True),
-    "Q5_0": BlockType(5, from_least=False),
-    "Q5_1": BlockType(5, from_least=True),
-    "Q8_0": BlockType(8, from_least=False),
-}
-# The gguf package writes these too, but only to the nearest value.
-NEAREST_TYPES = ("TQ1_0", "TQ2_0", "MXFP4")
-_BLOCK = 32
+_SAMPLE_STRIDE = 251  # A prime, so that a sample meets all columns.
+_MOST_UNSAMPLED = 2**18  # values
 
 
 class Seed(NamedTuple):
@@ -59,81 +41,50 @@ def as_floats(
     finer = torch.finfo(weight.dtype).eps / torch.finfo(dtype).eps
     dither = seed.dither(weight, min(1.0, finer) if exact else 1.0)
     if isinstance(change, Tensor):
-        return add(weight, change.__getitem__, dtype, dither)
-    fused = job.backend(1).name == "triton"
-    return add_product(weight, change.up, change.down, dtype, dither, fused=fused)
+        out, sums = add(weight, change.__getitem__, dtype, dither)
+    else:
+        fused = change.rank > 0 and job.backend(1).name == "triton"
+        out, sums = add_product(weight, change.up, change.down, dtype, dither, fused=fused)
+    sample = out.flatten()[:: _SAMPLE_STRIDE if out.numel() > _MOST_UNSAMPLED else 1]
+    steps = Grid.of(dtype).steps(sample.float()).cpu().double()
+    return out, torch.cat([sums, steps.square().mean()[None] * out.numel() / 12])
 
 
-def with_scales(
-    weight: Tensor, change: Tensor, scale: Tensor, dtype: torch.dtype, seed: Seed
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The stored values, the new `scale` and the sums. A scale grows only where it has to."""
-    grid, dither, scales = Grid.of(dtype), seed.dither(weight), Scales.of(scale, weight, seed.key)
-    height, width = scales.block
-    peaks = torch.cat([_peaks((weight[x] + change[x]).abs_(), width) for x in row_blocks(weight)])
-    needed = _peaks(peaks.T, height).T / grid.highest
-    renewed = torch.maximum(scales.grid, needed).to(scale.dtype)
-    scales = replace(scales, grid=renewed.float())
+def in_format(
+    weight: Tensor,
+    change: Tensor | LowRank,
+    kind: Format,
+    seed: Seed,
+    old: Parts | None,
+    old_kind: Format | torch.dtype,
+) -> tuple[Parts, Tensor]:
+    """The weight has the format's matrix shape and rotation. The change gets them, in place.
 
-    out, total = torch.empty_like(weight, dtype=dtype), torch.zeros(3, dtype=torch.float64)
-    for rows in row_blocks(weight):
-        before, own, unit = weight[rows], change[rows], scales.at(rows)
-        out[rows] = steps = _in_units(before + own, own, unit, grid, dither.part(rows))
-        total += sums(before, steps * unit, own)
-    return out, renewed.view(scale.shape), total
-
-
-def in_blocks(weight: Tensor, change: Tensor, kind: str, seed: Seed) -> tuple[Tensor, Tensor]:
-    """The bytes of a GGUF tensor of this type, and the sums."""
-    if kind in NEAREST_TYPES:
-        data = gguf_container.packed((weight + change).cpu(), kind)
-        after = gguf_container.unpacked(data, kind).to(weight).view(weight.shape)
-        parts = [sums(weight[x], after[x], change[x]) for x in row_blocks(weight)]
-        return data, torch.stack(parts).sum(0)
-    weight, change = weight.reshape(-1, _BLOCK), change.reshape(-1, _BLOCK)
-    dither, parts, total = seed.dither(weight), [], torch.zeros(3, dtype=torch.float64)
-    for rows in row_blocks(weight):
-        data, after = _blocks(weight[rows], change[rows], BLOCK_TYPES[kind], dither.part(rows))
-        parts.append(data)
-        total += sums(weight[rows], after, change[rows])
-    return torch.cat(parts), total
+    `old` are the parts from which the weight was read, if it is in this format already.
+    """
+    if isinstance(change, LowRank) and change.shape == weight.shape:
+        change_of = product_rows(change.up, rotate(change.down, kind.rotation))
+    else:
+        dense = change.dense() if isinstance(change, LowRank) else change
+        change_of = rotate(dense.reshape(weight.shape), kind.rotation).__getitem__
+    second = seed._replace(key=f"scales of {seed.key}").dither(weight)
+    total = Sum(weight, change_of, seed.dither(weight, _spread(old_kind, kind)), second)
+    parts, sums = kind.write(total, old), total_of(total.totals)
+    sums[3] *= kind.noise**2
+    return parts, sums
 
 
-def _blocks(
-    weight: Tensor, change: Tensor, kind: BlockType, dither: Dither
-) -> tuple[Tensor, Tensor]:
-    """The bytes of each row's block, and the values that they stand for."""
-    exact, half = weight + change, 2 ** (kind.bits - 1)
-    least, most = exact.aminmax(dim=1, keepdim=True)
-    if kind.from_least:
-        grid, fields = Grid.integers(0, 2 * half - 1), [(most - least) / (2 * half - 1), least]
-    elif kind.bits == 8:
-        grid, fields = Grid.of(torch.int8), [torch.maximum(most, -least) / (half - 1)]
-    else:  # there is one more step below zero than above, and the step's sign turns it to use
-        far, near = torch.maximum(most, -least), torch.minimum(most, -least)
-        step = torch.maximum(far / half, near / (half - 1))
-        grid, fields = Grid.integers(-half, half - 1), [torch.where(most > -least, -step, step)]
-    head = torch.cat(fields, 1).half()
-    unit, origin = head[:, :1].float(), head[:, 1:].float() if kind.from_least else 0.0
-    steps = _in_units(exact - origin, change, unit, grid, dither)
-    if kind.bits == 8:
-        body = [steps.to(torch.int8).view(torch.uint8)]
-    else:  # a byte has the low bits of values j and j + 16; any fifth bits come before them all
-        codes = (steps - grid.lowest).to(torch.uint8)
-        body = [codes[:, :16] & 15 | codes[:, 16:] << 4]
-        if kind.bits == 5:
-            places = torch.arange(8, dtype=torch.uint8, device=codes.device)
-            body.insert(0, ((codes >> 4).view(-1, 4, 8) << places).sum(2, dtype=torch.uint8))
-    return torch.cat([head.view(torch.uint8), *body], 1), steps * unit + origin
+def significant_bits(kind: Format | torch.dtype) -> int:
+    return kind.bits if isinstance(kind, Format) else 1 - round(math.log2(torch.finfo(kind).eps))
 
 
-def _in_units(exact: Tensor, change: Tensor, unit: Tensor, grid: Grid, dither: Dither) -> Tensor:
-    unit = torch.where(unit == 0, 1, unit)  # the scale of values that are all zero
-    return rounded(exact / unit, change / unit, grid, dither)
+def _spread(old: Format | torch.dtype, new: Format) -> float:
+    """How much chance the rounding needs. Values that lie on no grid of the new format need none.
 
-
-def _peaks(matrix: Tensor, count: int) -> Tensor:
-    """The largest of each `count` columns."""
-    if count >= matrix.shape[1]:
-        return matrix.amax(1, keepdim=True)
-    return max_pool1d(matrix, count, ceil_mode=True)
+    New scales can happen to fit an old grid that is no finer than theirs. And a finer float has
+    a grid within the steps of a coarser one.
+    """
+    finer = significant_bits(old) - new.bits
+    if finer <= 0 and (isinstance(old, Format) or old.itemsize == 1):
+        return 1.0
+    return 2.0**-finer if new.grid.epsilon else 0.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...lora.core.accounting import is_setting
 from ...lora.core.errors import LoraError
-from ...lora.files.checkpoints.gguf_container import unpacked
+from ...lora.files.checkpoints.formats.gguf_others import unpacked
 
 
 class _Source(NamedTuple):

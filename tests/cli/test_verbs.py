@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import planted
@@ -69,6 +70,22 @@ def test_bake_says_what_survived_and_never_replaces_an_input(run):
         before = Path(name).read_bytes()
         run(f"bake base.safetensors a.safetensors -o {name} --force", status=1)
         assert Path(name).read_bytes() == before
+
+
+def test_bake_gives_each_layer_of_a_dora_its_own_strength(run):
+    weights, tensors = checkpoint("base.safetensors"), load_file("a.safetensors")
+    strengths, want = dict(zip(A.layers, itertools.cycle([0.5, 0, -2, 1]))), {}
+    for key, delta in planted.deltas(A).items():
+        magnitude = 1.1 * weights[key].norm(dim=0, keepdim=True)
+        tensors[f"diffusion_model.{key}.dora_scale"] = magnitude
+        moved = weights[key] + delta
+        want[key] = 0.8 * strengths[key] * (moved * magnitude / moved.norm(dim=0) - weights[key])
+    save_file(tensors, "dora.safetensors")
+    rules = ",".join(f"{key}={strength}" for key, strength in strengths.items())
+    run(f"bake base.safetensors dora.safetensors -o out.safetensors --weights 0.8 --blocks {rules}")
+    baked = load_file("out.safetensors")
+    for key, change in want.items():
+        assert (baked[f"{key}.weight"] - weights[key] - change).abs().max() < 1e-5, key
 
 
 def test_a_dora_merges_once_its_base_is_given(run):

@@ -48,6 +48,24 @@ def bake(server, base):
     return name, json.loads(outputs["text"]["text"][0])
 
 
+def test_it_takes_the_joined_lora_of_a_stack_and_leads_with_what_survived(server, matrices):
+    strengths = {"a.safetensors": 0.5, "b.safetensors": -1.5}
+    rows = json.dumps([{"file": file, "strength": x} for file, x in strengths.items()])
+    inputs = {"checkpoint": "diffusion_models/base.safetensors", "filename_prefix": "stack"}
+    graph = {
+        "file": node("UNETLoader", unet_name="base.safetensors", weight_dtype="default"),
+        "stack": node("Stack", model=["file", 0], rows=rows, balance=False),
+        "bake": node("Bake", lora_1=["stack", 2], weights="", dtype="int8", **inputs),
+    }
+    (panel,) = server.run(graph)["outputs"]["bake"]["spectra"]
+    assert panel["meaning"].startswith("100.0% of the change survived") and not panel["warnings"]
+    after = matrices(panel["title"].removeprefix("Saved diffusion_models/"))
+    gained = {key: after[key] - x for key, x in matrices("base.safetensors").items()}
+    folder = server.base / "models" / "loras"
+    wanted = tiny_loras.weighted_sum(*((folder / file, x) for file, x in strengths.items()))
+    assert tiny_loras.distance(gained, wanted) < 0.02
+
+
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_a_baked_model_is_the_base_with_the_lora_and_gives_it_back(
     server, quantised, matrices, format_name

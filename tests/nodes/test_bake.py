@@ -46,6 +46,14 @@ def test_a_model_is_written_again_only_if_it_is_gone_or_an_input_has_changed(bak
     assert bake(**inputs).read_bytes() != kept.read_bytes()
 
 
+def test_a_model_is_quantised_into_the_file_that_its_type_needs(run, base, load):
+    fixed = {"checkpoint": NAME, "weights": "", "filename_prefix": "x", "lora_1": load("a")}
+    for dtype, name in (("q8_0", "x_00001_.gguf"), ("nvfp4", "x_00002_.safetensors")):
+        report = run("Bake", **fixed, dtype=dtype, architecture="flux").report
+        assert Path(report["output"]).parts[-2:] == ("diffusion_models", name)
+        assert {x["dtype"].lower() for x in report["layers"]} == {dtype}
+
+
 def test_gguf_files_are_listed_where_a_pack_has_registered_them(base, monkeypatch):
     def listed():
         return Bake.INPUT_TYPES()["required"]["checkpoint"][0]

@@ -53,6 +53,7 @@ class Container:
     def read(self, key: str, device: torch.device) -> Tensor:
         start, stop, kind, shape = self.slots[key]
         dtype = getattr(torch, DTYPES[kind].name, None) if isinstance(kind, str) else kind
+        dtype = torch.uint8 if kind == "F8_E8M0" else dtype  # Only newer torch has that dtype.
         if dtype is None:
             raise LoraError(f"it is stored as {kind}, which cannot be read", layer=key)
         return as_dtype(self.read_bytes(start, stop, device), dtype).view(shape)

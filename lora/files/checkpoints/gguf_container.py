@@ -32,7 +32,10 @@ _NAMES: dict[StoredType, str] = {dtype: name for name, dtype in PLAIN_TYPES.item
 _TYPE_AND_OFFSET = struct.Struct("<IQ")
 # The types of metadata values. Numbers have the codes of Python's `struct`.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_UINT32, _INT32, _STRING, _ARRAY = 4, 5, 8, 9
+_ALIGNMENT = 32  # unless the file states another
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
+ROW = 256  # the length of the rows into which ComfyUI-GGUF reshapes a tensor
 _LONGEST_LIST = 2**22  # The largest vocabularies have a tenth as many tokens.
 
 
@@ -43,23 +46,19 @@ class GgufContainer(Container):
     alignment: int
     # By key, where a tensor's entry in the header ends: with its type and its offset.
     entry_ends: Mapping[str, int]
+    widths: Mapping[str, int]  # by key, the length of a stored row, which holds whole blocks
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        """A quantised tensor is returned in float32."""
-        start, stop, kind, shape = self.slots[key]
-        if isinstance(kind, torch.dtype):
-            return super().read(key, device)
-        try:
-            values = unpacked(self.read_bytes(start, stop, torch.device("cpu")), kind)
-        except NotImplementedError as error:
-            raise LoraError(f"its type {kind} cannot be read", layer=key) from error
-        return values.view(shape).to(device)
+        """A quantised tensor is returned as its flat bytes."""
+        start, stop, kind, _ = self.slots[key]
+        is_plain = isinstance(kind, torch.dtype)
+        return super().read(key, device) if is_plain else self.read_bytes(start, stop, device)
 
     def _rearranged(self, tensors: Outline, metadata: Mapping[str, str]) -> FileLayout:
         kinds = {key: kind for key, (kind, _) in tensors.items()}
         header, slots, end = bytearray(self._header()), {}, self.header_size
         for key, slot in self.slots.items():
-            number, block, block_bytes = _type(kinds[key])
+            number, block, block_bytes = type_of(kinds[key])
             entry = self.entry_ends[key] - _TYPE_AND_OFFSET.size
             _TYPE_AND_OFFSET.pack_into(header, entry, number, end - self.header_size)
             size = math.prod(slot.shape) // block * block_bytes
@@ -132,55 +131,74 @@ def _parse(source: OpenedFile, reader: _HeaderReader, size: int) -> GgufContaine
     for _ in range(tensor_count):
         key = reader.text().decode()
         sizes = np.frombuffer(reader.take(8 * min(reader.number("I"), 9)), "<u8").tolist()
-        kind = _package().GGMLQuantizationType(reader.number("I")).name
+        kind = package().GGMLQuantizationType(reader.number("I")).name
         entries.append((reader.number(), key, kind, sizes))
         entry_ends[key] = reader.position
 
-    alignment = int(fields.get("general.alignment", 32))
+    alignment = int(fields.get("general.alignment", _ALIGNMENT))
     if not 0 < alignment <= 2**20:
         raise ValueError(f"its alignment is {alignment}")
     data_start = end = reader.position + -reader.position % alignment
     slots: dict[str, Slot] = {}
-    for offset, key, kind, sizes in sorted(entries):
-        _, block, block_bytes = _type(kind)
+    for offset, key, kind, sizes in sorted(entries, key=lambda x: (x[0], math.prod(x[3]))):
+        _, block, block_bytes = type_of(kind)
         start, values = data_start + offset, math.prod(sizes)
         # Each tensor must follow the one before, with only padding between them.
         if key in slots or not end <= start < end + alignment or start % alignment:
             raise ValueError(f"{key} does not follow the tensor before it")
         end = start + values // block * block_bytes
         # GGUF lists sizes last to first. ComfyUI-GGUF reshapes some tensors, and notes their shape.
-        shape = tuple(map(int, fields.get(f"comfy.gguf.orig_shape.{key}", sizes[::-1])))
-        is_whole = len(sizes) <= 8 and not values % block and all(n > 0 for n in shape)
+        shape = tuple(map(int, fields.get(_TRUE_SHAPE + key, sizes[::-1])))
+        is_whole = len(sizes) <= 8 and not values % block and all(n >= 0 for n in shape)
         if not is_whole or math.prod(shape) != values:
             raise ValueError(f"{key} has an impossible shape")
         slots[key] = Slot(start, end, PLAIN_TYPES.get(kind, kind), shape)
     if size < end or not reader.has_only_zeros_from(end):
         raise ValueError(f"it has {size:,} bytes where its header says {end:,}")
-    return GgufContainer(source, slots, {}, data_start, size, alignment, entry_ends)
+    widths = {key: (*sizes, 1)[0] for _, key, _, sizes in entries}
+    return GgufContainer(source, slots, {}, data_start, size, alignment, entry_ends, widths)
 
 
-def unpacked(data: Tensor, kind: str) -> Tensor:
-    """The values of some whole blocks, flat and in float32."""
-    number, _, block_bytes = _type(kind)
-    # The package takes sixteen rows at a time, so long rows spare it steps of Python.
-    rows = data.view(-1, block_bytes * math.gcd(data.numel() // block_bytes, 256))
-    return torch.from_numpy(_package().dequantize(rows.numpy(), number)).view(-1)
+def new_gguf(
+    tensors: Outline, names: Mapping[str, str], texts: Mapping[str, str], main_type: str
+) -> FileLayout:
+    """A new file with these tensors, under these `names` by key, and with `texts` as metadata."""
+    kinds = package().LlamaFileType.__members__  # Its mixes that end in S are nearest to one type.
+    file_type = kinds.get(f"MOSTLY_{main_type}") or kinds[f"MOSTLY_{main_type}_S"]
+    fields = {name: struct.pack("<I", _STRING) + _text(text) for name, text in texts.items()}
+    fields["general.quantization_version"] = struct.pack("<II", _UINT32, 2)
+    fields["general.file_type"] = struct.pack("<II", _UINT32, file_type)
+    entries, spans, end = [], {}, 0
+    for key, (kind, shape) in tensors.items():
+        number, block, block_bytes = type_of(kind)
+        sizes, values = shape or (1,), math.prod(shape)
+        if sizes[-1] % block:  # ComfyUI-GGUF gives such a tensor its shape back.
+            stated = struct.pack(f"<IIQ{len(shape)}i", _ARRAY, _INT32, len(shape), *shape)
+            fields[_TRUE_SHAPE + names[key]], sizes = stated, (values // ROW, ROW)
+        entry = struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes[::-1])
+        entries.append(_text(names[key]) + entry + _TYPE_AND_OFFSET.pack(number, end))
+        size = values // block * block_bytes
+        spans[key], end = (end, end + size), end + size + -size % _ALIGNMENT
+    header = MAGIC + struct.pack("<IQQ", 3, len(entries), len(fields))
+    header += b"".join([*(_text(name) + value for name, value in fields.items()), *entries])
+    start = len(header := header + bytes(-len(header) % _ALIGNMENT))
+    slots = {key: Slot(start + a, start + b, *tensors[key]) for key, (a, b) in spans.items()}
+    return FileLayout(header, slots, start + end)
 
 
-def packed(values: Tensor, kind: str) -> Tensor:
-    """The package's own blocks of these values, which it rounds to nearest."""
-    number, block, _ = _type(kind)
-    return torch.from_numpy(_package().quantize(values.reshape(-1, block).numpy(), number))
+def _text(text: str) -> bytes:
+    data = text.encode(errors="replace")
+    return struct.pack("<Q", len(data)) + data
 
 
-def _type(kind: StoredType) -> tuple[Any, int, int]:
+def type_of(kind: StoredType) -> tuple[Any, int, int]:
     """A type's number in a file, and how many values and bytes one block of it has."""
-    number = _package().GGMLQuantizationType[_NAMES.get(kind, kind)]
-    return number, *_package().GGML_QUANT_SIZES[number]
+    number = package().GGMLQuantizationType[_NAMES.get(kind, kind)]
+    return number, *package().GGML_QUANT_SIZES[number]
 
 
-def _package() -> Any:
+def package() -> Any:
     try:
         return import_module("gguf")
     except ImportError as error:
-        raise LoraError("reading a GGUF file needs the gguf package: pip install gguf") from error
+        raise LoraError("a GGUF file needs the gguf package: pip install gguf") from error

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -66,9 +66,16 @@ class Pairing:
 
     def read_tuned(self, key: str, device: torch.device) -> Tensor:
         """The tuned model's values for a weight of the base, fused or split as the base has it."""
+        return self._joined(key, lambda own: self.tuned.read(own, device))
+
+    def tuned_steps(self, key: str, device: torch.device) -> Tensor:
+        """The same for the steps of their grid."""
+        return self._joined(key, lambda own: self.tuned.steps(own, device))
+
+    def _joined(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
         if isinstance(pieces := self.pairs[key], str):
-            return self.tuned.read(pieces, device)
-        taken = [rows.take(self.tuned.read(own, device), part.placed) for own, part in pieces]
+            return read(pieces)
+        taken = [rows.take(read(own), part.placed) for own, part in pieces]
         spans = [part.taken for _, part in pieces]
         return rows.add_rows(taken, spans, sum(map(rows.count, spans)))
 

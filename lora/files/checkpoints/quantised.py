@@ -1,31 +1,34 @@
-"""Weights in fp8 or ComfyUI's int8, with their scales. Other quantisation is refused by name."""
+"""Which format each weight of a checkpoint is in. One that we cannot read is refused by name."""
 
 import json
-import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
-from ...runtime.dtypes import precise
+from ...runtime.devices import CPU
+from .container import Slot, StoredType
+from .formats import KNOWN
+from .formats.format import SETTINGS, Format, Found, Parts, Shape, rotate
 from .shards import Fetch
 
-_SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv", ".fp8_scale")
-_CONFIGURATION = ".comfy_quant"
-_BESIDE_A_WEIGHT = (".scale_input", ".input_scale", _CONFIGURATION)
+NEEDS_FLOATS = "needs_float_model"  # the code of the errors whose remedy that is
+_SCALES = {name for known in KNOWN for name in known.companions}
+_BESIDE_A_WEIGHT = ("scale_input", "input_scale", SETTINGS)
 _FIELD = "_quantization_metadata"  # where ComfyUI's files may have all layers' configurations
-_BLOCK = 128  # the usual side of a block with its own scale; the last ones may be smaller
 _REFUSED = {
     r"\.(absmax|quant_map|SCB)$|\.quant_state\.": "bitsandbytes (NF4, FP4 or int8)",
     r"\.(wscales|wcscales|smooth_factor)$": "SVDQuant",
     r"\.(qweight|qzeros|g_idx)$": "GPTQ or AWQ",
-    r"\.(weight_scale_2|weight_global_scale)$": "NVFP4",
     r"\.pre_quant_scale$": "AWQ",
-    r"\.weight_packed$": "compressed-tensors",
+    r"\.(weight_packed|weight_global_scale)$": "compressed-tensors",
+    r"\.weight_correction$": "an asymmetric W4A8",
     r"\.weight\._data$": "Quanto",
     r"\.W_q$": "HQQ",
 }
@@ -37,29 +40,99 @@ class Quantisation:
 
     tensors: Mapping[str, Fetch]
     metadata: Mapping[str, str]
+    slots: Mapping[str, Slot]  # empty for a mapping or a torch file
+    _formats: dict[str, Format | None] = field(default_factory=dict)
 
     @cached_property
-    def scales(self) -> dict[str, str]:
-        """The key of each scale, by that of its weight."""
-        found = {f"{_module(key)}.weight": key for key in self.tensors if key.endswith(_SCALES)}
-        return {weight: key for weight, key in found.items() if weight in self.tensors}
+    def scales(self) -> dict[str, set[str]]:
+        """By the key of each weight that has scales, the last words of their keys."""
+        found: dict[str, set[str]] = {}
+        for module, _, name in (key.rpartition(".") for key in self.tensors):
+            if name in _SCALES and f"{module}.weight" in self.tensors:
+                found.setdefault(f"{module}.weight", set()).add(name)
+        return found
 
     def weight_keys(self) -> list[str]:
         """The keys of all tensors except scales and settings."""
-        scales, others = set(self.scales.values()), (*_BESIDE_A_WEIGHT, "scaled_fp8")
+        scales = {part_key(key, name) for key, names in self.scales.items() for name in names}
+        others = (*(f".{name}" for name in _BESIDE_A_WEIGHT), "scaled_fp8")
         return [key for key in self.tensors if key not in scales and not key.endswith(others)]
 
     def check_readable(self, key: str | None = None) -> None:
-        """Refuses a format that we cannot read, in the weight of this key or else in any."""
+        """Refuses another program's format, in the weight of this key or else in any."""
         causes = self._unreadable
         if cause := causes.get(_module(key)) if key else next(iter(causes.values()), None):
-            raise LoraError(cause)
+            raise LoraError(cause, code=NEEDS_FLOATS)
 
     def check_readable_names(self) -> None:
         """Refuses the formats in which a quantised layer has no tensor called `weight`."""
         for module, cause in self._unreadable.items():
             if f"{module}.weight" not in self.tensors:
-                raise LoraError(cause)
+                raise LoraError(cause, code=NEEDS_FLOATS)
+
+    def format_of(self, key: str) -> Format | None:
+        """None for a tensor of plain numbers. It refuses a format that we cannot read."""
+        if key not in self._formats:
+            with _in_layer(key):
+                self._formats[key] = self._recognise(key)
+        return self._formats[key]
+
+    def shape_of(self, key: str) -> Shape:
+        """The shape of what `read` gives."""
+        known, shape = self.format_of(key), self._outline(key)[1]
+        return known.weight_shape(shape) if known else shape
+
+    def read(self, key: str, device: torch.device) -> Tensor:
+        """A weight, in float32 if it is quantised. Do not change it in place."""
+        if known := self.format_of(key):
+            shape = self.shape_of(key)
+            with _in_layer(key):
+                return rotate(known.read(self.parts(key, device), shape), known.rotation).view(
+                    shape
+                )
+        weight = self.tensors[key](device)
+        if key.endswith(".weight") and not weight.is_floating_point():
+            raise _refusal(key, weight.dtype)
+        return weight
+
+    def parts(self, key: str, device: torch.device) -> Parts:
+        """The stored tensors of a quantised weight."""
+        known = self.format_of(key)
+        names = ("weight", *(known.companions if known else ()))
+        return {name: self.tensors[part_key(key, name)](device).contiguous() for name in names}
+
+    def companions(self, key: str) -> set[str]:
+        """The tensors that a weight no longer needs once it is stored in another format."""
+        names = (*self.scales.get(key, ()), *_BESIDE_A_WEIGHT) if key.endswith(".weight") else ()
+        return {part_key(key, name) for name in names} & self.tensors.keys()
+
+    def _recognise(self, key: str) -> Format | None:
+        if key.endswith(".weight"):
+            self.check_readable(key)
+        if key not in self.scales and key not in self.slots:
+            return None  # Asking a mapping for the tensor could be slow.
+        kind, scales = self._outline(key)[0], self.scales.get(key, set())
+        is_float = isinstance(kind, torch.dtype) and kind.is_floating_point
+        # A wide float with a scale is dequantised already, as ComfyUI hands it over.
+        if is_float and (not scales or getattr(kind, "itemsize", 0) > 1):
+            return None
+        parts = {name: self._outline(part_key(key, name)) for name in ("weight", *scales)}
+        found = Found(parts, self._settings(_module(key)) if scales else {})
+        known = next(filter(None, (x.recognise(found) for x in KNOWN)), None)
+        if known or not key.endswith(".weight"):
+            return known
+        if "weight_scale_2" in scales and not found.settings:
+            raise _refusal(key, "NVFP4 in another layout than ComfyUI's")
+        if is_float and not found.settings:
+            raise _refusal(key, "MXFP8 in another layout than ComfyUI's")
+        raise _refusal(key, found.settings.get("format") or kind)
+
+    def _outline(self, key: str) -> tuple[StoredType, Shape]:
+        if slot := self.slots.get(key):
+            return slot.kind, slot.shape
+        tensor = self.tensors[key](torch.device("meta"))
+        is_exponent = str(tensor.dtype).endswith("e8m0fnu")
+        return "F8_E8M0" if is_exponent else tensor.dtype, tuple(tensor.shape)
 
     @cached_property
     def _unreadable(self) -> dict[str, str]:
@@ -72,98 +145,38 @@ class Quantisation:
                 causes.setdefault(module, cause)
         return causes
 
-    def read(self, key: str, device: torch.device) -> Tensor:
-        """A weight, dequantised to float32 if it has a scale. Do not change it in place."""
-        if key.endswith(".weight"):
-            self.check_readable(key)
-        weight = self.tensors[key](device)
-        if not weight.is_floating_point() and key.endswith(".weight"):
-            group = self.rotation(key, weight.dtype)
-            return rotate(self._scaled(key, weight), group, key)
-        # A wider one was never quantised, or is dequantised already, as ComfyUI hands it over.
-        return self._scaled(key, weight) if key in self.scales and weight.itemsize == 1 else weight
-
-    def rotation(self, key: str, dtype: torch.dtype) -> int:
-        """The group size for `rotate`, or 1 if unrotated. Only ComfyUI's integers are accepted."""
-        if dtype.is_floating_point:
-            return 1
-        try:
-            stated = self._configuration(_module(key))
-            stated = {**stated.get("params", {}), **stated}
-            kind, group = stated.get("format"), int(stated.get("convrot_groupsize", 256))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise LoraError("what it says of its quantisation is damaged", layer=key) from error
-        if (kind, dtype) != ("int8_tensorwise", torch.int8) or key not in self.scales:
-            kind = kind or str(dtype).removeprefix("torch.")
-            raise LoraError(f"it is quantised to {kind}, which cannot be read", layer=key)
-        return group if stated.get("convrot") else 1
-
-    def companions(self, key: str) -> set[str]:
-        """The tensors that a weight no longer needs once it is stored without a scale."""
-        return {_module(key) + end for end in (*_SCALES, *_BESIDE_A_WEIGHT)} & self.tensors.keys()
-
     @cached_property
     def _stated_layers(self) -> dict[str, dict]:
-        return json.loads(self.metadata[_FIELD])["layers"]
+        return json.loads(self.metadata[_FIELD])["layers"] if _FIELD in self.metadata else {}
 
-    def _configuration(self, module: str) -> dict:
-        if _FIELD in self.metadata:
-            layers = self._stated_layers
-            return next((layers[name] for name in _names(module) if name in layers), {})
-        fetch = self.tensors.get(module + _CONFIGURATION)
-        return json.loads(fetch(torch.device("cpu")).numpy().tobytes()) if fetch else {}
-
-    def _scaled(self, key: str, weight: Tensor) -> Tensor:
-        scale = self.tensors[self.scales[key]](weight.device)
-        result = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        matrix = result.view(len(result), -1)
-        matrix.mul_(Scales.of(scale, matrix, key).at(slice(None)))
-        return result
+    def _settings(self, module: str) -> dict[str, Any]:
+        """As in ComfyUI, the metadata comes before a layer's own tensor."""
+        try:
+            layers, fetch = self._stated_layers, self.tensors.get(f"{module}.{SETTINGS}")
+            stated = next((layers[name] for name in _names(module) if name in layers), {})
+            if fetch and not stated:
+                stated = json.loads(fetch(CPU).numpy().tobytes())
+            return {**stated.get("params", {}), **stated}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise LoraError("what it says of its quantisation is damaged") from error
 
 
-@dataclass(frozen=True)
-class Scales:
-    """A weight's scales: one in all, one for each row, or one for each block of the matrix."""
-
-    grid: Tensor  # float32, (blocks down, blocks across)
-    block: tuple[int, int]
-    shape: tuple[int, int]  # of the matrix
-
-    @classmethod
-    def of(cls, scale: Tensor, matrix: Tensor, key: str) -> "Scales":
-        if not scale.is_floating_point() or scale.itemsize == 1:
-            raise LoraError("it is quantised with MXFP8, which cannot be read", layer=key)
-        grid = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
-        (m, n), (down, across) = matrix.shape, grid.shape
-        if (down, across) == (-(-m // _BLOCK), -(-n // _BLOCK)):
-            return cls(grid, (_BLOCK, _BLOCK), (m, n))
-        if m % down or n % across:
-            shapes = f"{tuple(scale.shape)}, for a weight of {(m, n)}"
-            raise LoraError(f"its quantisation cannot be read: the scale is {shapes}", layer=key)
-        return cls(grid, (m // down, n // across), (m, n))
-
-    def at(self, rows: slice) -> Tensor:
-        """The scales of these rows' entries, in a shape that broadcasts to them."""
-        down, across = (torch.arange(n, device=self.grid.device) for n in self.shape)
-        grid = self.grid[down[rows] // self.block[0]]
-        return grid[:, across // self.block[1]] if grid.shape[1] > 1 else grid
+def part_key(key: str, name: str) -> str:
+    """The key of one part of the weight that has this key."""
+    return key if name == "weight" else f"{_module(key)}.{name}"
 
 
-def rotate(matrix: Tensor, group: int, key: str) -> Tensor:
-    """In place, each `group` of columns times a regular Hadamard matrix, which is its own inverse.
+def _refusal(key: str, kind: object) -> LoraError:
+    cause = f"it is quantised to {str(kind).removeprefix('torch.')}, which cannot be read"
+    return LoraError(cause, layer=key, code=NEEDS_FLOATS)
 
-    ComfyUI's int8 may be stored so (ConvRot, arXiv 2512.03673), which spreads outliers out.
-    """
-    if group == 1:
-        return matrix
-    levels = round(math.log(max(group, 1), 4))
-    if group != 4**levels or group > 4096 or matrix.ndim != 2 or matrix.shape[1] % group:
-        raise LoraError(f"it cannot have been rotated in groups of {group}", layer=key)
-    four = 0.5 - torch.eye(4, dtype=torch.float32, device=matrix.device).flip(0).contiguous()
-    hadamard = precise(reduce(torch.kron, [four] * levels))  # Its entries are powers of two.
-    for groups in matrix.view(-1, group).split(2**20 // group):
-        groups.copy_((precise(groups) @ hadamard).to(groups.dtype))
-    return matrix
+
+@contextmanager
+def _in_layer(key: str) -> Iterator[None]:
+    try:
+        yield
+    except LoraError as error:
+        raise LoraError(error.cause, file=error.file, layer=key, code=error.code) from error
 
 
 def without_configurations(metadata: Mapping[str, str], keys: list[str]) -> Mapping[str, str]:

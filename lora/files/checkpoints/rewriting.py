@@ -65,6 +65,14 @@ def plan_copy(base: Weights, layouts: Sequence[FileLayout], output: str | os.Pat
     )
 
 
+def plan_one_file(layout: FileLayout, output: str | os.PathLike[str], *, is_gguf: bool) -> Copy:
+    """For a model in a new format, which is one file whatever it was before."""
+    path, endings = Path(output), (".gguf",) if is_gguf else SAFETENSORS_SUFFIXES
+    if path.suffix.lower() not in endings:
+        raise LoraError(f"for this dtype, the name must end in {endings[0]}", file=path.name)
+    return Copy([path], {}, [], layout.size)
+
+
 def _is_for_a_folder(base: Weights, output: str | os.PathLike[str]) -> bool:
     """Whether the output's name is a folder's. It refuses a file's name that does not suit."""
     path, first, count = Path(output), base.containers[0], len(base.containers)
@@ -78,7 +86,10 @@ def _is_for_a_folder(base: Weights, output: str | os.PathLike[str]) -> bool:
         what = "is a pipeline" if first.prefix else f"has {count} shards"
         raise LoraError(f"the checkpoint {what}: name a folder", file=path.name)
     if path.suffix.lower() not in endings:
-        raise LoraError(f"the name must end in {endings[0]}, as the format stays", file=path.name)
+        cause = f"the name must end in {endings[0]}, as the format stays"
+        if path.suffix.lower() == ".gguf":
+            cause += ". For a GGUF file, give a dtype such as q4_k"
+        raise LoraError(cause, file=path.name)
     return False
 
 
@@ -128,7 +139,7 @@ def check_room(path: Path, size: int) -> None:
 
 def rewrite(
     file: BinaryIO,
-    old: Container,
+    base: Weights,
     new: FileLayout,
     replaced: Collection[str],
     make: Callable[[str], Mapping[str, Tensor]],
@@ -143,7 +154,7 @@ def rewrite(
     def blocks(key: str) -> Iterator[tuple[int, Tensor]]:
         """The bytes to write for this key, each with its offset in the new file."""
         if key not in replaced:
-            start, stop = old.slots[key][:2]
+            old, (start, stop) = base.file_of(key), base.slots[key][:2]
             for at in range(start, stop, _COPIED_BYTES):
                 data = old.read_bytes(at, min(at + _COPIED_BYTES, stop), CPU)
                 yield new.slots[key].start + at - start, data

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, KeysView, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -25,7 +26,7 @@ from ...families.rules import Parts, expand, pairs
 from ...runtime.devices import CPU
 from . import model_folder
 from .container import Container, Slot
-from .gguf_container import GgufContainer
+from .formats.format import Format
 from .model_folder import Tie
 from .quantised import Quantisation
 from .shards import Stored, stored_tensors
@@ -102,7 +103,8 @@ class Weights:
             if key := next(filter(_LORA_KEY.search, stored.tensors), None):
                 raise LoraError(f"it is a LoRA ({key}), where a full checkpoint is needed")
             metadata = {k: x for file in stored.containers for k, x in file.metadata.items()}
-            quantisation = Quantisation(stored.tensors, metadata)
+            slots = {key: x for file in stored.containers for key, x in file.slots.items()}
+            quantisation = Quantisation(stored.tensors, metadata, slots)
             keys, config = quantisation.weight_keys(), model_folder.read_config(folder)
             if parts := model_folder.components(folder) if folder else []:
                 layout, tie = _pipeline_layout(keys, [f"{part.name}/" for part in parts]), None
@@ -129,18 +131,13 @@ class Weights:
         return digest(pieces) if pieces else ""
 
     @property
-    def scaled(self) -> bool:
-        """Whether some weights have a scale. `read` gives those in float32."""
-        return bool(self.quantisation.scales)
-
-    @cached_property
-    def slots(self) -> dict[str, Slot]:
+    def slots(self) -> Mapping[str, Slot]:
         """By the key that each tensor has in its file."""
-        return {key: x for file in self.containers for key, x in file.slots.items()}
+        return self.quantisation.slots
 
     @cached_property
     def model(self) -> Model:
-        """The names and shapes. This reads no file, but asks a mapping for every tensor."""
+        """The names and shapes. This reads no weights, but asks a mapping for every tensor."""
         shapes = {}
         for key, place in self.places.items():
             if slot := self.slots.get(place.key):
@@ -148,6 +145,9 @@ class Weights:
                 stored = torch.empty(slot.shape, dtype=dtype, device="meta")
             else:
                 stored = self.quantisation.tensors[place.key](torch.device("meta"))
+            with suppress(LoraError):  # Packed values that we cannot read have no known shape.
+                if not stored.is_floating_point() and self.quantisation.format_of(place.key):
+                    stored = torch.empty(self.quantisation.shape_of(place.key), device="meta")
             shapes[key.removesuffix(".weight")] = shape_of(place.view(stored))
         turned, outside = (
             frozenset(key.removesuffix(".weight") for key in keys)
@@ -179,10 +179,10 @@ class Weights:
         """Refuses a stored tensor whose values we cannot compute with."""
         self.quantisation.check_readable(key)
         kind = self.slots[key].kind
-        if isinstance(kind, torch.dtype):
-            self.quantisation.rotation(key, kind)
         if kind in (torch.float64, "C64"):
             raise LoraError("it is stored in float64 or as complex numbers", layer=key)
+        if not self.quantisation.format_of(key) and not getattr(kind, "is_floating_point", False):
+            raise LoraError(f"it is stored as {kind}, and is no weight", layer=key)
 
     def stored_like(self, other: "Weights") -> "Weights":
         """Also transposed where `other` is, since a few square weights alone do not show it."""
@@ -194,20 +194,25 @@ class Weights:
         places |= {key: Place(self.places[key].key, "transposed") for key in new}
         return replace(self, places={**self.places, **places}, transposed=new)
 
-    def in_integers(self, key: str) -> bool:
-        """Whether a file stores the weight as scaled integers."""
-        slot = self.slots.get(self.places[key].key)
-        if slot and isinstance(slot.kind, str):
-            return isinstance(self.containers[0], GgufContainer)
-        return slot is not None and slot.kind == torch.int8
+    def file_of(self, key: str) -> Container:
+        """The file that has the tensor of this stored key. The last one gets any new tensor."""
+        return next((file for file in self.containers if key in file.slots), self.containers[-1])
 
-    def grid_of(self, key: str, tensor: Tensor) -> torch.dtype:
-        """The float dtype that a tensor which `read` gave was rounded to; float32 if unknown."""
-        stored = self.places[key].key
-        if self.in_integers(key) or stored not in self.quantisation.scales:
-            return tensor.dtype
-        kind = self.slots[stored].kind if stored in self.slots else torch.float8_e4m3fn
-        return kind if isinstance(kind, torch.dtype) else tensor.dtype
+    def format_of(self, key: str) -> Format | None:
+        with in_file(self.name):
+            return self.quantisation.format_of(self.places[key].key)
+
+    def steps(self, key: str, device: torch.device) -> Tensor:
+        """For each value of a quantised weight, the distance between those that it could have.
+
+        They are 0 for any other weight.
+        """
+        place, known = self.places[key], self.format_of(key)
+        if known is None:
+            return torch.zeros_like(self.read(key, device), dtype=torch.float32)
+        with in_file(self.name):
+            parts = self.quantisation.parts(place.key, device)
+        return place.view(known.steps(parts, self.quantisation.shape_of(place.key)))
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """One weight. Do not change it in place: it may be the caller's own tensor."""

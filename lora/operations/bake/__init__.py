@@ -1,1 +1,1 @@
-"""Baking LoRAs into a checkpoint: `placing` and `planning` prepare what `baking` writes."""
+"""Baking LoRAs into a checkpoint: `placing`, `conversion` and `planning` prepare for `baking`."""

@@ -1,11 +1,13 @@
 """Where in a checkpoint each tensor of a LoRA goes, or why it cannot go anywhere."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ...core.accounting import is_setting, leave_out
+from ...core.arguments import dora_layers
 from ...core.errors import LoraError, in_file
 from ...core.layers import factors
 from ...core.value import Lora
@@ -29,11 +31,16 @@ class Placement:
     loras: list[Lora] = field(default_factory=list)  # under the checkpoint's names
     accounted: set[str] = field(default_factory=set)
 
-    def add(self, lora: Lora, weight: float) -> None:
-        """Places all of a LoRA. What has no place is an error, or is left out if `partial`."""
+    def add(self, lora: Lora, weight: float, dora_strengths: Sequence[float] = ()) -> None:
+        """Places all of a LoRA. What has no place is an error, or is left out if `partial`.
+
+        A DoRA's layer cannot be scaled beforehand, so each may have a strength here, in order.
+        """
         with in_file(lora.name):
             base = self.base.as_seen_by(lora)
             lora = match(lora, base.model)
+            doras = dora_layers(lora) if dora_strengths else []
+            strengths = dict(zip(doras, dora_strengths, strict=True))
             lora = _with_scalars(replace(lora, vectors=rows.fuse_biases(lora.vectors, base.family)))
             parts, causes = placed(lora, base.model)
         if causes:  # A packed weight has another name, so it only seems to be missing.
@@ -48,7 +55,7 @@ class Placement:
             key, place = _key_and_place(part, base)
             if shape := self._new_shape(lora, part, place, weight):
                 shapes[key], resizing[part.name] = shape, key
-            term = _term(part, weight, place, shapes.get(key), base)
+            term = _term(part, weight * strengths.get(part.name, 1), place, shapes.get(key), base)
             if isinstance(term, str):
                 causes.setdefault(part.name, term)
             else:
@@ -68,17 +75,26 @@ class Placement:
 
     def _new_shape(self, lora: Lora, part: Placed, place: Place, weight: float) -> TensorShape:
         """The shape that this part gives to its tensor; empty if that stays as it is."""
-        slot = self.base.slots.get(place.key)
+        old = _stored_shape(place, self.base)
         if not part.resizes or place.part:
             return ()
-        if slot is None:  # A new head has no old values that a weight could mix it with.
+        if old is None:  # A new head has no old values that a weight could mix it with.
             return tuple(lora.carried[part.name].shape) if weight == 1 else ()
-        (height, width), window = part.layer.shape, slot.shape[2:]
-        shape = (height, width // math.prod(window), *window)[: len(slot.shape)]
-        grows = all(new >= old for new, old in zip(shape, slot.shape, strict=True))
-        has_other_tokens = part.replaces and shape[1:] == slot.shape[1:]
+        (height, width), window = part.layer.shape, old[2:]
+        shape = (height, width // math.prod(window), *window)[: len(old)]
+        grows = all(a >= b for a, b in zip(shape, old, strict=True))
+        has_other_tokens = part.replaces and shape[1:] == old[1:]
         is_allowed = has_other_tokens if part.replaces else grows
-        return shape if is_allowed and shape != slot.shape else ()
+        return shape if is_allowed and shape != old else ()
+
+
+def _stored_shape(place: Place, base: Weights) -> TensorShape | None:
+    """None if there is no such tensor. It refuses one that we cannot compute with."""
+    if place.key not in base.slots:
+        return None
+    with in_file(base.name):
+        base.check_readable(place.key)
+        return base.quantisation.shape_of(place.key)
 
 
 def _resized_layer(name: str) -> str | None:
@@ -117,12 +133,9 @@ def _term(
     part: Placed, weight: float, place: Place, shape: TensorShape | None, base: Weights
 ) -> Term | str:
     """A part at its tensor, which may have a new `shape`. If it does not fit, the cause."""
-    layer, slot = part.layer, base.slots.get(place.key)
-    if slot:
-        with in_file(base.name):
-            base.check_readable(place.key)  # Packed integers have another shape.
+    layer, old = part.layer, _stored_shape(place, base)
     cause = f"{base.name} has no such weight, so it can only be added at a weight of 1"
-    for candidate in (x for x in (slot and slot.shape, shape) if x is not None):
+    for candidate in (x for x in (old, shape) if x is not None):
         stored = place.view(torch.empty(candidate, device="meta"))
         height, width = as_matrix(stored).shape
         spans = part.target.rows or [(0, height)]

@@ -7,29 +7,28 @@ import torch
 from ...core.errors import LoraError, in_file
 from ...families.trained import Stage
 from ...files.checkpoints import Weights
-from ...files.checkpoints.container import Container, FileLayout, Slot, StoredType
-from ...files.checkpoints.gguf_container import GgufContainer
-from ...files.checkpoints.quantised import without_configurations
+from ...files.checkpoints.container import Container, FileLayout, Outline
+from ...files.checkpoints.formats.format import SETTINGS, Format, Shape, settings_tensor
+from ...files.checkpoints.gguf_container import new_gguf
+from ...files.checkpoints.quantised import NEEDS_FLOATS, part_key, without_configurations
 from ...files.publishing import without_hashes
 from ...spectral.changes import Term
-from ...spectral.quantising import BLOCK_TYPES, NEAREST_TYPES
+from .conversion import Conversion, Kind, in_gguf
 from .placing import Placement, shares_one_change
-
-FOR_K_QUANTS = "Q8_0"
 
 
 class Change(NamedTuple):
     """To one stored tensor, or the making of a new one."""
 
-    terms: list[Term]
-    kind: StoredType  # what it is stored as afterwards
-    scale: str | None  # the key of its scale, if it has one afterwards
-    shape: tuple[int, ...]  # afterwards
+    terms: list[Term]  # none if it only gets another format
+    kind: Kind  # afterwards
+    old_kind: Kind
+    shape: Shape  # afterwards
     source: str | None  # the key of the stored tensor that has its old values, if there is one
 
 
-def changes(placement: Placement, dtype: torch.dtype | None) -> dict[str, Change]:
-    """By the key of each tensor that the placed LoRAs change or add."""
+def changes(placement: Placement, wanted: torch.dtype | Conversion | None) -> dict[str, Change]:
+    """By the key of each tensor that the placed LoRAs change or add, or that is converted."""
     base, terms, shapes = placement.base, dict(placement.terms), dict(placement.shapes)
     if not terms:
         cause = f"no LoRA has a weight other than 0 and a layer that {base.name} has"
@@ -40,11 +39,17 @@ def changes(placement: Placement, dtype: torch.dtype | None) -> dict[str, Change
         sources |= dict.fromkeys(tie, tie.embedding)
         if shape := shapes.get(tie.embedding, shapes.get(tie.head)):
             shapes |= dict.fromkeys(tie, shape)
+    if isinstance(wanted, Conversion):
+        if wanted.architecture and (others := sorted(terms.keys() - wanted.names.keys())):
+            cause = "the LoRAs change it, but a GGUF file holds only the diffusion model"
+            raise LoraError(cause, file=base.name, layer=others[0], code="needs_no_clip")
+        terms |= {key: [] for key in wanted.names if key not in terms}
     with in_file(base.name):
-        return {
-            key: _change(key, found, sources[key], shapes.get(key), base, dtype)
+        planned = {
+            key: _change(key, found, sources.get(key, key), shapes.get(key), base, wanted)
             for key, found in terms.items()
         }
+    return {key: x for key, x in planned.items() if x.terms or x.kind != x.old_kind}
 
 
 def _with_tie(
@@ -63,57 +68,98 @@ def _with_tie(
     return result if shares_one_change(*own) else result | {head: shared + own[1]}
 
 
-def outline(file: Container, base: Weights, planned: dict[str, Change]) -> FileLayout:
-    """The new version of one of the checkpoint's files. The last one gets any new tensors."""
-    kept = [key for key in planned if key in base.slots]
-    retyped = [key for key in kept if planned[key].kind != base.slots[key].kind]
+def layouts(
+    base: Weights, planned: dict[str, Change], conversion: Conversion | None
+) -> list[FileLayout]:
+    """The new version of each of the checkpoint's files. A new format makes one file of them."""
+    if conversion and conversion.architecture:
+        tensors = _outline(base.containers, base, planned)
+        metadata = without_hashes(base.quantisation.metadata)
+        # ComfyUI reads the settings of some models, such as LTX's, from this field.
+        texts = {"general.architecture": conversion.architecture}
+        texts |= {name: text for name, text in metadata.items() if name == "config"}
+        own = {key: tensors[key] for key in conversion.names}
+        return [new_gguf(own, conversion.names, texts, conversion.target.name)]
+    as_one = conversion and not in_gguf(base)
+    groups = [base.containers] if as_one else [[file] for file in base.containers]
+    retyped = [key for key, x in planned.items() if x.kind != x.old_kind]
+    result = []
+    for files in groups:
+        keys = [key.removeprefix(files[0].prefix) for key in retyped]
+        metadata = {name: text for file in files for name, text in file.metadata.items()}
+        metadata = without_hashes(without_configurations(metadata, keys))
+        result.append(files[0].outline(_outline(files, base, planned), metadata))
+    return result
+
+
+def parts_of(key: str, change: Change, base: Weights) -> Outline:
+    """All tensors that are written for this change."""
+    kind = change.kind
+    if not isinstance(kind, Format):
+        return {key: (kind, change.shape)}
+    if kind == change.old_kind:
+        keys = (part_key(key, name) for name in ("weight", *kind.companions))
+        return {x: (base.slots[x].kind, base.slots[x].shape) for x in keys}
+    parts = dict(kind.outline(change.shape))
+    if kind.settings():
+        parts[SETTINGS] = torch.uint8, tuple(settings_tensor(kind.settings()).shape)
+    return {part_key(key, name): x for name, x in parts.items()}
+
+
+def _outline(files: list[Container], base: Weights, planned: dict[str, Change]) -> Outline:
+    """What these files hold afterwards."""
+    retyped = (key for key, x in planned.items() if x.kind != x.old_kind)
     dropped = set().union(*map(base.quantisation.companions, retyped))
-    tensors = {key: (x.kind, x.shape) for key, x in file.slots.items() if key not in dropped}
+    tensors = {
+        key: (slot.kind, slot.shape)
+        for file in files
+        for key, slot in file.slots.items()
+        if key not in dropped
+    }
     for key, change in planned.items():
-        if key in file.slots or (key not in base.slots and file is base.containers[-1]):
-            tensors[key] = change.kind, change.shape
-    retyped = [key.removeprefix(file.prefix) for key in retyped]
-    return file.outline(tensors, without_hashes(without_configurations(file.metadata, retyped)))
+        if any(base.file_of(key) is file for file in files):
+            tensors |= parts_of(key, change, base)
+    return tensors
 
 
 def _change(
     key: str,
     terms: list[Term],
     source: str | None,
-    shape: tuple[int, ...] | None,
+    new_shape: Shape | None,
     base: Weights,
-    dtype: torch.dtype | None,
+    wanted: torch.dtype | Conversion | None,
 ) -> Change:
-    terms = sorted(terms, key=lambda term: term.stage)
-    in_gguf = isinstance(base.containers[0], GgufContainer)
-    if dtype and in_gguf and dtype.itemsize == 1:
-        raise LoraError("a GGUF file cannot hold fp8")
-    slot = base.slots[source] if source else Slot(0, 0, _usual_float(base), shape or ())
-    shape = shape or slot.shape
-    kind = dtype if dtype and len(shape) > 1 else _own_kind(key, slot)
-    is_narrow = isinstance(kind, torch.dtype) and kind.itemsize == 1
-    scale = base.quantisation.scales.get(source or key) if is_narrow and kind == slot.kind else None
-    if key != source or shape != slot.shape:
-        if in_gguf:
-            raise LoraError("a GGUF file cannot gain a tensor, or change its shape", layer=key)
-        if scale:
+    old_kind, old_shape = _stored_as(source, base) if source else (_usual_float(base), ())
+    shape, kind = new_shape or old_shape, old_kind
+    if isinstance(wanted, Conversion):
+        kind = wanted.kind_of(key, shape, old_kind)
+    elif wanted and len(shape) > 1:
+        if in_gguf(base) and wanted.itemsize == 1:
+            raise LoraError("a GGUF file cannot hold fp8")
+        kind = wanted
+    is_reshaped = key != source or shape != old_shape
+    if is_reshaped and in_gguf(base):
+        raise LoraError("a GGUF file cannot gain a tensor, or change its shape", layer=key)
+    if terms and isinstance(kind, Format) and kind == old_kind:
+        if not kind.is_writable:
+            raise LoraError(f"its type {kind.name} cannot be written", layer=key, code=NEEDS_FLOATS)
+        if is_reshaped:
             cause = "it gets a new shape or is a new tensor, so it cannot keep its scale"
             raise LoraError(f"{cause}: give a wider dtype", layer=key)
-    if scale and not any({key, scale} <= file.slots.keys() for file in base.containers):
-        raise LoraError("its scale is in another shard: give a wider dtype", layer=key)
-    return Change(terms, kind, scale, shape, source)
+        if any(part_key(key, name) not in base.file_of(key).slots for name in kind.companions):
+            raise LoraError("its scale is in another shard: give a wider dtype", layer=key)
+    return Change(sorted(terms, key=lambda term: term.stage), kind, old_kind, shape, source)
+
+
+def _stored_as(key: str, base: Weights) -> tuple[Kind, Shape]:
+    kind = base.quantisation.format_of(key) or base.slots[key].kind
+    if isinstance(kind, str):
+        raise LoraError(f"it is stored as {kind}, which cannot be read", layer=key)
+    return kind, base.quantisation.shape_of(key)
 
 
 def _usual_float(base: Weights) -> torch.dtype:
     """The dtype for a new tensor."""
     kinds = [slot.kind for slot in base.slots.values()]
     return max((torch.float32, torch.bfloat16, torch.float16), key=kinds.count)
-
-
-def _own_kind(key: str, slot: Slot) -> StoredType:
-    kind = slot.kind
-    if not isinstance(kind, str) or kind in (*BLOCK_TYPES, *NEAREST_TYPES):
-        return kind
-    if kind.endswith("_K"):
-        return FOR_K_QUANTS
-    raise LoraError(f"its type {kind} cannot be written: give a dtype", layer=key)

@@ -8,21 +8,18 @@ import torch
 from torch import Tensor
 
 from ...core.errors import LoraError
+from ...core.layers import LowRank
 from ...core.reports import BakedTensor, Survival
 from ...core.value import Omission
 from ...files.checkpoints import Weights
-from ...files.checkpoints.container import StoredType
-from ...files.checkpoints.quantised import rotate
-from ...runtime.dtypes import DTYPES
+from ...files.checkpoints.formats.format import SETTINGS, Format, rotate, settings_tensor
+from ...files.checkpoints.quantised import part_key
+from ...runtime.dtypes import dtype_name
 from ...runtime.job import Job
 from ...spectral import quantising
 from ...spectral.changes import as_dense, as_factors, as_matrix
+from .conversion import Kind
 from .planning import Change
-
-_NAMES: dict[StoredType, str] = {
-    torch.int8: "int8",
-    **{dtype: name for name, dtype in DTYPES.items()},
-}
 
 
 @dataclass
@@ -36,10 +33,23 @@ class NewTensors:
     dora_distances: list[Tensor] = field(default_factory=list)
 
     def make(self, key: str) -> dict[str, Tensor]:
-        """The new weight, with its scale if it has one. A scale's own key gives nothing."""
-        if key not in self.changes:
+        """The new weight, with its scales and settings. The key of one of those gives nothing."""
+        if (change := self.changes.get(key)) is None:
             return {}
-        made, self.sums[key] = self._summed(key, self.changes[key])
+        kind, seed = change.kind, quantising.Seed(self.seed, key)
+        if isinstance(kind, Format):
+            made, self.sums[key] = self._quantised(key, change, kind, seed)
+        elif not change.terms and isinstance(change.old_kind, torch.dtype):
+            return {key: self._old_values(change).to(kind)}  # It only gets wider.
+        else:
+            stored = self._old_values(change)
+            weight, delta = as_matrix(stored), self._delta(change, stored)
+            self._check_range(key, weight, kind)
+            as_stored = change.source is not None and stored.dtype == change.old_kind
+            data, self.sums[key] = quantising.as_floats(
+                self.job, weight, delta, kind, seed, as_stored
+            )
+            made = {key: data}
         if not self.sums[key].isfinite().all():
             cause = "it or its change holds NaN, infinity, or values too large for its format"
             raise LoraError(cause, file=self.base.name, layer=key)
@@ -48,32 +58,39 @@ class NewTensors:
     def survival(self, omissions: Iterable[Omission] = ()) -> Survival:
         """Of the whole change. A part that was left out is a miss of its whole size."""
         sums, missing = torch.stack([*self.sums.values()]).sum(0), sum(x.energy for x in omissions)
-        return _survival(sums + sums.new_tensor([missing, -missing, missing]))
+        whole = _survival(sums + sums.new_tensor([missing, -missing, missing, 0]))
+        return {**whole, "noise_over_format": _survival(sums)["noise_over_format"]}
 
     def entries(self) -> list[BakedTensor]:
         return [
-            {"name": key, "dtype": _NAMES.get(x.kind, str(x.kind)), **_survival(self.sums[key])}
+            {"name": key, "dtype": _name(x.kind), **_survival(self.sums[key])}
             for key, x in self.changes.items()
+            if key in self.sums
         ]
 
-    def _summed(self, key: str, change: Change) -> tuple[dict[str, Tensor], Tensor]:
-        terms, kind, scale_key, _, source = change
-        quantisation, device = self.base.quantisation, self.job.device
-        stored, seed = self._old_values(change), quantising.Seed(self.seed, key)
-        weight = as_matrix(stored)
-        as_stored = source is not None and stored.dtype == self.base.slots[source].kind
-        if isinstance(kind, str):
-            data, sums = quantising.in_blocks(weight, self._dense(change, stored), kind, seed)
-            return {key: data}, sums
-        if not scale_key:
-            self._check_range(key, weight, kind)
-            delta = as_factors(terms, weight) or self._dense(change, stored)
-            data, sums = quantising.as_floats(self.job, weight, delta, kind, seed, as_stored)
-            return {key: data}, sums
-        group, scale = quantisation.rotation(key, kind), quantisation.tensors[scale_key](device)
-        weight, dense = (rotate(x, group, key) for x in (weight, self._dense(change, stored)))
-        data, scale, sums = quantising.with_scales(weight, dense, scale, kind, seed)
-        return {key: data, scale_key: scale}, sums
+    def _quantised(
+        self, key: str, change: Change, kind: Format, seed: quantising.Seed
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        if kind == change.old_kind:
+            old = self.base.quantisation.parts(key, self.job.device)
+            weight = kind.read(old, change.shape)
+            stored = weight.view(change.shape)
+            if kind.rotation > 1 and any(term.needs_weight for term in change.terms):
+                stored = rotate(stored.clone(), kind.rotation)
+            delta = self._delta(change, stored)
+        else:
+            old, stored = None, self._old_values(change)
+            weight, delta = (
+                stored.reshape(kind.matrix_shape(change.shape)),
+                self._delta(change, stored),
+            )
+            if kind.rotation > 1:
+                weight = rotate(weight.float(), kind.rotation)
+        del stored
+        parts, sums = quantising.in_format(weight, delta, kind, seed, old, change.old_kind)
+        if old is None and kind.settings():
+            parts = {**parts, SETTINGS: settings_tensor(kind.settings())}
+        return {part_key(key, name): x for name, x in parts.items()}, sums
 
     def _old_values(self, change: Change) -> Tensor:
         """The tensor before the change, in its new shape. New rows and columns start at zero."""
@@ -87,7 +104,9 @@ class NewTensors:
         resized[common] = stored[common]
         return resized
 
-    def _dense(self, change: Change, stored: Tensor) -> Tensor:
+    def _delta(self, change: Change, stored: Tensor) -> Tensor | LowRank:
+        if (factors := as_factors(change.terms, as_matrix(stored))) is not None:
+            return factors
         delta, distances = as_dense(change.terms, stored, self.dora)
         self.dora_distances += distances
         return delta
@@ -98,18 +117,22 @@ class NewTensors:
         if limit < torch.finfo(weight.dtype).max:
             values = weight.half() if weight.itemsize == 1 else weight
             if (peak := max(abs(float(x)) for x in values.aminmax())) > limit:
-                cause = f"it holds {peak:g}, and {_NAMES[dtype]} ends at {limit:g}"
+                cause = f"it holds {peak:g}, and {_name(dtype)} ends at {limit:g}"
                 raise LoraError(f"{cause}: give a wider dtype", file=self.base.name, layer=key)
+
+
+def _name(kind: Kind) -> str:
+    return kind.name if isinstance(kind, Format) else dtype_name(kind)
 
 
 def _survival(sums: Tensor) -> Survival:
     """The miss has a part along the change, which weakens or strengthens it. The rest is noise."""
-    energy, along, missed = sums.tolist()
-    if not energy:
-        return {"norm": 0.0, "error": 0.0, "survived": 1.0, "noise": 0.0}
+    energy, along, missed, of_format = sums.tolist()
+    noise = max(missed - along**2 / energy, 0) if energy else missed
     return {
         "norm": math.sqrt(energy),
-        "error": math.sqrt(missed / energy),
-        "survived": 1 + along / energy,
-        "noise": math.sqrt(max(missed - along**2 / energy, 0) / energy),
+        "error": math.sqrt(missed / energy) if energy else 0.0,
+        "survived": 1 + along / energy if energy else 1.0,
+        "noise": math.sqrt(noise / energy) if energy else 0.0,
+        "noise_over_format": math.sqrt(noise / of_format) if of_format else 0.0,
     }

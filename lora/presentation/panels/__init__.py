@@ -123,7 +123,8 @@ def written(report: Any, name: str, details: str) -> Panel:
 
 def baked(report: reports.BakeReport, name: str) -> Panel:
     details = f"{count(len(report['layers']), 'tensor')} changed, {megabytes(report['bytes'])}."
-    return written(report, name, f"{details} {survival(report)}")
+    panel = written(report, name, f"{details} It is at {report['output']}")
+    return panel | {"meaning": survival(report)}
 
 
 def checked(report: reports.CheckReport) -> Panel:

@@ -251,7 +251,7 @@ def test_fp8_is_dequantised(tmp_path, ending, shape, block, device):
         ({"a.qweight": torch.ones(4, 1).int()}, "GPTQ"),
         ({"a.weight": torch.ones(4, 2).byte(), "a.weight_scale_2": randn(0)}, "NVFP4"),
         ({"a.weight": torch.ones(4, 4).char(), "a.weight_scale": randn(0)}, "quantised to int8"),
-        ({"a.weight": FP8, "a.weight_scale": torch.ones(4, 1).byte()}, "MXFP8"),
+        ({"a.weight": FP8, "a.weight_scale": torch.ones(4, 1).byte()}, "MXFP8 in another"),
         ({"a.weight": FP8, "a.weight_scale": randn(0, 3, 3)}, "scale is"),
         ({"a.weight": randn(0, 4, 4) / 0}, "layer a.weight: .*NaN"),
         ({"a.weight": randn(0, 4, 5)}, "4×4 in the first, 4×5 in the second"),

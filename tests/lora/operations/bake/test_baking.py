@@ -1,6 +1,7 @@
 """Baking into safetensors checkpoints. The safetensors package reads the results."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, bake, extract, load
 from lora_spectra.kernels.bake import reference
+from lora_spectra.lora.core.reports import worded
 from lora_spectra.lora.files.checkpoints import rewriting
 from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.save import to_state_dict
@@ -307,7 +309,16 @@ def test_a_change_that_nearest_would_lose_survives(baked, dtype, size):
     assert (nearest * change).sum() / change.square().sum() < 0.1
     assert out[KEY].dtype == dtype and report["survived"] == pytest.approx(1, abs=0.05)
     assert_true(report, weight, out[KEY], change)
-    assert "coarse" in report["warnings"][0]
+    steps = weight.double().log2().floor().exp2() * torch.finfo(dtype).eps
+    noise = report["noise"] * report["norm"] / (steps.norm() / 12**0.5)
+    assert report["noise_over_format"] == pytest.approx(float(noise), rel=0.02)
+    assert report["noise"] > 1 and not report["warnings"]
+
+
+def test_a_change_that_the_format_clips_gives_a_warning_with_its_remedy(baked):
+    _, report = baked(OTHERS | {KEY: torch.full((256, 512), 448).to(E4M3)}, small(50))
+    assert report["survived"] == pytest.approx(0.5, abs=0.05)
+    assert re.match(r"Only \d+% .* survived.*wider --dtype", *worded(report, "warning", "cli"))
 
 
 def configuration(**fields):
@@ -351,6 +362,33 @@ def test_scales_are_renewed_so_that_nothing_is_clipped(baked, stored, size):
     assert_true(report, read(base), read(out), only_delta(tensors))
     assert report["survived"] == pytest.approx(1, abs=0.05 if size < 1 else 1e-3)
     assert report["noise"] < (5 if size < 1 else 0.05)
+
+
+@pytest.mark.parametrize("size", [0.05, 20])
+@pytest.mark.parametrize("codebook", [False, True])
+def test_w4a8_keeps_its_format(baked, size, codebook):
+    module = KEY.removesuffix("weight")
+    numbers = torch.arange(-8.0, 8)
+    base = {
+        KEY: (1e4 * randn(0, 256, 256)).long().char(),
+        f"{module}weight_s_rel": (8 + randn(1, 256, 32)).to(E4M3),
+        f"{module}weight_s_channel": 0.02 + randn(2, 256).abs() / 100,
+        f"{module}comfy_quant": configuration(format="asym_w4a8_int8", convrot_groupsize=4),
+    }
+    if codebook:
+        base[f"{module}weight_codebook"] = numbers = (numbers / 6).sinh() * 5
+
+    def read(x):
+        codes = torch.stack([x[KEY].long() & 15, x[KEY].long() >> 4 & 15], 2).view(256, 32, 16)
+        levels = numbers[codes] * x[f"{module}weight_s_rel"].float()[..., None]
+        rotated = levels.round().clamp(-127, 127).double().view(256, -1, 4)
+        values = rotated.sum(2, keepdim=True) / 2 - rotated.flip(2)
+        return values.view(256, 512) * x[f"{module}weight_s_channel"][:, None]
+
+    out, report = baked(OTHERS | base, tensors := small(size))
+    assert all(out[k].dtype == x.dtype and out[k].shape == x.shape for k, x in base.items())
+    assert_true(report, read(base), read(out), only_delta(tensors))
+    assert report["survived"] == pytest.approx(1, abs=0.03) and not report["warnings"]
 
 
 def test_a_wider_dtype_takes_the_place_of_a_scale(baked):
@@ -416,7 +454,7 @@ def test_shards_keep_their_names_their_index_and_their_configuration(tmp_path, d
 
 GOOD = OTHERS | {KEY: randn(0, 12, 8)}
 SCALE = {KEY.replace(".weight", ".weight_scale"): torch.tensor(1.0)}
-W4A4 = {KEY.replace(".weight", ".comfy_quant"): configuration(format="convrot_w4a4")}
+UNKNOWN = {KEY.replace(".weight", ".comfy_quant"): configuration(format="w2a2")}
 
 
 @pytest.mark.parametrize(
@@ -434,7 +472,7 @@ W4A4 = {KEY.replace(".weight", ".comfy_quant"): configuration(format="convrot_w4
         (GOOD, pair(STEM) | {"emb_params": randn(0, 2, 8)}, "emb_params: it is no change.*partial"),
         (GOOD | {KEY: randn(0, 12, 8) / 0}, pair(STEM), r"base\.safetensors: layer .*NaN"),
         (GOOD | SCALE | {KEY: torch.ones(12, 8).char()}, pair(STEM), "quantised to int8"),
-        (GOOD | SCALE | W4A4 | {KEY: torch.ones(12, 4).char()}, pair(STEM), "convrot_w4a4"),
+        (GOOD | SCALE | UNKNOWN | {KEY: torch.ones(12, 4).char()}, pair(STEM), "w2a2.*float model"),
         (GOOD | {f"{KEY}.absmax": randn(0, 1)}, pair(STEM), "bitsandbytes"),
         (pair(STEM), pair(STEM), "is a LoRA"),
     ],

@@ -1,5 +1,7 @@
 """Baking into GGUF files, and extracting from them. The gguf package writes and reads them here."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -95,18 +97,48 @@ def test_a_small_change_survives_and_a_large_one_is_as_near_as_the_package_gets(
     assert report["error"] < 1.3 * (exact - nearest).norm() / only_delta(tensors).norm()
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "Q6_K"])
-def test_a_k_quant_is_written_as_q8_0_and_the_report_says_so(gguf, name):
+def write_k_quant(gguf, name):
+    """Gives its mean step. The package has no quantiser for these, so a large change makes one."""
     write(gguf, name)
-    kind, report = baked(gguf, float(read(gguf, "base.gguf")[1].std()) / 4)
-    assert kind == report["layers"][0]["dtype"] == "Q8_0" and report["error"] < 0.06
-    assert f"in {name} are written as Q8_0" in report["notes"][0]
+    size = 1e3 * float(read(gguf, "base.gguf")[1].std())
+    tensors = {"diffusion_model.stack.0.a.diff": size * randn(5, *SHAPE)}
+    bake("base.gguf", [from_state_dict(tensors)], "new.gguf")
+    Path("new.gguf").replace("base.gguf")
+    return size * 4 / 2 ** int(name[1])
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_k_quant_keeps_its_format_and_a_change_of_any_size(gguf, device, name):
+    step = write_k_quant(gguf, name)
+    for size, most_noise in ((0.03, 0.7), (0.3, 1.55), (3, 1.1)):
+        kind, report = baked(gguf, size * step, device=device)
+        assert kind == report["layers"][0]["dtype"] == name and not report["warnings"]
+        assert report["bytes"] == Path("base.gguf").stat().st_size
+        # Scales of the least error shrink any values a little: by 7% with two bits.
+        assert report["survived"] == pytest.approx(1, abs=0.09 if name == "Q2_K" else 0.04)
+        assert report["noise_over_format"] < most_noise
+        assert size < 0.3 or [x["code"] for x in report["messages"]] == ["rounded_twice"]
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "Q6_K", "Q4_0", "Q5_1", "Q8_0"])
+def test_values_move_only_where_the_change_needs_it(gguf, name):
+    """Every value of the upper rows moves outwards, also those at the ends of their grids."""
+    step = write_k_quant(gguf, name) if "K" in name else write(gguf, name) or 4 / 2 ** int(name[1])
+    before = read(gguf, "base.gguf")[1]
+    change = 0.05 * step * before.sign() * (torch.arange(256) < 128)[:, None]
+    lora = from_state_dict({"diffusion_model.stack.0.a.diff": change.float()})
+    bake("base.gguf", [lora], "out.gguf")
+    gained = read(gguf, "out.gguf")[1] - before
+    assert not gained[128:].any()
+    ends = before.view(-1, 32).abs().argmax(1, keepdim=True)
+    at_ends = (gained * change.sign()).view(-1, 32).gather(1, ends)[:2048]
+    assert float(at_ends.mean()) == pytest.approx(0.05 * step, rel=0.25)
 
 
 def test_a_type_that_only_the_package_writes_is_rounded_to_nearest_with_a_warning(gguf):
     write(gguf, "TQ2_0")
     kind, report = baked(gguf, 0.01)
-    assert kind == "TQ2_0" and "coarse" in report["warnings"][0]
+    assert kind == "TQ2_0" and "Only 0% of the change survived" in report["warnings"][0]
 
 
 def test_a_reshaped_convolution_and_a_dtype(gguf):
@@ -117,7 +149,7 @@ def test_a_reshaped_convolution_and_a_dtype(gguf):
 
 def test_other_types_are_refused_by_name(gguf, tmp_path):
     write(gguf, "IQ4_XS")
-    with pytest.raises(LoraError, match=rf"base\.gguf: layer {KEY}: its type IQ4_XS cannot be"):
+    with pytest.raises(LoraError, match=rf"base\.gguf: layer {KEY}: its type IQ4_XS.*float"):
         baked(gguf, 1)
     with pytest.raises(LoraError, match="cannot hold fp8"):
         baked(gguf, 1, dtype=torch.float8_e4m3fn)
@@ -131,4 +163,4 @@ def test_extraction_gives_the_lora_back(gguf):
     wanted = only_delta(pair("a", SHAPE, alpha=0.01 * 2**0.5))
     # Most of the noise lies outside any two components.
     assert error(only_delta(to_state_dict(lora)), wanted) < 0.15 * report["noise"]
-    assert lora.dtype == torch.float16 and "integers" in found["warnings"][0]
+    assert lora.dtype == torch.float16 and found["noise"] > 0.3

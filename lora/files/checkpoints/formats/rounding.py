@@ -1,0 +1,126 @@
+"""A weight plus a change on its way into a quantised format, some rows at a time.
+
+Stored values lie on their grid, and another scale would move them all off it. That adds the noise
+of a whole new rounding to the smallest change. So under a small change, a group keeps its scale.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .....kernels.bake.reference import Dither, Grid, as_float32, rounded, row_blocks, sums
+
+Range = tuple[Tensor, Tensor]  # the least and the greatest value of each group
+
+# From this mean size of a change in steps, rounding to nearest keeps over 99% of it.
+_LARGE_CHANGE = 0.45
+
+
+@dataclass
+class Sum:
+    weight: Tensor  # a matrix, rotated as the format stores it
+    change_of: Callable[[slice], Tensor]  # some rows of the change, in float32
+    dither: Dither  # for the values
+    second_dither: Dither  # for the scales
+    # For each block of rows: the kernels' three `sums`, and the energy of the format's own noise.
+    totals: list[Tensor] = field(default_factory=list)
+
+    def rows(self, *shape: int) -> Iterator["Rows"]:
+        """Each block of rows, with these last axes; or else as it is."""
+        for index in row_blocks(self.weight):
+            before, change = as_float32(self.weight[index]), self.change_of(index)
+            if shape:
+                before, change = (x.reshape(len(x), -1, *shape) for x in (before, change))
+            yield Rows(self, index, before, change, before + change)
+
+    def peaks(self) -> Tensor:
+        """The largest size in each row."""
+        return torch.cat([rows.exact.abs_().amax(1) for rows in self.rows()])
+
+
+@dataclass
+class Rows:
+    """The last axis of each tensor is a group of values that share a scale."""
+
+    total: Sum
+    index: slice
+    before: Tensor
+    change: Tensor
+    exact: Tensor
+    detour: Tensor | None = None  # what `widens` adds to `exact`; its expected value is 0
+
+    def range(self) -> Range:
+        return self.exact.amin(-1, keepdim=True), self.exact.amax(-1, keepdim=True)
+
+    def is_large(self, step: Tensor, axes: tuple[int, ...] = (-1,)) -> Tensor:
+        """Where the change hides the old grid, so that a new scale costs nothing."""
+        size = self.change.abs().mean(axes, keepdim=True)
+        return size > _LARGE_CHANGE * step.abs().mean(axes, keepdim=True)
+
+    def widens(self, values: Range, old: Range, wider: Range, kept: Tensor) -> Tensor:
+        """Which of the `kept` groups go from their `old` range to the `wider` one that they need.
+
+        Clipping would lose a change that points outwards, and most groups have such a value. So a
+        scale is rounded stochastically too: it grows with a probability equal to the fraction of
+        the new room that is needed. If it does, those values go out so much further that they are
+        right in the mean. If it does not, they are clipped.
+        """
+        sides = (old[0] - values[0], old[0] - wider[0]), (values[1] - old[1], wider[1] - old[1])
+        need = torch.maximum(*(torch.where(room > 0, x / room, 0) for x, room in sides))
+        chance = torch.where(need > 0.5, 1, need) * kept
+        dither = self.total.second_dither.part(self.index)
+        random = dither._replace(columns=dither.columns[: chance[0].numel()]).random()
+        grows = random.mul_(2.0**-32).add_(0.5).view_as(chance) < chance
+        outside = self.exact - self.exact.clamp(*old)
+        self.detour = outside.mul_(torch.where(grows, 1 / chance - 1, 0))
+        return grows
+
+    def round(
+        self, grid: Grid, unit: Tensor, origin: Tensor | None = None, large: Tensor | None = None
+    ) -> Tensor:
+        """The levels. Where the change is `large`, they are the nearest ones."""
+        target = self.target() if origin is None else self.target() - origin
+        divisor = torch.where(unit == 0, 1, unit)  # the unit of values that are all zero
+        levels = self.levels(target / divisor, divisor, grid, large)
+        after = levels * unit
+        self.count(after if origin is None else after.add_(origin), grid.steps(levels) * unit)
+        return levels
+
+    def target(self) -> Tensor:
+        return self.exact if self.detour is None else self.exact + self.detour
+
+    def levels(self, position: Tensor, unit: Tensor, grid: Grid, large: Tensor | None) -> Tensor:
+        """Rounds positions on a grid, which are counted in this unit."""
+        change = self.change / unit if large is None else self.change * (~large / unit)
+        return rounded(position, change, grid, self.total.dither.part(self.index))
+
+    def count(self, after: Tensor, steps: Tensor) -> None:
+        """Adds to the totals. Rounding to nearest has a variance of a twelfth of a step squared."""
+        noise = steps.square().mean() * (after.numel() / 12)
+        self.total.totals.append(torch.cat([sums(self.before, after, self.change), noise[None]]))
+
+
+def range_of(grid: Grid, unit: Tensor, origin: Tensor | None = None) -> Range:
+    """The values that each group can hold. A unit may be negative."""
+    ends = [x * unit if origin is None else x * unit + origin for x in (grid.lowest, grid.highest)]
+    return torch.minimum(*ends), torch.maximum(*ends)
+
+
+def unit_for(values: Range, grid: Grid, is_negative: Tensor) -> Tensor:
+    """The size of the least unit of this sign that holds the values, on a grid around zero."""
+    least, most = values
+    up, down = torch.where(is_negative, -least, most), torch.where(is_negative, most, -least)
+    return torch.maximum(up / grid.highest, down / -grid.lowest)
+
+
+def at_least(sizes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds up to values of this dtype, though in float32 and not only to its largest."""
+    step = Grid.of(dtype).steps(sizes)
+    return (sizes / step).ceil_().mul_(step)
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    """It is 0 where `b` is."""
+    return torch.where(b == 0, 0, a / b)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..runtime.arguments import check_count, check_floats, restored, working
 from ..runtime.dispatch import MOST_WIDTH, triton_code, uses_triton
-from ..runtime.operators import operator
+from ..runtime.operators import is_traced, operator
 from . import derivative, reference
 from .reference import Factors
 
@@ -34,7 +34,8 @@ class _Differentiable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: object, output: Factors) -> None:
         ctx.save_for_backward(*output)
         ctx.save_for_forward(*output)
-        ctx.set_materialize_grads(False)
+        # A gradient that is None saves work, but the `vmap` of torch 2.6 fails on one.
+        ctx.set_materialize_grads(is_traced())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:

@@ -24,7 +24,7 @@ _TRAINED = re.compile(r"(lora_(?:prior_)?te(\d?)_|text_encoder(?:_(\d))?\.)(.+)"
 
 @dataclass(frozen=True)
 class Architecture:
-    """The fields of one file in data/encoders/. docs/formats.md explains each."""
+    """The fields of one file in data/encoders/. docs/contributing.md explains each."""
 
     names: Mapping[str, list[str]]
     layers: Sequence[str]

@@ -131,42 +131,53 @@ class Pipeline(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """The fields of one data file. "Adding a family" in docs/formats.md explains each."""
+    """The fields of one data file. "A family" in docs/contributing.md explains its rules."""
 
     name: str = ""
-    extends: Sequence[str] = ()
+    extends: Sequence[str] = ()  # the files whose fields it inherits. They win where both fit.
+
     # The layers of the model.
     layers: Sequence[str] = ()
     parts: Parts = field(default_factory=dict)
-    parameters: Sequence[str] = ()
+    parameters: Sequence[str] = ()  # the paths of tensors that are no module's weight or bias
+    # The rows of `qkv:k` and the like, counted in the layer's input width over `slice_unit`.
     slices: Mapping[str, Spans] = field(default_factory=dict)
     slice_unit: int = 1
+    # Its text encoders with their prefixes. We write the first prefix.
     encoders: Mapping[str, list[str]] = field(default_factory=dict)
+    # By the end of a path, the kernel of a convolution that LyCORIS stores flat.
     kernels: Mapping[str, list[int]] = field(default_factory=dict)
-    stored_weights: tuple[str, ...] = ()
+    stored_weights: tuple[str, ...] = ()  # what checkpoints call the tensor that is `weight` here
+    # Whether some checkpoints have its fused weights in slices. Only slices load into both forms.
     fused_or_not: bool = False
+
     # How to tell it from other models with the same names.
-    shapes: Sequence[Size] = ()
-    marks: tuple[str, ...] = ()
-    context_layers: tuple[str, ...] = ()
+    shapes: Sequence[Size] = ()  # for each released size
+    marks: tuple[str, ...] = ()  # A file must have one of these in a path, or it is another model.
+    context_layers: tuple[str, ...] = ()  # the layers whose input comes from the text encoder
+
     # Its blocks.
-    uneven_stacks: tuple[str, ...] = ()
+    uneven_stacks: tuple[str, ...] = ()  # the stacks whose blocks differ in width
     unnumbered_blocks: tuple[str, ...] = ()
-    inner_stacks: tuple[str, ...] = ()
-    block_vectors: Sequence[list[str]] = ()
+    inner_stacks: tuple[str, ...] = ()  # stacks inside a block, which count as a part of it
+    block_vectors: Sequence[list[str]] = ()  # for each shared list of weights, its patterns
+
     # The keys that trainers write and that loaders read.
-    comfyui: str = ""
-    prefixes: Sequence[str] = ()
-    native_prefixes: Sequence[str] = ()
-    unmapped: tuple[str, ...] = ()
+    comfyui: str = ""  # the version of ComfyUI that added the model, if that is after 0.30
+    prefixes: Sequence[str] = ()  # what ComfyUI loads before a diffusers path
+    native_prefixes: Sequence[str] = ()  # what it loads before a native path, besides its own two
+    unmapped: tuple[str, ...] = ()  # the starts of the diffusers paths that it does not load
     aliases: Sequence[Alias] = ()
+    # Prefixes that ComfyUI loads only in a file that has certain keys, each with those keys.
     renamed: Mapping[str, list[str]] = field(default_factory=dict)
-    synonyms: Mapping[str, str] = field(default_factory=dict)
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # endings that stand for a parameter
+    # The ending of a fused weight that one trainer orders by head, with the rows of a head.
     interleaved: Mapping[str, int] = field(default_factory=dict)
     kohya_uses_diffusers_paths: bool = False
-    processors: bool = False
+    processors: bool = False  # whether ComfyUI loads diffusers' attention only as `.processor.to_q`
     control: Control | None = None
     diffusers: Pipeline | None = None
+    # By the end of a layer's name, the layers that Nunchaku fuses with it.
     nunchaku: Mapping[str, list[str]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:

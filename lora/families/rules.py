@@ -1,4 +1,4 @@
-"""The data files, and the short rules in which they list paths. docs/contributing.md has the format."""
+"""The data files, and the rules in which they list paths. docs/contributing.md has the format."""
 
 import json
 import re

@@ -2,6 +2,10 @@
 
 The method is subspace iteration (Halko, Martinsson and Tropp, arXiv 0909.4061). It multiplies a few
 random vectors by A and by Aᵀ in turn, until they span A's strongest directions.
+
+`kernels/ragged/` has a subspace iteration too, with another promise. Its result must be the true
+one, so it checks the residuals and falls back to the whole SVD of a small core. A whole SVD of a
+dense layer takes seconds. So this takes a few steps, and accepts an error within 1% of the least.
 """
 
 from collections.abc import Callable

@@ -91,7 +91,10 @@ def within(lora: Lora, model: Model, partial: bool) -> Lora:
             continue  # It belongs to no layer.
         if is_text_encoder(name) and not model.has_encoders:
             continue
-        if module in causes or not model.find(module):
+        is_there = module not in causes and model.find(module)
+        if name in lora.vectors and name.endswith(tuple(family_of(lora).synonyms)):
+            is_there = model.vector_parts(name, lora.vectors[name])[0][2]
+        if not is_there:
             causes[name] = f"{model.name} has no such weight"
         elif layer and not model.fits(name, layer.shape):
             causes[name] = f"the weight has another shape in {model.name}"

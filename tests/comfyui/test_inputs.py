@@ -83,7 +83,7 @@ def test_a_saved_file_is_named_for_its_steps_and_is_listed_at_once(ui, server, r
     assert name.startswith("a-rank1_0") and path.startswith(str(server.base / "output"))
     ui.wait_for("Load", f"(node) => node.widgets[0].options.values.includes('{name}')")
     expect(ui.focus("Resize").locator(".spectra-warning")).to_contain_text("Allow a larger size")
-    for kind, text in (("Load", "loads completely"), ("Save", path)):
+    for kind, text in (("Load", "for Flux"), ("Save", path)):
         panel = ui.focus(kind).locator(".spectra-panel")
         expect(panel).to_contain_text(text)
         fits = "(panel) => panel.scrollHeight <= panel.clientHeight + 1"

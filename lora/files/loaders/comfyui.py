@@ -44,6 +44,7 @@ def conversions(lora: Lora) -> Iterator[Lora]:
 def supports(module: Module, file: Inventory) -> bool:
     family, model = file.family, file.model
     has_stem = module.name in family.paths or bool(family.joined(module.name))
+    has_stem |= not family.synonyms.keys().isdisjoint(module.roles)
     has_stem |= module.in_encoder and module.loads is not None
     has_stem |= bool(_in_key_map(module, file) or (model and model.find(module.name)))
     unread = {"diff_m"} - family.synonyms.keys()

@@ -103,6 +103,9 @@ def fits_model(module: Module, file: Inventory, found: Findings, *, fatal: bool 
     model, layer = file.model, module.layer
     if model and is_in_model(module, file):
         names = file.family.joined(module.name) or [module.name]
+        # An ending may stand for a parameter of the module, which has no weight of its own.
+        synonyms = file.family.synonyms.items()
+        names = [f"{module.name}.{x}" for ending, x in synonyms if ending in module.roles] or names
         if not all(map(model.find, names)):
             found.ignore(module.keys, f"{model.name} has no such weight")
             return False

@@ -162,3 +162,16 @@ def test_a_checkpoint_in_llama_cpps_names_is_refused_as_such():
     for verb in (ls.check, ls.convert):
         with pytest.raises(ls.LoraError, match=r"llama\.cpp's names"):
             verb(lora, model=model)
+
+
+def test_a_modulation_under_its_own_ending_is_found_in_the_model():
+    tensors = pair(f"{DM}blocks.0.self_attn.q", (8, 8)) | {
+        f"{DM}blocks.0.diff_m": randn(0, 1, 6, 8)
+    }
+    model = {
+        "blocks.0.self_attn.q.weight": torch.zeros(8, 8),
+        "blocks.0.modulation": torch.zeros(1, 6, 8),
+    }
+    mend = ls.check(ls.load(tensors), "comfyui", model=model)["loaders"]["comfyui"]["mend"]
+    assert mend.endswith("--for comfyui")
+    assert f"{DM}blocks.0.modulation.diff" in converted(tensors, model=model)

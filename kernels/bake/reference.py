@@ -8,6 +8,7 @@ price of some noise (Gupta et al., arXiv 1502.02551).
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ..runtime.precision import has_plain_float32, precise_matmul
 # gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
 MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
-_PRODUCT_ROWS = 128
+_PRODUCT_ROWS = 64
 
 
 class Grid(NamedTuple):
@@ -67,6 +68,13 @@ def row_blocks(matrix: Tensor) -> Iterator[slice]:
     """They follow from the shape and the device alone. On a CPU, one stays in the cache."""
     step = max(1, (2**17 if matrix.is_cpu else 2**23) // matrix.shape[1])
     return (slice(top, top + step) for top in range(0, len(matrix), step))
+
+
+def empty_matrix(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On the device of `like`. NumPy asks for huge pages, which are much faster to fill."""
+    if not like.is_cpu or 0 in shape:
+        return like.new_empty(shape, dtype=dtype)
+    return torch.from_numpy(np.empty((shape[0], shape[1] * dtype.itemsize), np.uint8)).view(dtype)
 
 
 def as_float32(values: Tensor) -> Tensor:
@@ -132,7 +140,7 @@ def add(
     weight: Tensor, change_of: Callable[[slice], Tensor], dtype: torch.dtype, dither: Dither
 ) -> tuple[Tensor, Tensor]:
     """The matrix plus a change that is given for some rows at a time, in `dtype`; and `sums`."""
-    out, grid, parts = torch.empty_like(weight, dtype=dtype), Grid.of(dtype), []
+    out, grid, parts = empty_matrix(weight, weight.shape, dtype), Grid.of(dtype), []
     for rows in row_blocks(weight):
         before, change = as_float32(weight[rows]), change_of(rows)
         out[rows] = after = rounded(before + change, change, grid, dither.part(rows))

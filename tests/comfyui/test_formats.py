@@ -33,3 +33,18 @@ def test_a_float_model_is_quantised_as_well_as_comfy_kitchen_does_it(results):
     for name, result in results["made"].items():
         assert_true(name, result)
         assert result["over_comfyui"] < 1.05, name
+
+
+def test_only_layers_that_can_be_quantised_are_and_comfyui_still_knows_the_model():
+    models = {"SD15": "sd1", "SDXL": "sdxl", "Flux": "flux", "WAN22_T2V": "wan", "LTXV": "ltxv"}
+    models |= {"HiDream": "hidream", "QwenImage": "qwen_image", "Anima": "cosmos"}
+    models |= dict.fromkeys(["Stable_Cascade_B", "StableAudio3", "CogVideoX_T2V", "Krea2"])
+    plans = host.call(Path(host.__file__).with_name("host_conversions.py"), "plans", [*models])
+    for name, architecture in models.items():
+        if not architecture:
+            assert plans[name].pop("q8_0") == {"refused": "needs_architecture"}
+        for dtype, plan in plans[name].items():
+            assert plan["is_detected"] and not plan["unable"] and not plan["missing"], name
+            assert plan["architecture"] == (architecture if dtype == "q8_0" else None), name
+            # ComfyUI's formats are only for linear layers, and SD 1 has more convolutions.
+            assert plan["share"] > (0.25 if (name, dtype) == ("SD15", "nvfp4") else 0.85), name

@@ -23,25 +23,29 @@ Kind = torch.dtype | Format  # what a tensor is stored as
 
 # Only the repeated blocks are quantised. The layers before and after them are small and sensitive.
 _IN_A_BLOCK = re.compile(r"(blocks?|layers)\.(block)?\d+\..*weight$")
+_ROUTER = r"(\.(ff_i|moe)\.gate|router)\.weight$"  # It chooses among experts.
 _ALWAYS_WIDE = re.compile(
-    r"embed|refiner|llm_adapter\.|img_emb\.|relative_attention_bias|(\.gate|router)\.weight$"
+    rf"embed|refiner|llm_adapter\.|img_emb\.|relative_attention_bias|{_ROUTER}"
     r"|^input_blocks\.0\.0\."
 )
-# ComfyUI tells models apart by the stored width of this weight, which packing would change.
-_MEASURED = re.compile(r"transformer_blocks\.0\.attn2\.to_k\.")
+# ComfyUI tells models apart by the stored width of these weights, which packing would change.
+_MEASURED = re.compile(
+    r"transformer_blocks\.0\.attn2\.to_k\.|^blocks\.0\.norm1\.linear\.|^down_blocks\.1\.0\.channel"
+    r"|^transformer\.layers\.0\.(self_attn\.to_qkv|to_local_embed)\."
+)
 _WIDE_IN_COMFYUI = {
     "Anima": re.compile(r"blocks\.(0\.|1\.adaln_modulation)"),
     "Qwen-Image": re.compile(r"transformer_blocks\.0\.img_mod\."),
 }
 # ComfyUI-GGUF converts only the weights of layers on use. It needs all else in fp32.
-_FP32_IN_GGUF = re.compile(r"(?<!\.weight)$|pos_embedder|\.gate\.weight$")
+_FP32_IN_GGUF = re.compile(rf"(?<!\.weight)$|pos_embedder|{_ROUTER}")
 _MOST_SMALL = 1024  # values
 _TRAINING_STATE = re.compile(r"_extra_state|accum_")
 # By ComfyUI-GGUF's name for an architecture, the families that have it.
 _ARCHITECTURES = {
     "aura": ["AuraFlow"],
     "cosmos": ["Cosmos Predict2", "Anima"],
-    "flux": ["Flux", "Flux.2", "Chroma"],
+    "flux": ["Flux", "Flux.2", "Chroma", "Ovis"],
     "hidream": ["HiDream"],
     "hyvid": ["HunyuanVideo", "HunyuanVideo 1.5"],
     "ltxv": ["LTX-Video", "LTX-2"],
@@ -49,7 +53,7 @@ _ARCHITECTURES = {
     "qwen_image": ["Qwen-Image"],
     "sd1": ["SD 1 or 2"],
     "sd3": ["SD3"],
-    "sdxl": ["SDXL", "SDXL refiner"],
+    "sdxl": ["SDXL", "SDXL refiner", "KOALA"],
     "wan": ["Wan"],
 }
 _RESHAPED = ("sd1", "sdxl")  # Their rows are short, so ComfyUI-GGUF stores them in rows of 256.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .....kernels.bake.reference import Grid, product, row_blocks
+from .....kernels.bake.reference import Grid, empty_matrix, product, row_blocks
 from ....core.errors import LoraError
 from ..container import Outline, StoredType
 from .rounding import Sum
@@ -133,7 +133,7 @@ class Format:
         return matrix.view(shape)
 
     def _empty(self, parts: Parts, shape: Shape) -> tuple[Tensor, list[slice]]:
-        matrix = parts["weight"].new_empty(self.matrix_shape(shape), dtype=torch.float32)
+        matrix = empty_matrix(parts["weight"], self.matrix_shape(shape), torch.float32)
         return matrix, [*row_blocks(matrix)]
 
 

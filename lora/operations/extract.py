@@ -228,7 +228,8 @@ class _Differences:
             and old.ndim == new.ndim
             and others[0] == others[1]
         )
-        if not is_alike or old.shape[axis] > new.shape[axis]:
+        tuned = self.pairing.tuned.format_of(self.pairing.tuned_key(key))
+        if not is_alike or old.shape[axis] > new.shape[axis] or (tuned and tuned.may_be_padded):
             self._leave_out(key, self._shapes_text(key), new)
             return None
         widened = old.new_zeros(new.shape)

@@ -147,6 +147,8 @@ def _term(
             return Term(layer, weight, place, spans, part.replaces, part.stage)
         sizes = "it is {}×{} where {} has {}×{}".format(*layer.shape, base.name, height, width)
         cause = f"{sizes}: it was made for another model"
+        if (known := base.quantisation.format_of(place.key)) and known.may_be_padded:
+            cause += f", or {known.name} has padded the weight, which needs the float model"
     return cause
 
 

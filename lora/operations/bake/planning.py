@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ...core.errors import LoraError, in_file
+from ...families import is_text_encoder
 from ...families.trained import Stage
 from ...files.checkpoints import Weights
 from ...files.checkpoints.container import Container, FileLayout, Outline
@@ -42,7 +43,9 @@ def changes(placement: Placement, wanted: torch.dtype | Conversion | None) -> di
     if isinstance(wanted, Conversion):
         if wanted.architecture and (others := sorted(terms.keys() - wanted.names.keys())):
             cause = "the LoRAs change it, but a GGUF file holds only the diffusion model"
-            raise LoraError(cause, file=base.name, layer=others[0], code="needs_no_clip")
+            of_encoders = {x.key for name, x in base.places.items() if is_text_encoder(name)}
+            code = "needs_no_clip" if others[0] in of_encoders else None
+            raise LoraError(cause, file=base.name, layer=others[0], code=code)
         terms |= {key: [] for key in wanted.names if key not in terms}
     with in_file(base.name):
         planned = {

@@ -75,6 +75,7 @@ class Format:
     companions: tuple[str, ...] = ()  # its parts beside the weight
     # Scales that are fitted to few values give less noise than the steps imply: this much of it.
     noise: float = 1.0
+    may_be_padded: bool = False  # with rows and columns of zeros, which no header tells of
     rotation: int = 1  # The stored matrix is `rotate(weight, rotation)`.
 
     def recognise(self, found: Found) -> "Format | None":

@@ -86,8 +86,8 @@ class BlockFormat(Format):
         self, rows: Rows, values: Range, old: Scales, wider: Scales, where: Tensor
     ) -> Tensor:
         """Which groups go from their old scales to the wider ones."""
-        ranges = (range_of(self.grid, *self.unit_and_origin(x)) for x in (old, wider))
-        return rows.widens(values, next(ranges), next(ranges), where)
+        now, then = (range_of(self.grid, *self.unit_and_origin(x)) for x in (old, wider))
+        return rows.widens(values, now, then, where)
 
     def _unpacked(self, parts: Parts, shape: Shape, rows: slice) -> tuple[Tensor, Scales]:
         across = shape[1] // self.block

@@ -60,4 +60,8 @@ def _unit(exponents: Tensor) -> Tensor:
     return (exponents.int() << _MANTISSA_BITS).view(torch.float32)[..., None]
 
 
-FORMATS = [Mxfp8("mxfp8", Grid.of(_E4M3), 4, is_target=True, companions=("weight_scale",))]
+FORMATS = [
+    Mxfp8(
+        "mxfp8", Grid.of(_E4M3), 4, is_target=True, companions=("weight_scale",), may_be_padded=True
+    )
+]

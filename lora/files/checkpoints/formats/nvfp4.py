@@ -69,8 +69,8 @@ class Nvfp4(Format):
                 own = as_float32(old_scales[rows.index])
                 wider = at_least(needed, _SCALE).maximum(own)
                 large = rows.is_large(_WIDEST_STEP * factor * own)
-                ranges = (range_of(_E2M1, factor * x) for x in (own, wider))
-                grows = rows.widens((-peak, peak), next(ranges), next(ranges), ~large)
+                now, then = (range_of(_E2M1, factor * x) for x in (own, wider))
+                grows = rows.widens((-peak, peak), now, then, ~large)
                 scale = torch.where(large, scale, torch.where(grows, wider, own))
             levels = rows.round(_E2M1, factor * scale, large=large).flatten(1)
             size = levels.abs()
@@ -90,5 +90,7 @@ def _swapped(data: Tensor) -> Tensor:
     return data >> 4 | data << 4
 
 
-_COMPANIONS = "weight_scale", "weight_scale_2"
-FORMATS = [Nvfp4("nvfp4", _E2M1, 4, is_target=True, companions=_COMPANIONS, noise=0.81)]
+_SCALES = "weight_scale", "weight_scale_2"
+FORMATS = [
+    Nvfp4("nvfp4", _E2M1, 4, is_target=True, companions=_SCALES, noise=0.81, may_be_padded=True)
+]

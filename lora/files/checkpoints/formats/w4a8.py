@@ -68,8 +68,8 @@ class W4a8(Format):
             needed = torch.maximum(most.ceil() / numbers[-1], least.floor() / numbers[0])
             needed = at_least(needed, scales.dtype).clamp_(max=torch.finfo(scales.dtype).max)
             wider, large = needed.maximum(own), rows.is_large(numbers.diff().max() * own * unit)
-            ranges = (_range(numbers, x, unit) for x in (own, wider))
-            grows = rows.widens(values, next(ranges), next(ranges), ~large)
+            now, then = (_range(numbers, x, unit) for x in (own, wider))
+            grows = rows.widens(values, now, then, ~large)
             scales[rows.index] = scale = torch.where(large, needed, torch.where(grows, wider, own))
 
             choices, target = _int8(numbers * scale) * unit, rows.target()

@@ -177,6 +177,16 @@ def test_a_layer_of_zeros_stays_zero_and_can_be_changed(gguf, baked, dtype):
     assert bake(first["output"], [lora], f"second.{first['output']}")["error"] < 0.12
 
 
+def test_padding_is_not_taken_for_a_wider_weight(baked):
+    baked("nvfp4")
+    narrow, stem = MODEL[UNCHANGED][:, :1275].clone(), UNCHANGED.removesuffix(".weight")
+    with pytest.raises(LoraError, match="256×1275 in the first, 256×1280 in the second"):
+        extract(MODEL | {UNCHANGED: narrow}, "out.safetensors", rank=2)
+    lora = from_state_dict(pair(f"diffusion_model.{stem}", narrow.shape))
+    with pytest.raises(LoraError, match="nvfp4 has padded the weight"):
+        bake("out.safetensors", [lora], "second.safetensors")
+
+
 def test_the_tables_name_real_families():
     named = {x for names in conversion._ARCHITECTURES.values() for x in names}
     assert named | conversion._WIDE_IN_COMFYUI.keys() <= families().keys()

@@ -137,11 +137,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--blocks", type=int, default=26, help="each has 0.68 GB in bf16")
+    parser.add_argument(
+        "--shrink", type=int, choices=(1, 2, 4), default=1, help="divides each side"
+    )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--runs", type=int, default=2, help="the first on a GPU compiles")
     parser.add_argument("--folder")
     args = parser.parse_args()
-    shapes = blocks_of(FLUX, args.blocks)
+    model = {key: (m // args.shrink, n // args.shrink) for key, (m, n) in FLUX.items()}
+    shapes = blocks_of(model, args.blocks)
     times = "copy, s", "its CPU s", "bake, s", "its CPU s", "bake over copy"
     print_head("case", "GB", *times, "peak GB", "GB allowed", "survived", "noise over format")
     for case in args.cases:

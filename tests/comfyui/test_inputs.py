@@ -62,6 +62,7 @@ def test_a_node_shows_only_the_inputs_that_act(ui):
         LOAD | {"merge": merge, "sweep": node("Sweep", lora=LORA), "save": node("Save", lora=LORA)}
     )
     usual = ["lora_1: a", "lora_2: a", "method", "limit", "max_rank", "match_strengths"]
+    usual.append("partial")
     assert shown(ui, "Merge") == usual
     ui.set("Merge", method="ties", limit="rank")
     assert {*shown(ui, "Merge")} - {*usual} == {"density", "value"}

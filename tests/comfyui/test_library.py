@@ -22,7 +22,7 @@ def test_the_library_and_a_history_are_shown(ui, server, report):
     expect(nearest.locator("td")).to_have_text(["ink-1.safetensors", "1.000", "0.1×"])
     files = Section(panel, "Files").root
     assert files.locator("tbody tr").count() == len(report("Library")["files"])
-    files.get_by_role("searchbox").fill("sd15-a")
+    files.get_by_role("searchbox").fill("sd15-a.safetensors")
     assert files.locator("tbody tr").count() == 1
     assert report("Analyse")["inputs"] == ["ink-2.safetensors"]
     files.get_by_role("button", name="sd15-a.safetensors").click()

@@ -59,7 +59,7 @@ def test_each_strength_is_named_for_its_file_and_is_saved(ui, report):
     ui.set("Merge", strength_2=-0.5)
     ui.set("load c", lora_name="b.safetensors")
     saved = ui.on("Merge", "(node) => node.serialize().widgets_values")
-    assert saved == ["lora_2=-0.5", "sum", 0.2, "none", 16, 0, 1, False]
+    assert saved == ["lora_2=-0.5", "sum", 0.2, "none", 16, 0, 1, False, False]
     ui.reopen()
     ui.focus("Merge")
     shown = ui.on("Merge", "(node) => node.widgets.slice(0, 4).map((w) => [w.label, w.value])")

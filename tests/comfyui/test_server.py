@@ -96,7 +96,7 @@ def test_help_pages_and_templates_are_served(server):
     for name in NODE_CLASS_MAPPINGS:
         assert server.request(f"/extensions/lora-spectra/docs/{name}.md").startswith(b"# ")
     examples = {path.stem for path in Path(ROOT, "example_workflows").glob("*.json")}
-    assert len(examples) == 9
+    assert len(examples) == 10
     assert set(server.get("/workflow_templates")["lora-spectra"]) == examples
     for example in examples:
         picture = server.request(f"/api/workflow_templates/lora-spectra/{quote(example)}.jpg")

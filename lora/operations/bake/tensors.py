@@ -80,10 +80,8 @@ class NewTensors:
             delta = self._delta(change, stored)
         else:
             old, stored = None, self._old_values(change)
-            weight, delta = (
-                stored.reshape(kind.matrix_shape(change.shape)),
-                self._delta(change, stored),
-            )
+            delta = self._delta(change, stored)
+            weight = stored.reshape(kind.matrix_shape(change.shape))
             if kind.rotation > 1:
                 weight = rotate(weight.float(), kind.rotation)
         del stored

@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, bake, extract
 from lora_spectra.lora.families.family import families
+from lora_spectra.lora.files.checkpoints import Weights
 from lora_spectra.lora.files.checkpoints.formats import TARGETS
 from lora_spectra.lora.files.loading import from_state_dict
 from lora_spectra.lora.operations.bake import conversion
+from lora_spectra.lora.runtime.devices import CPU
 
 CHANGED, UNCHANGED = "double_blocks.0.img_attn.qkv.weight", "single_blocks.0.linear2.weight"
 SHAPES = {
@@ -175,6 +177,19 @@ def test_a_layer_of_zeros_stays_zero_and_can_be_changed(gguf, baked, dtype):
     assert first["layers"][-1]["name"] == UNCHANGED and not first["layers"][-1]["noise_over_format"]
     lora = from_state_dict(pair(stem, SHAPES[UNCHANGED]))
     assert bake(first["output"], [lora], f"second.{first['output']}")["error"] < 0.12
+
+
+@pytest.mark.parametrize("dtype", ["int8", "nvfp4", "q6_k"])
+def test_a_dora_acts_on_the_true_values_of_a_rotated_or_packed_weight(gguf, baked, dtype):
+    name, stem = baked(dtype)["output"], f"diffusion_model.{CHANGED.removesuffix('.weight')}"
+    magnitude = 0.5 + randn(3, 1, 256).abs()
+    bake(name, [from_state_dict(LORA | {f"{stem}.dora_scale": magnitude})], f"dora.{name}")
+    before, after = (
+        Weights.open(x, "").read(CHANGED, CPU).double() for x in (name, f"dora.{name}")
+    )
+    moved = before + only_delta(LORA)
+    most = {"int8": 0.015, "nvfp4": 0.14, "q6_k": 0.03}[dtype]  # 1.5 times the format's error
+    assert error(after, moved * magnitude / moved.norm(dim=0)) < most
 
 
 def test_padding_is_not_taken_for_a_wider_weight(baked):

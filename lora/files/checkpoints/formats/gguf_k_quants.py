@@ -53,9 +53,9 @@ class WithOrigin(BlockFormat):
     def kept(self, rows: Rows, old: Scales, where: Tensor) -> Scales:
         least, most = values = rows.range()
         factor, multiples, depth_factor, depths = old
-        depth_factor = _grown(depth_factor, -least / self.most)
+        depth_factor, depths = _grown(depth_factor, depths, -least / self.most)
         needed = (most + depth_factor * depths) / self.grid.highest
-        factor = _grown(factor, needed / self.most)
+        factor, multiples = _grown(factor, multiples, needed / self.most)
         deeper = quotient(-least, depth_factor).ceil_().clamp_(max=self.most).maximum(depths)
         needed = (most + depth_factor * deeper) / self.grid.highest
         larger = quotient(needed, factor).ceil_().clamp_(max=self.most).maximum(multiples)
@@ -104,7 +104,7 @@ class AroundZero(BlockFormat):
         (factor, multiples), values = old, rows.range()
         needed = unit_for(values, self.grid, factor.signbit() ^ (multiples < 0))
         most = self.most - (multiples >= 0).float()
-        factor = _grown(factor.abs(), needed / most).copysign(factor)
+        factor, multiples = _grown(factor, multiples, needed / most)
         larger = quotient(needed, factor.abs()).ceil_().minimum(most).maximum(multiples.abs())
         larger = larger.copysign(multiples)
         grows = self.by_chance(rows, values, (factor, multiples), (factor, larger), where)
@@ -172,9 +172,13 @@ class Q6K(AroundZero):
         return [packed(codes, 4, 64), packed(codes >> 4, 2, 32), *head]
 
 
-def _grown(factor: Tensor, needed: Tensor) -> Tensor:
-    """A block's factor grows only for a group whose multiple is at its limit."""
-    return needed.amax(-2, keepdim=True).maximum(factor).half().float()
+def _grown(factor: Tensor, multiples: Tensor, needed: Tensor) -> Scales:
+    """A block's factor grows only for a group whose multiple is at its limit.
+
+    The multiples make up for that, so that the other groups get no coarser.
+    """
+    grown = needed.amax(-2, keepdim=True).maximum(factor.abs()).half().float().copysign(factor)
+    return grown, (multiples * quotient(factor, grown)).round_()
 
 
 def _best(trials: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:

@@ -66,7 +66,8 @@ class Nvfp4(Format):
             needed = quotient(peak / _E2M1.highest, factor).clamp_(max=_MOST_SCALE)
             scale = as_float32(needed.to(_SCALE))
             if old:
-                own = as_float32(old_scales[rows.index])
+                own = as_float32(old_scales[rows.index]) * quotient(stored.float(), factor)
+                own = as_float32(own.to(_SCALE))  # It makes up for an overall scale that grew.
                 wider = at_least(needed, _SCALE).maximum(own)
                 large = rows.is_large(_WIDEST_STEP * factor * own)
                 now, then = (range_of(_E2M1, factor * x) for x in (own, wider))

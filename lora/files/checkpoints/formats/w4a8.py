@@ -58,8 +58,10 @@ class W4a8(Format):
     def write(self, total: Sum, old: Parts | None) -> Parts:
         assert old
         (numbers, order), scales = _numbers(old).sort(), _scales(old).clone()
-        of_rows = old[_OF_ROWS].flatten()
-        of_rows = (total.peaks() / _HIGHEST).maximum(of_rows.float()).to(of_rows.dtype)
+        stored = old[_OF_ROWS].flatten()
+        of_rows = (total.peaks() / _HIGHEST).maximum(stored.float()).to(stored.dtype)
+        # The scales of the groups make up for a row's scale that grew.
+        scales.copy_(scales.float() * quotient(stored.float(), of_rows.float()).view(-1, 1, 1))
         data = torch.empty_like(old["weight"])
         for rows in total.rows(self.group):
             unit, own = of_rows[rows.index].float().view(-1, 1, 1), scales[rows.index].float()

@@ -135,6 +135,15 @@ def test_values_move_only_where_the_change_needs_it(gguf, name):
     assert float(at_ends.mean()) == pytest.approx(0.05 * step, rel=0.25)
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_a_new_outlier_makes_only_its_own_group_coarser(gguf, name):
+    step, change = write_k_quant(gguf, name), torch.zeros(SHAPE)
+    change[:, 0] = 40 * step * randn(3, 256).sign()
+    bake("base.gguf", [from_state_dict({"diffusion_model.stack.0.a.diff": change})], "out.gguf")
+    missed = read(gguf, "out.gguf")[1] - read(gguf, "base.gguf")[1] - change
+    assert missed[:, 32:256].std() < 0.4 * step and missed[:, 0].std() < 2 * step
+
+
 def test_a_type_that_only_the_package_writes_is_rounded_to_nearest_with_a_warning(gguf):
     write(gguf, "TQ2_0")
     kind, report = baked(gguf, 0.01)

@@ -162,6 +162,12 @@ class Family:
     inner_stacks: tuple[str, ...] = ()  # stacks inside a block, which count as a part of it
     block_vectors: Sequence[list[str]] = ()  # for each shared list of weights, its patterns
 
+    # Quantising the model.
+    gguf: str = ""  # ComfyUI-GGUF's name for its architecture, if it has one
+    # Parts of the paths that stay wide in ComfyUI's formats. Either ComfyUI knows the model by
+    # their stored width, which packing would change, or Comfy-Org's converter keeps them wide.
+    unquantised: tuple[str, ...] = ()
+
     # The keys that trainers write and that loaders read.
     comfyui: str = ""  # the version of ComfyUI that added the model, if that is after 0.30
     prefixes: Sequence[str] = ()  # what ComfyUI loads before a diffusers path
@@ -308,7 +314,7 @@ class Family:
 # It has no layers and no rules, so a model that we do not know needs no code of its own.
 UNKNOWN = Family()
 _WITH_BRACES = ["stored_weights", "marks", "context_layers", "unmapped", "uneven_stacks"]
-_WITH_BRACES += ["unnumbered_blocks", "inner_stacks"]
+_WITH_BRACES += ["unnumbered_blocks", "inner_stacks", "unquantised"]
 
 
 @cache

@@ -26,36 +26,12 @@ _IN_A_BLOCK = re.compile(r"(blocks?|layers)\.(block)?\d+\..*weight$")
 _ROUTER = r"(\.(ff_i|moe)\.gate|router)\.weight$"  # It chooses among experts.
 _ALWAYS_WIDE = re.compile(
     rf"embed|refiner|llm_adapter\.|img_emb\.|relative_attention_bias|{_ROUTER}"
-    r"|^input_blocks\.0\.0\."
 )
-# ComfyUI tells models apart by the stored width of these weights, which packing would change.
-_MEASURED = re.compile(
-    r"transformer_blocks\.0\.attn2\.to_k\.|^blocks\.0\.norm1\.linear\.|^down_blocks\.1\.0\.channel"
-    r"|^transformer\.layers\.0\.(self_attn\.to_qkv|to_local_embed)\."
-)
-_WIDE_IN_COMFYUI = {
-    "Anima": re.compile(r"blocks\.(0\.|1\.adaln_modulation)"),
-    "Qwen-Image": re.compile(r"transformer_blocks\.0\.img_mod\."),
-}
+_MOST_IMAGE_CHANNELS = 16  # A convolution with so few inputs is the model's first layer.
 # ComfyUI-GGUF converts only the weights of layers on use. It needs all else in fp32.
 _FP32_IN_GGUF = re.compile(rf"(?<!\.weight)$|pos_embedder|{_ROUTER}")
 _MOST_SMALL = 1024  # values
 _TRAINING_STATE = re.compile(r"_extra_state|accum_")
-# By ComfyUI-GGUF's name for an architecture, the families that have it.
-_ARCHITECTURES = {
-    "aura": ["AuraFlow"],
-    "cosmos": ["Cosmos Predict2", "Anima"],
-    "flux": ["Flux", "Flux.2", "Chroma", "Ovis"],
-    "hidream": ["HiDream"],
-    "hyvid": ["HunyuanVideo", "HunyuanVideo 1.5"],
-    "ltxv": ["LTX-Video", "LTX-2"],
-    "lumina2": ["Lumina 2", "Z-Image"],
-    "qwen_image": ["Qwen-Image"],
-    "sd1": ["SD 1 or 2"],
-    "sd3": ["SD3"],
-    "sdxl": ["SDXL", "SDXL refiner", "KOALA"],
-    "wan": ["Wan"],
-}
 _RESHAPED = ("sd1", "sdxl")  # Their rows are short, so ComfyUI-GGUF stores them in rows of 256.
 _MUCH_UNFIT = 0.25  # of the values that should be quantised
 
@@ -84,8 +60,7 @@ class Conversion:
         start = COMFY.prefix if base.native else base.wrapper
         names = {key: key.partition(start)[2] if start else key for key in own}
         if wants_gguf and not is_gguf:
-            known = (x for x, families in _ARCHITECTURES.items() if base.family.name in families)
-            if not (architecture := architecture or next(known, None)):
+            if not (architecture := architecture or base.family.gguf):
                 cause = "a GGUF file states its architecture, and this model's is not known"
                 raise LoraError(cause, code="needs_architecture")
             names = {
@@ -144,11 +119,10 @@ class Conversion:
         if isinstance(self.target, BlockFormat):
             is_packed = in_gguf(self.base) and isinstance(self.base.slots[key].kind, str)
             takes_any = is_packed or self.architecture in _RESHAPED
-            return len(shape) == 2 or (takes_any and 2 < len(shape) < 5)
-        of_family = _WIDE_IN_COMFYUI.get(self.base.family.name)
-        return len(shape) == 2 and not (
-            _MEASURED.search(name) or (of_family and of_family.match(name))
-        )
+            is_convolution = 2 < len(shape) < 5 and shape[1] > _MOST_IMAGE_CHANNELS
+            return len(shape) == 2 or (takes_any and is_convolution)
+        is_exempt = any(f".{part}." in f".{name}" for part in self.base.family.unquantised)
+        return len(shape) == 2 and not is_exempt
 
     def _fitting(self, key: str, shape: Shape) -> Format | None:
         if isinstance(file := self.base.file_of(key), GgufContainer):

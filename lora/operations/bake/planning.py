@@ -78,7 +78,7 @@ def layouts(
     if conversion and conversion.architecture:
         tensors = _outline(base.containers, base, planned)
         metadata = without_hashes(base.quantisation.metadata)
-        # ComfyUI reads the settings of some models, such as LTX's, from this field.
+        # ComfyUI reads the settings of some video models from this field.
         texts = {"general.architecture": conversion.architecture}
         texts |= {name: text for name, text in metadata.items() if name == "config"}
         own = {key: tensors[key] for key in conversion.names}

@@ -10,11 +10,9 @@ from needs import missing
 from safetensors.torch import load_file, save_file
 
 from lora_spectra import LoraError, bake, extract
-from lora_spectra.lora.families.family import families
 from lora_spectra.lora.files.checkpoints import Weights
 from lora_spectra.lora.files.checkpoints.formats import TARGETS
 from lora_spectra.lora.files.loading import from_state_dict
-from lora_spectra.lora.operations.bake import conversion
 from lora_spectra.lora.runtime.devices import CPU
 
 CHANGED, UNCHANGED = "double_blocks.0.img_attn.qkv.weight", "single_blocks.0.linear2.weight"
@@ -200,8 +198,3 @@ def test_padding_is_not_taken_for_a_wider_weight(baked):
     lora = from_state_dict(pair(f"diffusion_model.{stem}", narrow.shape))
     with pytest.raises(LoraError, match="nvfp4 has padded the weight"):
         bake("out.safetensors", [lora], "second.safetensors")
-
-
-def test_the_tables_name_real_families():
-    named = {x for names in conversion._ARCHITECTURES.values() for x in names}
-    assert named | conversion._WIDE_IN_COMFYUI.keys() <= families().keys()

@@ -85,6 +85,8 @@ def launch_everything():
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))
     backend.cross(left, left)
+    made = backend.multiply(left, points)
+    backend.rounding_crosses(made, made.over(made.buffer.half()))
     lengths.row_lengths(points)
     matmul(points.mT, points, scaled=True)
     backend.multiply(right, points)

@@ -30,6 +30,11 @@ class TritonBackend(Backend):
     _spectrum = staticmethod(components.spectrum)
     _normalise = staticmethod(components.normalise)
 
+    def rounding_crosses(self, x: Ragged, rounded: Ragged) -> tuple[Tensor, Tensor]:
+        if rounded.dtype.itemsize == 2:
+            return products.rounding_crosses(x, rounded.dtype)
+        return super().rounding_crosses(x, rounded)
+
     def side_by_side(self, parts: Sequence[Ragged], width: int) -> Ragged:
         return (SideBySide if SideBySide.takes(parts, width) else self.join)(parts, width)
 

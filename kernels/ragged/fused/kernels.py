@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...runtime.tiles import Matrix, load_tile, product_tile, store_tile, transposed, zero_tile
+from ...runtime.tiles import Matrix, dot, load_tile, product_tile, store_tile, transposed, zero_tile
 from ...svd.fused.cholesky import cholesky, scratch_of
 from ...svd.fused.gram import gram_tile, lower_corner
 from .table import entry, entry_around, nth_tallest
@@ -55,8 +55,48 @@ def cross_kernel(
     index, tile = nth_tallest(x_table, tl.program_id(0) // tiles, X), tl.program_id(0) % tiles
     x, y = transposed(entry(x_table, x_kind, index, 0, X)), entry(y_table, y_kind, index, 0, Y)
     i, j = tile // across * TILING.rows, tile % across * TILING.columns
-    total = product_tile(x, y, i, j, None, zero_tile(TILING, tl.float32), TILING)
+    total = zero_tile(TILING, tl.float32)
+    if (i < x.rows) & (j < y.columns):
+        total = product_tile(x, y, i, j, None, total, TILING)
     store_tile(Matrix(out + index * m * n, m, n, n, 1), i, j, total)
+
+
+@triton.jit
+def _rounding(x: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
+    """What rounding to bfloat16, or else to float16, adds to x."""
+    if BFLOAT:  # by its bits, because Triton's interpreter would round towards zero
+        bits = x.to(tl.int32, bitcast=True)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).to(tl.float32, bitcast=True) - x
+    else:
+        return x.to(tl.float16).to(tl.float32) - x
+
+
+@triton.jit(do_not_specialize=["n"])
+def rounding_kernel(
+    table: tl.tensor,
+    kind: tl.tensor,
+    with_x: tl.tensor,
+    with_itself: tl.tensor,
+    n: tl.tensor,
+    BFLOAT: tl.constexpr,
+    STORAGE: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    """One tile each of EᵀX and EᵀE, where E is the rounding error of X. E is never written out."""
+    TILE: tl.constexpr = TILING.rows
+    PRECISION: tl.constexpr = TILING.precision
+    side = tl.cdiv(n, TILE)
+    tiles = side * side
+    index, tile = nth_tallest(table, tl.program_id(0) // tiles, STORAGE), tl.program_id(0) % tiles
+    x, i, j = entry(table, kind, index, 0, STORAGE), tile // side * TILE, tile % side * TILE
+    first, second = zero_tile(TILING, tl.float32), zero_tile(TILING, tl.float32)
+    for k in range(0, tl.where(tl.maximum(i, j) < x.columns, x.rows, 0), TILING.depth):
+        errors = _rounding(load_tile(transposed(x), i, k, TILE, TILING.depth), BFLOAT)
+        rows = load_tile(x, k, j, TILING.depth, TILE)
+        first = dot(errors, rows, first, PRECISION)
+        second = dot(errors, _rounding(rows, BFLOAT), second, PRECISION)
+    store_tile(Matrix(with_x + index * n * n, n, n, n, 1), i, j, first)
+    store_tile(Matrix(with_itself + index * n * n, n, n, n, 1), i, j, second)
 
 
 @triton.jit(do_not_specialize=["n"])

@@ -28,6 +28,11 @@ def programs_for(x: Ragged) -> int:
     return max(1, int(x.heights.sum()) // (4 * _ROWS * len(x)))
 
 
+def _stages(align: int) -> int:
+    """Pipelining narrow loads costs far more than it hides."""
+    return 3 if align > 1 else 1
+
+
 def cross(x: Ragged, y: Ragged) -> Tensor:
     out = torch.empty(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     rows, columns = power_of_two(x.width, 16, 64), power_of_two(y.width, 16, 64)
@@ -36,6 +41,7 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
         raise TypeError("cross takes matrices from join, not from side_by_side")
     align = min(left.storage.align, right.storage.align)
     precision = card_of(x.device).precision(torch.float32)
+    tiling = Tiling(rows, columns, 32, precision, max(rows, columns) // 16, _stages(align))
     Launch(
         kernels.cross_kernel,
         len(x) * ceil_div(x.width, rows) * ceil_div(y.width, columns),
@@ -43,9 +49,21 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
         n=y.width,
         X=Storage(x.transposed, align),
         Y=Storage(y.transposed, align),
-        TILING=Tiling(rows, columns, 32, precision, warps=max(rows, columns) // 16),
+        TILING=tiling,
     )(left.rows, left.kind, right.rows, right.kind, out)
     return out
+
+
+def rounding_crosses(x: Ragged, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """EᵀX and EᵀE, where E is the error of rounding float32 matrices to a 16-bit dtype."""
+    out = torch.empty(2, len(x), x.width, x.width, dtype=torch.float32, device=x.device).unbind()
+    table, tile = table_of(x), power_of_two(x.width, 16, 64)
+    precision, stages = card_of(x.device).precision(torch.float32), _stages(table.storage.align)
+    tiling = Tiling(tile, tile, 32, precision, tile // 16, stages)
+    settings = {"BFLOAT": dtype == torch.bfloat16, "STORAGE": table.storage, "TILING": tiling}
+    programs = len(x) * ceil_div(x.width, tiling.rows) ** 2
+    Launch(kernels.rounding_kernel, programs, n=x.width, **settings)(table.rows, table.kind, *out)
+    return out[0], out[1]
 
 
 def project(vector: Tensor, x: Ragged) -> Tensor:

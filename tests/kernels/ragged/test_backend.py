@@ -179,6 +179,21 @@ def test_join_cross_and_multiply(path, randn, device, transposed):
         assert_close(products[i], (both @ maps[i, : both.shape[1], :kept].double()).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("transposed", [False, True])
+@every_path
+def test_the_crosses_of_a_rounding_error(path, randn, device, transposed, dtype):
+    backend, factors = select_backend(device), [randn(40, 4), randn(9, 4)]
+    x = Ragged([a.T if transposed else a for a in factors], transposed=transposed)
+    x = backend.multiply(x, randn(2, 4, 96), [67, 3])
+    found = backend.rounding_crosses(x, x.over(x.buffer.to(dtype)))
+    for a, *crosses in zip(x.tall(), *found, strict=True):
+        error = a.to(dtype).double() - a.double()
+        for got, other in zip(crosses, (a.double(), error), strict=True):
+            want = pad(error.T @ other, (0, 96 - a.shape[1]) * 2)
+            assert (got - want).abs().max() <= 1e-5 * want.abs().max()
+
+
 @pytest.mark.skipif(not GPU, reason="needs a GPU: each case compiles to different code")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

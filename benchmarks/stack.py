@@ -103,7 +103,7 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
         step = median([end - start for start, end in pairwise(seen["ends"])] or [0])
         return Timing(first, step, seen["memory"])
 
-    run("bare", {}, 1)
+    bare_memory = run("bare", {}, 1).memory  # Later, the stack's factors stay on the GPU.
     run("stack", stack(rows(family, 1.0)), 1)
     bare = run("bare", {})
     unchanged = median(run("bare", {}, 1).first for _ in range(3))
@@ -121,7 +121,7 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
         f"{1e3 * bare_step:.0f} ms",
         *(f"{x - unchanged:+.2f} s" for x in (theirs.first, new_strength, new_file)),
         *(f"{x.step / bare_step:.3f}×" for x in (theirs, ours, without)),
-        f"{(ours.memory - bare.memory - factor_bytes) / 1e6:+.0f} MB",
+        f"{(ours.memory - bare_memory - factor_bytes) / 1e6:+.0f} MB",
         f"{distance:.2f}" + " WRONG" * (not distance < 0.5),
     ]
 

@@ -1,10 +1,9 @@
 """The node for `inspect`."""
 
 from ..lora.core.value import Lora
-from ..lora.operations.check import check
 from ..lora.operations.reweight import switched_off
 from ..lora.presentation import panels
-from .host.work import analysis
+from .host.work import analysis, in_comfyui
 from .schema import LORA, REPORT, Node, Result, field, result
 
 
@@ -19,4 +18,4 @@ class Analyse(Node):
     def run(self, lora: Lora) -> Result:
         report = analysis(lora)
         panel = panels.inspected(report, lora.spelling, switched_off(lora))
-        return result(panels.with_verdicts(panel, check(lora, ["comfyui"])), report=report)
+        return result(panels.with_verdicts(panel, in_comfyui(lora)), report=report)

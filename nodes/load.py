@@ -7,9 +7,9 @@ from ..lora.core.recipe import hash_of
 from ..lora.core.value import Lora
 from ..lora.files.calibration_file import load_calibration, path_beside
 from ..lora.files.loading import load
-from ..lora.operations.check import check
 from ..lora.presentation import panels
 from .host.folders import names_in, path_of, stamp
+from .host.work import in_comfyui
 from .schema import LORA, Inputs, Node, Result, field, result
 
 
@@ -37,7 +37,7 @@ class Load(Node):
         lora = load_listed(lora_name)
         if calibrated:
             lora = load_calibration(lora, path_beside(path_of("loras", lora_name)))
-        return result(panels.checked(check(lora, ["comfyui"])), lora)
+        return result(panels.checked(in_comfyui(lora)), lora)
 
 
 def file_of(lora: Lora) -> Path | None:

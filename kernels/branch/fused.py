@@ -110,9 +110,10 @@ def add_branch(outputs: Tensor, hidden: Tensor, gains: Tensor, up: Tensor) -> No
 
 
 def _tiling(rank: int, card: Card) -> BranchTiling:
+    """The fastest on an H200, of those that fit in the card's shared memory."""
     if card.shared_kilobytes < 200:
-        return BranchTiling(64, 32, 4, 3, 4)
-    return BranchTiling(128, 64, 8, 3, 2)
+        return BranchTiling(64, 64, 4, 3 if rank <= 160 else 2, 4)
+    return BranchTiling(128, 64, 8, 4 if rank <= 160 else 3, 2)
 
 
 @lru_cache(maxsize=256)

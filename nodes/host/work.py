@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...lora.core.reports import InspectReport
+from ...lora.core.reports import CheckReport, InspectReport
 from ...lora.core.value import Lora
+from ...lora.operations.check import check
 from ...lora.operations.inspect import inspect_lora
 from ...lora.runtime.job import Run
 
@@ -17,6 +18,7 @@ _WANTED_FREE_BYTES = 400 * 2**20
 
 # A slider or a dragged limit leaves a node's inputs as they were, so each LoRA is analysed once.
 _analyses: WeakKeyDictionary[Lora, dict[torch.dtype, InspectReport]] = WeakKeyDictionary()
+_checks: WeakKeyDictionary[Lora, CheckReport] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -52,6 +54,13 @@ def analysis(lora: Lora) -> InspectReport:
     with host_run() as run:
         report = _analyses.setdefault(lora, {})[lora.dtype] = inspect_lora(lora, run, channels=True)
     return report
+
+
+def in_comfyui(lora: Lora) -> CheckReport:
+    """What ComfyUI's own loader does with the LoRA. Load and Analyse both show it."""
+    if lora not in _checks:
+        _checks[lora] = check(lora, ["comfyui"])
+    return _checks[lora]
 
 
 def spectra(lora: Lora, dtype: torch.dtype | None = None) -> InspectReport:

@@ -77,7 +77,7 @@ def launch_everything():
     dither = Dither(*torch.empty(2, 64, dtype=torch.int32))
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         add_product(points[0].to(dtype), points[0], points[0], dtype, dither, fused=True)
-    for rank in (152, branch.MOST_RANK):
+    for rank in (160, branch.MOST_RANK):
         half = torch.empty(256, rank, dtype=torch.bfloat16)
         if branch.takes(half, half):
             branch.add_branch(half, half, torch.empty(rank), half[:rank])

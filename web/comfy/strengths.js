@@ -56,7 +56,7 @@ export class Strengths {
     this.#sources = keys;
     for (const [socket, key] of keys) this.#past.set(key, this.#weights?.get(socket) ?? 1);
     this.#show(this.#weights && !isLinked(this.#node, "weights") ? sources : new Map());
-    const isTyping = Object(document.activeElement).value === this.#text.value && !this.#text.hidden;
+    const isTyping = this.#text.value && Object(document.activeElement).value === this.#text.value && !this.#text.hidden;
     setHidden(this.#node, this.#text, this.#widgets.size > 0 && !isTyping);
   }
 

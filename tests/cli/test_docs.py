@@ -47,6 +47,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "loras").mkdir()
     for file in ("a.safetensors", "b.safetensors"):
         shutil.copy(file, "loras")
+    shutil.copytree("loras", "one-run")
 
 
 @pytest.mark.parametrize("page", ["manual.md", "cli.md", "choosing.md"])

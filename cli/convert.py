@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     keys.add_argument("--dialect", choices=DIALECTS, help="default: its own, if ComfyUI loads it")
     group = parser.add_argument_group("publishing")
     group.add_argument("--title", help="the name that model managers show")
-    group.add_argument("--triggers", nargs="+", metavar="WORD", help="the words that call it up")
+    group.add_argument("--triggers", nargs="+", metavar="WORD", help="its trigger words")
     group.add_argument("--preview", type=Path, metavar="IMAGE", help="a PNG, JPEG or WebP to store")
     private = "leave out dataset names, paths, tags and settings"
     group.add_argument("--strip-training", action="store_true", help=private)

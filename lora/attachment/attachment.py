@@ -1,4 +1,8 @@
-"""LoRAs on a `torch.nn.Module`: as branches where possible, and else in copies of its weights."""
+"""Applying LoRAs to a `torch.nn.Module` for a while, without changing its own weights.
+
+A `Term` is one layer of a LoRA at its module, and its gain is its strength. Most terms are forward
+hooks, which `branches.py` explains. The others are added to a copy that stands in for the weight.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,7 +32,8 @@ class Attachment:
     def __init__(self, terms: Sequence[Term], in_weights: set[Slot], included: float) -> None:
         self.terms = list(terms)
         self.branches = Branches([x for x in terms if (x.module, x.parameter) not in in_weights])
-        self._gains, self._included = dict.fromkeys(terms, 1.0), included
+        self._gains = dict.fromkeys(terms, 1.0)
+        self._included = included  # the gain that the model's weights contain already
         # For each weight that is replaced by a copy: its terms, and the original.
         self._copied: dict[Slot, tuple[list[Term], Any]] = {}
         self._unchangeable: list[Term] = []  # Their weight is quantised, so it cannot be copied.

@@ -34,7 +34,7 @@ _MOST_KINDS = 14
 _ALMOST_ON = 1 - 2**-7
 _NOISE_SUBTRACTED, _NOISE_REMAINING = 0.85, 0.05
 # A step's effects are divided by this power of their total, so that no single step dominates.
-_EVENING = 0.5
+_BALANCING_POWER = 0.5
 _FITTING_ROUNDS = 5
 # This splits a path such as "blocks.3.attn.q" into its block "blocks.3" and its kind "attn.q".
 _BLOCK = re.compile(r"(.*?\.\d+(?:\..*?\.\d+)?)\.(\D.*)")
@@ -91,7 +91,7 @@ def effects(
         trials = [np.full(len(terms), _ALMOST_ON), *(1.0 - off for off in members)]
         noise, *changes = (float((predict(call, x) - on).square().mean()) for x in trials)
         moved = np.maximum(np.array(changes) - _NOISE_SUBTRACTED * noise, _NOISE_REMAINING * noise)
-        totals += moved / (moved.sum() or 1) ** _EVENING / count
+        totals += moved / (moved.sum() or 1) ** _BALANCING_POWER / count
     by_block, by_kind = np.split(totals, [blocks.max() + 1])
     for groups, wanted in [(kinds, by_kind), (blocks, by_block)] * _FITTING_ROUNDS:
         sums = np.bincount(groups, shares)

@@ -20,7 +20,7 @@ from .calls import Call
 
 _HELD_OUT = 5  # One call in this many is not trained on, and is used to measure the error.
 # A call's loss is divided by this power of the LoRA's effect on it, so that no call dominates.
-_EVENING = 0.5
+_BALANCING_POWER = 0.5
 _WARM_UP_STEPS = 5
 
 
@@ -38,7 +38,7 @@ class Example(NamedTuple):
 class Examples(NamedTuple):
     training: list[Example]
     held_out: list[Example]
-    held_out_effect: float  # the loss on those of the model without a LoRA
+    held_out_effect: float  # the summed loss on `held_out` when the model has no LoRA
 
 
 def examples_of(
@@ -61,11 +61,11 @@ def examples_of(
     with attached(model, placement.terms):
         wanted = [predict(call) for call in calls]
     effects = [float((predict(x) - y).square().sum()) for x, y in zip(calls, wanted, strict=True)]
-    first = min(_HELD_OUT // 2, len(calls) - 1)
+    first = min(_HELD_OUT // 2, len(calls) - 1)  # the first call that is held out
     if not 0 < sum(effects[first::_HELD_OUT]) <= sum(effects) < torch.inf:
         cause = "it changes no prediction of this model, or makes one NaN, so refit cannot use it"
         raise LoraError(cause, file=lora.name)
-    weights = [(effect + 0.01 * fmean(effects)) ** -_EVENING for effect in effects]
+    weights = [(effect + 0.01 * fmean(effects)) ** -_BALANCING_POWER for effect in effects]
     losses = [weight * effect for weight, effect in zip(weights, effects, strict=True)]
     each = zip(calls, wanted, weights, strict=True)
     training = [Example(call, device, y, weight / fmean(losses)) for call, y, weight in each]

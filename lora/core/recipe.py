@@ -46,7 +46,7 @@ def inputs_in(step: Any) -> list[tuple[str, str]]:
 
 
 def own_steps(lora: Lora) -> Sequence[Any]:
-    """The steps since it was read from a file, or from its last merge on."""
+    """The steps since the LoRA was loaded. If it has no file, they start at its last merge."""
     merges = [i for i, step in enumerate(lora.recipe) if step.get("command") == "merge"]
     return lora.recipe[len(lora.read_as.recipe) if lora.read_as else max(merges, default=0) :]
 

@@ -11,7 +11,8 @@ from ..core.limits import Floats
 from .encoders import PREFIX, is_text_encoder
 from .family import any_family
 
-# A range with a number of two digits. `[0-4]` is one character, so that `1[0-4]` is 10 to 14.
+# A range of numbers, such as `[8-12]`. A range of single digits is left to fnmatch, which reads it
+# as one character, so that `1[0-4]` is 10 to 14.
 _RANGE = re.compile(r"\[(?!\d-\d\])(\d{1,9})-(\d{1,9})\]")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 
@@ -32,7 +33,7 @@ def place(name: str) -> tuple[str, str]:
 
 @cache
 def _block_and_kind() -> re.Pattern[str]:
-    """A block ends at the path's first number. A stack inside a block is not part of the kind."""
+    """Splits a path after its first number, and skips an inner list like `transformer_blocks.0`."""
     block = rf"({'|'.join(any_family().unnumbered_blocks)}|.*?[._]\d+)[._](?:\d+\.)?"
     inner_stack = rf"(?:(?:{'|'.join(any_family().inner_stacks)})[._]\d+[._])?"
     return re.compile(rf"{block}{inner_stack}((?=.*[a-zA-Z]).+)")

@@ -1,6 +1,7 @@
 """Layers by their rows: splitting a fused layer such as `qkv` into slices, and fusing slices.
 
-A layer keeps its kind (LoRA, LoHa, LoKr) wherever that is possible.
+A layer keeps its kind (LoRA, LoHa, LoKr) wherever that is possible. `Spans` are ranges of rows, as
+(start, stop). A model stores a "fused" weight as one; a "joined" one exists only in a trainer.
 """
 
 from __future__ import annotations
@@ -119,6 +120,7 @@ def take_layer(layer: Layer, spans: Spans) -> Layer | None:
 
 def _without_zeros(layer: Layer) -> Layer | None:
     """Drop the components that fusing filled with zeros. Returns None if nothing is left."""
+    # If the first row has no zero, no component is zero, so the other rows are not read.
     if not isinstance(layer, LowRank) or layer.up[0].float().all():
         return layer
     used = layer.up.float().any(0)

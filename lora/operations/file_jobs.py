@@ -1,6 +1,6 @@
-"""The verbs from files to a file: each one reads, calls the verb of its name, and writes.
+"""The operations on files: each one loads its inputs, runs the operation, and saves the result.
 
-Each returns that verb's report, with the output file and the error of its rounding added.
+Each returns the operation's report, with the output file and the error of its rounding added.
 """
 
 import math
@@ -235,7 +235,7 @@ def _write(results: Mapping[OutputFiles, Lora], report: Json, output: Output, ru
 
 
 def _scaled(lora: Lora, strengths: Strengths, base: BaseWeights | None) -> Lora:
-    """With a base, a trained tensor that gets a weight first becomes a change."""
+    """Applies the strengths. To scale a fully trained tensor, the base is first subtracted."""
     weights = strengths.weights(lora) if base and lora.carried else {}
     names = [name for name in lora.carried if weights.get(name, 1) not in (0, 1)]
     return strengths.apply(as_changes(lora, base.checkpoint, names) if base and names else lora)
@@ -244,7 +244,10 @@ def _scaled(lora: Lora, strengths: Strengths, base: BaseWeights | None) -> Lora:
 def _scaled_except_doras(
     lora: Lora, strengths: Strengths, base: BaseWeights
 ) -> tuple[Lora, list[float]]:
-    """A DoRA's layers stay as they are, or go at a strength of 0. Their strengths come second."""
+    """The scaled LoRA, and the strength of each DoRA layer, which only baking can apply.
+
+    So a DoRA layer is not scaled here. It is only removed if its strength is 0.
+    """
     weights = strengths.weights(lora)
     doras = {name: lora.layers[name] for name in dora_layers(lora)}
     if plain := {name: replace(layer, magnitude=None) for name, layer in doras.items()}:

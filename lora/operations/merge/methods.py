@@ -21,7 +21,7 @@ MOST_INPUTS_IN_A_BATCH = 16
 
 class Method(NamedTuple):
     merge_batch: Callable[[BatchInputs], Factors]
-    # The same result for one layer. It is up to 50 times as fast if the summed rank is very high.
+    # The same merge for a single layer. At a very high summed rank, it is up to 50 times as fast.
     merge_layer: Callable[[LayerInputs], LowRank]
     linear: bool = False  # It takes negative weights, and it does not matter how layers are fused.
     averages: bool = False  # Each layer is a mean over the inputs that have it.
@@ -86,6 +86,7 @@ def merged_source(
             raise table.not_finite(row)
         return map_factors(merged, lambda x: x.to(job.origin))
 
+    # A layer that only one input has is just scaled. In a mean over one input, it stays as it is.
     weights_alone = [1.0] * len(weights) if method.averages else weights
     source = LayerSource(table, weights_alone, merge_batch, method.same_input_size, method.linear)
     if method.calibrated:

@@ -1,4 +1,7 @@
-"""What GGUF's formats share: a tensor is a row of blocks, each with its scales and its levels."""
+"""What GGUF's formats share: a tensor is a row of blocks, each with its scales and its levels.
+
+`rounding.py` explains levels, units and origins. A code is a level counted from the lowest one.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,13 +19,13 @@ Scales = tuple[Tensor, ...]  # in float32, each shaped (rows, blocks, 1 or group
 
 @dataclass(frozen=True)
 class BlockFormat(Format):
-    """Its one part is the flat bytes. Its name is that of its type in a GGUF file."""
+    """A weight is stored as one tensor of bytes. `name` is the type's name in a GGUF file."""
 
-    groups: int = 1  # in a block
-    group: int = 32  # values
+    groups: int = 1  # the number of groups in a block
+    group: int = 32  # the number of values in a group
 
     def unpack(self, data: Tensor) -> tuple[Tensor, Scales]:
-        """From a row of bytes for each block, a row of codes from 0 up and of each scale."""
+        """The codes and the scales in these bytes. Every tensor has one row for each block."""
         raise NotImplementedError
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
@@ -33,11 +36,11 @@ class BlockFormat(Format):
         raise NotImplementedError
 
     def fitted(self, rows: Rows) -> Scales:
-        """The scales for values that lie on no grid."""
+        """New scales that fit these values, whatever scales they had before."""
         raise NotImplementedError
 
     def kept(self, rows: Rows, old: Scales, where: Tensor) -> Scales:
-        """The old scales, grown where the values need it. It matters only `where` they are kept."""
+        """The old scales, widened where the values need it. Only blocks in `where` are used."""
         raise NotImplementedError
 
     @property
@@ -85,20 +88,20 @@ class BlockFormat(Format):
     def by_chance(
         self, rows: Rows, values: Range, old: Scales, wider: Scales, where: Tensor
     ) -> Tensor:
-        """Which groups go from their old scales to the wider ones."""
+        """Which groups get the wider scales. `Rows.widens` chooses them at random."""
         now, then = (range_of(self.grid, *self.unit_and_origin(x)) for x in (old, wider))
         return rows.widens(values, now, then, where)
 
     def _unpacked(self, parts: Parts, shape: Shape, rows: slice) -> tuple[Tensor, Scales]:
-        across = shape[1] // self.block
+        across = shape[1] // self.block  # the number of blocks in a row
         codes, scales = self.unpack(parts["weight"].view(shape[0], across, -1)[rows].flatten(0, 1))
         shaped = (x.float().view(-1, across, x.shape[1], 1) for x in scales)
         return codes.reshape(-1, across, self.groups, self.group), tuple(shaped)
 
 
-def half_of(data: Tensor) -> Tensor:
+def as_fp16(data: Tensor) -> Tensor:
     return data.view(torch.float16)
 
 
-def bytes_of_half(scale: Tensor) -> Tensor:
+def fp16_bytes(scale: Tensor) -> Tensor:
     return scale.half().view(torch.uint8)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .....kernels.bake.reference import Grid
 from .bits import fields, packed
-from .gguf_blocks import BlockFormat, Scales, bytes_of_half, half_of
+from .gguf_blocks import BlockFormat, Scales, as_fp16, fp16_bytes
 from .rounding import Rows, at_least, quotient, unit_for
 
 # Fitting tries to put a group's extreme value this many steps beyond the grid's end.
@@ -114,11 +114,11 @@ class AroundZero(BlockFormat):
 class Q2K(WithOrigin):
     def unpack(self, data: Tensor) -> tuple[Tensor, Scales]:
         both, codes, factor, depth_factor = data.split([16, 64, 2, 2], 1)
-        return fields(codes, 2, 32), (half_of(factor), both & 15, half_of(depth_factor), both >> 4)
+        return fields(codes, 2, 32), (as_fp16(factor), both & 15, as_fp16(depth_factor), both >> 4)
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
         both = scales[1].byte() | scales[3].byte() << 4
-        return [both, packed(codes, 2, 32), *map(bytes_of_half, scales[::2])]
+        return [both, packed(codes, 2, 32), *map(fp16_bytes, scales[::2])]
 
 
 class Q3K(AroundZero):
@@ -126,12 +126,12 @@ class Q3K(AroundZero):
         high, low, low_multiples, high_multiples, factor = data.split([32, 64, 8, 4, 2], 1)
         multiples = fields(low_multiples, 4, 8) | fields(high_multiples, 2, 4) << 4
         codes = fields(low, 2, 32) | fields(high, 1, 32) << 2
-        return codes, (half_of(factor), multiples.float() - self.most)
+        return codes, (as_fp16(factor), multiples.float() - self.most)
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
         multiples = (scales[1] + self.most).byte()
         levels = packed(codes >> 2, 1, 32), packed(codes, 2, 32)
-        head = packed(multiples, 4, 8), packed(multiples >> 4, 2, 4), bytes_of_half(scales[0])
+        head = packed(multiples, 4, 8), packed(multiples >> 4, 2, 4), fp16_bytes(scales[0])
         return [*levels, *head]
 
 
@@ -149,11 +149,11 @@ class Q4K(WithOrigin):
         codes = fields(data[:, -128:], 4, 32)
         if self.bits == 5:
             codes |= fields(data[:, 16:48], 1, 32) << 4
-        return codes, (half_of(factor), multiples, half_of(depth_factor), depths)
+        return codes, (as_fp16(factor), multiples, as_fp16(depth_factor), depths)
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
         first, last = (x.flatten(1) for x in torch.stack(scales[1::2], 1).byte().split(4, 2))
-        head = *map(bytes_of_half, scales[::2]), first | last >> 4 << 6, packed(last, 4, 4)
+        head = *map(fp16_bytes, scales[::2]), first | last >> 4 << 6, packed(last, 4, 4)
         return [
             *head,
             *([packed(codes >> 4, 1, 32)] if self.bits == 5 else []),
@@ -165,10 +165,10 @@ class Q6K(AroundZero):
     def unpack(self, data: Tensor) -> tuple[Tensor, Scales]:
         low, high, multiples, factor = data.split([128, 64, 16, 2], 1)
         codes = fields(low, 4, 64) | fields(high, 2, 32) << 4
-        return codes, (half_of(factor), multiples.view(torch.int8))
+        return codes, (as_fp16(factor), multiples.view(torch.int8))
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
-        head = scales[1].char().view(torch.uint8), bytes_of_half(scales[0])
+        head = scales[1].char().view(torch.uint8), fp16_bytes(scales[0])
         return [packed(codes, 4, 64), packed(codes >> 4, 2, 32), *head]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .....kernels.bake.reference import Grid
 from .bits import fields, packed
-from .gguf_blocks import BlockFormat, Scales, bytes_of_half, half_of
+from .gguf_blocks import BlockFormat, Scales, as_fp16, fp16_bytes
 from .rounding import Rows, at_least, unit_for
 
 
@@ -16,14 +16,14 @@ class Simple(BlockFormat):
     """A byte has the low bits of values j and j + 16. Any fifth bits come before all those."""
 
     def unpack(self, data: Tensor) -> tuple[Tensor, Scales]:
-        scales = half_of(data[:, : 4 if self._has_origin else 2]).split(1, 1)
+        scales = as_fp16(data[:, : 4 if self._has_origin else 2]).split(1, 1)
         if self.bits == 8:
             return data[:, 2:].view(torch.int8).short() - int(self.grid.lowest), scales
         codes = fields(data[:, -16:], 4, 16)
         return codes | fields(data[:, -20:-16], 1) << 4 if self.bits == 5 else codes, scales
 
     def pack(self, codes: Tensor, scales: Scales) -> list[Tensor]:
-        head = [*map(bytes_of_half, scales)]
+        head = [*map(fp16_bytes, scales)]
         if self.bits == 8:
             return [*head, codes - int(-self.grid.lowest)]
         return [*head, *([packed(codes >> 4, 1)] if self.bits == 5 else []), packed(codes, 4, 16)]

@@ -1,7 +1,8 @@
-"""A weight plus a change on its way into a quantised format, some rows at a time.
+"""Rounding the sum of a weight and a LoRA's change to a quantised format, some rows at a time.
 
-Stored values lie on their grid, and another scale would move them all off it. That adds the noise
-of a whole new rounding to the smallest change. So under a small change, a group keeps its scale.
+A stored value is level · unit + origin. A `Grid` has the possible levels, and each group of values
+has its own unit and origin, which are its scales. New scales would round every value again, and
+that noise would hide a small change. So a group keeps its scales unless its change is large.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ _LARGE_CHANGE = 0.45
 
 @dataclass
 class Sum:
+    """The weight plus the change. It is never in memory as a whole."""
+
     weight: Tensor  # a matrix, rotated as the format stores it
     change_of: Callable[[slice], Tensor]  # some rows of the change, in float32
     dither: Dither  # for the values
@@ -28,7 +31,7 @@ class Sum:
     totals: list[Tensor] = field(default_factory=list)
 
     def rows(self, *shape: int) -> Iterator["Rows"]:
-        """Each block of rows, with these last axes; or else as it is."""
+        """Each block of rows. With a `shape`, every row is split into pieces of that shape."""
         for index in row_blocks(self.weight):
             before, change = as_float32(self.weight[index]), self.change_of(index)
             if shape:
@@ -36,19 +39,19 @@ class Sum:
             yield Rows(self, index, before, change, before + change)
 
     def peaks(self) -> Tensor:
-        """The largest size in each row."""
+        """The largest absolute value in each row."""
         return torch.cat([rows.exact.abs_().amax(1) for rows in self.rows()])
 
 
 @dataclass
 class Rows:
-    """The last axis of each tensor is a group of values that share a scale."""
+    """Some rows of a `Sum`. The last axis of each tensor is a group that shares its scales."""
 
     total: Sum
     index: slice
     before: Tensor
     change: Tensor
-    exact: Tensor
+    exact: Tensor  # before + change
     detour: Tensor | None = None  # what `widens` adds to `exact`; its expected value is 0
 
     def range(self) -> Range:
@@ -80,7 +83,7 @@ class Rows:
     def round(
         self, grid: Grid, unit: Tensor, origin: Tensor | None = None, large: Tensor | None = None
     ) -> Tensor:
-        """The levels. Where the change is `large`, they are the nearest ones."""
+        """The levels to store. Rounding is stochastic, but to nearest where `large` is set."""
         target = self.target() if origin is None else self.target() - origin
         divisor = torch.where(unit == 0, 1, unit)  # the unit of values that are all zero
         levels = self.levels(target / divisor, divisor, grid, large)
@@ -109,18 +112,18 @@ def range_of(grid: Grid, unit: Tensor, origin: Tensor | None = None) -> Range:
 
 
 def unit_for(values: Range, grid: Grid, is_negative: Tensor) -> Tensor:
-    """The size of the least unit of this sign that holds the values, on a grid around zero."""
+    """The least absolute unit with which a grid around zero holds the values, given its sign."""
     least, most = values
     up, down = torch.where(is_negative, -least, most), torch.where(is_negative, most, -least)
     return torch.maximum(up / grid.highest, down / -grid.lowest)
 
 
 def at_least(sizes: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds up to values of this dtype, though in float32 and not only to its largest."""
+    """Rounds up to the precision of this dtype. The result is float32, and may exceed its range."""
     step = Grid.of(dtype).steps(sizes)
     return (sizes / step).ceil_().mul_(step)
 
 
 def quotient(a: Tensor, b: Tensor) -> Tensor:
-    """It is 0 where `b` is."""
+    """a / b, or 0 where b is 0."""
     return torch.where(b == 0, 0, a / b)

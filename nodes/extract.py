@@ -15,6 +15,8 @@ from .schema import LORA, PARTIAL, REPORT, Inputs, Node, Result, field, limit_in
 def _extract(base: Any, tuned: Any, chosen: Limits, partial: bool) -> Result:
     with host_run() as run:
         lora, report = extract_lora(base, tuned, chosen, run, partial=partial)
+    if any(isinstance(x, PatchedWeights) and x.hides_rounding for x in (base, tuned)):
+        report["noise"] = None
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 

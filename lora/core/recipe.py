@@ -36,13 +36,20 @@ def hash_of(lora: Lora) -> str:
 
 
 def new_step(command: str, *inputs: Lora) -> dict[str, object]:
+    """If an input is a file with a recipe, `made_by` has the digest of that recipe's last step."""
     names, hashes = [x.name for x in inputs], [*map(hash_of, inputs)]
-    return {"command": command, "inputs": names, "hashes": hashes}
+    step: dict[str, object] = {"command": command, "inputs": names, "hashes": hashes}
+    made_by = [digest(x.recipe[-1]) if x.recipe else hash_of(x) for x in inputs]
+    return step if made_by == hashes else step | {"made_by": made_by}
 
 
-def inputs_in(step: Any) -> list[tuple[str, str]]:
-    """The name and the hash of each input. A step from before 0.3.0 gives none."""
-    return list(zip(step.get("inputs", ()), step.get("hashes", ()), strict=False))
+def inputs_in(step: Any) -> list[tuple[str, str, str]]:
+    """Each input's name, its hash, and the digest of the step that made it, if one did.
+
+    A step from before 0.3.0 has no hashes, and gives no inputs here.
+    """
+    hashes = step.get("hashes", ())
+    return list(zip(step.get("inputs", ()), hashes, step.get("made_by", hashes), strict=False))
 
 
 def own_steps(lora: Lora) -> Sequence[Any]:

@@ -197,8 +197,8 @@ class ResizeReport(Report, EffectError):
 class ExtractReport(ResizeReport):
     """Its errors are against the difference of the two checkpoints as they are stored."""
 
-    # An estimate of the share of that difference that is their rounding. None for integer formats.
-    noise: float
+    # An estimate of the share of that difference that is their rounding, if that is known.
+    noise: float | None
 
 
 class MergeReport(ResizeReport):

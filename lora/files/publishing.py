@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 
+from ..core.notes import warning
 from ..core.recipe import Step
 from ..core.value import Lora
 from . import peft_folder
-from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD, trigger_words
+from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD, stated_triggers, trigger_words
 from .preview import data_url
 from .safetensors import HASH_FIELDS, LEGACY_HASH_FIELD
 
@@ -46,7 +47,14 @@ def published(
         strip_training: Remove everything that may be private.
     """
     if strip_training:
+        words = () if stated_triggers(lora.metadata) else trigger_words(lora.metadata)
         lora = _stripped(lora)
+        if words and not any(map(str.strip, triggers)):
+            text = (
+                f"Its commonest caption tags are now its trigger words: {', '.join(words)}. "
+                "If one is private, give the trigger words yourself."
+            )
+            lora = lora.with_notes(warning("triggers_from_tags", text))
     given = {
         _TITLE: title.strip(),
         TRIGGERS_FIELD: ", ".join(filter(None, map(str.strip, triggers))),
@@ -118,6 +126,7 @@ def _stripped(lora: Lora) -> Lora:
         metadata=metadata,
         spelling=replace(lora.spelling, adapter_config=config, companions=companions),
         recipe=({"command": "credits", "credits": credits},) if credits else (),
+        read_as=None,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..core.accounting import all_names, is_setting, leave_out
+from ..core.accounting import all_names, is_setting, leave_out, with_scalars_folded
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.layers import LowRank
@@ -103,16 +103,11 @@ def within(lora: Lora, model: Model, partial: bool) -> Lora:
 
 def _folded(lora: Lora, loader: str) -> Lora:
     """The same change without the parts that no loader reads: scalars, and joined q, k and v."""
-    layers, carried = dict(lora.layers), {}
-    for name, tensor in lora.carried.items():
-        module = name.removesuffix(".scalar")
-        if module in layers and module != name and tensor.numel() == 1:
-            layers[module] = replace(layers[module], scale=layers[module].scale * float(tensor))
-        elif loader == "comfyui" or not is_setting(name):
-            carried[name] = tensor
+    lora = with_scalars_folded(lora)
+    carried = {k: x for k, x in lora.carried.items() if loader == "comfyui" or not is_setting(k)}
     # PEFT's format gives every layer a bias, which is zero where the model has none.
     vectors = {name: x for name, x in lora.vectors.items() if loader in _BY_PEFT or x.float().any()}
-    layers = rows.unjoined(layers, family_of(lora), any_kind=True)
+    layers = rows.unjoined(lora.layers, family_of(lora), any_kind=True)
     return replace(lora, layers=layers, vectors=vectors, carried=carried)
 
 

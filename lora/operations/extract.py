@@ -346,7 +346,7 @@ def _notes(found: _Differences, search: dense.Search) -> Iterator[Note]:
     if same := len(found.shapes.keys() - search.layers.keys() - search.noisy.keys()):
         yield note("unchanged_layers", f"{same} layers are the same in both, and are left out.")
     if found.vectors:
-        text = f"{len(found.vectors)} biases and norms are kept as dense differences."
+        text = f"Changes to biases and norms are kept whole: {len(found.vectors)}."
         yield note("dense_vectors", text)
     if widened := [key for key in found.resized if key in search.layers]:
         text = f"{_some(widened)} larger in the tuned model, so the LoRA widens them."

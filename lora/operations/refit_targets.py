@@ -61,14 +61,12 @@ def _sources(
     elif step["command"] == "align":
         inputs = [inputs[step.get("output", 0)]]
     later = (step, *result.weightings) if step["command"] == "reweight" else result.weightings
-    made_by = {digest(x): index for index, x in enumerate(steps[:last])}
-    for (name, own), weight in zip(inputs, weights, strict=False):
+    places = {digest(x): index for index, x in enumerate(steps[:last])}
+    for (name, own, made_by), weight in zip(inputs, weights, strict=False):
         scaling = {"strength_model": weight, "strength_clip": weight, "blocks": {}}
         source = _Source(name, own, (scaling, *later), result.is_packed or adds)
-        # A file's own recipe comes right before a step that has no other input.
-        before = made_by.get(own, last - 1 if len(step["inputs"]) == 1 else -1)
         if weight:
-            yield from _sources(steps, before, source, wanted, seen)
+            yield from _sources(steps, places.get(made_by, -1), source, wanted, seen)
 
 
 def _weighted(lora: Lora, weightings: Sequence[Any]) -> Lora:

@@ -15,7 +15,7 @@ from ..core.accounting import energy_of, error_with_omissions
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.notes import Note, first_few, note, warning
-from ..core.recipe import size_limit
+from ..core.recipe import new_step, own_steps, size_limit
 from ..core.reports import SaveReport, with_notes
 from ..core.value import Lora
 from ..families.dialects import in_dialect, respell
@@ -150,7 +150,10 @@ def _with_error(rounded: Rounded) -> tuple[Lora, float]:
     if stored.left_out:
         kept = sum(map(energy_of, stored.layers.values()))
         error = error_with_omissions(error, kept, stored.left_out)
-    step = {"command": "save", "dtype": dtype_name(stored.dtype), "error": float(f"{error:.3g}")}
+    # Its input is the step before, unless nothing was done since the LoRA was loaded.
+    is_first = stored.read_as and not own_steps(stored)
+    step = new_step("save", stored) if is_first else {"command": "save"}
+    step = {**step, "dtype": dtype_name(stored.dtype), "error": float(f"{error:.3g}")}
     return replace(stored, recipe=(*stored.recipe, step)) if error > 0 else stored, error
 
 

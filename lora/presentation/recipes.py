@@ -17,46 +17,56 @@ _LONGEST_SOURCE = 45
 
 
 def commands(steps: Sequence[Any], file: str) -> list[str]:
-    """The command lines that make `file` again. Comments give the hash of each file they read."""
+    """The command lines that make `file` again, under a new name.
+
+    Comments give the hash of each file that they start from.
+    """
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
-        return _commands(steps, file)
+        return _commands([*{digest(x): x for x in _flat(steps)}.values()], file)
     return ["# Its recipe is damaged."]
 
 
 def _commands(steps: Sequence[Any], file: str) -> list[str]:
     made: dict[str, str] = {}  # the file of each step, by its digest
     lines, previous = [], ""
-    steps = [*{digest(x): x for x in _flat(steps)}.values()]
     for number, step in enumerate(steps, 1):
-        verb, names = step["command"], []
-        if verb in ("omitted", "credits"):
+        if step["command"] in ("omitted", "credits"):
             lines.append("# The earlier steps were not kept.")
             continue
-        for name, own in inputs_in(step) or [(x, "") for x in step.get("inputs", [previous])]:
-            names.append(made.get(own) or re.sub("^-", "./-", name))  # No name reads as a flag.
-            if own and own not in made:
+        names = []
+        unhashed = [(name, "", "") for name in step.get("inputs", [previous])]
+        for name, own, made_by in inputs_in(step) or unhashed:
+            names.append(made.get(made_by) or _not_a_flag(name))
+            if own and made_by not in made:
                 lines.append(f"# {_quoted(name)} had the hash {_quoted(own)}.")
-        output = file if number == len(steps) else f"step-{number}.safetensors"
-        words = [_VERBS.get(verb, verb), *names, *_flags(step)]
-        if verb == "align":
-            outputs = [output, f"step-{number}-other.safetensors"][
-                :: -1 if step.get("output") else 1
-            ]
-            words = [verb, names[0], "--to", names[1], "--reference-out", outputs[1]]
-            words += ["-o", outputs[0]]
-        elif verb == "dora_to_lora":
-            verb = "resize" if step.keys() & _LIMITS else "convert"
-            flags = _flags({**step, "seed": None})  # These verbs take no seed.
-            words = [verb, names[0], "--base", *names[1:], *flags, "-o", output]
-        else:
-            words += ["-o", output]
-        # A step that was not rounded stays exact in its file too.
-        words += ["--dtype", step.get("dtype", "fp32")] * ("dtype" in step or number < len(steps))
-        line = " ".join(["lora-spectra", *map(_quoted, words)])
-        has_command = step["command"] in _VERBS and "" not in names
-        lines.append(line if has_command else f"# No command repeats the step {_quoted(verb)}.")
-        made[digest(step)] = previous = output
+        is_last = number == len(steps)
+        stem = _not_a_flag(f"{PurePath(file).stem}-again") if is_last else f"step-{number}"
+        made[digest(step)] = previous = f"{stem}.safetensors"
+        if step["command"] not in _VERBS or "" in names:
+            lines.append(f"# No command repeats the step {_quoted(step['command'])}.")
+            continue
+        words = _words(step, names, stem)
+        if "dtype" in step or not is_last:  # A step that was not rounded stays exact in its file.
+            words += ["--dtype", step.get("dtype", "fp32")]
+        lines.append(" ".join(["lora-spectra", *map(_quoted, words)]))
     return lines
+
+
+def _words(step: Any, inputs: list[str], stem: str) -> list[object]:
+    """The arguments for one step, whose result is to be the file with this stem."""
+    out, other = f"{stem}.safetensors", f"{stem}-other.safetensors"
+    if step["command"] == "align":
+        aligned, reference = (other, out) if step.get("output") else (out, other)
+        return ["align", inputs[0], "--to", inputs[1], "--reference-out", reference, "-o", aligned]
+    if step["command"] == "dora_to_lora":
+        verb = "resize" if step.keys() & _LIMITS else "convert"
+        flags = _flags({**step, "seed": None})  # These verbs take no seed.
+        return [verb, inputs[0], "--base", inputs[1], *flags, "-o", out]
+    return [_VERBS[step["command"]], *inputs, *_flags(step), "-o", out]
+
+
+def _not_a_flag(name: str) -> str:
+    return re.sub("^-", "./-", name)
 
 
 def _flat(steps: Sequence[Any]) -> Iterator[Any]:

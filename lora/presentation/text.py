@@ -90,7 +90,7 @@ def written(report: Json) -> list[str]:
         lines.append(f"About {fine_percent(report['noise'])} of the difference is rounding noise.")
     if report.get("dropped"):
         lines.append(f"Dropped layers: {first_few(report['dropped'])}.")
-    if uniform := report.get("uniform"):
+    if (uniform := report.get("uniform")) and uniform["error"] > report["error"]:
         lines.append(
             f"Rank {uniform['rank']} for all layers would give {megabytes(uniform['bytes'])} "
             f"and an error of {fine_percent(uniform['error'])}."
@@ -148,7 +148,7 @@ def trained(report: Json) -> list[str]:
 
 def settling(report: Json) -> str:
     if report["settled"]:
-        return f"The weights settled at {report['settled']}: from there, they stay within 10%."
+        return f"The weights settled at {report['settled']}, within 10% of the last ones."
     return "The weights were still moving at the last checkpoint."
 
 

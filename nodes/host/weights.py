@@ -61,6 +61,12 @@ class PatchedWeights(Mapping[str, Tensor]):
         usual = counts.most_common(1)[0][0]
         return usual if usual in (torch.float32, torch.bfloat16) else torch.float16
 
+    @property
+    def hides_rounding(self) -> bool:
+        """Whether some weights are unpacked here, so that extraction cannot see their steps."""
+        weights = (source.weight for source in self._sources.values())
+        return any(hasattr(x, "tensor_type") or hasattr(x, "_qdata") for x in weights)
+
     def drop_shared(self, other: "PatchedWeights") -> None:
         """Takes out of both the weights that are one unpatched tensor, which cannot differ."""
         for name in self._sources.keys() & other._sources.keys():

@@ -55,32 +55,36 @@ def supports(module: Module, file: Inventory) -> bool:
     return has_path and roles.issuperset(module.roles)
 
 
-def judge(file: Inventory, found: Findings, *, reads_header: bool = True) -> None:
+def judge(file: Inventory, findings: Findings, *, reads_header: bool = True) -> None:
     """`reads_header` is False for a program that passes only the tensors to diffusers."""
     if file.manifest.container == "safetensors" and file.manifest.suffix != ".safetensors":
-        found.doubt("with this extension, it opens the file by its path but not as a weight_name")
+        findings.doubt(
+            "with this extension, it opens the file by its path but not as a weight_name"
+        )
     lohas = (key for x in file.modules if isinstance(x.layer, Hadamard) for key in x.keys)
-    found.ignore(lohas, "diffusers reads no LoHa", fatal=True)
+    findings.ignore(lohas, "diffusers reads no LoHa", fatal=True)
     if not (pipeline := file.family.diffusers):
-        return found.doubt(f"we do not know how diffusers loads {file.family.name or 'this model'}")
+        return findings.doubt(
+            f"we do not know how diffusers loads {file.family.name or 'this model'}"
+        )
     if not (key_format := _format_of(file, pipeline)):
-        return found.doubt("it converts such keys by rules that we have not tested")
-    found.ignore(file.others, "they are no part of a layer", fatal=True)
+        return findings.doubt("it converts such keys by rules that we have not tested")
+    findings.ignore(file.others, "they are no part of a layer", fatal=True)
     has_header = reads_header and HEADER_FIELD in file.manifest.metadata
-    _Judge(file, pipeline, key_format, key_format is pipeline.own, found).run(has_header)
+    _Judge(file, pipeline, key_format, key_format is pipeline.own, findings).run(has_header)
 
 
 def _format_of(file: Inventory, pipeline: Pipeline) -> KeyFormat | None:
     """The format in which the pipeline reads the file; None if that is not known."""
     if file.control or any(isinstance(x.layer, Kronecker) for x in file.modules):
         return None
-    for found in pipeline.reads:
-        modules = [x for x in file.denoiser if x.prefix == found.prefix]
-        modules = [x for x in modules if x.ending("up") in found.up_endings]
+    for form in pipeline.reads:
+        modules = [x for x in file.denoiser if x.prefix == form.prefix]
+        modules = [x for x in modules if x.ending("up") in form.up_endings]
         # A format without a prefix is recognised by its alphas.
-        is_marked = found.prefix or any("alpha" in x.roles for x in modules)
-        if modules and is_marked and any(found.trigger in key for key in file.manifest.shapes):
-            return found
+        is_marked = form.prefix or any("alpha" in x.roles for x in modules)
+        if modules and is_marked and any(form.trigger in key for key in file.manifest.shapes):
+            return form
     own, untested = pipeline.own, tuple(filter(None, pipeline.untested))
     if any(x.prefix in pipeline.untested or x.stem.startswith(untested) for x in file.denoiser):
         return None
@@ -93,10 +97,10 @@ def _format_of(file: Inventory, pipeline: Pipeline) -> KeyFormat | None:
     return own if file.denoiser or not file.modules else None
 
 
-def _encoder_prefixes(module: Module, found: KeyFormat, family: Family, own: bool) -> list[str]:
+def _encoder_prefixes(module: Module, form: KeyFormat, family: Family, own: bool) -> list[str]:
     """The prefixes under which diffusers loads this text encoder. Its own ones end in a dot."""
     prefixes = family.encoders.get(split_name(module.name)[0], [])
-    is_loaded = found.encoders and any(prefix.endswith(".") for prefix in prefixes)
+    is_loaded = form.encoders and any(prefix.endswith(".") for prefix in prefixes)
     return [prefix for prefix in prefixes if is_loaded and prefix.endswith(".") == own]
 
 
@@ -108,18 +112,18 @@ class _Judge:
     pipeline: Pipeline
     format: KeyFormat
     is_own: bool
-    found: Findings
+    findings: Findings
 
     def run(self, has_header: bool) -> None:
         for module in self.file.modules:
             finds = self._finds_encoder if module.in_encoder else self._finds_layer
-            if finds(module) and fits_model(module, self.file, self.found, fatal=True):
+            if finds(module) and fits_model(module, self.file, self.findings, fatal=True):
                 self._judge_keys(module)
                 if module.scale != 1 and "alpha" not in module.roles and not has_header:
                     cause = (
                         f"it does not read PEFT's settings, whose strength is {module.scale:.3g}"
                     )
-                    self.found.misapply(cause, module.stem)
+                    self.findings.misapply(cause, module.stem)
         self._judge_layers_together([x for x in self.file.denoiser if x.layer])
         if has_header:
             self._judge_header(header_configs(self.file.manifest.metadata[HEADER_FIELD]))
@@ -127,42 +131,46 @@ class _Judge:
     def _finds_encoder(self, module: Module) -> bool:
         prefixes = _encoder_prefixes(module, self.format, self.file.family, self.is_own)
         if not module.stem.startswith(tuple(prefixes)):
-            self.found.ignore(
+            self.findings.ignore(
                 module.keys, "diffusers loads no such text encoder's key beside these"
             )
             return False
         if not module.loads or not module.layer:
-            self.found.doubt("it is no usual layer of a text encoder", module.stem)
+            self.findings.doubt("it is no usual layer of a text encoder", module.stem)
         return True
 
     def _finds_layer(self, module: Module) -> bool:
         """Whether the module's stem leads diffusers to a layer. If not, it records the cause."""
         stem, name, prefix, family = module.stem, module.name, module.prefix, self.file.family
-        form, own, found = self.format, self.is_own, self.found
+        form, own, findings = self.format, self.is_own, self.findings
         may_mix = self.pipeline.mixes and not own and prefix in names.NATIVE_PREFIXES
         if prefix != form.prefix and may_mix:
-            found.doubt("diffusers converts some mixtures of prefixes", stem)
+            findings.doubt("diffusers converts some mixtures of prefixes", stem)
         elif prefix != form.prefix or not stem.startswith(prefix):
             cause = f"in this file diffusers reads only layers with the prefix {form.prefix!r}"
-            found.ignore(module.keys, cause, fatal=not own)
+            findings.ignore(module.keys, cause, fatal=not own)
         elif not name.startswith(form.only) and form.others == "unknown":
-            found.doubt("we do not know whether diffusers converts such a layer", stem)
+            findings.doubt("we do not know whether diffusers converts such a layer", stem)
         elif not name.startswith(form.only):
             fatal = form.others == "refused" and isinstance(module.layer, LowRank)
-            found.ignore(module.keys, "diffusers does not convert such a layer", fatal=fatal)
+            findings.ignore(module.keys, "diffusers does not convert such a layer", fatal=fatal)
         elif not any(map(family.paths.get, (name, *(x.name for x in family.slices_of(name))))):
             if module.layer:
-                found.doubt("we know of no such layer in diffusers' model", stem)
+                findings.doubt("we know of no such layer in diffusers' model", stem)
             else:
-                found.ignore(module.keys, "diffusers loads no change to such a tensor", fatal=own)
+                findings.ignore(
+                    module.keys, "diffusers loads no change to such a tensor", fatal=own
+                )
         elif self._has_path(module):
             if name.startswith(form.wrong):
-                found.doubt("diffusers before 0.44 does not swap its halves", stem)
+                findings.doubt("diffusers before 0.44 does not swap its halves", stem)
             return True
         elif own or self.pipeline.own.alpha == "refused":
-            found.ignore(module.keys, "diffusers' model has no layer of that name", fatal=not own)
+            findings.ignore(
+                module.keys, "diffusers' model has no layer of that name", fatal=not own
+            )
         else:
-            found.doubt("we do not know whether diffusers converts such a name", stem)
+            findings.doubt("we do not know whether diffusers converts such a name", stem)
         return False
 
     def _has_path(self, module: Module) -> bool:
@@ -179,22 +187,23 @@ class _Judge:
 
     def _judge_keys(self, module: Module) -> None:
         """Record the keys that diffusers does not apply, in a module that it has found."""
-        layer, form, found, ups = module.layer, self.format, self.found, self.format.up_endings
+        layer, form, findings = module.layer, self.format, self.findings
+        ups = [*form.up_endings]
         if self.is_own and module.in_encoder:
             ups.append(".lora_linear_layer.up.weight")
         elif self.is_own and self.file.family.processors:
             ups += [PROCESSOR.up, DOTTED.up]
         if layer and not isinstance(layer, LowRank):
-            return found.ignore(module.keys, "it is no plain layer")
+            return findings.ignore(module.keys, "it is no plain layer")
         if layer and module.ending("up") not in ups:
-            return found.ignore(module.keys, _ENDING, fatal=True)
+            return findings.ignore(module.keys, _ENDING, fatal=True)
         alpha = form.alpha if module.name.startswith(form.alpha_only) else "refused"
         if layer and alpha == "required" and "alpha" not in module.roles:
-            found.ignore(module.keys, "diffusers needs an alpha in this format", fatal=True)
+            findings.ignore(module.keys, "diffusers needs an alpha in this format", fatal=True)
         if module.ending("magnitude") == ".dora_scale":
-            found.ignore([module.roles["magnitude"]], "diffusers drops a DoRA's magnitudes")
+            findings.ignore([module.roles["magnitude"]], "diffusers drops a DoRA's magnitudes")
         elif "magnitude" in module.roles:
-            found.doubt("it is a DoRA in PEFT's format", module.stem)
+            findings.doubt("it is a DoRA in PEFT's format", module.stem)
         read = {"up", "down", "magnitude"} | (set() if alpha == "refused" else {"alpha"})
         if layer and (self.is_own or form.biases):
             read.add("up_bias" if self.is_own else "diff_b")
@@ -202,42 +211,44 @@ class _Judge:
             read.add("set_weight")
         unread = module.roles.keys() - read
         fatal = form.norms == form.others == "refused" or "alpha" in unread
-        found.ignore((module.roles[role] for role in unread), _ENDING, fatal=fatal)
+        findings.ignore((module.roles[role] for role in unread), _ENDING, fatal=fatal)
 
     def _judge_layers_together(self, layers: list[Module]) -> None:
         """diffusers decides some things once for all layers."""
-        found, one_alpha = self.found, self.format.alpha == "commonest"
+        findings, one_alpha = self.findings, self.format.alpha == "commonest"
         if not self.is_own and len({x.ending("up") for x in layers if "up" in x.roles}) > 1:
-            found.refuse("it mixes lora_up with lora_B, and diffusers converts only one of them")
+            findings.refuse("it mixes lora_up with lora_B, and diffusers converts only one of them")
         if len({bool(x.roles.keys() & {"up_bias", "diff_b"}) for x in layers}) > 1:
-            found.doubt("only some layers have a bias, and PEFT makes one for all")
+            findings.doubt("only some layers have a bias, and PEFT makes one for all")
         if (self.is_own or one_alpha) and len({"alpha" in x.roles for x in layers}) > 1:
-            found.doubt("only some layers have an alpha, and diffusers guesses the others")
+            findings.doubt("only some layers have an alpha, and diffusers guesses the others")
         in_blocks = (x for x in layers if "block" in x.name and len(self.format.paths) > 1)
         if len({names.split_prefix(x.stem)[1] == flat(x.name) for x in in_blocks}) > 1:
-            found.refuse("it mixes two namings of the blocks, and diffusers drops one of them")
+            findings.refuse("it mixes two namings of the blocks, and diffusers drops one of them")
         if cause := incomplete_blocks(self.format, [x.name for x in layers], self.file.family):
-            found.refuse(cause)
+            findings.refuse(cause)
         alphas = {x.stem: self.file.manifest.alphas[x.stem] for x in layers if "alpha" in x.roles}
         usual = statistics.mode(alphas.values()) if alphas and one_alpha else None
         for module in layers if usual is not None else ():
             if ".to_" in module.name and alphas.get(module.stem, usual) != usual:
-                found.misapply("diffusers gives all attention the most common alpha", module.stem)
+                findings.misapply(
+                    "diffusers gives all attention the most common alpha", module.stem
+                )
 
     def _judge_header(self, configs: dict[str, dict[str, Any]]) -> None:
         """If the header has PEFT's settings, diffusers uses those."""
-        file, found = self.file, self.found
+        file, findings = self.file, self.findings
         components = {module.stem: split_component(module.stem)[0] for module in file.modules}
         if not self.is_own and any(components[module.stem] for module in file.denoiser):
-            return found.refuse(f"its {HEADER_FIELD} has the names from before converting")
+            return findings.refuse(f"its {HEADER_FIELD} has the names from before converting")
         if not self.is_own or file.manifest.alphas:
-            found.doubt(f"its {HEADER_FIELD} may not fit its keys once diffusers converts them")
+            findings.doubt(f"its {HEADER_FIELD} may not fit its keys once diffusers converts them")
         for module in (x for x in file.modules if self.is_own and "up_bias" in x.roles):
             if not configs.get(components[module.stem], {}).get("lora_bias"):
-                found.ignore([module.roles["up_bias"]], f"its {HEADER_FIELD} lacks lora_bias")
+                findings.ignore([module.roles["up_bias"]], f"its {HEADER_FIELD} lacks lora_bias")
         for component in sorted(set(components.values()) - {""}):
             targets = configs.get(component, {}).get("target_modules")
             if self.is_own and component not in configs:
-                found.refuse(f"its {HEADER_FIELD} has no settings for {component}")
+                findings.refuse(f"its {HEADER_FIELD} has no settings for {component}")
             elif isinstance(targets, list) and any(shortest_path(str(x)) != x for x in targets):
-                found.doubt("its text encoder's settings fit only some versions of transformers")
+                findings.doubt("its text encoder's settings fit only some versions of transformers")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ...core.accounting import is_setting, leave_out
+from ...core.accounting import is_setting, leave_out, with_scalars_folded
 from ...core.arguments import dora_layers
 from ...core.errors import LoraError, in_file
 from ...core.layers import factors
@@ -41,7 +41,9 @@ class Placement:
             lora = match(lora, base.model)
             doras = dora_layers(lora) if dora_strengths else []
             strengths = dict(zip(doras, dora_strengths, strict=True))
-            lora = _with_scalars(replace(lora, vectors=rows.fuse_biases(lora.vectors, base.family)))
+            lora = with_scalars_folded(
+                replace(lora, vectors=rows.fuse_biases(lora.vectors, base.family))
+            )
             parts, causes = placed(lora, base.model)
         if causes:  # A packed weight has another name, so it only seems to be missing.
             with in_file(base.name):
@@ -99,21 +101,6 @@ def _stored_shape(place: Place, base: Weights) -> TensorShape | None:
 
 def _resized_layer(name: str) -> str | None:
     return name.removesuffix(".reshape_weight") if name.endswith(".reshape_weight") else None
-
-
-def _with_scalars(lora: Lora) -> Lora:
-    """LyCORIS multiplies a layer by its `.scalar`."""
-    scalars = {
-        name: lora.carried[f"{name}.scalar"]
-        for name in lora.layers
-        if f"{name}.scalar" in lora.carried and lora.carried[f"{name}.scalar"].numel() == 1
-    }
-    scaled = {
-        name: replace(lora.layers[name], scale=lora.layers[name].scale * float(scalar))
-        for name, scalar in scalars.items()
-    }
-    carried = {k: x for k, x in lora.carried.items() if k.removesuffix(".scalar") not in scalars}
-    return replace(lora, layers={**lora.layers, **scaled}, carried=carried)
 
 
 def _key_and_place(part: Placed, base: Weights) -> tuple[str, Place]:

@@ -30,6 +30,7 @@ def test_every_kernel_compiles_and_fits(capability):
     source = "".join(path.read_text("utf-8") for path in (ROOT / "kernels").rglob("*.py"))
     card = cards.PROFILES[divmod(capability, 10)]
     unused = {"two_pass_kernel", "grade_kernel"} if card.fast_float64 else {"root_kernel"}
+    unused |= set() if card.tensor_cores else {"branch_kernel"}
     assert {x["name"] for x in compiled} == {*re.findall(r"def (\w+_kernel)\(", source)} - unused
     most = 1024 * card.shared_kilobytes
     assert [x for x in compiled if x["shared"] > most or x["leaks"]] == []

@@ -297,7 +297,7 @@ def test_buffers_settings_and_other_parts_are_outside_an_extraction():
     tuned["model.diffusion_model.blocks.0.comfy_attention.config"] = torch.ones(9).byte()
     lora, report = extract(base | {ids: torch.arange(9.0)[None]}, tuned, rank=1)
     assert len(lora.vectors) == 2 and not report["warnings"] and not lora.carried
-    assert report["notes"][-1].startswith("3 tensors") and "index buffers" in report["notes"][-1]
+    assert any(x.startswith("3 tensors") and "index buffers" in x for x in report["notes"])
 
 
 def test_a_changed_weight_beside_the_model_is_named():

@@ -86,4 +86,4 @@ def test_a_name_in_a_recipe_stays_one_plain_word(name):
 
 @pytest.mark.parametrize("step", [{}, {"command": "merge", "weights": 3}, {"command": "align"}])
 def test_a_damaged_recipe_is_called_that(step):
-    assert commands([step], "a.sft") == ["# Its recipe is damaged."]
+    assert commands([step | {"inputs": ["b.sft"]}], "a.sft") == ["# Its recipe is damaged."]

@@ -33,7 +33,7 @@ def place(name: str) -> tuple[str, str]:
 
 @cache
 def _block_and_kind() -> re.Pattern[str]:
-    """Splits a path after its first number, and skips an inner list like `transformer_blocks.0`."""
+    """Splits a path after its first number, and skips any numbered stack inside the block."""
     block = rf"({'|'.join(any_family().unnumbered_blocks)}|.*?[._]\d+)[._](?:\d+\.)?"
     inner_stack = rf"(?:(?:{'|'.join(any_family().inner_stacks)})[._]\d+[._])?"
     return re.compile(rf"{block}{inner_stack}((?=.*[a-zA-Z]).+)")

@@ -119,3 +119,11 @@ def test_a_run_that_ends_after_a_reload_shows_its_own_file(ui, server):
     gate.touch()
     expect(ui.focus("Save")).to_contain_text("Saved loras/after_")
     expect(ui.focus("Save").locator(".spectra-stale")).to_have_text("")
+
+
+def test_an_unexpected_error_stands_in_its_panel_and_its_traceback_in_the_log(ui, server):
+    ui.build(LOAD | {"save": node("Save", lora=LORA, filename_prefix="../outside")})
+    ui.run(fails=True)
+    ui.page.keyboard.press("Escape")
+    expect(ui.focus("Save").get_by_role("alert")).to_contain_text("An unexpected error")
+    assert "in new_output_path" in server.log()

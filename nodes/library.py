@@ -6,11 +6,11 @@ from ..lora.collection.scan import browse
 from ..lora.presentation.panels import collections
 from .host.folders import lora_paths, stamp
 from .host.work import host_run
-from .load import Load, load_listed
-from .schema import LORA, REPORT, Deferred, Inputs, Result, result
+from .load import load_listed, lora_name_input
+from .schema import LORA, REPORT, Deferred, Inputs, Node, Result, result
 
 
-class Library(Load):
+class Library(Node):
     """Lists all your LoRAs with their copies and relatives, and gives the one that you
     click. Only the first run reads every file."""
 
@@ -19,14 +19,14 @@ class Library(Load):
     outputs = {"lora": (LORA, "The chosen LoRA."), "report": REPORT}
 
     @classmethod
-    def IS_CHANGED(cls, lora_name: str | None, calibrated: bool | None = False) -> str:
+    def IS_CHANGED(cls, lora_name: str | None) -> str:
         return str({name: stamp(path) for name, path in lora_paths().items()})
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        return {"required": super().INPUT_TYPES()["required"]}
+        return {"required": lora_name_input()}
 
-    def run(self, lora_name: str) -> Result:  # type: ignore[override]
+    def run(self, lora_name: str) -> Result:
         with host_run() as run:
             report = browse(lora_paths(), lora_name, run)
         # The list is shown even if the chosen file cannot be read.

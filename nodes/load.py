@@ -21,10 +21,9 @@ class Load(Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        name = field(names_in("loras"), "A file in models/loras or output/loras.")
         tooltip = "Use the calibration that Calibrate LoRA has kept beside the file."
         calibrated = field("BOOLEAN", tooltip, default=False)
-        return {"required": {"lora_name": name}, "optional": {"calibrated": calibrated}}
+        return {"required": lora_name_input(), "optional": {"calibrated": calibrated}}
 
     @classmethod
     def IS_CHANGED(cls, lora_name: str | None, calibrated: bool | None = False) -> str:
@@ -38,6 +37,10 @@ class Load(Node):
         if calibrated:
             lora = load_calibration(lora, path_beside(path_of("loras", lora_name)))
         return result(panels.checked(in_comfyui(lora)), lora)
+
+
+def lora_name_input() -> Inputs:
+    return {"lora_name": field(names_in("loras"), "A file in models/loras or output/loras.")}
 
 
 def file_of(lora: Lora) -> Path | None:

@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.errors import LoraError
-from ..core.layers import Dense, Hadamard, Kronecker, Layer, map_factors
+from ..core.layers import Dense, Hadamard, Kronecker, Layer, inner_product, map_factors
 from ..core.value import Lora
 from ..families import common_form, rows
 from ..families.family import family_of, flat
 from ..files.metadata import training_step
-from ..spectral.inner_products import inner_product
 
 Sketch = NDArray[np.float32]
 

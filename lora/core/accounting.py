@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .errors import LoraError
-from .layers import Kronecker, Layer, LowRank, map_factors
+from .layers import Kronecker, Layer, LowRank, inner_product, map_factors
 from .notes import Note, first_few, warning
 from .value import Lora, Omission
 
@@ -103,10 +103,8 @@ def error_with_omissions(error: float, energy: float, omissions: Iterable[Omissi
 
 def energy_of(change: Layer | Tensor) -> float:
     """The squared norm. A tensor that is no additive change counts with its own values."""
-    if isinstance(change, LowRank):
-        pair = map_factors(change, lambda x: x.cpu().double())
-        return pair.scale**2 * float(((pair.up.T @ pair.up) * (pair.down @ pair.down.T)).sum())
-    if isinstance(change, Kronecker):
-        return change.scale**2 * energy_of(change.outer) * energy_of(change.inner)
+    if isinstance(change, LowRank | Kronecker):
+        exact = map_factors(change, lambda x: x.cpu().double())
+        return inner_product(exact, exact)
     values = change.dense() if isinstance(change, Layer) else change
     return float(values.cpu().double().square().sum()) if values.is_floating_point() else 0.0

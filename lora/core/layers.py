@@ -228,3 +228,20 @@ def _kron(a: Tensor, b: Tensor) -> Tensor:
 def _wide(x: Tensor) -> Tensor:
     """The tensor in float32. One in float64 stays so, because its caller needs more digits."""
     return x if x.itemsize == 8 else x.float()
+
+
+def inner_product(a: Layer, b: Layer) -> float:
+    """Of two layers of any kinds. It is computed in float64 if their factors are in that."""
+    a, b = (x.low_rank() if isinstance(x, Tucker) else x for x in (a, b))
+    if isinstance(a, LowRank) and isinstance(b, LowRank):
+        return a.scale * b.scale * float(((a.up.T @ b.up) * (a.down @ b.down.T)).sum())
+    if isinstance(a, Kronecker) and isinstance(b, Kronecker) and a.outer.shape == b.outer.shape:
+        parts = inner_product(a.outer, b.outer) * inner_product(a.inner, b.inner)
+        return a.scale * b.scale * parts
+    a, b = (b, a) if isinstance(a, LowRank) else (a, b)
+    if isinstance(a, Kronecker) and isinstance(b, LowRank):
+        # This applies the Kronecker product to each row of `down`, without forming it.
+        outer, inner = a.outer.dense(), a.inner.dense()
+        applied = outer @ (b.down.reshape(b.rank, outer.shape[1], inner.shape[1]) @ inner.T)
+        return a.scale * b.scale * float((applied.flatten(1) * b.up.T).sum())
+    return float((a.dense() * b.dense()).sum())

@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 import torch
 
-from ..core.layers import Kronecker, Layer, LowRank, Tucker, map_factors
+from ..core.layers import inner_product, map_factors
 from ..core.limits import Floats
 from ..runtime.batching import Batch, Table, batches
 from ..runtime.job import Job
@@ -28,23 +28,6 @@ def inner_products(job: Job, table: Table) -> Floats:
     for row in np.flatnonzero(~np.isfinite(products).all((1, 2))):
         raise table.not_finite(int(row))
     return products
-
-
-def inner_product(a: Layer, b: Layer) -> float:
-    """Of two layers of any kinds. It is computed in float64 if their factors are in that."""
-    a, b = (x.low_rank() if isinstance(x, Tucker) else x for x in (a, b))
-    if isinstance(a, LowRank) and isinstance(b, LowRank):
-        return a.scale * b.scale * float(((a.up.T @ b.up) * (a.down @ b.down.T)).sum())
-    if isinstance(a, Kronecker) and isinstance(b, Kronecker) and a.outer.shape == b.outer.shape:
-        parts = inner_product(a.outer, b.outer) * inner_product(a.inner, b.inner)
-        return a.scale * b.scale * parts
-    a, b = (b, a) if isinstance(a, LowRank) else (a, b)
-    if isinstance(a, Kronecker) and isinstance(b, LowRank):
-        # This applies the Kronecker product to each row of `down`, without forming it.
-        outer, inner = a.outer.dense(), a.inner.dense()
-        applied = outer @ (b.down.reshape(b.rank, outer.shape[1], inner.shape[1]) @ inner.T)
-        return a.scale * b.scale * float((applied.flatten(1) * b.up.T).sum())
-    return float((a.dense() * b.dense()).sum())
 
 
 def _of_factors(job: Job, batch: Batch, pairs: list[tuple[int, int]]) -> Floats:

@@ -20,7 +20,15 @@ from ...kernels.backend import Backend
 from ...kernels.ragged import Ragged
 from ...kernels.runtime.precision import precise
 from ..core.accounting import all_names
-from ..core.layers import Kronecker, Layer, LowRank, factors, is_stored_as, map_factors
+from ..core.layers import (
+    Kronecker,
+    Layer,
+    LowRank,
+    factors,
+    inner_product,
+    is_stored_as,
+    map_factors,
+)
 from ..core.reports import Report
 from ..core.value import Lora
 from ..files.encoding import vector_dtype
@@ -29,7 +37,6 @@ from ..runtime.devices import CPU, Workload
 from ..runtime.dtypes import narrow
 from ..runtime.job import Job, Run, run_job
 from .forms import entry_sum, load_factors
-from .inner_products import inner_product
 from .sums import cancels, sum_in_float64
 
 # In float32, a squared norm below this may have lost digits or become zero.

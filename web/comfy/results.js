@@ -58,12 +58,13 @@ export class Results {
     const all = this.#results.get(workflow.id) ?? new Map();
     const result = all.get(path);
     if (!result?.payload) return { stale: "" };
-    const [then, now] = [result.run.workflow, workflow].map((x) => settingsUpTo(x, outermost(path)));
+    if (!sameSettings(result.run.workflow, workflow, path)) return { payload: result.payload, stale: OUT_OF_DATE };
+    const now = settingsUpTo(workflow, outermost(path));
     // A node before it has run again without it, as when a file has changed on the disk.
     const newer = [...all].filter(([other, { made }]) => now.has(outermost(other)) && made > result.run.number);
     let stale = newer.length ? OUT_OF_DATE : "";
     if (newer.some(([, other]) => other.stopped) || (result.stopped && !result.payload.error)) stale = NOT_REACHED;
-    return { payload: result.payload, stale: JSON.stringify([...then]) === JSON.stringify([...now]) ? stale : OUT_OF_DATE };
+    return { payload: result.payload, stale };
   }
 
   /** @type {(id: string, step: () => Promise<boolean | void>) => void} */
@@ -91,7 +92,7 @@ export class Results {
       for (const path of nodes.map(String)) {
         run.cached.add(path);
         const result = all.get(path);
-        if (result && sameSettings(result.run, run, path)) Object.assign(result, { run, stopped: false });
+        if (result && sameSettings(result.run.workflow, run.workflow, path)) Object.assign(result, { run, stopped: false });
       }
       return false;
     }
@@ -148,9 +149,9 @@ export class Results {
 /** @type {(path: string) => string} A node inside a subgraph has a path such as 12:3. */
 const outermost = (path) => path.split(":")[0];
 
-/** @type {(a: Run, b: Run, path: string) => boolean} */
+/** @type {(a: Workflow, b: Workflow, path: string) => boolean} */
 function sameSettings(a, b, path) {
-  const [first, second] = [a, b].map((run) => JSON.stringify([...settingsUpTo(run.workflow, outermost(path))]));
+  const [first, second] = [a, b].map((workflow) => JSON.stringify([...settingsUpTo(workflow, outermost(path))]));
   return first === second;
 }
 

@@ -86,8 +86,9 @@ class Conversion:
         return own if own in PLAIN_TYPES.values() else torch.float16
 
     def notes(self) -> list[Note]:
-        found, sizes = [], {key: math.prod(shape) for key, shape in self._wanted().items()}
-        if unfit := [key for key, shape in self._wanted().items() if not self._fitting(key, shape)]:
+        found, wanted = [], self._wanted()
+        sizes = {key: math.prod(shape) for key, shape in wanted.items()}
+        if unfit := [key for key, shape in wanted.items() if not self._fitting(key, shape)]:
             share = sum(sizes[key] for key in unfit) / sum(sizes.values())
             text = (
                 f"{len(unfit)} layers, with {share:.0%} of the blocks' values, are not quantised: "

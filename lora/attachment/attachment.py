@@ -18,8 +18,8 @@ from ..core.notes import Note
 from ..core.value import Lora
 from ..families import rows
 from ..spectral.dora import rescaled
-from .branches import Branches, Term
-from .placement import COMPILED, Placement, left_out
+from .branches import Branches
+from .placement import COMPILED, Placement, Term, left_out
 
 _WIDE_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

@@ -1,23 +1,67 @@
 """Where in a `torch.nn.Module` each layer of a LoRA acts."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Conv1d, Conv2d, Conv3d, Module
 
 from ..core.errors import LoraError
-from ..core.layers import Dense
+from ..core.layers import Dense, Kronecker, Layer, LowRank, Tucker
 from ..core.notes import Note, first_few, warning
 from ..core.value import Lora
 from ..families import is_text_encoder
-from ..families.family import Shape
+from ..families.family import Shape, Spans
 from ..families.model import Model, Target, shape_of
 from ..families.names import as_family
-from .branches import Term, is_transposed
 
+CONVOLUTIONS = Conv1d, Conv2d, Conv3d
 COMPILED = "_orig_mod."  # torch.compile puts this into the path of every parameter.
 _MOST_VALUES = 2**31  # of all plain factors together. Those of a LoKr can be larger than its model.
+
+
+@dataclass(eq=False)
+class Term:
+    """One layer of one LoRA, or one slice of that layer, at one parameter of a model."""
+
+    name: str  # of the layer, in its LoRA
+    layer: Layer  # A bias or a norm is a `Dense` layer with one column.
+    path: str  # of the module
+    module: Module
+    parameter: str  # its name in the module
+    taken: Spans  # the layer's rows that act here
+    placed: Spans  # the module's outputs that those rows change
+    slice_name: str = ""  # the name of the slice, if the model has this layer in several modules
+    # Calibration sets this. It is given the module's input, down·x, and the outputs in `placed`.
+    watch: Callable[[Tensor, Tensor, list[Tensor]], None] | None = None
+
+    @property
+    def identity(self) -> Hashable:
+        """Two terms of one module make the same change if this is equal."""
+        return self.layer, *self.taken, *self.placed
+
+    @property
+    def is_transposed(self) -> bool:
+        return is_transposed(self.module)
+
+    @property
+    def can_branch(self) -> bool:
+        """Whether the term can be added to the module's output, at a small cost.
+
+        A DoRA depends on the weight. A LoHa or a dense change would cost as much as the module.
+        """
+        module, layer = self.module, self.layer
+        is_linear = hasattr(module, "in_features") or self.is_transposed
+        if not (is_linear or (isinstance(module, CONVOLUTIONS) and module.groups == 1)):
+            return False
+        has_factors = isinstance(layer, LowRank | Tucker | Kronecker) and layer.magnitude is None
+        return self.parameter == "bias" or (self.parameter == "weight" and has_factors)
+
+
+def is_transposed(module: Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer that stores its weight as (in, out)."""
+    return type(module).__name__ == "Conv1D"
 
 
 class Placement(NamedTuple):

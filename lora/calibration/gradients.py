@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from ..attachment.attachment import keep_statistics, swap
-from ..attachment.branches import Term
+from ..attachment.placement import Term
 from ..core.errors import LoraError
 from ..runtime.devices import free_gpu_bytes
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..attachment.branches import CONVOLUTIONS, Term
+from ..attachment.placement import CONVOLUTIONS, Term
 from ..runtime.transfer import fetch
 from ..spectral import to_device
 

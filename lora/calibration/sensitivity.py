@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..attachment.attachment import Attachment
-from ..attachment.branches import Term
+from ..attachment.placement import Term
 from ..core.limits import Floats, Ints
 from ..core.notes import Note, warning
 from ..families.family import Slice

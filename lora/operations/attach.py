@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..attachment.attachment import Attachment, attached
-from ..attachment.branches import Term
-from ..attachment.placement import locate
+from ..attachment.placement import Term, locate
 from ..core.arguments import check_loras, weight_list
 from ..core.errors import LoraError
 from ..core.notes import first_few

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attachment.attachment import attached
-from ..attachment.branches import Term
-from ..attachment.placement import locate_as_factors
+from ..attachment.placement import Term, locate_as_factors
 from ..calibration import sensitivity
 from ..calibration.calls import Recording
 from ..calibration.inputs import InputSampler, sample_size

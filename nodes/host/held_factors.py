@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...lora.attachment.branches import Branches, Term
+from ...lora.attachment.branches import Branches
+from ...lora.attachment.placement import Term
 
 
 class StackFactors(nn.Module):
     """ComfyUI counts this among its loaded models, and logs the name of the class."""
 
-    def __init__(self, terms: Sequence[Term]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.terms, self.branches = list(terms), Branches(terms)
+        self.branches = Branches([])
         self.is_in_use = self.is_unloaded = False
 
     def release_if_unwanted(self) -> None:
@@ -25,35 +26,36 @@ class StackFactors(nn.Module):
 
 
 class HeldFactors:
-    """The factors of one Stack node's last run. A new strength needs no new transfer."""
+    """The factors of one Stack node's last run. The next run sends only those that are new."""
 
     def __init__(self) -> None:
-        self._key: object = None
         self._patcher: Any = None
 
     @contextmanager
     def loaded(
-        self, terms: Sequence[Term], key: object, device: torch.device, dtype: torch.dtype
-    ) -> Iterator[StackFactors]:
-        """The factors of these terms on the device. An equal `key` means that they are the same."""
+        self, terms: Sequence[Term], device: torch.device, dtype: torch.dtype
+    ) -> Iterator[Branches]:
+        """The branches of these terms, with their factors on the device."""
         import comfy.model_management
         from comfy.model_patcher import ModelPatcher
         from comfy.patcher_extension import CallbacksMP
 
-        if self._key != (key, device, dtype):
-            factors = StackFactors(terms)
-            size = max(1, factors.branches.values() * dtype.itemsize)
-            self._patcher = ModelPatcher(factors, device, torch.device("cpu"), size)
+        if self._patcher is None or self._patcher.load_device != device:
+            self._patcher = ModelPatcher(StackFactors(), device, torch.device("cpu"))
             self._patcher.add_callback(CallbacksMP.ON_DETACH, _unloaded)
-            self._key = key, device, dtype
-        factors = self._patcher.model
+        factors, branches = self._patcher.model, Branches(terms)
+        size = self._patcher.size = max(1, branches.values() * dtype.itemsize)
         try:
+            # ComfyUI makes room for the difference between the size and what is loaded.
             comfy.model_management.load_models_gpu([self._patcher], force_full_load=True)
             factors.is_in_use, factors.is_unloaded = True, False
-            factors.branches.move_to(device, dtype)
-            yield factors
+            earlier, factors.branches = factors.branches, branches
+            branches.move_to(device, dtype, earlier)
+            del earlier  # It may be the last to hold a LoRA that is no longer in the stack.
+            factors.model_loaded_weight_memory = size
+            yield branches
         except BaseException:
-            self._key = self._patcher = None  # A cancelled or failed run leaves nothing behind.
+            self._patcher = None  # A cancelled or failed run leaves nothing behind.
             factors.is_unloaded = True
             raise
         finally:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...lora.core.errors import LoraError
+from ...lora.core.layers import Dense, Layer
 from ...lora.core.value import Lora
 from ...lora.families import is_text_encoder, rows
 from ...lora.families.dialects import respell
@@ -31,6 +32,7 @@ class Patch(NamedTuple):
     offset: Any  # (dimension, start, length) in a fused weight, or None
     function: Any  # It reorders the change's rows, or is None.
     placed: Spans | None  # the weight's rows that those two lead to; None for all, in order
+    layer: Layer | None  # the change in our form; None if it replaces or widens the weight
 
     def at(self, strength: float) -> tuple[Any, ...]:
         """An entry of a patcher's `patches`."""
@@ -73,8 +75,14 @@ def fit(model: Any, clip: Any, lora: Lora) -> Fitted:
             # A target is a key, or (key, offset), or (key, offset, function).
             parts: list[Any] = [target] if isinstance(target, str) else [*target]
             key, (offset, function) = parts[0], [*parts, None, None][1:3]
-            patches.append(Patch(name, key, adapter, offset, function, placed))
+            patches.append(Patch(name, key, adapter, offset, function, placed, _layer(lora, name)))
     return Fitted(lora, _only(lora, [patch.name for patch in patches]), misfits, patches)
+
+
+def _layer(lora: Lora, name: str) -> Layer | None:
+    if name in lora.vectors:
+        return Dense(lora.vectors[name].reshape(-1, 1))
+    return None if f"{name}.reshape_weight" in lora.carried else lora.layers.get(name)
 
 
 def _only(lora: Lora, names: list[str]) -> Lora:

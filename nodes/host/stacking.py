@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ...lora.attachment.branches import Term
+from ...lora.attachment.placement import Term
 from ...lora.core.errors import LoraError
-from ...lora.core.layers import Dense, Layer
 from ...lora.families import is_text_encoder
 from ...lora.families.family import Spans
 from ...lora.operations.stack import Row
@@ -141,12 +140,8 @@ def _split(model: Any) -> tuple[Patches, dict[Term, _StackPatch]]:
 
 def _term(entry: _StackPatch, path: str, module: nn.Module | None, parameter: str) -> Term | None:
     """The entry as a branch beside its module, if it can be one."""
-    lora, patch = entry.lora.fitted.applied, entry.patch
-    layer: Layer | None = lora.layers.get(patch.name)
-    if patch.name in lora.vectors:
-        layer = Dense(lora.vectors[patch.name].reshape(-1, 1))
-    widens = f"{patch.name}.reshape_weight" in lora.carried
-    if layer is None or module is None or widens or (patch.offset and patch.offset[0] != 0):
+    patch, layer = entry.patch, entry.patch.layer
+    if layer is None or module is None or (patch.offset and patch.offset[0] != 0):
         return None
     every_row: Spans = [(0, layer.shape[0])]
     term = Term(patch.name, layer, path, module, parameter, every_row, patch.placed or every_row)
@@ -173,17 +168,15 @@ def _calls_hooks(model: Any) -> bool:
 
 
 def _add_branches(
-    undo: ExitStack, guider: Any, held: HeldFactors, entries: dict[Term, _StackPatch]
+    undo: ExitStack, guider: Any, held: HeldFactors, terms: dict[Term, _StackPatch]
 ) -> None:
     """Gives the guider's model the branches, until `undo` closes."""
     from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
     model = guider.model_patcher
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
-    key = [(term.module, entry.lora.fitted.applied, term.name) for term, entry in entries.items()]
     # They are loaded before the model is, so that ComfyUI plans with the memory that is left.
-    factors = undo.enter_context(held.loaded([*entries], key, model.load_device, dtype))
-    branches, terms = factors.branches, dict(zip(factors.terms, entries.values(), strict=True))
+    branches = undo.enter_context(held.loaded([*terms], model.load_device, dtype))
     has_ranges = any(entry.lora.row.has_range for entry in terms.values())
 
     def set_position(position: float) -> None:

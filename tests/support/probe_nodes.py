@@ -169,7 +169,7 @@ def held_factors(nonce):
         x.model.model: x.model_loaded_memory() for x in comfy.model_management.current_loaded_models
     }
     stacks = (x for x in gc.get_objects() if type(x).__name__ == "StackFactors")
-    joined = ((x.branches.all[0]._joined, loaded.get(x)) for x in stacks)
+    joined = ((x.branches.all[0].joined, loaded.get(x)) for x in stacks)
     return [[x.down.data_ptr(), size] for x, size in joined if x]
 
 

@@ -1,7 +1,8 @@
 """Baking a LoRA of rank 32 into a checkpoint of Flux's shapes: the time against a copy, and memory.
 
 Each format is baked into itself, and bf16 into each format that a whole model can get. The default
-number of blocks is as large as Flux. It needs Linux, Python 3.11 and the gguf package.
+number of blocks is as large as Flux. Each case first runs on one layer, which loads and compiles
+its kernels. It needs Linux and the gguf package.
 """
 
 import argparse
@@ -12,16 +13,14 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
-from multiprocessing import get_context
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from extract import FLUX, Shapes, blocks_of
 from result_tables import print_head, print_row
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 import lora_spectra as ls
@@ -36,7 +35,7 @@ from lora_spectra.lora.runtime.dtypes import DTYPES
 from lora_spectra.lora.spectral.quantising import Seed, in_format
 
 RANK, CHANGE, WEIGHT = 32, 5e-4, 0.02  # the typical entry of the change, and of a weight
-CHECKED, LORA = "double_blocks.0.img_attn.proj", "lora.safetensors"
+CHECKED = "double_blocks.0.img_attn.proj"
 FORMATS = {x.name.lower(): x for x in KNOWN if x.name and "e5m2" not in x.name}
 # A case is the stored type, and then any dtype after a colon.
 CASES = ["bf16", "fp8", *FORMATS, *(f"bf16:{name}" for name in TARGETS)]
@@ -74,18 +73,30 @@ def stored(weight: Tensor, name: str) -> dict[str, Tensor]:
     return parts | ({"comfy_quant": settings_tensor(settings)} if settings else {})
 
 
-def write_inputs(folder: Path, shapes: Shapes, name: str, device: str) -> None:
+def write_lora(path: Path, shapes: Shapes) -> None:
     torch.manual_seed(0)
-    factors, tensors = {}, {}
-    parts = cache(lambda shape: stored(WEIGHT * torch.randn(shape, device=device), name))
+    factors = {}
     for key, (out, size) in shapes.items():
-        stem = key.removesuffix(".weight")
-        up, down = torch.randn(out, RANK) * CHANGE, torch.randn(RANK, size) / RANK**0.5
-        factors[f"diffusion_model.{stem}.lora_up.weight"] = up.bfloat16()
-        factors[f"diffusion_model.{stem}.lora_down.weight"] = down.bfloat16()
-        tensors |= {f"{stem}.{part}": x for part, x in parts((out, size)).items()}
-    save_file(factors, folder / LORA)
-    if (path := file_of(folder, "base", name)).suffix == ".gguf":
+        stem = "diffusion_model." + key.removesuffix(".weight")
+        factors[f"{stem}.lora_up.weight"] = (torch.randn(out, RANK) * CHANGE).bfloat16()
+        factors[f"{stem}.lora_down.weight"] = (torch.randn(RANK, size) / RANK**0.5).bfloat16()
+    save_file(factors, path)
+
+
+def write_checkpoint(path: Path, shapes: Shapes, name: str, device: str) -> None:
+    torch.manual_seed(1)
+
+    @cache
+    def parts(shape: tuple[int, int]) -> dict[str, Tensor]:
+        weight = WEIGHT * torch.randn(shape, device=device)
+        return {part: x.cpu() for part, x in stored(weight, name).items()}
+
+    tensors = {
+        key.removesuffix("weight") + part: x
+        for key, shape in shapes.items()
+        for part, x in parts(shape).items()
+    }
+    if path.suffix == ".gguf":
         outline = {key: (name.upper(), shape) for key, shape in shapes.items()}
         header, places, _ = new_gguf(outline, {key: key for key in shapes}, {}, "Q8_0")
     else:
@@ -94,8 +105,19 @@ def write_inputs(folder: Path, shapes: Shapes, name: str, device: str) -> None:
     with path.open("wb") as file:
         file.write(header)
         for key in sorted(places, key=lambda key: places[key].start):
-            file.write(tensors[key].cpu().flatten().view(torch.uint8).numpy())
+            file.write(tensors[key].flatten().view(torch.uint8).numpy())
         os.fsync(file.fileno())
+
+
+def inputs(folder: Path, shapes: Shapes, name: str, device: str) -> tuple[Path, Path]:
+    """The checkpoint in this type and the LoRA. They are written unless the folder has them."""
+    size = sum(map(math.prod, shapes.values()))
+    base, lora = file_of(folder, f"{name}-{size}", name), folder / f"lora-{size}.safetensors"
+    if not base.exists():
+        write_checkpoint(base, shapes, name, device)
+    if not lora.exists():
+        write_lora(lora, shapes)
+    return base, lora
 
 
 def timed(work: Callable[[], Any], written: Path) -> tuple[float, float, Any]:
@@ -107,30 +129,56 @@ def timed(work: Callable[[], Any], written: Path) -> tuple[float, float, Any]:
     return time.perf_counter() - start, time.process_time() - used, result
 
 
-def measure(folder: Path, case: str, device: str, runs: int) -> list[Any]:
-    """In a process of its own: the times to copy and to bake, peak GB, and the report."""
-    name, _, dtype = case.partition(":")
-    base, out = file_of(folder, "base", name), file_of(folder, "out", dtype or name)
-    options = {"dtype": dtype or None, "device": device}
-    options |= {"architecture": "flux"} if out.suffix != base.suffix else {}
+def bake(base: Path, lora: Path, out: Path, dtype: str, device: str) -> Any:
+    architecture = "flux" if out.suffix != base.suffix else None
+    loras = [ls.load(lora)]
+    return ls.bake(base, loras, out, dtype=dtype or None, architecture=architecture, device=device)
 
-    def bake() -> Any:
-        return ls.bake(base, [ls.load(folder / LORA)], out, **options)
 
-    copying = min(timed(lambda: shutil.copyfile(base, out), out)[:2] for _ in range(runs))
-    *baking, report = min((timed(bake, out) for _ in range(runs)), key=lambda run: run[0])
-    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    # The tests hold our reader to ComfyUI's and to the gguf package's.
-    factors, key, cpu = load_file(folder / LORA), f"{CHECKED}.weight", torch.device("cpu")
-    up, down = (factors[f"diffusion_model.{CHECKED}.lora_{x}.weight"] for x in ("up", "down"))
-    change = up.double() @ down.double()
-    before, after = (Weights.open(x, "").read(key, cpu).double() for x in (base, out))
+def check(base: Path, lora: Path, out: Path, report: Any, device: str) -> None:
+    """One layer against float64. The tests hold our reader to ComfyUI's and the gguf package's."""
+    key, layer = f"{CHECKED}.weight", ls.load(lora).layers[CHECKED]
+    change = layer.up.to(device).double() @ layer.down.to(device).double()
+    before, after = (Weights.open(x, "").read(key, change.device).double() for x in (base, out))
     error = (after - before - change).norm() / change.norm()
     stated = next(x["error"] for x in report["layers"] if x["name"] == key)
     assert math.isclose(error, stated, rel_tol=1e-2), (error, stated)
     assert report["device"].startswith(device) and abs(report["survived"] - 1) < 0.03, report
-    return [copying, baking, peak / 1e9, report]
+
+
+def peak_gigabytes() -> float:
+    """This process's most memory since the last call."""
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * peak / 1e9
+
+
+def measure(args: argparse.Namespace, folder: Path, shapes: Shapes, name: str) -> None:
+    """Prints a row for each case that starts from this type."""
+    kept, one_layer = args.inputs or folder, {f"{CHECKED}.weight": shapes[f"{CHECKED}.weight"]}
+    small, (base, lora) = (inputs(kept, x, name, args.device) for x in (one_layer, shapes))
+    if args.runs == 0:
+        return
+    copy = partial(shutil.copyfile, base, out := file_of(folder, "out", name))
+    copying = min(timed(copy, out)[:2] for _ in range(args.runs))
+    for case in (x for x in args.cases if x.partition(":")[0] == name):
+        out.unlink()
+        out = file_of(folder, "out", (dtype := case.partition(":")[2]) or name)
+        bake(*small, out, dtype, args.device)
+        peak_gigabytes()
+        work = partial(bake, base, lora, out, dtype, args.device)
+        *baking, report = min((timed(work, out) for _ in range(args.runs)), key=lambda x: x[0])
+        peak = peak_gigabytes()
+        check(base, lora, out, report, args.device)
+
+        most = ALLOWED_ON_A_CPU.get(case) if args.device == "cpu" else ALLOWED_ON_A_GPU
+        ratio, size = baking[0] / copying[0], base.stat().st_size / 1e9
+        verdict = f"{ratio:.2f}×" + (
+            f" ({'≤' if ratio <= most else 'MISSED'} {most})" if most else ""
+        )
+        allowed = 0.5 + (lora.stat().st_size + 4 * 4 * max(map(math.prod, shapes.values()))) / 1e9
+        rounding = report["survived"], report["noise_over_format"]
+        print_row([case, size, *copying, *baking, verdict, peak, allowed, *rounding])
 
 
 def main() -> None:
@@ -141,32 +189,16 @@ def main() -> None:
         "--shrink", type=int, choices=(1, 2, 4), default=1, help="divides each side"
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--runs", type=int, default=2, help="the first on a GPU compiles")
-    parser.add_argument("--folder")
+    parser.add_argument("--runs", type=int, default=2, help="0 only writes the inputs")
+    parser.add_argument("--folder", help="on the disk to write to")
+    parser.add_argument("--inputs", type=Path, help="a folder that keeps them for the next time")
     args = parser.parse_args()
     model = {key: (m // args.shrink, n // args.shrink) for key, (m, n) in FLUX.items()}
-    shapes = blocks_of(model, args.blocks)
     times = "copy, s", "its CPU s", "bake, s", "its CPU s", "bake over copy"
     print_head("case", "GB", *times, "peak GB", "GB allowed", "survived", "noise over format")
-    for case in args.cases:
-        name = case.partition(":")[0]
-        with (
-            tempfile.TemporaryDirectory(dir=args.folder) as root,
-            ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as child,
-        ):
-            child.submit(write_inputs, folder := Path(root), shapes, name, args.device).result()
-            found = child.submit(measure, folder, case, args.device, args.runs)
-            copying, baking, peak, report = found.result()
-            files = file_of(folder, "base", name), folder / LORA
-            size, lora = (x.stat().st_size / 1e9 for x in files)
-        most = ALLOWED_ON_A_CPU.get(case) if args.device == "cpu" else ALLOWED_ON_A_GPU
-        ratio = baking[0] / copying[0]
-        verdict = f" ({'≤' if ratio <= most else 'MISSED'} {most})" if most else ""
-        allowed = 0.5 + lora + 4 * 4 * max(map(math.prod, shapes.values())) / 1e9
-        rounding = report["survived"], report["noise_over_format"]
-        print_row(
-            [case, size, *copying, *baking, f"{ratio:.2f}×{verdict}", peak, allowed, *rounding]
-        )
+    for name in dict.fromkeys(case.partition(":")[0] for case in args.cases):
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            measure(args, Path(folder), blocks_of(model, args.blocks), name)
 
 
 if __name__ == "__main__":

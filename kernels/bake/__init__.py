@@ -1,6 +1,5 @@
 """Adding a change to a weight, and rounding the sum so that a small change is not lost."""
 
-import torch
 from torch import Tensor
 
 from ..runtime.cards import card_of
@@ -10,12 +9,13 @@ from .reference import Dither
 
 
 def add_product(
-    weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype, dither: Dither, *, fused: bool
-) -> tuple[Tensor, Tensor]:
-    """weight + up @ down in `dtype`, and its `reference.sums`.
+    weight: Tensor, up: Tensor, down: Tensor, out: Tensor, dither: Dither, *, fused: bool
+) -> Tensor:
+    """Rounds weight + up @ down into `out`, which may be the weight. Returns `reference.sums`.
 
-    The factors are float32. With `fused`, Triton does it in one pass, if the card has the dtypes.
+    The factors are float32, and `out` is contiguous. With `fused`, Triton does it in one pass, if
+    the card has the dtypes.
     """
-    if fused and (card_of(weight.device).fp8 or min(weight.itemsize, dtype.itemsize) > 1):
-        return triton_code("bake.fused").add_product(weight, up, down, dtype, dither)
-    return reference.add_product(weight, up, down, dtype, dither)
+    if fused and (card_of(weight.device).fp8 or min(weight.itemsize, out.itemsize) > 1):
+        return triton_code("bake.fused").add_product(weight, up, down, out, dither)
+    return reference.add(weight, reference.product_rows(up, down), out, dither)

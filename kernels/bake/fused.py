@@ -1,4 +1,4 @@
-"""`reference.add_product` in one pass over the weight: multiply, add, round and measure."""
+"""`add_product` in one pass over the weight: multiply, add, round and measure."""
 
 import torch
 import triton
@@ -64,12 +64,10 @@ def bake_kernel(
     tl.store(sums + 3 * tile + 2, tl.sum(miss * miss))
 
 
-def add_product(
-    weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype, dither: Dither
-) -> tuple[Tensor, Tensor]:
-    (m, n), grid = weight.shape, Grid.of(dtype)
+def add_product(weight: Tensor, up: Tensor, down: Tensor, out: Tensor, dither: Dither) -> Tensor:
+    (m, n), grid = weight.shape, Grid.of(out.dtype)
     tiles = ceil_div(m, _SIDE) * ceil_div(n, _SIDE)
-    out, sums = weight.new_empty(m, n, dtype=dtype), up.new_empty(tiles, 3)
+    sums = up.new_empty(tiles, 3)
     launch = Launch(
         bake_kernel,
         tiles,
@@ -83,4 +81,4 @@ def add_product(
         TILING=Tiling(_SIDE, _SIDE, 16, card_of(weight.device).precision(torch.float32), stages=2),
     )
     launch(*(x.contiguous() for x in (weight, up, down)), dither.rows, dither.columns, out, sums)
-    return out, sums.sum(0, dtype=torch.float64).cpu()
+    return sums.sum(0, dtype=torch.float64).cpu()

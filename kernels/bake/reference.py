@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.precision import has_plain_float32, precise_matmul
+from ..runtime.precision import precise_matmul, precision_is_lowered
 
 # From a change of this many steps up, nearest is used, which has half the noise. At this bound its
 # gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
 MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
-_PRODUCT_ROWS = 64
 
 
 class Grid(NamedTuple):
@@ -66,7 +65,7 @@ class Dither(NamedTuple):
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
     """They follow from the shape and the device alone. On a CPU, one stays in the cache."""
-    step = max(1, (2**17 if matrix.is_cpu else 2**23) // matrix.shape[1])
+    step = max(1, (2**17 if matrix.is_cpu else 2**24) // matrix.shape[1])
     return (slice(top, top + step) for top in range(0, len(matrix), step))
 
 
@@ -103,11 +102,8 @@ def rounded(exact: Tensor, change: Tensor, grid: Grid, dither: Dither) -> Tensor
 
 
 def sums(before: Tensor, after: Tensor, change: Tensor) -> Tensor:
-    """‖change‖², ⟨miss, change⟩ and ‖miss‖², where the miss is after − before − change.
-
-    It overwrites `after` with the miss.
-    """
-    miss, change = after.sub_(before).sub_(change).flatten(), change.flatten()
+    """‖change‖², ⟨miss, change⟩ and ‖miss‖², where the miss is after − before − change."""
+    miss, change = (after - before).sub_(change).flatten(), change.flatten()
     return torch.stack([change.dot(change), miss.dot(change), miss.dot(miss)])
 
 
@@ -118,37 +114,23 @@ def total_of(parts: list[Tensor]) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """In full float32, whatever torch's settings allow."""
-    return torch.mm(a, b) if has_plain_float32(a.device) else precise_matmul(a, b)
+    is_exact = (a.is_cpu or a.is_cuda) and not precision_is_lowered(a.device)
+    return torch.mm(a, b) if is_exact else precise_matmul(a, b)
 
 
 def product_rows(up: Tensor, down: Tensor) -> Callable[[slice], Tensor]:
-    """Gives blocks of rows of up @ down. It multiplies several at once, which is faster."""
-    first, held = 0, up[:0]
-
-    def rows_of(rows: slice) -> Tensor:
-        nonlocal first, held
-        start, stop, _ = rows.indices(len(up))
-        if start < first or stop > first + len(held):
-            count = (stop - start) * max(_PRODUCT_ROWS // (stop - start), 1)
-            first, held = start, product(up[start : start + count], down)
-        return held[start - first : stop - first]
-
-    return rows_of
+    """A function that gives some rows of up @ down."""
+    return lambda rows: product(up[rows], down)
 
 
 def add(
-    weight: Tensor, change_of: Callable[[slice], Tensor], dtype: torch.dtype, dither: Dither
-) -> tuple[Tensor, Tensor]:
-    """The matrix plus a change that is given for some rows at a time, in `dtype`; and `sums`."""
-    out, grid, parts = empty_matrix(weight, weight.shape, dtype), Grid.of(dtype), []
+    weight: Tensor, change_of: Callable[[slice], Tensor], out: Tensor, dither: Dither
+) -> Tensor:
+    """Like `add_product`, for a change that is given for some rows at a time."""
+    grid, parts = Grid.of(out.dtype), []
     for rows in row_blocks(weight):
         before, change = as_float32(weight[rows]), change_of(rows)
-        out[rows] = after = rounded(before + change, change, grid, dither.part(rows))
+        after = rounded(before + change, change, grid, dither.part(rows))
         parts.append(sums(before, after, change))
-    return out, total_of(parts)
-
-
-def add_product(
-    weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype, dither: Dither
-) -> tuple[Tensor, Tensor]:
-    return add(weight, product_rows(up, down), dtype, dither)
+        out[rows] = after
+    return total_of(parts)

@@ -9,15 +9,20 @@ is slow to allocate, but all our blocks have one size, so torch can reuse them f
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels.ragged import ALIGNMENT, Ragged, Sizes, to_device
+
+Result = TypeVar("Result")
 
 _BLOCK_BYTES = 2**24
 _THREADS = min(16, os.cpu_count() or 1)  # One thread cannot copy as fast as the bus to the GPU.
@@ -55,6 +60,25 @@ def fill(target: Tensor, write: Callable[[Tensor, int], None]) -> None:
             span.copy_(block, non_blocking=True)
 
     _in_threads(fill_block, range(0, len(target), step))
+
+
+def read_ahead(
+    read: Callable[[str], Result], keys: Sequence[str], device: torch.device
+) -> Generator[Result, None, None]:
+    """`read(key)` for each key. While the caller uses one result, another thread reads the next."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def on_the_stream(key: str) -> Result:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            return read(key)
+
+    with ThreadPoolExecutor(1) as reader:
+        pending = deque(reader.submit(on_the_stream, key) for key in keys[:1])
+        for key in keys[1:]:
+            pending.append(reader.submit(on_the_stream, key))
+            yield pending.popleft().result()
+        if pending:
+            yield pending.popleft().result()
 
 
 def gather(target: Tensor, addresses: Sizes, sizes: Sizes) -> None:

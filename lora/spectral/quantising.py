@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.bake import add_product
-from ...kernels.bake.reference import Dither, Grid, add, product_rows, total_of
+from ...kernels.bake.reference import Dither, Grid, add, empty_matrix, product_rows, total_of
 from ..core.layers import LowRank
 from ..files.checkpoints.formats.format import Format, Parts, rotate
 from ..files.checkpoints.formats.rounding import Sum
@@ -35,16 +35,25 @@ class Seed(NamedTuple):
 
 
 def as_floats(
-    job: Job, weight: Tensor, change: Tensor | LowRank, dtype: torch.dtype, seed: Seed, exact: bool
+    job: Job,
+    weight: Tensor,
+    change: Tensor | LowRank,
+    dtype: torch.dtype,
+    seed: Seed,
+    as_stored: bool,
 ) -> tuple[Tensor, Tensor]:
-    """With `exact`, the weight is as it was stored, and its dtype tells how fine its grid is."""
+    """The result takes the weight's memory, if it has the same dtype.
+
+    With `as_stored`, the weight's dtype tells how fine its grid is. Otherwise that is not known.
+    """
     finer = torch.finfo(weight.dtype).eps / torch.finfo(dtype).eps
-    dither = seed.dither(weight, min(1.0, finer) if exact else 1.0)
+    dither = seed.dither(weight, min(1.0, finer) if as_stored else 1.0)
+    out = weight if weight.dtype == dtype else empty_matrix(weight, weight.shape, dtype)
     if isinstance(change, Tensor):
-        out, sums = add(weight, change.__getitem__, dtype, dither)
+        sums = add(weight, change.__getitem__, out, dither)
     else:
         fused = change.rank > 0 and job.backend(1).name == "triton"
-        out, sums = add_product(weight, change.up, change.down, dtype, dither, fused=fused)
+        sums = add_product(weight, change.up, change.down, out, dither, fused=fused)
     sample = out.flatten()[:: _SAMPLE_STRIDE if out.numel() > _MOST_UNSAMPLED else 1]
     steps = Grid.of(dtype).steps(sample.float()).cpu().double()
     return out, torch.cat([sums, steps.square().mean()[None] * out.numel() / 12])

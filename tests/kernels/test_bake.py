@@ -18,8 +18,9 @@ def add(path, device, monkeypatch):
         generator = torch.Generator().manual_seed(1)
         seeds = (torch.randint(-(2**31), 2**31, (n,), generator=generator) for n in weight.shape)
         dither = Dither(*((x | 1).int().to(device) for x in seeds), spread)
-        out, sums = add_product(weight, up, down, dtype, dither, fused=path != "torch")
-        assert out.dtype == dtype
+        out = weight.to(dtype, copy=True)
+        source = out if weight.dtype == dtype else weight  # A bake overwrites it where it can.
+        sums = add_product(source, up, down, out, dither, fused=path != "torch")
         return out.cpu().double(), sums
 
     return add

@@ -76,7 +76,8 @@ def launch_everything():
     kernels.rms_norm_add_residual(x, x, x[0], 1e-6, x, x[0, :1], x[0, :1])
     dither = Dither(*torch.empty(2, 64, dtype=torch.int32))
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
-        add_product(points[0].to(dtype), points[0], points[0], dtype, dither, fused=True)
+        weight = points[0].to(dtype)
+        add_product(weight, points[0], points[0], weight, dither, fused=True)
     for rank in (160, branch.MOST_RANK):
         half = torch.empty(256, rank, dtype=torch.bfloat16)
         if branch.takes(half, half):

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -34,6 +35,7 @@ _TYPE_AND_OFFSET = struct.Struct("<IQ")
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _UINT32, _INT32, _STRING, _ARRAY = 4, 5, 8, 9
 _ALIGNMENT = 32  # unless the file states another
+_FILE_TYPE = "general.file_type"
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
 ROW = 256  # the length of the rows into which ComfyUI-GGUF reshapes a tensor
 _LONGEST_LIST = 2**22  # The largest vocabularies have a tenth as many tokens.
@@ -47,6 +49,7 @@ class GgufContainer(Container):
     # By key, where a tensor's entry in the header ends: with its type and its offset.
     entry_ends: Mapping[str, int]
     widths: Mapping[str, int]  # by key, the length of a stored row, which holds whole blocks
+    file_type_at: int | None  # where the header states the type of most values, if it does
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """A quantised tensor is returned as its flat bytes."""
@@ -64,6 +67,12 @@ class GgufContainer(Container):
             size = math.prod(slot.shape) // block * block_bytes
             slots[key] = Slot(end, end + size, kinds[key], slot.shape)
             end += size + -size % self.alignment
+        values: Counter[StoredType] = Counter()
+        for slot in slots.values():
+            values[slot.kind] += math.prod(slot.shape)
+        main = max(values, key=values.__getitem__)
+        if self.file_type_at and any(x.kind != kinds[k] == main for k, x in self.slots.items()):
+            struct.pack_into("<I", header, self.file_type_at, _file_type(main))
         return FileLayout(bytes(header), slots, end)
 
 
@@ -126,7 +135,12 @@ def _parse(source: OpenedFile, reader: _HeaderReader, size: int) -> GgufContaine
     if reader.number("I") not in (2, 3):
         raise LoraError("only little-endian GGUF files of version 2 or 3 can be read")
     tensor_count, field_count = reader.count(limits.TENSORS), reader.count(limits.TENSORS)
-    fields = {reader.text().decode(): reader.value() for _ in range(field_count)}
+    fields, file_type_at = {}, None
+    for _ in range(field_count):
+        name, start = reader.text().decode(), reader.position
+        fields[name] = reader.value()
+        if name == _FILE_TYPE and reader.position - start == 8:  # four bytes of type, and a number
+            file_type_at = start + 4
     entries, entry_ends = [], {}
     for _ in range(tensor_count):
         key = reader.text().decode()
@@ -156,18 +170,18 @@ def _parse(source: OpenedFile, reader: _HeaderReader, size: int) -> GgufContaine
     if size < end or not reader.has_only_zeros_from(end):
         raise ValueError(f"it has {size:,} bytes where its header says {end:,}")
     widths = {key: (*sizes, 1)[0] for _, key, _, sizes in entries}
-    return GgufContainer(source, slots, {}, data_start, size, alignment, entry_ends, widths)
+    return GgufContainer(
+        source, slots, {}, data_start, size, alignment, entry_ends, widths, file_type_at
+    )
 
 
 def new_gguf(
     tensors: Outline, names: Mapping[str, str], texts: Mapping[str, str], main_type: str
 ) -> FileLayout:
     """A new file with these tensors, under these `names` by key, and with `texts` as metadata."""
-    kinds = package().LlamaFileType.__members__  # Its mixes that end in S are nearest to one type.
-    file_type = kinds.get(f"MOSTLY_{main_type}") or kinds[f"MOSTLY_{main_type}_S"]
     fields = {name: struct.pack("<I", _STRING) + _text(text) for name, text in texts.items()}
     fields["general.quantization_version"] = struct.pack("<II", _UINT32, 2)
-    fields["general.file_type"] = struct.pack("<II", _UINT32, file_type)
+    fields[_FILE_TYPE] = struct.pack("<II", _UINT32, _file_type(main_type))
     entries, spans, end = [], {}, 0
     for key, (kind, shape) in tensors.items():
         number, block, block_bytes = type_of(kind)
@@ -184,6 +198,14 @@ def new_gguf(
     start = len(header := header + bytes(-len(header) % _ALIGNMENT))
     slots = {key: Slot(start + a, start + b, *tensors[key]) for key, (a, b) in spans.items()}
     return FileLayout(header, slots, start + end)
+
+
+def _file_type(main: StoredType) -> int:
+    """The number for a file that is mostly of this type. Of the mixes, S is the purest."""
+    known, name = package().LlamaFileType.__members__, _NAMES.get(main, main)
+    return next(
+        known[x] for x in (f"MOSTLY_{name}", f"MOSTLY_{name}_S", f"ALL_{name}") if x in known
+    )
 
 
 def _text(text: str) -> bytes:

@@ -84,22 +84,24 @@ class Quantisation:
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """A weight, in float32 if it is quantised. Do not change it in place."""
+        return self.decode(key, self.parts(key, device))
+
+    def parts(self, key: str, device: torch.device) -> Parts:
+        """The stored tensors of a weight."""
+        if (known := self.format_of(key)) is None:
+            return {"weight": self.tensors[key](device)}
+        names = "weight", *known.companions
+        return {name: self.tensors[part_key(key, name)](device).contiguous() for name in names}
+
+    def decode(self, key: str, parts: Parts) -> Tensor:
+        """The weight that these parts hold, as `read` gives it."""
         if known := self.format_of(key):
             shape = self.shape_of(key)
             with _in_layer(key):
-                return rotate(known.read(self.parts(key, device), shape), known.rotation).view(
-                    shape
-                )
-        weight = self.tensors[key](device)
-        if key.endswith(".weight") and not weight.is_floating_point():
-            raise _refusal(key, weight.dtype)
-        return weight
-
-    def parts(self, key: str, device: torch.device) -> Parts:
-        """The stored tensors of a quantised weight."""
-        known = self.format_of(key)
-        names = ("weight", *(known.companions if known else ()))
-        return {name: self.tensors[part_key(key, name)](device).contiguous() for name in names}
+                return rotate(known.read(parts, shape), known.rotation).view(shape)
+        if key.endswith(".weight") and not parts["weight"].is_floating_point():
+            raise _refusal(key, parts["weight"].dtype)
+        return parts["weight"]
 
     def companions(self, key: str) -> set[str]:
         """The tensors that a weight no longer needs once it is stored in another format."""

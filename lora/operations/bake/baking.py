@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from numbers import Integral
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -25,6 +26,7 @@ from ...files.transaction import Transaction
 from ...runtime.devices import Device
 from ...runtime.dtypes import DTYPES
 from ...runtime.job import Job, Progress, Run, run_job
+from ...runtime.transfer import read_ahead
 from ...spectral import dense
 from ...spectral.dora import check_meaning, meaning_notes
 from . import planning
@@ -137,14 +139,20 @@ def bake_loras(
     rewriting.check_room(copy.weights[0], copy.size)
     size = sum(layout.size for layout in layouts)
     replaced = {part for key, x in changes.items() for part in planning.parts_of(key, x, base)}
+    order = [key for layout in layouts for key in layout.slots if key in changes]
 
     def work(job: Job) -> BakeReport:
         tensors = NewTensors(job, base, changes, int(seed), dora)
         advance = functools.partial(job.advance, total=size)
-        with in_file(Path(path).name), Transaction(force) as transaction:
+        stored = read_ahead(tensors.read, order, job.device)
+
+        def make(key: str) -> dict[str, torch.Tensor]:
+            return tensors.make(key, next(stored)) if key in changes else {}
+
+        with in_file(Path(path).name), Transaction(force) as transaction, closing(stored):
             for new, target in zip(layouts, copy.weights, strict=True):
                 with transaction.create(target) as file:
-                    rewrite(file, base, new, replaced, tensors.make, advance)
+                    rewrite(file, base, new, replaced, make, advance)
             for target, content in copy.beside.items():
                 with transaction.create(target) as file:
                     _write(content, file)

@@ -12,7 +12,7 @@ from ...core.layers import LowRank
 from ...core.reports import BakedTensor, Survival
 from ...core.value import Omission
 from ...files.checkpoints import Weights
-from ...files.checkpoints.formats.format import SETTINGS, Format, rotate, settings_tensor
+from ...files.checkpoints.formats.format import SETTINGS, Format, Parts, rotate, settings_tensor
 from ...files.checkpoints.quantised import part_key
 from ...runtime.dtypes import dtype_name
 from ...runtime.job import Job
@@ -32,17 +32,22 @@ class NewTensors:
     sums: dict[str, Tensor] = field(default_factory=dict)  # as `quantising` gives them, by key
     dora_distances: list[Tensor] = field(default_factory=list)
 
-    def make(self, key: str) -> dict[str, Tensor]:
-        """The new weight, with its scales and settings. The key of one of those gives nothing."""
-        if (change := self.changes.get(key)) is None:
-            return {}
+    def read(self, key: str) -> Parts:
+        """The stored tensors from which the one with this key is made."""
+        source = self.changes[key].source
+        return self.base.quantisation.parts(source, self.job.device) if source else {}
+
+    @torch.inference_mode()  # Each of the many small steps takes less time in this mode.
+    def make(self, key: str, parts: Parts) -> dict[str, Tensor]:
+        """The new weight with its scales and settings, by key. It may overwrite the `parts`."""
+        change = self.changes[key]
         kind, seed = change.kind, quantising.Seed(self.seed, key)
         if isinstance(kind, Format):
-            made, self.sums[key] = self._quantised(key, change, kind, seed)
+            made, self.sums[key] = self._quantised(key, parts, kind, seed)
         elif not change.terms and isinstance(change.old_kind, torch.dtype):
-            return {key: self._old_values(change).to(kind)}  # It only gets wider.
+            return {key: self._old_values(change, parts).to(kind)}  # It only gets wider.
         else:
-            stored = self._old_values(change)
+            stored = self._old_values(change, parts)
             weight, delta = as_matrix(stored), self._delta(change, stored)
             self._check_range(key, weight, kind)
             as_stored = change.source is not None and stored.dtype == change.old_kind
@@ -69,17 +74,17 @@ class NewTensors:
         ]
 
     def _quantised(
-        self, key: str, change: Change, kind: Format, seed: quantising.Seed
+        self, key: str, parts: Parts, kind: Format, seed: quantising.Seed
     ) -> tuple[dict[str, Tensor], Tensor]:
+        change = self.changes[key]
         if kind == change.old_kind:
-            old = self.base.quantisation.parts(key, self.job.device)
-            weight = kind.read(old, change.shape)
+            old, weight = parts, kind.read(parts, change.shape)
             stored = weight.view(change.shape)
             if kind.rotation > 1 and any(term.needs_weight for term in change.terms):
                 stored = rotate(stored.clone(), kind.rotation)
             delta = self._delta(change, stored)
         else:
-            old, stored = None, self._old_values(change)
+            old, stored = None, self._old_values(change, parts)
             delta = self._delta(change, stored)
             weight = stored.reshape(kind.matrix_shape(change.shape))
             if kind.rotation > 1:
@@ -90,11 +95,11 @@ class NewTensors:
             parts = {**parts, SETTINGS: settings_tensor(kind.settings())}
         return {part_key(key, name): x for name, x in parts.items()}, sums
 
-    def _old_values(self, change: Change) -> Tensor:
+    def _old_values(self, change: Change, parts: Parts) -> Tensor:
         """The tensor before the change, in its new shape. New rows and columns start at zero."""
         if change.source is None:
             return torch.zeros(change.shape, device=self.job.device)
-        stored = self.base.quantisation.read(change.source, self.job.device)
+        stored = self.base.quantisation.decode(change.source, parts)
         if stored.shape == change.shape:
             return stored
         common = tuple(slice(min(sizes)) for sizes in zip(stored.shape, change.shape, strict=True))

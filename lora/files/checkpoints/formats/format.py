@@ -17,7 +17,7 @@ from torch import Tensor
 from .....kernels.bake.reference import Grid, empty_matrix, product, row_blocks
 from ....core.errors import LoraError
 from ..container import Outline, StoredType
-from .rounding import Sum
+from .rounding import Sum, values_of
 
 # The tensors that make one weight, by the last word of their keys, such as "weight_scale".
 Parts = Mapping[str, Tensor]
@@ -60,10 +60,6 @@ class Decoded(NamedTuple):
     unit: Tensor
     origin: Tensor | None = None
     gaps: Tensor | None = None  # from each level to the next, if the levels lie on no grid
-
-    def values(self) -> Tensor:
-        values = self.levels * self.unit
-        return values if self.origin is None else values.add_(self.origin)
 
 
 @dataclass(frozen=True)
@@ -118,7 +114,7 @@ class Format:
         """The stored matrix in float32. It is still rotated."""
         matrix, blocks = self._empty(parts, shape)
         for rows, decoded in zip(blocks, self.decode(parts, matrix.shape, blocks), strict=True):
-            matrix[rows] = decoded.values().view(-1, matrix.shape[1])
+            values_of(*decoded[:3], out=matrix[rows].view_as(decoded.levels))
         return matrix
 
     def steps(self, parts: Parts, shape: Shape) -> Tensor:

@@ -87,8 +87,7 @@ class Rows:
         target = self.target() if origin is None else self.target() - origin
         divisor = torch.where(unit == 0, 1, unit)  # the unit of values that are all zero
         levels = self.levels(target / divisor, divisor, grid, large)
-        after = levels * unit
-        self.count(after if origin is None else after.add_(origin), grid.steps(levels) * unit)
+        self.count(values_of(levels, unit, origin), grid.steps(levels) * unit)
         return levels
 
     def target(self) -> Tensor:
@@ -103,6 +102,13 @@ class Rows:
         """Adds to the totals. Rounding to nearest has a variance of a twelfth of a step squared."""
         noise = steps.square().mean() * (after.numel() / 12)
         self.total.totals.append(torch.cat([sums(self.before, after, self.change), noise[None]]))
+
+
+def values_of(
+    levels: Tensor, unit: Tensor, origin: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    values = torch.mul(levels, unit, out=out)
+    return values if origin is None else values.add_(origin)
 
 
 def range_of(grid: Grid, unit: Tensor, origin: Tensor | None = None) -> Range:

@@ -89,7 +89,9 @@ def test_a_gguf_file_is_as_near_as_llama_cpps_and_keeps_the_ends_wide(gguf, bake
 def test_a_gguf_file_gets_another_type(gguf, baked):
     baked("q8_0")
     bake("out.gguf", [from_state_dict(LORA)], "small.gguf", [-1], dtype="q4_k")
-    _, kinds, values = read(gguf, "small.gguf")
+    fields, kinds, values = read(gguf, "small.gguf")
+    assert read(gguf)[0]["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+    assert fields["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_S
     assert kinds == {k: x.replace("Q8_0", "Q4_K") for k, x in read(gguf)[1].items()}
     assert error(values[CHANGED], MODEL[CHANGED].double()) < 1.05 * LLAMA_CPP["q4_k"]
 

@@ -45,7 +45,7 @@ class WithOrigin(BlockFormat):
             explained = unit * (mixed - origin * linear) + origin * (2 * total - count * origin)
             return explained, unit, origin
 
-        unit, origin = _best(map(line, _TRIALS))
+        unit, origin = _best(values, map(line, _TRIALS))
         factor, multiples = self._as_multiples(unit)
         origin += (unit - factor * multiples) * (self.grid.highest / 2)  # The middle stays.
         return factor, multiples, *self._as_multiples(origin.neg_().clamp_(min=0))
@@ -93,7 +93,7 @@ class AroundZero(BlockFormat):
             unit = quotient(mixed, _sum(levels.square_()))
             return unit * mixed, unit
 
-        (unit,) = _best(map(line, _TRIALS))
+        (unit,) = _best(values, map(line, _TRIALS))
         extreme = _extreme(unit.amin(-2, keepdim=True), unit.amax(-2, keepdim=True))
         factor = (
             at_least(extreme.abs() / self.most, torch.float16).copysign(-extreme).half().float()
@@ -181,11 +181,16 @@ def _grown(factor: Tensor, multiples: Tensor, needed: Tensor) -> Scales:
     return grown, (multiples * quotient(factor, grown)).round_()
 
 
-def _best(trials: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
-    """For each group, the rest of the trial whose first member is largest."""
-    scores, *rest = (torch.cat(x, -1) for x in zip(*trials, strict=True))
-    best = scores.argmax(-1, keepdim=True)
-    return [x.gather(-1, best) for x in rest]
+def _best(values: Tensor, trials: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+    """For each group, the scales of the trial that explains most of its values' energy.
+
+    A trial is that energy, and then its scales. Least squares shrinks the values, and any LoRA in
+    them, to the share that it explains: 93% with two bits. So the scales are enlarged by as much.
+    """
+    explained, *scales = (torch.cat(x, -1) for x in zip(*trials, strict=True))
+    most, best = explained.max(-1, keepdim=True)
+    gain = quotient(_sum(values.square()), most)
+    return [x.gather(-1, best) * gain for x in scales]
 
 
 def _extreme(least: Tensor, most: Tensor) -> Tensor:

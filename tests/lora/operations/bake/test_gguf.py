@@ -114,8 +114,7 @@ def test_a_k_quant_keeps_its_format_and_a_change_of_any_size(gguf, device, name)
         kind, report = baked(gguf, size * step, device=device)
         assert kind == report["layers"][0]["dtype"] == name and not report["warnings"]
         assert report["bytes"] == Path("base.gguf").stat().st_size
-        # Scales of the least error shrink any values a little: by 7% with two bits.
-        assert report["survived"] == pytest.approx(1, abs=0.09 if name == "Q2_K" else 0.04)
+        assert report["survived"] == pytest.approx(1, abs=0.025 if size > 1 else 0.04)
         assert report["noise_over_format"] < most_noise
         assert size < 0.3 or [x["code"] for x in report["messages"]] == ["rounded_twice"]
 

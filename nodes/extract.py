@@ -4,6 +4,7 @@ from typing import Any
 
 from ..lora.core.errors import LoraError
 from ..lora.core.limits import Limits
+from ..lora.files.checkpoints import Checkpoint
 from ..lora.operations.extract import extract_lora
 from ..lora.presentation import panels
 from .host.folders import checkpoint_names, checkpoint_path, stamp
@@ -12,11 +13,9 @@ from .host.work import host_run, spectra
 from .schema import LORA, PARTIAL, REPORT, Inputs, Node, Result, field, limit_inputs, limits, result
 
 
-def _extract(base: Any, tuned: Any, chosen: Limits, partial: bool) -> Result:
+def _extract(base: Checkpoint, tuned: Checkpoint, chosen: Limits, partial: bool) -> Result:
     with host_run() as run:
         lora, report = extract_lora(base, tuned, chosen, run, partial=partial)
-    if any(isinstance(x, PatchedWeights) and x.hides_rounding for x in (base, tuned)):
-        report["noise"] = None
     return result(panels.extracted(report, spectra(lora)), lora, report=report)
 
 

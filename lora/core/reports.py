@@ -197,8 +197,7 @@ class ResizeReport(Report, EffectError):
 class ExtractReport(ResizeReport):
     """Its errors are against the difference of the two checkpoints as they are stored."""
 
-    # An estimate of the share of that difference that is their rounding, if that is known.
-    noise: float | None
+    noise: float  # an estimate of the share of that difference that is their rounding
 
 
 class MergeReport(ResizeReport):

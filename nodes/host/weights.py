@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,11 @@ from torch import Tensor
 
 from ...lora.core.accounting import is_setting
 from ...lora.core.errors import LoraError
+from ...lora.files.checkpoints.container import Slot
+from ...lora.files.checkpoints.formats.format import SETTINGS, Format
 from ...lora.files.checkpoints.formats.gguf_others import unpacked
+from ...lora.files.checkpoints.gguf_container import PLAIN_TYPES
+from ...lora.files.checkpoints.quantised import Quantisation, part_key
 
 
 class _Source(NamedTuple):
@@ -18,6 +23,7 @@ class _Source(NamedTuple):
     weight: Tensor
     dequantise: Callable[..., Tensor] | None
     patches: list[Any]
+    settings: Tensor | None = None  # what ComfyUI states about its quantisation
 
 
 class PatchedWeights(Mapping[str, Tensor]):
@@ -25,6 +31,7 @@ class PatchedWeights(Mapping[str, Tensor]):
 
     def __init__(self, model: Any, clip: Any) -> None:
         self._sources: dict[str, _Source] = {}
+        self._shared: set[str] = set()  # `drop_shared` explains these
         if model is not None:
             self._sources |= {x.key: x for x in _sources(model, "diffusion_model.")}
         if clip is not None:
@@ -33,13 +40,13 @@ class PatchedWeights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         import comfy.lora
 
-        key, weight, dequantise, patches = self._sources[name]
+        key, weight, dequantise, patches, _ = self._sources[name]
         if hasattr(weight, "tensor_type"):
             weight = _from_gguf(weight)
         if key.endswith(".weight") and not (dequantise or weight.is_floating_point()):
             cause = "its weights are packed, as in NF4: load the model unquantised"
             raise LoraError(cause, layer=name)
-        if weight.dtype.itemsize == 1 and not (patches or dequantise):
+        if weight.dtype.itemsize == 1 and not (patches or dequantise or name in self._shared):
             return weight.cpu()  # so that extraction knows how coarsely it was rounded
         weight = weight.to("cpu", torch.float32, copy=True)
         if dequantise:
@@ -61,18 +68,45 @@ class PatchedWeights(Mapping[str, Tensor]):
         usual = counts.most_common(1)[0][0]
         return usual if usual in (torch.float32, torch.bfloat16) else torch.float16
 
-    @property
-    def hides_rounding(self) -> bool:
-        """Whether some weights are unpacked here, so that extraction cannot see their steps."""
-        weights = (source.weight for source in self._sources.values())
-        return any(hasattr(x, "tensor_type") or hasattr(x, "_qdata") for x in weights)
+    def format_of(self, key: str) -> Format | None:
+        """The format of a weight before its patches, if that rounding is part of a difference."""
+        with suppress(LoraError):  # ComfyUI may dequantise a format that we do not know.
+            if key not in self._shared and (stored := self._as_stored(key)):
+                return stored.format_of(key)
+        return None
+
+    def steps(self, key: str, device: torch.device) -> Tensor:
+        stored, weight = self._as_stored(key), self._sources[key].weight
+        assert stored
+        shape = getattr(weight, "tensor_shape", weight.shape)
+        return stored.steps(key, device)[tuple(map(slice, shape))]  # without any padding
 
     def drop_shared(self, other: "PatchedWeights") -> None:
-        """Takes out of both the weights that are one unpatched tensor, which cannot differ."""
+        """Takes out of both the weights that are one unpatched tensor, which cannot differ.
+
+        If such a tensor has patches, it stays. Its rounding then cancels in the difference.
+        """
         for name in self._sources.keys() & other._sources.keys():
             mine, theirs = self._sources[name], other._sources[name]
-            if mine.weight is theirs.weight and not mine.patches and not theirs.patches:
+            if mine.weight is not theirs.weight:
+                continue
+            if mine.patches or theirs.patches:
+                self._shared.add(name)
+                other._shared.add(name)
+            else:
                 del self._sources[name], other._sources[name]
+
+    def _as_stored(self, key: str) -> Quantisation | None:
+        """A quantised weight as a file would hold it. None for any other."""
+        source = self._sources[key]
+        weight: Any = source.weight
+        if hasattr(weight, "tensor_type") and weight.tensor_type.name not in PLAIN_TYPES:
+            slot = Slot(0, 0, weight.tensor_type.name, tuple(weight.tensor_shape))
+            return Quantisation({key: weight.as_subclass(Tensor).flatten().to}, {}, {key: slot})
+        if source.settings is None or not hasattr(weight, "state_dict"):
+            return None
+        parts = weight.state_dict(key) | {part_key(key, SETTINGS): source.settings}
+        return Quantisation({name: x.to for name, x in parts.items()}, {}, {})
 
 
 def parameter(module: Any, key: str) -> Tensor | None:
@@ -99,7 +133,7 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
     import comfy.utils
 
     bypassed = _bypassed(patcher)
-    for key in patcher.model_state_dict(prefix):
+    for key in (state := patcher.model_state_dict(prefix)):
         if parameter(patcher.model, key) is None:
             continue
         path, _, attribute = key.rpartition(".")
@@ -112,9 +146,8 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
             weight = patcher.backup[key].weight
         if key in patcher.hook_backup:
             weight = patcher.hook_backup[key][0]
-        yield _Source(
-            key, weight, dequantise, [*patcher.patches.get(key, []), *bypassed.get(key, [])]
-        )
+        patches = [*patcher.patches.get(key, []), *bypassed.get(key, [])]
+        yield _Source(key, weight, dequantise, patches, state.get(f"{path}.{SETTINGS}"))
 
 
 def _bypassed(patcher: Any) -> dict[str, list[Any]]:

@@ -26,7 +26,9 @@ def test_a_weight_keeps_its_format_and_extraction_stops_at_its_noise(results):
             assert_true(name, result)
         assert small["over_comfyui"] < 0.9 and middle["over_comfyui"] < 1.5, name
         assert middle["noise_over_format"] == pytest.approx(middle["over_comfyui"], rel=0.1), name
-        assert found["ranks"] == [2, 2], name
+        # Extraction from the files, and from the models that ComfyUI loads from them.
+        assert found["ranks"] == [[2, 2]] * 2, name
+        assert found["noise"][1] == pytest.approx(found["noise"][0], rel=1e-3), name
 
 
 def test_a_float_model_is_quantised_as_well_as_comfy_kitchen_does_it(results):

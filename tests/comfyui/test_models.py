@@ -150,9 +150,9 @@ def test_a_lora_is_extracted_from_a_patched_fp8_model(server):
     got = tiny_loras.deltas(server.base / "output" / "loras" / "fp8_00001_.safetensors")
     wanted = tiny_loras.deltas(server.base / "models" / "loras" / "a.safetensors")
     # On a GPU the model computes in bf16, so the LoRA is rounded to that, and the report says so.
-    stated = json.loads(entry["outputs"]["text"]["text"][0])["error"]
-    rounding = stated if torch.cuda.is_available() else 0
-    assert stated < 2**-8
+    report = json.loads(entry["outputs"]["text"]["text"][0])
+    rounding = report["error"] if torch.cuda.is_available() else 0
+    assert report["error"] < 2**-8 and report["noise"] == 0  # The two share their fp8 weights.
     assert tiny_loras.distance(got, wanted) == pytest.approx(rounding, abs=1e-4)
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
 from lora_spectra.lora.files.loading import from_state_dict
+from lora_spectra.nodes.host.weights import PatchedWeights
 
 LAYERS = ["double_blocks.0.img_attn.qkv", "single_blocks.0.linear2"]
 TARGETS = {"nvfp4": "nvfp4", "mxfp8": "mxfp8", "int8_tensorwise": "int8"}
@@ -47,10 +48,13 @@ def write_quantised(path, kind):
     save_file(tensors, path)
 
 
+def patcher_of(path):
+    return comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.float32})
+
+
 def loaded(path):
     """The layers' weights in one row, and their formats. The model must also run."""
-    patcher = comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.float32})
-    model = patcher.model.diffusion_model
+    model = patcher_of(path).model.diffusion_model
     inputs = randn(0, 1, 16, 4, 4), torch.ones(1), randn(1, 1, 4, 32), randn(2, 1, 16)
     with torch.no_grad():
         assert model(*inputs, guidance=torch.ones(1)).isfinite().all()
@@ -95,8 +99,11 @@ def kept(kind):
         ratio = float((after - before - change).std()) / noise
         results.append(measured(report, before, after, change) | {"over_comfyui": ratio})
     ls.bake("float.safetensors", [lora], "tuned.safetensors", dtype=torch.float32, force=True)
-    lora, _ = ls.extract(base, "tuned.safetensors", rank=32)
-    return {"bakes": results, "ranks": [x.rank for x in lora.layers.values()]}
+    files = base, "tuned.safetensors"
+    models = [PatchedWeights(patcher_of(x), None) for x in files]
+    found = [ls.extract(*x, rank=32) for x in (files, models)]
+    ranks = [[x.rank for x in lora.layers.values()] for lora, _ in found]
+    return {"bakes": results, "ranks": ranks, "noise": [report["noise"] for _, report in found]}
 
 
 def made(kind):

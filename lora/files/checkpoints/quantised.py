@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -32,6 +32,15 @@ _REFUSED = {
     r"\.weight\._data$": "Quanto",
     r"\.W_q$": "HQQ",
 }
+
+
+@runtime_checkable
+class KnowsRounding(Protocol):
+    """Tells how weights were rounded, as `Quantisation` does. So can a mapping that dequantises."""
+
+    def format_of(self, key: str) -> Format | None: ...
+
+    def steps(self, key: str, device: torch.device) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,12 @@ class Quantisation:
         if key.endswith(".weight") and not parts["weight"].is_floating_point():
             raise _refusal(key, parts["weight"].dtype)
         return parts["weight"]
+
+    def steps(self, key: str, device: torch.device) -> Tensor:
+        """For each value of a quantised weight, the distance between those that it could have."""
+        known = self.format_of(key)
+        assert known
+        return known.steps(self.parts(key, device), self.shape_of(key))
 
     def companions(self, key: str) -> set[str]:
         """The tensors that a weight no longer needs once it is stored in another format."""

@@ -28,7 +28,7 @@ from . import model_folder
 from .container import Container, Slot
 from .formats.format import Format
 from .model_folder import Tie
-from .quantised import Quantisation
+from .quantised import KnowsRounding, Quantisation
 from .shards import Stored, stored_tensors
 
 # A file, a folder or an index of shards. Or a mapping, which may make each tensor when asked.
@@ -81,6 +81,7 @@ class Weights:
     wrapper: str  # the start of all the model's stored keys, such as `model.` in a language model
     outside: frozenset[str]  # the keys of weights beside the model's prefix and the text encoders
     quantisation: Quantisation
+    rounding: KnowsRounding  # the same, unless a mapping has dequantised its weights itself
     containers: list[Container]  # its files; none for a mapping or a torch file
     values: int  # roughly how many numbers it holds
     transposed: frozenset[str] = frozenset()  # `read` gives these as (out, in), like all others
@@ -111,7 +112,10 @@ class Weights:
             else:
                 tie = model_folder.tie_of(config, keys)
                 layout = _tied_layout(keys, tie) if tie else _layout(keys)
-            weights = cls(name, *layout, quantisation, stored.containers, stored.size // 2)
+            rounding = checkpoint if isinstance(checkpoint, KnowsRounding) else quantisation
+            weights = cls(
+                name, *layout, quantisation, rounding, stored.containers, stored.size // 2
+            )
             own = {k: x.key for k, x in weights.places.items() if not encoders.is_text_encoder(k)}
             found = transposed.shown_by_biases(own, lambda key: stored.shape_of(own[key]))
         return replace(weights, folder=folder, config=config, tie=tie)._with_transposed(found)
@@ -200,19 +204,14 @@ class Weights:
 
     def format_of(self, key: str) -> Format | None:
         with in_file(self.name):
-            return self.quantisation.format_of(self.places[key].key)
+            return self.rounding.format_of(self.places[key].key)
 
     def steps(self, key: str, device: torch.device) -> Tensor:
-        """For each value of a quantised weight, the distance between those that it could have.
-
-        They are 0 for any other weight.
-        """
-        place, known = self.places[key], self.format_of(key)
-        if known is None:
+        """`Quantisation.steps`, or zeros for a weight that is not quantised."""
+        if self.format_of(key) is None:
             return torch.zeros_like(self.read(key, device), dtype=torch.float32)
         with in_file(self.name):
-            parts = self.quantisation.parts(place.key, device)
-        return place.view(known.steps(parts, self.quantisation.shape_of(place.key)))
+            return self.places[key].view(self.rounding.steps(self.places[key].key, device))
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """One weight. Do not change it in place: it may be the caller's own tensor."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lora_spectra import LoraError
+from lora_spectra.lora.files.checkpoints import Weights
 from lora_spectra.nodes.host import weights
 
 
@@ -27,7 +28,7 @@ def test_a_gguf_weight_is_unpacked_and_entries_that_are_no_weights_are_skipped(m
     keys = [f"diffusion_model.a.{x}" for x in ("weight", "temp.weight", "comfy_attention.config")]
     model = SimpleNamespace(
         model=SimpleNamespace(diffusion_model=SimpleNamespace(a=layer)),
-        model_state_dict=lambda prefix: keys,
+        model_state_dict=lambda prefix: dict.fromkeys(keys),
         **{name: {} for name in ("injections", "backup", "hook_backup", "patches")},
     )
     comfy = SimpleNamespace(
@@ -40,5 +41,8 @@ def test_a_gguf_weight_is_unpacked_and_entries_that_are_no_weights_are_skipped(m
         **{f"comfy.{k}": x for k, x in vars(comfy).items()},
     }.items():
         monkeypatch.setitem(sys.modules, name, module)
-    (found,) = weights.PatchedWeights(model, None).values()
+    (found,) = (mapping := weights.PatchedWeights(model, None)).values()
+    steps = values.view(-1, 32).abs().amax(1).repeat_interleave(32).view(4, 64) / 127
+    stated = Weights.open(mapping, "").steps("a.weight", torch.device("cpu"))
+    torch.testing.assert_close(stated, steps, atol=0, rtol=1e-3)
     torch.testing.assert_close(found, values, atol=0.005, rtol=0)

@@ -34,7 +34,7 @@ FLUX |= {"qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []}
 WAN = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 6}  # 6 of the 14B's 40 blocks
 SIZES = {"flux": FLUX, "wan": WAN}
 LATENTS = {"flux": [1, 16, 128, 128], "wan": [1, 16, 21, 60, 104]}  # 4,096 and 32,760 tokens
-STEPS = {"flux": 6, "wan": 3}
+STEPS = {"flux": 5, "wan": 3}
 MODELS = {
     "Flux, bf16": ("flux", "flux.safetensors", "default"),
     "Flux, fp8": ("flux", "flux.safetensors", "fp8_e4m3fn"),
@@ -47,7 +47,7 @@ _nonces = count()
 
 class Timing(NamedTuple):
     first: float  # seconds from the start of the prompt to the end of the first step
-    step: float
+    steps: list[float]  # the seconds of each later step
     memory: int
 
 
@@ -100,19 +100,23 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
         entry = server.run({"base": base, **graph, "probe": node("probe_timed", **inputs)})
         [seen] = entry["outputs"]["probe"]["answer"]
         first = seen["ends"][0] - entry["events"]["execution_start"]["timestamp"] / 1e3
-        step = median([end - start for start, end in pairwise(seen["ends"])] or [0])
-        return Timing(first, step, seen["memory"])
+        return Timing(first, [end - start for start, end in pairwise(seen["ends"])], seen["memory"])
 
     bare_memory = run("bare", {}, 1).memory  # Later, the stack's factors stay on the GPU.
     run("stack", stack(rows(family, 1.0)), 1)
-    bare = run("bare", {})
     unchanged = median(run("bare", {}, 1).first for _ in range(3))
     run("stack", stack(rows(family, 1.0)), 1)
     new_strength = median(run("stack", stack(rows(family, x)), 1).first for x in (0.2, 0.3, 0.4))
     new_file = median(run("stack", stack(rows(family, 0.4, i)), 1).first for i in (5, 6, 7))
-    without = run("stack", stack(rows(family, 0.5)), triton=False)
-    ours = run("stack", stack(rows(family, 0.5)))
-    bare_step = (bare.step + run("bare", {}).step) / 2
+    ours = stack(rows(family, 0.5))
+    # They take turns, because a GPU's speed changes with its temperature.
+    rounds = [
+        (run("bare", {}), run("stack", ours, triton=False), run("stack", ours)) for _ in range(2)
+    ]
+    bare_step, without, with_triton = (
+        median(a.steps + b.steps) for a, b in zip(*rounds, strict=True)
+    )
+    memory = rounds[-1][-1].memory - bare_memory - factor_bytes
     run("loaders", loaders(rows(family, 0.9)), 1)
     theirs = run("loaders", loaders(rows(family, 0.5)), 3)
     distance = answer(server, "distance_from_loaders", nonce=str(next(_nonces)))
@@ -120,8 +124,8 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
     return [
         f"{1e3 * bare_step:.0f} ms",
         *(f"{x - unchanged:+.2f} s" for x in (theirs.first, new_strength, new_file)),
-        *(f"{x.step / bare_step:.3f}×" for x in (theirs, ours, without)),
-        f"{(ours.memory - bare_memory - factor_bytes) / 1e6:+.0f} MB",
+        *(f"{x / bare_step:.3f}×" for x in (median(theirs.steps), with_triton, without)),
+        f"{memory / 1e6:+.0f} MB",
         f"{distance:.2f}" + " WRONG" * (not distance < 0.5),
     ]
 

@@ -104,6 +104,7 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
 
     bare_memory = run("bare", {}, 1).memory  # Later, the stack's factors stay on the GPU.
     run("stack", stack(rows(family, 1.0)), 1)
+    # Every wait is counted from here, so it includes what the LoRAs add to the first step.
     unchanged = median(run("bare", {}, 1).first for _ in range(3))
     run("stack", stack(rows(family, 1.0)), 1)
     new_strength = median(run("stack", stack(rows(family, x)), 1).first for x in (0.2, 0.3, 0.4))

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..lora.core.value import Lora
 from ..lora.presentation import panels
+from .host.models import describe
 from .host.patching import check_fits_at_all, fit, patched
 from .schema import LORA, Node, Result, field, result, strength
 
@@ -28,7 +29,7 @@ class Apply(Node):
     def run(self, model: Any, lora: Lora, clip: Any = None, **strengths: float) -> Result:
         if not (lora.layers or lora.vectors or lora.carried):  # as after a block weight of 0
             return result(panels.message("The LoRA is empty, so nothing changed"), model, clip)
-        fitted = fit(model, clip, lora)
+        fitted = fit(describe(model, clip), lora)
         check_fits_at_all(fitted, has_clip=clip is not None)
         panel = panels.applied(*fitted[:3], has_clip=clip is not None)
         return result(panel, *patched(model, clip, fitted, **strengths))

@@ -12,7 +12,7 @@ from ..lora.core.value import Lora
 from ..lora.files.calibration_file import path_beside, save_calibration
 from ..lora.operations.calibrate import calibrate_on
 from ..lora.presentation.panels.calibration import calibrated
-from .host.models import described
+from .host.models import describe
 from .host.patching import check_fits_at_all, fit, patched
 from .host.sampling import sample_within, without_step_cache
 from .host.work import progress_bar
@@ -49,9 +49,10 @@ class Calibrate(Sampler):
             cause = "a calibration is kept beside a file: connect the LoRA straight from Load LoRA"
             raise LoraError(cause, file=lora.name)
         refuse_dora(lora, "calibrated")
-        check_fits_at_all(fitted := fit(model, None, lora), has_clip=False)
+        host = describe(model)
+        check_fits_at_all(fitted := fit(host, lora), has_clip=False)
         with_lora, _ = patched(without_step_cache(model), None, fitted, 1.0, 0.0)
-        stems = described(model, None).stems
+        stems = host.model.stems
 
         def watch(module: nn.Module, run: Callable[[], None]) -> tuple[Lora, CalibrateReport]:
             return calibrate_on(module, lora, run, progress_bar(), in_weights=True, stems=stems)

@@ -7,7 +7,7 @@ from ..lora.files.loaders import LOADERS
 from ..lora.operations.check import check
 from ..lora.operations.convert import convert
 from ..lora.presentation import panels
-from .host.models import described
+from .host.models import describe
 from .schema import LORA, REPORT, Node, Result, field, result
 
 _ALL = "all"
@@ -33,7 +33,7 @@ class Check(Node):
     }
 
     def run(self, lora: Lora, loader: str, model: Any = None, clip: Any = None) -> Result:
-        found = None if model is None else described(model, clip)
+        found = None if model is None else describe(model, clip).model
         report = check(lora, None if loader == _ALL else [loader], model=found)
         matched = convert(lora, model=found) if found and not report["warnings"] else lora
         return result(panels.checked(report), matched, report=report)

@@ -7,7 +7,7 @@ from ..lora.families.model import match
 from ..lora.operations.dora_to_lora import plain_lora
 from ..lora.presentation import panels
 from .host.dora import AUTO, chosen_meaning
-from .host.models import described
+from .host.models import describe
 from .host.weights import PatchedWeights
 from .host.work import host_run, spectra
 from .schema import DORA, LORA, REPORT, Node, Result, field, limit_inputs, limits, result
@@ -37,7 +37,7 @@ class DoraToLora(Node):
         self, lora: Lora, model: Any, clip: Any = None, dora: str = AUTO, **limit: Any
     ) -> Result:
         base, meaning = PatchedWeights(model, clip), chosen_meaning(dora, [lora])
-        lora = match(lora, described(model, clip))  # ComfyUI knows the weight of each key.
+        lora = match(lora, describe(model, clip).model)  # ComfyUI knows the weight of each key.
         with host_run() as run:
             plain, report = plain_lora(lora, base, limits(**limit), run, dora=meaning)
         return result(panels.extracted(report, spectra(plain)), plain, report=report)

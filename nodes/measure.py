@@ -10,6 +10,7 @@ from ..lora.operations.measure import image_report
 from ..lora.operations.stack import Row
 from ..lora.presentation.panels.calibration import measured
 from .host.held_factors import HeldFactors
+from .host.models import describe
 from .host.patching import check_fits_at_all, fit
 from .host.sampling import decode, sample, without_step_cache
 from .host.stacking import StackedLora, stack_on
@@ -42,9 +43,9 @@ class Measure(Sampler):
 
     def run(self, model: Any, vae: Any, lora: Lora, reference: Lora, **settings: Any) -> Result:
         model = without_step_cache(model)
-        models, warnings = [model], []
+        host, models, warnings = describe(model), [model], []
         for each in (reference, lora):
-            check_fits_at_all(fitted := fit(model, None, each), has_clip=False)
+            check_fits_at_all(fitted := fit(host, each), has_clip=False)
             stacked = StackedLora(fitted, Row(), Row().gains(fitted.whole))
             models.append(stack_on(model, None, [stacked], HeldFactors())[0])
             warnings += left_out(each, fitted.lacking(has_clip=True))

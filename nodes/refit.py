@@ -5,7 +5,7 @@ from typing import Any
 from ..lora.core.value import Lora
 from ..lora.operations.refit import check_refit, refit_on
 from ..lora.presentation.panels.calibration import refitted
-from .host.models import described
+from .host.models import describe
 from .host.sampling import for_training, without_step_cache
 from .host.work import progress_bar
 from .schema import LORA, REPORT, Result, field, result
@@ -32,7 +32,7 @@ class Refit(SeveralLoras):
     def run(self, model: Any, start: Lora, steps: int, **sockets: Any) -> Result:
         to = [*self.connected(sockets).values()]
         check_refit(start, to, steps)  # before any model is loaded
-        stems = described(model, None).stems
+        stems = describe(model).model.stems
         with for_training(without_step_cache(model)) as (module, device):
             tuned, report = refit_on(module, start, to, steps, progress_bar(), device, stems)
         return result(refitted(report), tuned, report=report)

@@ -17,6 +17,7 @@ from ..lora.operations.stack import InnerProducts, Row, balance_factor, joined
 from ..lora.presentation.panels.stack import RowStatus, stacked
 from .host.folders import names_in, path_of, stamp
 from .host.held_factors import HeldFactors
+from .host.models import describe
 from .host.patching import Fitted, check_fits_at_all, fit
 from .host.stacking import StackedLora, patched_layers, stack_on
 from .host.work import host_run
@@ -154,7 +155,8 @@ def _fitted(memory: _Memory, model: Any, clip: Any, source: str | Lora) -> Fitte
         lora = memory.get(version, partial(load_listed, source))
     assert isinstance(lora, Lora)
     modules = weakref.ref(model.model), clip and weakref.ref(clip.cond_stage_model)
-    return memory.get((lora, *modules), partial(fit, model, clip, lora))
+    host = memory.get(modules, partial(describe, model, clip))
+    return memory.get((lora, modules), partial(fit, host, lora))
 
 
 def _missing_layers(fitted: Fitted, has_clip: bool, allowed: bool) -> list[Note]:

@@ -20,6 +20,7 @@ from .reference import RANK_ALIGNMENT
 
 ALIGNMENT = tl.constexpr(RANK_ALIGNMENT)
 MOST_RANK = 256
+_MANY_TILES = 64  # for one processor
 
 
 class BranchTiling(NamedTuple):
@@ -110,7 +111,7 @@ def add_branch(outputs: Tensor, hidden: Tensor, gains: Tensor, up: Tensor) -> No
 
 
 def _tiling(rank: int, card: Card) -> BranchTiling:
-    """The fastest on an H200, of those that fit in the card's shared memory."""
+    """The fastest on an H100 and an H200, of those that fit in the card's shared memory."""
     if card.shared_kilobytes < 200:
         return BranchTiling(64, 64, 4, 3 if rank <= 160 else 2, 4)
     return BranchTiling(128, 64, 8, 4 if rank <= 160 else 3, 2)
@@ -121,8 +122,11 @@ def _launch(m: int, n: int, stride: int, rank: int, device: torch.device, card: 
     """A `Launch` is for one device, which is why that is a part of the cache's key."""
     tiling, first = _tiling(rank, card), max(16, power_of_two(rank + 1) // 2)
     second = power_of_two(rank - first, least=16) if rank > first else 0
-    bands, programs = ceil_div(m, tiling.rows), tiling.programs_per_processor * card.processors
-    shares = min(max(1, programs // bands), ceil_div(n, tiling.columns))
+    bands, tiles = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    # Each program first loads its rows of `hidden`, so a small output gets few programs.
+    is_large = bands * tiles >= _MANY_TILES * card.processors
+    programs = card.processors * (tiling.programs_per_processor if is_large else 1)
+    shares = min(max(1, programs // bands), tiles)
     return Launch(
         branch_kernel,
         bands * shares,

@@ -30,19 +30,19 @@ class Branch:
         self.terms, self.module = terms, terms[0].module
         self.was_called = False
         self.joined: Joined | None = None
-        self._scales = [0.0] * len(terms)  # each term's gain times its layer's scale
-        self._gains: list[Tensor] | None = None  # for each segment, the scale of each component
+        self.scales = [0.0] * len(terms)  # each term's gain times its layer's scale
+        self.gains: list[Tensor] | None = None  # for each segment, the scale of each component
 
     def set_gains(self, gains: Sequence[float]) -> None:
         scales = [gain * term.layer.scale for gain, term in zip(gains, self.terms, strict=True)]
-        if scales != self._scales:
-            self._scales, self._gains = scales, None
+        if scales != self.scales:
+            self.scales, self.gains = scales, None
 
     def __call__(self, module: nn.Module, arguments: tuple[Any, ...], y: Any) -> Tensor | None:
         if not self._is_plain_call(arguments, y):
             return None
         watched = [i for i, term in enumerate(self.terms) if term.watch]
-        if self.was_called and not (watched or any(self._scales)):
+        if self.was_called and not (watched or any(self.scales)):
             return None
         x, joined = arguments[0], self._joined_like(y)
         if (smoothing := getattr(module, "pre_quant_scale", None)) is not None:
@@ -55,10 +55,10 @@ class Branch:
         if hidden.shape[2:] != outputs.shape[2:]:  # This convolution pads in a way of its own.
             return None
         self.was_called = True
-        if any(self._scales):
+        if any(self.scales):
             self._add_low_rank(outputs, hidden.to(y.dtype), joined.segments)
             for i, layer in joined.others.items():
-                self._add_other(outputs, x.to(y.dtype), self.terms[i], layer, self._scales[i])
+                self._add_other(outputs, x.to(y.dtype), self.terms[i], layer, self.scales[i])
         for i in watched:
             term, own = self.terms[i], hidden[:, joined.places[i]]
             assert term.watch
@@ -67,7 +67,7 @@ class Branch:
 
     def hold(self, joined: Joined | None) -> None:
         """Keeps these factors for the next calls. None frees the ones it has."""
-        self.joined, self._gains = joined, None
+        self.joined, self.gains = joined, None
 
     def _joined_like(self, y: Tensor) -> Joined:
         if self.joined and self.joined.is_on(y.device, y.dtype):
@@ -95,11 +95,10 @@ class Branch:
         return self.module._conv_forward(x, weight, None)
 
     def _add_low_rank(self, outputs: Tensor, hidden: Tensor, segments: list[Segment]) -> None:
-        if self._gains is None:
-            with np.errstate(over="ignore"):
-                scales = np.array(self._scales, np.float32)
-            self._gains = [to_device(scales[x.owners], outputs.device) for x in segments]
-        for (start, stop, up, _, components, _), gains in zip(segments, self._gains, strict=True):
+        if self.gains is None:
+            _send_gains({self: segments}, outputs.device)
+        assert self.gains is not None
+        for (start, stop, up, _, components, _), gains in zip(segments, self.gains, strict=True):
             own = hidden if components is None else hidden.index_select(1, components)
             part = outputs if stop - start == outputs.shape[1] else outputs[:, start:stop]
             if axes := outputs.ndim - 2:
@@ -133,6 +132,16 @@ class Branch:
         return mixed.view(len(x), layer.shape[0], *each.shape[2:])
 
 
+def _send_gains(branches: dict[Branch, list[Segment]], device: torch.device) -> None:
+    """Gives each branch its `gains`, in one transfer for all."""
+    parts = [np.take(b.scales, x.owners) for b, segments in branches.items() for x in segments]
+    with np.errstate(over="ignore"):
+        values = np.concatenate([[], *parts], dtype=np.float32)
+    vectors = iter(to_device(values, device).split([len(part) for part in parts]))
+    for branch, segments in branches.items():
+        branch.gains = [next(vectors) for _ in segments]
+
+
 class _NotesReads(dict[str, Any]):
     """Stands in for a module's parameters, and notes which of them are asked for."""
 
@@ -156,8 +165,13 @@ class Branches:
 
     def set_gains(self, gain: Callable[[Term], float]) -> None:
         """The gains hold from the next call of each module on."""
+        changed: dict[torch.device, dict[Branch, list[Segment]]] = {}
         for branch in self.all:
             branch.set_gains([gain(term) for term in branch.terms])
+            if (joined := branch.joined) and branch.gains is None:
+                changed.setdefault(joined.down.device, {})[branch] = joined.segments
+        for device, branches in changed.items():
+            _send_gains(branches, device)
 
     def drop(self, terms: Collection[Term]) -> None:
         """Switches off the branches that have these terms, for good."""

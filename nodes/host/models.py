@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,18 +13,20 @@ from ...lora.families.family import Shape, Spans
 from ...lora.families.model import Model, Target, shape_of
 
 
-def key_map(model: Any, clip: Any) -> dict[str, Any]:
-    """ComfyUI's own map from the stem of a LoRA's key to its weight. `clip` may be None."""
+class HostModel(NamedTuple):
+    """A MODEL and a CLIP, as a LoRA sees them. It holds no reference to them."""
+
+    model: Model
+    key_map: dict[str, Any]  # ComfyUI's own map from the stem of a LoRA's key to its weight
+
+
+def describe(model: Any, clip: Any = None) -> HostModel:
     import comfy.lora
-
-    targets = comfy.lora.model_lora_keys_unet(model.model, {})
-    return comfy.lora.model_lora_keys_clip(clip.cond_stage_model, targets) if clip else targets
-
-
-def described(model: Any, clip: Any, targets: dict[str, Any] | None = None) -> Model:
-    """`targets` is the `key_map`, if the caller has it already."""
     from comfyui_version import __version__
 
+    key_map = comfy.lora.model_lora_keys_unet(model.model, {})
+    if clip:
+        key_map = comfy.lora.model_lora_keys_clip(clip.cond_stage_model, key_map)
     modules = [(model.model, ""), *([(clip.cond_stage_model, PREFIX)] if clip else [])]
     shapes: dict[str, Shape | None] = {}
     paths: dict[str, str] = {}
@@ -36,14 +38,14 @@ def described(model: Any, clip: Any, targets: dict[str, Any] | None = None) -> M
                 paths[key] = prefix + key.removeprefix(COMFY.prefix).removesuffix(".weight")
                 shapes[paths[key]] = _true_shape(parameters.get(key, stored))
     stems = {}
-    for stem, target in (targets or key_map(model, clip)).items():
+    for stem, target in key_map.items():
         key, part, *reorder = (target, None) if isinstance(target, str) else target
         if key in paths:
             rows = part and [(part[1], part[1] + part[2])]  # `part` is (axis, start, length).
             if reorder and (shape := shapes[paths[key]]):
                 rows = _reordered(reorder[0], shape[0])
             stems[stem] = Target(paths[key], rows)
-    return Model("the MODEL", shapes, stems, comfyui=__version__)
+    return HostModel(Model("the MODEL", shapes, stems, comfyui=__version__), key_map)
 
 
 def _true_shape(weight: torch.Tensor) -> Shape | None:

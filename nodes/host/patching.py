@@ -20,7 +20,7 @@ from ...lora.files.kinds import alpha_rank
 from ...lora.operations.reweight import switched_off
 from ...lora.presentation.words import count
 from ...lora.spectral.rounding import unscaled
-from .models import described, key_map
+from .models import HostModel
 
 
 class Patch(NamedTuple):
@@ -54,12 +54,11 @@ class Fitted(NamedTuple):
         return [name for name in names if has_clip or not is_text_encoder(name)]
 
 
-def fit(model: Any, clip: Any, lora: Lora) -> Fitted:
-    """Finds the weight of each layer, by the key map of the running ComfyUI. `clip` may be None."""
+def fit(host: HostModel, lora: Lora) -> Fitted:
+    """Finds the weight of each layer, by the key map of the running ComfyUI."""
     import comfy.lora
 
-    targets = key_map(model, clip)
-    found = described(model, clip, targets)
+    found, targets = host
     lora = _as_looked_up(match(lora, found))
     misfits, keys = _misfits(lora, found), lora.spelling.keys
     names = (*lora.layers, *lora.vectors, *lora.carried)

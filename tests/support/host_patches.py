@@ -25,7 +25,7 @@ from lora_spectra.lora.operations.extract import extract
 from lora_spectra.lora.operations.merge.merging import merge
 from lora_spectra.lora.operations.resize import resize
 from lora_spectra.lora.operations.save import to_state_dict
-from lora_spectra.nodes.host.models import described
+from lora_spectra.nodes.host.models import describe
 
 _WITH_ENCODERS = ("SD15", "SD20", "SDXL", "SDXLRefiner", "Flux", "SD3")
 
@@ -195,7 +195,7 @@ def _unknown_model():
     """With every family forgotten, a MODEL's own key map must do their work."""
     small = {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 1}
     with patch.dict(host_models.SETTINGS, {"Flux/small": host_models.SETTINGS["Flux"] | small}):
-        model = described(SimpleNamespace(model=host_models.build("Flux/small")), None)
+        model = describe(SimpleNamespace(model=host_models.build("Flux/small"))).model
         key_map, shapes = host_models.denoiser("Flux/small")
     block = "transformer.transformer_blocks.0"
     apart = peft_pair(f"{block}.attn.to_k", (128, 128)) | peft_pair(

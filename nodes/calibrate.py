@@ -6,17 +6,15 @@ from typing import Any
 from torch import nn
 
 from ..lora.core.arguments import refuse_dora
-from ..lora.core.errors import LoraError
 from ..lora.core.reports import CalibrateReport
 from ..lora.core.value import Lora
-from ..lora.files.calibration_file import path_beside, save_calibration
+from ..lora.files.calibration_file import kept_path, save_calibration
 from ..lora.operations.calibrate import calibrate_on
 from ..lora.presentation.panels.calibration import calibrated
 from .host.models import describe
 from .host.patching import check_fits_at_all, fit, patched
 from .host.sampling import sample_within, without_step_cache
 from .host.work import progress_bar
-from .load import file_of
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
 
@@ -44,10 +42,7 @@ class Calibrate(Sampler):
     }
 
     def run(self, model: Any, lora: Lora, keep: bool = False, **settings: Any) -> Result:
-        file = file_of(lora) if keep else None
-        if keep and not file:
-            cause = "a calibration is kept beside a file: connect the LoRA straight from Load LoRA"
-            raise LoraError(cause, file=lora.name)
+        file = kept_path(lora) if keep else None
         refuse_dora(lora, "calibrated")
         host = describe(model)
         check_fits_at_all(fitted := fit(host, lora), has_clip=False)
@@ -60,6 +55,6 @@ class Calibrate(Sampler):
         latent, (seen, report) = sample_within(with_lora, watch, **settings)
         panel = calibrated(report)
         if file:
-            save_calibration(seen, path_beside(file))
-            panel |= {"meaning": f"It is kept at {path_beside(file)}"}
+            save_calibration(seen, file)
+            panel |= {"meaning": f"It is kept at {file}"}
         return result(panel, seen, latent, report=report)

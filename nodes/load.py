@@ -1,11 +1,10 @@
 """The node that reads a LoRA from ComfyUI's folders."""
 
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
-from ..lora.core.recipe import hash_of
 from ..lora.core.value import Lora
-from ..lora.files.calibration_file import load_calibration, path_beside
+from ..lora.files.calibration_file import kept_path, load_calibration, path_beside
 from ..lora.files.loading import load
 from ..lora.presentation import panels
 from .host.folders import names_in, path_of, stamp
@@ -35,21 +34,12 @@ class Load(Node):
     def run(self, lora_name: str, calibrated: bool = False) -> Result:
         lora = load_listed(lora_name)
         if calibrated:
-            lora = load_calibration(lora, path_beside(path_of("loras", lora_name)))
+            lora = load_calibration(lora, kept_path(lora))
         return result(panels.checked(in_comfyui(lora)), lora)
 
 
 def lora_name_input() -> Inputs:
     return {"lora_name": field(names_in("loras"), "A file in models/loras or output/loras.")}
-
-
-def file_of(lora: Lora) -> Path | None:
-    """The file in the loras folder that this LoRA is, if nothing has changed it since loading."""
-    for name in names_in("loras"):
-        is_named = lora.name in (PurePath(name).as_posix(), PurePath(name).name)
-        if is_named and hash_of(load_listed(name)) == hash_of(lora):
-            return path_of("loras", name)
-    return None
 
 
 def load_listed(name: str) -> Lora:

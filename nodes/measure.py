@@ -6,6 +6,7 @@ import torch
 
 from ..lora.attachment.placement import left_out
 from ..lora.core.value import Lora
+from ..lora.files.sizes import size_as_it_is
 from ..lora.operations.measure import image_report
 from ..lora.operations.stack import Row
 from ..lora.presentation.panels.calibration import measured
@@ -15,7 +16,6 @@ from .host.patching import check_fits_at_all, fit
 from .host.sampling import decode, sample, without_step_cache
 from .host.stacking import StackedLora, stack_on
 from .host.thumbnail import thumbnail
-from .host.work import spectra
 from .sampler import Sampler
 from .schema import LORA, REPORT, Result, field, result
 
@@ -34,10 +34,7 @@ class Measure(Sampler):
         "reference": field(LORA, "The LoRA whose images are wanted."),
     }
     outputs = {
-        "pictures": (
-            "IMAGE",
-            "For each seed, side by side: no LoRA, the reference, the candidate.",
-        ),
+        "pictures": ("IMAGE", "Side by side: no LoRA, the reference, and the candidate."),
         "report": REPORT,
     }
 
@@ -53,5 +50,5 @@ class Measure(Sampler):
         report = image_report(images, lora, reference, warnings)
         shown = torch.linspace(0, len(images[0]) - 1, min(_SHOWN, len(images[0]))).long()
         rows = [[thumbnail(x[index:]) for x in images] for index in shown.tolist()]
-        sizes = [spectra(x)["bytes"] for x in (lora, reference)]
+        sizes = [size_as_it_is(x) for x in (lora, reference)]
         return result(measured(report, rows, sizes), torch.cat(images, 2), report=report)

@@ -88,9 +88,9 @@ def omission_warnings(omissions: Iterable[Omission]) -> list[Note]:
     for omission in omissions:
         by_file.setdefault(omission.file, []).append(omission)
     warnings = []
-    for file, found in by_file.items():
-        names = [x.name for x in found]
-        text = f"{file}: the result lacks {first_few(names)}. For {names[0]}, {found[0].cause}."
+    for file, own in by_file.items():
+        names = [x.name for x in own]
+        text = f"{file}: the result lacks {first_few(names)}. For {names[0]}, {own[0].cause}."
         warnings.append(warning("left_out", text, names))
     return warnings
 

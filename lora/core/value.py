@@ -12,6 +12,8 @@ from .notes import Note
 from .spelling import BaseModel, Manifest, Spelling
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
     from torch import Tensor
 
@@ -32,10 +34,11 @@ class Omission(NamedTuple):
 
 
 class AsRead(NamedTuple):
-    """What identifies a LoRA's file: the hash of its tensors, and the recipe that it came with."""
+    """What identifies a LoRA's file."""
 
-    hash: str
-    recipe: tuple[Mapping[str, object], ...]
+    hash: str  # of its tensors
+    recipe: tuple[Mapping[str, object], ...]  # the steps that it came with
+    path: Path | None = None  # of its weights; None for a state dict
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,10 +72,10 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
         numbers = ((x, re.search(r"\d+$", block_of(x))) for x in names if not is_text_encoder(x))
         return [name for name, number in numbers if number and int(number[0]) in wanted]
     match = _compiled(pattern, names).match
-    found = [x for x in names if match(f".{x.replace(':', '.')}.") or match(f".{block_of(x)}.")]
-    if not found and pattern == "attn":
+    matches = [x for x in names if match(f".{x.replace(':', '.')}.") or match(f".{block_of(x)}.")]
+    if not matches and pattern == "attn":
         return [name for name in names if _ATTENTION.search(place(name)[1])]
-    return found or [name for name in names if pattern in (name, place(name)[1])]
+    return matches or [name for name in names if pattern in (name, place(name)[1])]
 
 
 def _compiled(pattern: str, names: Sequence[str]) -> re.Pattern[str]:

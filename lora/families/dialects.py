@@ -36,11 +36,8 @@ def in_dialect(lora: Lora, dialect: str | None) -> Lora:
     if pipeline and dialect is None and lora.spelling.loader == "diffusers":
         return in_diffusers_format(lora, pipeline)
     result = respell(lora, dialect)
-    if (
-        not pipeline
-        or not _all_plain(lora)
-        or not (problem := _diffusers_problem(result, pipeline))
-    ):
+    problem = _diffusers_problem(result, pipeline) if pipeline and _all_plain(lora) else ""
+    if not pipeline or not problem:
         return result
     if dialect == "diffusers":
         return _in_shared_format(lora, pipeline) or _for_one_of_both(lora, result, pipeline)
@@ -248,19 +245,19 @@ def _diffusers_problem(lora: Lora, pipeline: Pipeline, as_read: bool = False) ->
     if all(path == (pipeline.own.prefix, family.paths[name]) for name, path in paths.items()):
         return "" if biases <= {".lora_B.bias"} else "diffusers does not read its biases"
     prefixes, ups = {prefix for prefix, _ in paths.values()}, {x.pair.up for x in layers.values()}
-    for found in pipeline.reads:
-        if prefixes != {found.prefix} or not ups <= set(found.up_endings):
+    for form in pipeline.reads:
+        if prefixes != {form.prefix} or not ups <= set(form.up_endings):
             continue
-        only = ("",) if found.others == "unknown" else found.only
-        if bad := [x for x in layers if not x.startswith(only) or x.startswith(found.wrong)]:
+        only = ("",) if form.others == "unknown" else form.only
+        if bad := [x for x in layers if not x.startswith(only) or x.startswith(form.wrong)]:
             return f"diffusers does not convert {bad[0]} in this format"
-        if biases and not (found.biases and biases == {".diff_b"}):
+        if biases and not (form.biases and biases == {".diff_b"}):
             return "diffusers does not read its biases"
         # For several ranks we write PEFT's settings, with names that diffusers then converts.
         several_ranks = not as_read and len({x.rank for x in lora.layers.values()}) > 1
-        has_trigger = any(found.trigger in key.stem for key in layers.values())
-        if has_trigger and not (several_ranks and found.prefix == pipeline.own.prefix):
-            return incomplete_blocks(found, layers, family)
+        has_trigger = any(form.trigger in key.stem for key in layers.values())
+        if has_trigger and not (several_ranks and form.prefix == pipeline.own.prefix):
+            return incomplete_blocks(form, layers, family)
     return "diffusers does not read these keys"
 
 

@@ -154,19 +154,19 @@ def _encoder_for(prefix: str, kind: Architecture, family: Family) -> tuple[str, 
 
 def _find(path: str, family: Family) -> _KnownLayer | None:
     """The layer with this path. If several architectures have one, the family's own wins."""
-    found = _known_layers().get(flat(path), [])
-    return max(found, key=lambda x: bool(x.architecture.encoders_in(family)), default=None)
+    layers = _known_layers().get(flat(path), [])
+    return max(layers, key=lambda x: bool(x.architecture.encoders_in(family)), default=None)
 
 
 @cache
 def _known_layers() -> dict[str, list[_KnownLayer]]:
     """Every layer of every architecture, by each flat path that it can have."""
-    found: dict[str, list[_KnownLayer]] = {}
+    layers: dict[str, list[_KnownLayer]] = {}
     # A key that fits several architectures is most likely for the one that trainers number.
     for kind in sorted(architectures(), key=lambda x: not x.numbered):
         trained = dict(pairs(kind.layers, kind.parts)) | dict.fromkeys(expand(kind.unprefixed), "")
         spellings = [*trained.items(), *pairs(kind.aliases, kind.parts)]
         natives = {flat(x): native for native, other in spellings for x in (native, other) if x}
         for path, native in natives.items():
-            found.setdefault(path, []).append(_KnownLayer(kind, native, trained[native]))
-    return found
+            layers.setdefault(path, []).append(_KnownLayer(kind, native, trained[native]))
+    return layers

@@ -221,11 +221,11 @@ class Family:
     def patterns(self) -> frozenset[str]:
         """The patterns of the paths in `names`. One block of each stack is enough to list them."""
         own = pairs([*self.layers, *self.parameters], self.parts, sample=True)
-        found = {pattern(x) for pair in own for x in (*pair, Slice.parse(pair[0]).weight) if x}
+        patterns = {pattern(x) for pair in own for x in (*pair, Slice.parse(pair[0]).weight) if x}
         for alias in self.aliases:
             aliased = pairs(alias.layers, self.parts, sample=True)
-            found |= {pattern(path) for name, path in aliased if pattern(name) in found}
-        return frozenset(found)
+            patterns |= {pattern(path) for name, path in aliased if pattern(name) in patterns}
+        return frozenset(patterns)
 
     def name_of(self, path: str, shape: Shape | None) -> str | None:
         """The name of the layer with this path of any kind, or None if there is no such layer."""
@@ -233,9 +233,9 @@ class Family:
         if name is None and path.endswith(any_family().stored_weights):
             name = self.names.get(flat(path.rpartition(".")[0]))
         # One diffusers path can mean a weight or its swapped form. Only the shape tells which.
-        if name and (found := self._slices.get(name)) and found.part == _SWAPPED:
+        if name and (own := self._slices.get(name)) and own.part == _SWAPPED:
             has_two_halves = shape and shape[0] == 2 * shape[1]
-            return found.weight if self.paths[found.weight] and not has_two_halves else name
+            return own.weight if self.paths[own.weight] and not has_two_halves else name
         return name
 
     def slice(self, name: str) -> Slice:
@@ -264,10 +264,10 @@ class Family:
     def weights(self, name: str, size: Size) -> list[Weight]:
         """What a layer's weight can be in a model of this size. A slice has only its own rows."""
         own = self.slice(name)
-        found = size.weights(own.weight)
+        whole = size.weights(own.weight)
         if own.part in ("", _SWAPPED):
-            return found
-        return [x._replace(shape=(own.height(x.shape[1]), x.shape[1])) for x in found]
+            return whole
+        return [x._replace(shape=(own.height(x.shape[1]), x.shape[1])) for x in whole]
 
     def joined(self, path: str) -> list[str]:
         """The layers that a trainer has joined into one with this path. Empty for any other."""
@@ -302,13 +302,13 @@ class Family:
 
     @cached_property
     def _slices(self) -> dict[str, Slice]:
-        spans, found = {_SWAPPED: [(1, 2), (0, 1)], **self.slices}, dict[str, Slice]()
+        spans, slices = {_SWAPPED: [(1, 2), (0, 1)], **self.slices}, dict[str, Slice]()
         for weight, part, *_ in map(Slice.parse, self.paths):
             if part:
                 new = Slice(weight, part, spans[part], self.slice_unit)
-                size = max(max(new.spans)[1], found.get(weight, Slice(weight)).size)
-                found[new.name], found[weight] = new, Slice(weight, "", [(0, size)], new.unit)
-        return found
+                size = max(max(new.spans)[1], slices.get(weight, Slice(weight)).size)
+                slices[new.name], slices[weight] = new, Slice(weight, "", [(0, size)], new.unit)
+        return slices
 
 
 # It has no layers and no rules, so a model that we do not know needs no code of its own.
@@ -320,8 +320,8 @@ _WITH_BRACES += ["unnumbered_blocks", "inner_stacks", "unquantised"]
 @cache
 def families() -> dict[str, Family]:
     """Every family by name. A family comes after the one that it extends, which wins a tie."""
-    found = [_family(read_data(path)) for path in sorted(DATA.glob("*.json"), key=lambda x: x.stem)]
-    return {family.name: family for family in sorted(found, key=lambda x: len(x.extends))}
+    every = [_family(read_data(path)) for path in sorted(DATA.glob("*.json"), key=lambda x: x.stem)]
+    return {family.name: family for family in sorted(every, key=lambda x: len(x.extends))}
 
 
 def family_of(lora: Lora) -> Family:

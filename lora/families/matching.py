@@ -168,14 +168,14 @@ def _with_one_fusion(loras: list[Lora], fuse: bool) -> list[Lora]:
 
 
 def _cannot_regroup(weight: str, loras: Sequence[Lora]) -> LoraError:
-    found = [(x.name, y) for x in loras for name, y in x.layers.items() if name.startswith(weight)]
-    shapes = dict.fromkeys("×".join(map(str, layer.shape)) for _, layer in found)
+    parts = [(x.name, y) for x in loras for name, y in x.layers.items() if name.startswith(weight)]
+    shapes = dict.fromkeys("×".join(map(str, layer.shape)) for _, layer in parts)
     cause = f"the shapes do not fit ({', '.join(shapes)})"
-    if dora := next((file for file, layer in found if layer.magnitude is not None), None):
+    if dora := next((file for file, layer in parts if layer.magnitude is not None), None):
         cause = f"{dora} is a DoRA. Make it a plain LoRA first, with its base model's weights"
     return LoraError(
         f"it is fused in one file and in parts in another, and cannot be regrouped: {cause}",
-        file=" and ".join(dict.fromkeys(file for file, _ in found)),
+        file=" and ".join(dict.fromkeys(file for file, _ in parts)),
         layer=weight,
     )
 
@@ -240,8 +240,8 @@ def _check_same_model(a: Lora, b: Lora) -> None:
         if not fit:
             (shape, name), (other_shape, _) = min(ours.items()), min(theirs.items())
             raise _different_shapes(a, b, name, shape, other_shape)
-    stacks = [{position.partition("#")[0] for position in found} for found in positions]
-    widths = [{n for shape in found.values() for n in shape} for found in (first, second)]
+    stacks = [{position.partition("#")[0] for position in own} for own in positions]
+    widths = [{n for shape in shapes.values() for n in shape} for shapes in (first, second)]
     both_known = a.base.candidates and b.base.candidates
     if not both_known and not (stacks[0] & stacks[1] and widths[0] & widths[1]):
         cause = f"no layer or block is in both (one has {min(first)}, the other {min(second)})"

@@ -119,13 +119,13 @@ class Model:
             return next(filter(None, map(self.exact, others)), None)
         if is_text_encoder(name):
             return self.exact(name) or self._in_unnamed_encoder(split_name(name)[1])
-        if found := self.exact(name) or self._as_renamed(name):
-            return found
+        if path := self.exact(name) or self._as_renamed(name):
+            return path
         # Trainers wrap a model in modules of their own, whose names then start every path.
         steps = name.split(".")
         for start in range(max(len(steps) - 1, 1)):
-            if found := self.exact(".".join(steps[start:])):
-                return found
+            if path := self.exact(".".join(steps[start:])):
+                return path
             if steps[start].isdigit():
                 break
         return self._bare_paths.get(flat(name))
@@ -149,10 +149,10 @@ class Model:
         if path := self.exact(own.weight):
             return [LayerPart(name, every_row, Target(path, own.rows(shape[1])))]
         slices = self.family.split(name, shape)
-        found = [
+        parts = [
             LayerPart(k, x, Target(path)) for k, x in slices.items() if (path := self.exact(k))
         ]
-        return found if len(found) == len(slices) else []
+        return parts if len(parts) == len(slices) else []
 
     def fits(self, name: str, shape: Shape, stem: str | None = None) -> bool:
         """Whether the model has weights of the right shape for all the `parts` of a layer."""
@@ -179,8 +179,8 @@ class Model:
 
     def _as_renamed(self, path: str) -> str | None:
         """The one weight that transformers may give this path to when it loads the checkpoint."""
-        found = self._renamed_paths.get(_without_moved(path), [])
-        return found[0] if len(found) == 1 else None
+        paths = self._renamed_paths.get(_without_moved(path), [])
+        return paths[0] if len(paths) == 1 else None
 
     @cached_property
     def is_language_model(self) -> bool:
@@ -188,26 +188,26 @@ class Model:
 
     @cached_property
     def _renamed_paths(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+        paths: dict[str, list[str]] = {}
         for path in self.shapes:
             # Without a denoiser, a CLIP is a model of its own, as PEFT's paths have it.
             encoder, in_encoder = split_name(path)
             own = in_encoder if encoder and not self.family else path
-            found.setdefault(_without_moved(own), []).append(path)
-        return found
+            paths.setdefault(_without_moved(own), []).append(path)
+        return paths
 
     @cached_property
     def _paths(self) -> dict[str, str]:
         """Each weight's path, by the flat name of a layer that changes it."""
         shapes = {_stem(path): shape for path, shape in self.shapes.items()}
         layers = names.read_stems(shapes, self.family).names if self.family else {}
-        found = {}
+        paths = {}
         for path in self.shapes:
             module = path.removesuffix(".bias")
-            found[flat(layers.get(_stem(module), module) + path[len(module) :])] = path
+            paths[flat(layers.get(_stem(module), module) + path[len(module) :])] = path
             if encoder_path := split_name(path)[1]:
-                found.setdefault(flat(UNNAMED + encoder_path), path)
-        return {flat(path): path for path in self.shapes} | found
+                paths.setdefault(flat(UNNAMED + encoder_path), path)
+        return {flat(path): path for path in self.shapes} | paths
 
     @cached_property
     def _bare_paths(self) -> dict[str, str]:
@@ -238,8 +238,10 @@ def match(lora: Lora, model: Model) -> Lora:
         return replace(named, base=named.base._replace(candidates=(model.family.name,)))
     model.check_naming(lora.layers)
     stems = {name: stem for name, stem in names.stems_of(lora).items() if not is_text_encoder(name)}
-    found = {stem: model.target(names.module_of(lora, name), stem) for name, stem in stems.items()}
-    targets = {stem: target for stem, target in found.items() if target}
+    by_stem = {
+        stem: model.target(names.module_of(lora, name), stem) for name, stem in stems.items()
+    }
+    targets = {stem: target for stem, target in by_stem.items() if target}
     # Where ComfyUI maps a layer to some rows of a weight, we add it into a layer for all rows.
     slices = {k: x for k in lora.layers if (x := targets.get(stems.get(k, ""))) and x.rows}
     result = replace(lora, layers={k: x for k, x in lora.layers.items() if k not in slices})
@@ -294,11 +296,11 @@ def placed(lora: Lora, model: Model) -> tuple[list[Placed], dict[str, str]]:
 
     The second result has the names of those that have no place, each with the cause.
     """
-    found = {name: _placed_layer(lora, name, model) for name in lora.layers}
-    found |= {name: _placed_vector(name, x, model) for name, x in lora.vectors.items()}
-    found |= {name: _placed_replacement(lora, name, model) for name in lora.carried}
-    parts = [part for x in found.values() if not isinstance(x, str) for part in x]
-    return parts, {name: x for name, x in found.items() if isinstance(x, str)}
+    outcomes = {name: _placed_layer(lora, name, model) for name in lora.layers}
+    outcomes |= {name: _placed_vector(name, x, model) for name, x in lora.vectors.items()}
+    outcomes |= {name: _placed_replacement(lora, name, model) for name in lora.carried}
+    parts = [part for x in outcomes.values() if not isinstance(x, str) for part in x]
+    return parts, {name: x for name, x in outcomes.items() if isinstance(x, str)}
 
 
 def _placed_layer(lora: Lora, name: str, model: Model) -> list[Placed] | str:
@@ -317,12 +319,12 @@ def _placed_layer(lora: Lora, name: str, model: Model) -> list[Placed] | str:
 
 
 def _placed_vector(name: str, vector: Tensor, model: Model) -> list[Placed] | str:
-    found = []
+    parts = []
     for _, values, path in model.vector_parts(name, vector):
         if not path:
             return _no_weight(name, model)
-        found.append(Placed(name, _as_layer(values), Target(path)))
-    return found
+        parts.append(Placed(name, _as_layer(values), Target(path)))
+    return parts
 
 
 def _placed_replacement(lora: Lora, name: str, model: Model) -> list[Placed] | str:
@@ -334,13 +336,13 @@ def _placed_replacement(lora: Lora, name: str, model: Model) -> list[Placed] | s
         if trained.is_new_head(lora, path):
             return [Placed(name, layer, Target(path), replaces=True, resizes=True)]
         return _no_weight(path, model)
-    found, resizes = [], not new.rows and trained.has_a_row_per_token(path)
+    pieces, resizes = [], not new.rows and trained.has_a_row_per_token(path)
     for _, taken, target in parts:
         values = rows.take(layer.delta, taken) if parts[0].name != path else layer.delta
         values = values.T if target.path in model.transposed else values  # It is saved as stored.
         target = Target(target.path, new.rows or target.rows)
-        found.append(Placed(name, Dense(values), target, True, resizes, new.stage))
-    return found
+        pieces.append(Placed(name, Dense(values), target, True, resizes, new.stage))
+    return pieces
 
 
 def _as_layer(values: Tensor) -> Dense:

@@ -76,17 +76,17 @@ def recognise(shapes: Shapes, *, is_model: bool = False) -> Naming:
     layers = {path: shape for path, shape in paths.items() if shape} or paths
     prefixes = {prefix for prefix, _ in parts.values()}
     proven = recognition.candidates(layers, prefixes, is_model)
-    found = list(proven)
-    likely = recognition.likeliest([family for family in found if proven[family]], layers)
+    candidates = list(proven)
+    likely = recognition.likeliest([family for family in candidates if proven[family]], layers)
     if not recognition.name_alike(likely, layers):
-        return read_stems(shapes, UNKNOWN)._replace(candidates=tuple(x.name for x in found))
+        return read_stems(shapes, UNKNOWN)._replace(candidates=tuple(x.name for x in candidates))
     # The file is most likely for the family in which ComfyUI loads the most of it.
     best = read_stems(shapes, likely[0])
     for family in likely[1:] if not all(best.loads.values()) else ():
         best = max(best, read_stems(shapes, family), key=lambda x: sum(map(bool, x.loads.values())))
-    found = recognition.without_deeper(found, best.family, layers)
-    found.sort(key=lambda family: family is not best.family)
-    return best._replace(candidates=tuple(x.name for x in found))
+    candidates = recognition.without_deeper(candidates, best.family, layers)
+    candidates.sort(key=lambda family: family is not best.family)
+    return best._replace(candidates=tuple(x.name for x in candidates))
 
 
 def read_stems(shapes: Shapes, family: Family) -> Naming:
@@ -102,7 +102,9 @@ def read_stems(shapes: Shapes, family: Family) -> Naming:
             names[stem], loads[stem] = encoders.read(bare, family)
         elif name := family.name_of(path, shape):
             names[stem], loads[stem] = name, stem in loaded_stems(family, prefix)
-            if family.has_two_forms(name):  # Then a path of one form needs that checkpoint.
+            # Some checkpoints have this weight fused, and others in slices. A key that reaches only
+            # one of those forms may load or not.
+            if family.has_two_forms(name):
                 is_whole = not family.slice(name).part
                 if is_whole if loads[stem] else prefix in NATIVE_PREFIXES:
                     loads[stem] = None

@@ -23,20 +23,20 @@ def candidates(shapes: Shapes, prefixes: set[str], is_model: bool) -> dict[Famil
         is_model: Whether these are all the weights of a model, whose names then say enough.
     """
     named = _by_paths(shapes)
-    native_prefix = (
-        min(prefixes, default=None) if prefixes <= {COMFY.prefix, KOHYA.prefix} else None
-    )
+    native_prefix = min(prefixes, default="") if prefixes <= {COMFY.prefix, KOHYA.prefix} else ""
     if len(named) > 1 and native_prefix:
         named = [x for x in named if native_prefix in x.prefixes or _is_native(x, shapes)]
     misfits = {x: count for x in named if (count := _misfits(x, shapes)) is not None}
     if misfits:
-        found = [x for x in misfits if misfits[x] == min(misfits.values())]
+        fitting = [x for x in misfits if misfits[x] == min(misfits.values())]
     else:
-        found = [x for x in named if _has_proportions(x, shapes)]
+        fitting = [x for x in named if _has_proportions(x, shapes)]
         if all(min(shape) < _TOY_WIDTH for shape in shapes.values() if shape):
-            found = found or named
+            fitting = fitting or named
         else:
-            found = [x for x in found if is_model and all(flat(path) in x.names for path in shapes)]
+            fitting = [
+                x for x in fitting if is_model and all(flat(path) in x.names for path in shapes)
+            ]
 
     def is_proven(family: Family) -> bool:
         if not family.marks or _is_marked(family, shapes):
@@ -46,34 +46,34 @@ def candidates(shapes: Shapes, prefixes: set[str], is_model: bool) -> dict[Famil
         is_apart = not family.extends or bool(native_prefix and _is_native(family, shapes))
         return bool(misfits) and common.issubset(family.native_prefixes) and is_apart
 
-    result = {family: is_proven(family) for family in found}
+    result = {family: is_proven(family) for family in fitting}
     return result if any(result.values()) else {}
 
 
-def likeliest(found: list[Family], shapes: Shapes) -> list[Family]:
+def likeliest(possible: list[Family], shapes: Shapes) -> list[Family]:
     """The families that have a mark in the file, and that need the fewest aliases to read it."""
-    likely = [x for x in found if x.extends and _is_marked(x, shapes)] or found
+    likely = [x for x in possible if x.extends and _is_marked(x, shapes)] or possible
     flats = set(map(flat, shapes))
     own = {family: len(family.own_names.keys() & flats) for family in likely}
     return [family for family in likely if own[family] == max(own.values())]
 
 
-def name_alike(found: list[Family], shapes: Shapes) -> bool:
+def name_alike(possible: list[Family], shapes: Shapes) -> bool:
     """Whether there are candidates, and all of them give each layer the same name."""
-    return bool(found) and all(
-        other.name_of(*item) == found[0].name_of(*item)
-        for other in found[1:]
+    return bool(possible) and all(
+        other.name_of(*item) == possible[0].name_of(*item)
+        for other in possible[1:]
         for item in shapes.items()
     )
 
 
-def without_deeper(found: list[Family], family: Family, shapes: Shapes) -> list[Family]:
+def without_deeper(possible: list[Family], family: Family, shapes: Shapes) -> list[Family]:
     """If the file ends at the last block of `family`, drop the families that have more blocks."""
-    if len(found) < 2 or len(shapes) < _WHOLE_FILE or family.uneven_stacks:
-        return found
+    if len(possible) < 2 or len(shapes) < _WHOLE_FILE or family.uneven_stacks:
+        return possible
     following = {_BLOCK_NUMBER.sub(lambda x: str(int(x[0]) + 1), flat(p), count=1) for p in shapes}
     beyond = following - family.names.keys()
-    return [other for other in found if beyond.isdisjoint(other.names)]
+    return [other for other in possible if beyond.isdisjoint(other.names)]
 
 
 def _by_paths(shapes: Shapes) -> list[Family]:
@@ -125,8 +125,8 @@ def _misfits(family: Family, shapes: Shapes) -> int | None:
     layers = {name: x for path, x in shapes.items() if x and (name := family.name_of(path, x))}
     counts = []
     for size in family.shapes:
-        known = {name: found for name in layers if (found := family.weights(name, size))}
-        fit = {name for name, found in known.items() for x in found if x.shape == layers[name]}
+        known = {name: weights for name in layers if (weights := family.weights(name, size))}
+        fit = {name for name, weights in known.items() for x in weights if x.shape == layers[name]}
         wrong = known.keys() - filter(size.has_block, fit)
         if not wrong and fit:
             return 0
@@ -147,8 +147,8 @@ def _has_proportions(family: Family, shapes: Shapes) -> bool:
     layers = {name: x for path, x in shapes.items() if x and (name := family.name_of(path, x))}
 
     def is_like(name: str, size: Size) -> bool:
-        (out, inputs), found = layers[name], [x.shape for x in family.weights(name, size)]
-        return not found or any(abs(out - inputs * a / b) < 1 for a, b in found)
+        (out, inputs), released = layers[name], [x.shape for x in family.weights(name, size)]
+        return not released or any(abs(out - inputs * a / b) < 1 for a, b in released)
 
     in_blocks = list(filter(BLOCK.match, layers))
     return any(all(is_like(name, size) for name in in_blocks) for size in family.shapes)

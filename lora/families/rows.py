@@ -41,9 +41,9 @@ def add_rows(tensors: Sequence[Tensor], spans: Sequence[Spans], height: int) -> 
 def overlapping(names: Collection[str], family: Family) -> list[str]:
     """The fused weights of which two of these layers change the same rows."""
     spans: dict[str, list[Spans]] = {}
-    for found in map(family.slice, names):
-        if found.spans:
-            spans.setdefault(found.weight, []).append(found.spans)
+    for part in map(family.slice, names):
+        if part.spans:
+            spans.setdefault(part.weight, []).append(part.spans)
     return sorted(weight for weight, used in spans.items() if not _disjoint(used))
 
 

@@ -27,7 +27,7 @@ class Size:
 
     def __init__(self, table: Mapping[str, Any]) -> None:
         self._table = table
-        self._found: dict[str, list[Weight]] = {}
+        self._cache: dict[str, list[Weight]] = {}
 
     def has_block(self, name: str) -> bool:
         """False if the layer is in a block that only a deeper model of the family has."""
@@ -37,17 +37,17 @@ class Size:
 
     def weights(self, name: str) -> list[Weight]:
         """What the weight with this name can be. It is empty if the table does not say."""
-        if name not in self._found:
-            self._found[name] = self._look_up(name.split("."))
-        return self._found[name]
+        if name not in self._cache:
+            self._cache[name] = self._look_up(name.split("."))
+        return self._cache[name]
 
     def _look_up(self, steps: list[str]) -> list[Weight]:
         """The rule with the longest start counts, and then the one with the longest end."""
         for count in reversed(range(len(steps) + 1)):
             if ends := self._rules.get(".".join(steps[:count])):
                 for first in range(count, len(steps) + 1):
-                    if found := ends.get(".".join(steps[first:])):
-                        return found
+                    if weights := ends.get(".".join(steps[first:])):
+                        return weights
         return []
 
     @cached_property

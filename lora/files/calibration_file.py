@@ -31,6 +31,14 @@ def path_beside(lora_path: Path) -> Path:
     return lora_path.with_name(f"{lora_path.name}.calibration")
 
 
+def kept_path(lora: Lora) -> Path:
+    """`path_beside` the LoRA's own file. It is an error if it has none, or was changed since."""
+    if not (lora.read_as and lora.read_as.path and lora.read_as.recipe == lora.recipe):
+        cause = "a calibration is kept beside a file: connect the LoRA straight from Load LoRA"
+        raise LoraError(cause, file=lora.name)
+    return path_beside(lora.read_as.path)
+
+
 def save_calibration(lora: Lora, path: str | os.PathLike[str]) -> None:
     """Write the calibration of a LoRA from `calibrate` to a file. The LoRA itself is not saved.
 

@@ -192,9 +192,8 @@ def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Ten
     """Entries for tensors with these dtypes and shapes. Within a dtype they keep their order."""
     entries, end, order = {}, 0, list(DTYPES)
     for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: order.index(item[1][0])):
-        entries[key] = TensorEntry(
-            end, end := end + math.prod(shape) * DTYPES[dtype].bits // 8, dtype, shape
-        )
+        start, end = end, end + math.prod(shape) * DTYPES[dtype].bits // 8
+        entries[key] = TensorEntry(start, end, dtype, shape)
     return entries
 
 

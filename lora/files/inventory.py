@@ -60,8 +60,6 @@ _REFUSED = {
     r"^(?=\w+:\d+:(up|down)$)": "it is cloneofsimo's format ({}), whose layers have no names",
     r"\.(lora|hada|lokr|dora)[._]": "{} is a part of an adapter that cannot be read",
 }
-
-
 _FOR_PARAMETERS = "it is a PEFT adapter with target_parameters, which cannot be read"
 # Paths that the language models of transformers have.
 _LANGUAGE_MODEL = re.compile(r"\.(model\.layers|language_model|h|(en|de)coder\.(layers?|block))\.")
@@ -160,8 +158,10 @@ def take_inventory(manifest: Manifest) -> Inventory:
         except LoraError as error:
             faults.append((Module(stem, roles[stem]), error.cause))
     naming = names.recognise(_shapes(modules))
-    found = _named(modules, naming), faults, others, control
-    return Inventory(manifest, *found, naming.base, naming.family, naming.style)
+    named = _named(modules, naming)
+    return Inventory(
+        manifest, named, faults, others, control, naming.base, naming.family, naming.style
+    )
 
 
 def _shapes(modules: list[Module]) -> dict[str, tuple[int, int] | None]:

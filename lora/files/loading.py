@@ -72,7 +72,7 @@ def load_files(weights: Path, config: Path | None, name: str, device: Device = N
             if beside:
                 text = f"It also has tensors under {', '.join(beside)}, which are left out."
                 notes.append(note("other_tensors", text))
-        lora = parse(tensors, file, name, finite)
+        lora = _build(tensors, file, name, finite, weights)
         # An extraction from two equal models has no tensors either, but it has a recipe.
         if not tensors and not lora.recipe:
             raise LoraError("it holds no tensors")
@@ -90,7 +90,7 @@ def from_state_dict(
                 raise LoraError(f"its entry {key} is no named tensor")
         tensors = {key: tensor.detach() for key, tensor in tensors.items()}
         file = take_inventory(manifest_of(tensors, metadata or {}))
-        return parse(tensors, file, name, all_finite(tensors.values()))
+        return _build(tensors, file, name, all_finite(tensors.values()))
 
 
 def manifest_of(
@@ -121,8 +121,14 @@ def _alphas(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return alphas
 
 
-def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: bool) -> Lora:
-    """Build the LoRA. If `finite` is False, each tensor is searched for NaN and infinity."""
+def _build(
+    tensors: Mapping[str, Tensor],
+    file: Inventory,
+    name: str,
+    finite: bool,
+    path: Path | None = None,
+) -> Lora:
+    """The LoRA. If `finite` is False, each tensor is searched for NaN and infinity."""
     file = with_scales(file, file.manifest.alphas or _alphas(tensors))
     file.refuse_faults()
     builder, shadowed = _Builder(tensors, file, finite), _shadowed(file)
@@ -138,7 +144,8 @@ def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: boo
 
     style = COMFY if file.control else file.style
     endings = Counter((keys[x].pair, keys[x].alpha) for x in layers if keys[x].loads)
-    for (pair, alpha), _ in [] if file.control else endings.most_common(1):
+    if endings and not file.control:
+        pair, alpha = endings.most_common(1)[0][0]
         style = style._replace(pair=pair, alpha=alpha)
     layers = rows.unjoined(layers, file.family, any_kind=False)
     vector_dtype = _main_dtype(vectors.values()) if vectors else None
@@ -157,7 +164,7 @@ def parse(tensors: Mapping[str, Tensor], file: Inventory, name: str, finite: boo
         Spelling(style, keys, file.manifest.config or {}, vector_dtype, bool(file.control)),
         base=file.base,
         source=file.manifest,
-        read_as=AsRead(_sampled_hash(tensors, file.manifest, recipe), recipe or ()),
+        read_as=AsRead(_sampled_hash(tensors, file.manifest, recipe), recipe or (), path),
     )
 
 
@@ -268,12 +275,12 @@ def _shadowed(file: Inventory) -> dict[str, str]:
     modules = [] if file.control else [module for module in file.modules if module.layer]
     loaded = {x.name: x.stem for x in modules if x.loads}
     in_part = {file.family.slice(name).weight: stem for name, stem in loaded.items()}
-    found = {}
+    shadowed = {}
     for module in (x for x in modules if x.loads is False):
         name, weight = module.name, file.family.slice(module.name).weight
         if other := loaded.get(name) or loaded.get(weight) or in_part.get(name):
-            found[module.stem] = other
-    return found
+            shadowed[module.stem] = other
+    return shadowed
 
 
 def _notes(
@@ -295,8 +302,8 @@ def _notes(
         yield note("shadowed", text, shadowed)
     if ignored := [key.stem for key in keys.values() if not key.loads]:
         text = (
-            f"ComfyUI does not load {len(ignored)} of its names as they are, such as "
-            f"{ignored[0]}; a .safetensors file saved from it has names that it loads."
+            f"ComfyUI does not load {len(ignored)} names of the original file, such as "
+            f"{ignored[0]}. Saving it as a .safetensors file fixes them."
         )
         yield note("keys_not_loaded", text)
     if carried:

@@ -143,8 +143,8 @@ def _diffusers_config(lora: Lora) -> dict[str, object]:
     """PEFT's settings as diffusers stores them in a header, with names such as `unet.r`."""
     ranks: dict[str, dict[str, int]] = defaultdict(dict)  # by component, then by module
     for name, layer in lora.layers.items():
-        if isinstance(layer, LowRank) and (found := adapter_module(lora.spelling.keys[name])):
-            component, module = found
+        if isinstance(layer, LowRank) and (place := adapter_module(lora.spelling.keys[name])):
+            component, module = place
             ranks[component][module] = layer.rank
     config = {
         f"{component}.{setting}".lstrip("."): value
@@ -152,8 +152,8 @@ def _diffusers_config(lora: Lora) -> dict[str, object]:
         for setting, value in peft_folder.unit_scale_config(modules).items()
     }
     for key in map(lora.spelling.keys.get, lora.vectors):
-        if key and key.ending == ".lora_B.bias" and (found := adapter_module(key)):
-            config[f"{found[0]}.lora_bias".lstrip(".")] = True
+        if key and key.ending == ".lora_B.bias" and (place := adapter_module(key)):
+            config[f"{place[0]}.lora_bias".lstrip(".")] = True
     return config
 
 

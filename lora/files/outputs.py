@@ -158,7 +158,7 @@ def _check_neighbours(target: OutputFiles) -> None:
             )
 
 
-def _is_same_name(found: Path, asked: Path) -> bool:
+def _is_same_name(listed: Path, asked: Path) -> bool:
     """Whether two names in a folder are one file, as they can be where letter case is ignored."""
-    alike = found.name.casefold() == asked.name.casefold() and os.path.lexists(asked)
-    return alike and os.path.samestat(found.lstat(), asked.lstat())
+    alike = listed.name.casefold() == asked.name.casefold() and os.path.lexists(asked)
+    return alike and os.path.samestat(listed.lstat(), asked.lstat())

@@ -39,8 +39,10 @@ _NOT_ADDITIVE = (
     *("use_bdlora", "arrow_config", "kasa_config"),
 )
 _COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?)\.(.+)")
-# Weights, and a trainer's state. The other files of a folder go along with its adapter.
-_STAYS_BEHIND = re.compile(r"\..*|.*\.(safetensors|sft|bin|pth?|ckpt|gguf)|trainer_state\.json")
+# Weights, their calibration and a trainer's state. A folder's other files go with its adapter.
+_STAYS_BEHIND = re.compile(
+    r"\..*|.*\.(safetensors|sft|bin|pth?|ckpt|gguf|calibration)|trainer_state\.json"
+)
 _FOR_LOADING = re.compile(r"(?!.*train).*(token|vocab|merges|processor|template|generation).*")
 _NAME = r"\^?(?:[\w.-]|\\\W)+"  # a pattern that is only the name of a module
 
@@ -64,12 +66,12 @@ def possible_files(lora: Path) -> tuple[list[Path], Path | None]:
 def files_read(lora: Path) -> tuple[Path, Path | None]:
     """Those of the `possible_files` that we read: the weights, and any configuration."""
     candidates, config = possible_files(lora)
-    found = candidates if candidates == [lora] else [x for x in candidates if x.exists()]
-    if not found and config and config.with_name("adapters.safetensors").exists():
+    present = candidates if candidates == [lora] else [x for x in candidates if x.exists()]
+    if not present and config and config.with_name("adapters.safetensors").exists():
         raise LoraError("it is an adapter of mlx-lm, which cannot be read")
-    if not found:
+    if not present:
         raise LoraError(f"it is a folder with no {' or '.join(x.name for x in candidates)}")
-    return found[0], config if config and config.exists() else None
+    return present[0], config if config and config.exists() else None
 
 
 def companions(config: Path | None) -> tuple[Path, ...]:
@@ -136,8 +138,8 @@ class PeftSettings:
         self._folder = None if manifest.config is None else _Config(manifest.config, CONFIG)
         self.configs = {"": self._folder} if self._folder else {}  # by component
         if HEADER_FIELD in manifest.metadata:
-            found = header_configs(manifest.metadata[HEADER_FIELD])
-            self.configs = {name: _Config(fields, HEADER_FIELD) for name, fields in found.items()}
+            stated = header_configs(manifest.metadata[HEADER_FIELD])
+            self.configs = {name: _Config(fields, HEADER_FIELD) for name, fields in stated.items()}
         self._has_peft_keys = any(key.startswith(PEFT_PREFIX) for key in manifest.shapes)
         text = (
             "It was initialised by LoftQ, so it belongs to the quantised base that LoftQ saved "
@@ -233,9 +235,11 @@ class _ByModule:
 
     def get(self, module: str) -> float | None:
         ends = [f"\0{module}", *path_ends(module)] if self._names else []
-        found = [self._names[end] for end in ends if end in self._names]
-        found += [at for pattern, at in self._expressions.items() if self._matches(pattern, module)]
-        return self._values[min(found)] if found else self._default
+        positions = [self._names[end] for end in ends if end in self._names]
+        positions += [
+            at for pattern, at in self._expressions.items() if self._matches(pattern, module)
+        ]
+        return self._values[min(positions)] if positions else self._default
 
     def _matches(self, pattern: str, module: str) -> bool:
         """Python cannot interrupt a match, so we refuse a pattern that could take very long."""
@@ -314,10 +318,8 @@ def as_peft(lora: Lora) -> tuple[Lora, dict[str, Any]]:
     config |= {"use_dora": dora, "init_lora_weights": True}
 
     in_base = {name.rpartition(".")[0] for name in lora.spelling.originals}
-    vectors, carried = (
-        rows.split_biases(lora.vectors, family, {*layers, *in_base}),
-        {**lora.carried},
-    )
+    vectors = rows.split_biases(lora.vectors, family, {*layers, *in_base})
+    carried = dict(lora.carried)
     if vectors.keys() != {f"{name}.bias" for name in layers}:
         carried |= _whole_tensors(lora, vectors, modules.values(), config)
         vectors = {}

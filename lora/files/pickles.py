@@ -18,19 +18,22 @@ from . import limits
 from .header import check_count
 
 _WRAPPERS = ("state_dict", "module", "model", "weight")
-_SMALL = 2**26  # an expansion to less than this does no harm
+_SMALL = 2**26  # An expansion to fewer bytes than this does no harm.
 
 
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
-    metadata: dict[str, str]  # its plain values
-    beside: list[str]  # entries with other tensors, where the weights are under one of their own
+    metadata: dict[str, str]  # its texts and numbers
+    beside: list[
+        str
+    ]  # If the weights are under a key such as `state_dict`, the other tensors' keys.
     is_plain: bool  # whether it holds only named tensors
 
 
 def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
     """The tensors and plain values of a torch file. `mapped` leaves the data on the disk."""
-    if TorchVersion(torch.__version__) < "2.6":  # CVE-2025-32434
+    # An older torch can run a file's code (CVE-2025-32434), and a ComfyUI may still have one.
+    if TorchVersion(torch.__version__) < "2.6":
         raise LoraError(
             f"it is a torch file, which could run code under torch {torch.__version__}: "
             "update torch to 2.6 or newer, or use a safetensors file"
@@ -49,7 +52,7 @@ def read_pickle(path: Path, *, mapped: bool = False) -> Contents:
             value = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
     except LoraError:
         raise
-    except Exception as error:  # damage shows as almost any exception of the unpickler
+    except Exception as error:  # Damage can raise almost any exception in the unpickler.
         raise LoraError(_failure(error)) from error
     contents = _contents(value)
     check_count(len(contents.tensors))
@@ -94,6 +97,6 @@ def _contents(value: object) -> Contents:
 
 
 def _has_tensors(value: object) -> bool:
-    """As a tensor or a state dict has; an optimiser's lie deeper, and are no weights."""
+    """Whether it is a tensor or a state dict. An optimiser's state is nested deeper than that."""
     items = value.values() if isinstance(value, Mapping) else [value]
     return any(isinstance(item, Tensor) for item in items)

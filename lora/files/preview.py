@@ -53,11 +53,11 @@ def _clean_jpeg(image: bytes) -> bytes:
     # These are the comment and the application segments, except those that describe colours.
     private = {0xFE, *range(0xE1, 0xF0)} - {0xE2, 0xEE}
     marker, clean, start = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]"), bytearray(), 0
-    while found := marker.search(image, start):
-        if found[0] == b"\xff\xd9":  # The image ends here.
-            return bytes(clean + image[start : found.end()])
-        end = found.end() + int.from_bytes(image[found.end() : found.end() + 2], "big")
-        clean += image[start : found.start() if found[0][1] in private else end]
+    while match := marker.search(image, start):
+        if match[0] == b"\xff\xd9":  # The image ends here.
+            return bytes(clean + image[start : match.end()])
+        end = match.end() + int.from_bytes(image[match.end() : match.end() + 2], "big")
+        clean += image[start : match.start() if match[0][1] in private else end]
         start = end
     return bytes(clean + image[start:])
 

@@ -69,9 +69,9 @@ def size_model(
             alpha, extra = tensor + len(".alpha") + 4, 0
             if layer.magnitude is not None:
                 extra += tensor + shape + len(".dora_scale") + layer.magnitude.nbytes
-            if found := adapter_module(key):  # PEFT's settings name the module three times.
-                components.add(found[0])
-                extra += 3 * len(json.dumps(json.dumps(as_pattern(found[1])))) + _MODULE_ROOM
+            if place := adapter_module(key):  # PEFT's settings name the module three times.
+                components.add(place[0])
+                extra += 3 * len(json.dumps(json.dumps(as_pattern(place[1])))) + _MODULE_ROOM
             overhead[name] += 2 * (tensor + shape) + len("".join(key.pair))
             overhead[name] += extra + alpha if key.alpha else extra
             per_component[name] += (out + width) * stored_as.itemsize
@@ -90,6 +90,15 @@ def size_model(
     ranks = len(metadata.keys() & RANK_FIELDS) + 8 * (NETWORK_ARGUMENTS in metadata)
     fixed += file_size({}, metadata) + _RECIPE_ROOM + _RANK_ROOM * ranks
     return SizeModel(fixed + _COMPONENT_ROOM * len(components), overhead, per_component, as_it_is)
+
+
+def size_as_it_is(lora: Lora) -> int:
+    """The bound for the LoRA's present ranks."""
+    model = size_model(lora)
+    return model.fixed + sum(
+        model.as_it_is[name] or model.overhead[name] + layer.rank * model.per_component[name]
+        for name, layer in lora.layers.items()
+    )
 
 
 def _longest_entry(lora: Lora, dtype: torch.dtype, other_bytes: int, regrouped: bool) -> int:

@@ -18,7 +18,7 @@ from ..core.notes import note
 from ..core.reports import Json, Report, notes_of, with_notes
 from ..core.value import Lora
 from ..families.model import Model
-from ..files.calibration_file import load_calibration, path_beside
+from ..files.calibration_file import kept_path, load_calibration
 from ..files.checkpoints import read_model
 from ..files.loading import load
 from ..files.outputs import Destination, OutputFiles, OutputPlan
@@ -173,7 +173,7 @@ def bake_files(
 
 def _read(path: Path, calibrated: bool, run: Run) -> Lora:
     lora = load(path, device=run.device)
-    return load_calibration(lora, path_beside(path)) if calibrated else lora
+    return load_calibration(lora, kept_path(lora)) if calibrated else lora
 
 
 def _make_and_write(

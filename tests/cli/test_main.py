@@ -160,8 +160,8 @@ def test_a_file_too_large_for_the_memory_ends_no_run(run, write, monkeypatch, co
             torch.empty(2**60, dtype=torch.uint8)
         return real(tensors, keys, name, *rest)
 
-    real = loading.parse
-    monkeypatch.setattr(loading, "parse", parse)
+    real = loading._build
+    monkeypatch.setattr(loading, "_build", parse)
     write("c.safetensors", A)
     text = run(command, status=1)
     assert "2 done, 1 failed" in text and "a.safetensors: there is not enough memory" in text

@@ -29,7 +29,7 @@ class Loader(Protocol):
     def is_relevant(self, file: Inventory) -> bool:
         """Whether people would use this program for the file's model."""
 
-    def judge(self, file: Inventory, found: Findings) -> None:
+    def judge(self, file: Inventory, findings: Findings) -> None:
         """Record what the program does with each key of the file."""
 
     def supports(self, module: Module, file: Inventory) -> bool:
@@ -78,37 +78,34 @@ def readings(
 
 def judge(files: list[Inventory], loader: str) -> Findings:
     """What a loader does with a file, as far as all the `readings` of that file agree."""
-    found, *others = (_judge_reading(file, loader) for file in files)
-    depends = [file.family for file in files]
-    if all((x.loads, not x.doubts) == (found.loads, not found.doubts) for x in others):
-        depends = (
-            _failing_rivals(files[0], loader)
-            if not found.doubts and found.loads is not False
-            else []
-        )
+    findings, *others = (_judge_reading(file, loader) for file in files)
+    depends: list[Family] = []  # the families for which the answer differs
+    if any((x.loads, not x.doubts) != (findings.loads, not findings.doubts) for x in others):
+        depends = [file.family for file in files]
+    elif not findings.doubts and findings.loads is not False:
+        depends = _failing_rivals(files[0], loader)
     if depends:
-        found = Findings()
-        found.doubt(f"it depends on whether the model is {' or '.join(x.name for x in depends)}")
-    LOADERS[loader].OPENS.judge(files[0].manifest, found)
-    return found
+        findings = Findings()
+        findings.doubt(f"it depends on whether the model is {' or '.join(x.name for x in depends)}")
+    LOADERS[loader].OPENS.judge(files[0].manifest, findings)
+    return findings
 
 
 def _judge_reading(file: Inventory, loader: str) -> Findings:
-    found = Findings()
+    findings = Findings()
     for module, cause in file.faults:
-        found.ignore(module.keys, cause)
-    LOADERS[loader].judge(file, found)
-    if found.loads is not False:
-        judge_shapes(file, found)
-    return found
+        findings.ignore(module.keys, cause)
+    LOADERS[loader].judge(file, findings)
+    if findings.loads is not False:
+        judge_shapes(file, findings)
+    return findings
 
 
 def _failing_rivals(file: Inventory, loader: str) -> list[Family]:
     """The file's family and the others that it fits, if the loader fails for one of those."""
-    failing = []
-    names = (
-        file.base.candidates if not file.model and file.family.name in file.base.candidates else ()
-    )
+    failing, names = [], file.base.candidates
+    if file.model or file.family.name not in names:
+        return []
     for family in (families()[name] for name in names if name != file.family.name):
         rival = file.for_family(family)
         # A family with marks is rare, and one that lacks the file's text encoders is ruled out.
@@ -126,12 +123,13 @@ def obstacles(file: Inventory, loader: str) -> tuple[list[Module], bool]:
     """The modules that the model has no weight for, and whether `convert` can fix all the rest."""
     lacking, fixable, program = [], not file.faults, LOADERS[loader]
     for module in file.modules:
-        found = Findings()
-        if not fits_model(module, file, found) and not file.is_mapped(module):
+        findings = Findings()
+        if not fits_model(module, file, findings) and not file.is_mapped(module):
             lacking.append(module)
-        elif (found.ignored and not file.is_mapped(module)) or not program.supports(module, file):
+        elif (findings.ignored and not file.is_mapped(module)) or not program.supports(
+            module, file
+        ):
             fixable = False
     others = [key for key in file.others if not is_setting(key)]
-    return lacking, fixable and all(
-        loader == "peft" and x.startswith("base_model.") for x in others
-    )
+    has_no_others = all(loader == "peft" and key.startswith("base_model.") for key in others)
+    return lacking, fixable and has_no_others

@@ -51,55 +51,59 @@ def supports(module: Module, file: Inventory) -> bool:
     return has_stem and unread.isdisjoint(module.roles) and not _lacks_bias(module, file)
 
 
-def judge(file: Inventory, found: Findings) -> None:
-    found.ignore((key for key in file.others if not is_setting(key)), "they are no part of a layer")
+def judge(file: Inventory, findings: Findings) -> None:
+    findings.ignore(
+        (key for key in file.others if not is_setting(key)), "they are no part of a layer"
+    )
     applied: dict[tuple[str, str], Module] = {}
     # If two stems are for one weight, the later one in ComfyUI's key map replaces the other.
     order = {KOHYA.prefix: 0, COMFY.prefix: 1}
     for module in sorted(file.modules, key=lambda x: order.get(x.prefix, 2)):
-        if not _is_found(module, file, found):
+        if not _is_found(module, file, findings):
             continue
-        _judge_keys(module, file, found)
+        _judge_keys(module, file, findings)
         for tensor in {VECTORS.get(role, "weight") for role in module.roles}:
             if earlier := applied.get((module.name, tensor)):
-                found.ignore(earlier.keys, "another key changes the same weight and replaces it")
+                findings.ignore(earlier.keys, "another key changes the same weight and replaces it")
             applied[module.name, tensor] = module
 
 
-def _is_found(module: Module, file: Inventory, found: Findings) -> bool:
+def _is_found(module: Module, file: Inventory, findings: Findings) -> bool:
     """Whether ComfyUI may find the module's factors, and a weight of the right shape for them."""
     pair, family = COMFYUI_PAIRS.get(module.ending("up")), file.family
     has_pair = pair is not None and pair.down == module.ending("down")
     if "up" in module.roles and not has_pair and not _is_renamed(module, file):
-        found.ignore(module.keys, _ENDING)
+        findings.ignore(module.keys, _ENDING)
         return False
-    if not _has_weight(module, file, found):
+    if not _has_weight(module, file, findings):
         return False
     if (mapped := _in_key_map(module, file)) is None:
         cause = f"{family.name} has no such layer that we know of"
         if family.has_two_forms(module.name):
             cause = "it loads only if the checkpoint has this weight fused or split in the same way"
-        found.doubt(cause if family else "the model is of no known family", module.stem)
+        findings.doubt(cause if family else "the model is of no known family", module.stem)
     elif not mapped:
-        found.ignore(module.keys, f"ComfyUI loads no such name for {family.name or 'this model'}")
+        findings.ignore(
+            module.keys, f"ComfyUI loads no such name for {family.name or 'this model'}"
+        )
     return mapped is not False
 
 
-def _has_weight(module: Module, file: Inventory, found: Findings) -> bool:
+def _has_weight(module: Module, file: Inventory, findings: Findings) -> bool:
     """`fits_model`. In a graph, the running ComfyUI says which weight a stem is for."""
     if not (model := file.model) or not is_in_model(module, file):
-        return fits_model(module, file, found)
+        return fits_model(module, file, findings)
     if not (target := model.stems.get(module.stem)):
         is_unknown = not (model.stems or model.family or file.base.candidates or module.in_encoder)
         if is_unknown and not model.find(module.name):
-            found.doubt(f"{model.name} has no such weight, but ComfyUI may map it", module.stem)
+            findings.doubt(f"{model.name} has no such weight, but ComfyUI may map it", module.stem)
             return False
-        return fits_model(module, file, found)
+        return fits_model(module, file, findings)
     if not target.rows:
-        return fits_model(module._replace(name=target.path), file, found)
+        return fits_model(module._replace(name=target.path), file, findings)
     shape = module.layer and module.layer.shape
     if shape and not LayerPart("", [(0, shape[0])], target).fits(model.shapes[target.path], shape):
-        found.ignore(module.keys, f"the weight has another shape in {model.name}")
+        findings.ignore(module.keys, f"the weight has another shape in {model.name}")
         return False
     return True
 
@@ -130,7 +134,7 @@ def _in_key_map(module: Module, file: Inventory) -> bool | None:
     return False if family and not module.in_encoder and module.prefix not in prefixes else None
 
 
-def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
+def _judge_keys(module: Module, file: Inventory, findings: Findings) -> None:
     """Record the keys that ComfyUI does not apply, in a module that it has found."""
     roles, layer = module.roles, module.layer
     is_read = {
@@ -143,22 +147,22 @@ def _judge_keys(module: Module, file: Inventory, found: Findings) -> None:
         "magnitude": module.ending("magnitude") == ".dora_scale",
         "set_weight": module.ending("set_weight") == ".set_weight" or bool(file.control),
     }
-    found.ignore((key for role, key in roles.items() if not is_read.get(role, True)), _ENDING)
+    findings.ignore((key for role, key in roles.items() if not is_read.get(role, True)), _ENDING)
     target = file.model.stems.get(module.stem) if file.model else None
     if "diff_b" in roles and (file.family.slice(module.name).part or (target and target.rows)):
-        found.ignore([roles["diff_b"]], "ComfyUI loads no bias for a slice of a fused weight")
+        findings.ignore([roles["diff_b"]], "ComfyUI loads no bias for a slice of a fused weight")
     elif _lacks_bias(module, file):
         biases = (roles[role] for role in roles.keys() & {"diff_b", "b_norm"})
-        found.ignore(biases, "the model has no such bias")
+        findings.ignore(biases, "the model has no such bias")
     if is_read["magnitude"] and len(file.manifest.shapes[roles["magnitude"]]) == 1:
-        found.misapply("ComfyUI needs a DoRA's magnitudes as a column", module.stem)
+        findings.misapply("ComfyUI needs a DoRA's magnitudes as a column", module.stem)
     if module.scale != 1 and "alpha" not in roles:
         cause = f"the strength should be {module.scale:.3g} by PEFT's settings, and ComfyUI uses 1"
-        found.misapply(cause, module.stem)
+        findings.misapply(cause, module.stem)
     if isinstance(layer, LowRank) and layer.rank == 0 and "alpha" in roles:
-        found.ignore(module.keys, "ComfyUI divides its alpha by a rank of 0")
+        findings.ignore(module.keys, "ComfyUI divides its alpha by a rank of 0")
     if isinstance(layer, Kronecker) and isinstance(layer.inner, Tucker):
-        found.doubt("ComfyUI fails on some LoKrs that have a core", module.stem)
+        findings.doubt("ComfyUI fails on some LoKrs that have a core", module.stem)
 
 
 def _lacks_bias(module: Module, file: Inventory) -> bool:

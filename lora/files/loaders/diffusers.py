@@ -64,9 +64,8 @@ def judge(file: Inventory, findings: Findings, *, reads_header: bool = True) -> 
     lohas = (key for x in file.modules if isinstance(x.layer, Hadamard) for key in x.keys)
     findings.ignore(lohas, "diffusers reads no LoHa", fatal=True)
     if not (pipeline := file.family.diffusers):
-        return findings.doubt(
-            f"we do not know how diffusers loads {file.family.name or 'this model'}"
-        )
+        model = file.family.name or "this model"
+        return findings.doubt(f"we do not know how diffusers loads {model}")
     if not (key_format := _format_of(file, pipeline)):
         return findings.doubt("it converts such keys by rules that we have not tested")
     findings.ignore(file.others, "they are no part of a layer", fatal=True)
@@ -175,11 +174,8 @@ class _Judge:
 
     def _has_path(self, module: Module) -> bool:
         """Whether the module's path is of a kind that this format uses."""
-        family, name, (prefix, path) = (
-            self.file.family,
-            module.name,
-            names.split_prefix(module.stem),
-        )
+        family, name = self.file.family, module.name
+        prefix, path = names.split_prefix(module.stem)
         spelled = flat if prefix.endswith("_") else str
         has = {"native": path == spelled(name), "diffusers": path == spelled(family.paths[name])}
         has["alias"] = module.stem == names.comfyui_stems(family, prefix, "alias").get(name)

@@ -60,9 +60,9 @@ class Findings:
             (self.misapplied, "Applied wrongly", "layers"),
             (self.doubts | self.assumptions, "Not checked", "layers"),
         ):
-            for cause, found in table.items():
-                count = f"{len(found):,} {noun}, such as " if len(found) > 1 else ""
-                text = f"{outcome}: {count}{min(found)}: {cause}" if found else cause
+            for cause, names in table.items():
+                count = f"{len(names):,} {noun}, such as " if len(names) > 1 else ""
+                text = f"{outcome}: {count}{min(names)}: {cause}" if names else cause
                 problems.append(f"{text[0].upper()}{text[1:]}.")
         ignored = sorted({key for keys in self.ignored.values() for key in keys})
         return {"loads": self.loads, "ignored": ignored, "problems": problems}
@@ -75,19 +75,20 @@ class Opens(NamedTuple):
     torch: Sequence[str] | None = None
     padding: bool | None = False  # whether it allows zeros after the last tensor; None: sometimes
 
-    def judge(self, manifest: Manifest, found: Findings) -> None:
+    def judge(self, manifest: Manifest, findings: Findings) -> None:
         is_torch, suffix = manifest.container != "safetensors", manifest.suffix.lower()
         kind, allowed = ("torch", self.torch) if is_torch else ("safetensors", self.safetensors)
         if allowed is not None and suffix not in allowed:
             only = f" only as {' or '.join(allowed)}" if allowed else " under no name"
-            found.refuse(f"it opens a {kind} file{only}")
+            findings.refuse(f"it opens a {kind} file{only}")
         elif is_torch and suffix == ".safetensors":
-            found.refuse("it is a torch file with the name of a safetensors file")
+            findings.refuse("it is a torch file with the name of a safetensors file")
         elif manifest.container == "nested":
-            found.doubt("the torch file holds more than named tensors")
+            findings.doubt("the torch file holds more than named tensors")
         if manifest.padding and not self.padding:
             cause = "the safetensors library allows no bytes after the last tensor"
-            found.doubt(cause) if self.padding is None else found.refuse(cause)
+            record = findings.doubt if self.padding is None else findings.refuse
+            record(cause)
 
 
 def is_in_model(module: Module, file: Inventory) -> bool:
@@ -95,10 +96,10 @@ def is_in_model(module: Module, file: Inventory) -> bool:
     return bool(file.model and (file.model.has_encoders or not module.in_encoder))
 
 
-def fits_model(module: Module, file: Inventory, found: Findings, *, fatal: bool = False) -> bool:
+def fits_model(module: Module, file: Inventory, findings: Findings, *, fatal: bool = False) -> bool:
     """Whether the model, if we have one, has this module's weight in the right shape.
 
-    What does not fit is recorded in `found`. That includes the module's biases and norms.
+    What does not fit is recorded in `findings`. That includes the module's biases and norms.
     """
     model, layer = file.model, module.layer
     if model and is_in_model(module, file):
@@ -107,14 +108,16 @@ def fits_model(module: Module, file: Inventory, found: Findings, *, fatal: bool 
         synonyms = file.family.synonyms.items()
         names = [f"{module.name}.{x}" for ending, x in synonyms if ending in module.roles] or names
         if not all(map(model.find, names)):
-            found.ignore(module.keys, f"{model.name} has no such weight")
+            findings.ignore(module.keys, f"{model.name} has no such weight")
             return False
         is_compared = layer and len(names) == 1 and not _widens(module, file)
         if layer and is_compared and not model.fits(module.name, layer.shape):
-            found.ignore(module.keys, f"the weight has another shape in {model.name}", fatal=fatal)
+            findings.ignore(
+                module.keys, f"the weight has another shape in {model.name}", fatal=fatal
+            )
             return False
     misfits = [module.roles[x] for x in module.vectors if not _vector_fits(module, x, file)]
-    found.ignore(misfits, "its shape is not that of the tensor to change", fatal=fatal)
+    findings.ignore(misfits, "its shape is not that of the tensor to change", fatal=fatal)
     return True
 
 
@@ -138,7 +141,7 @@ def _as_matrix(shape: tuple[int, ...]) -> Shape:
     return shape[0] if shape else 1, math.prod(shape[1:])
 
 
-def judge_shapes(file: Inventory, found: Findings) -> None:
+def judge_shapes(file: Inventory, findings: Findings) -> None:
     """Without a real model, the shapes must be those of one released size of the family."""
     groups: dict[str | None, list[Module]] = defaultdict(list)  # by encoder; None is the denoiser
     for module in file.modules:
@@ -158,9 +161,9 @@ def judge_shapes(file: Inventory, found: Findings) -> None:
         model = family.name if part is None else part or "its text encoder"
         for module, fit in zip(modules, fits, strict=True):
             if fit is False and is_released:
-                found.doubt(f"in {model}, we know no such layer beside the others", module.stem)
+                findings.doubt(f"in {model}, we know no such layer beside the others", module.stem)
             elif not fit:
-                found.assume(f"we know no size of {model} with this shape", module.stem)
+                findings.assume(f"we know no size of {model} with this shape", module.stem)
 
 
 def _fits_size(module: Module, file: Inventory, family: Family, size: Size) -> bool | None:

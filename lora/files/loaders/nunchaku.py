@@ -47,13 +47,15 @@ def supports(module: Module, file: Inventory) -> bool:
     return is_relevant(file) and not module.in_encoder and diffusers.supports(module, file)
 
 
-def judge(file: Inventory, found: Findings) -> None:
+def judge(file: Inventory, findings: Findings) -> None:
     if not file.family.nunchaku:
-        return found.doubt(f"we do not know how Nunchaku loads {file.family.name or 'this model'}")
+        return findings.doubt(
+            f"we do not know how Nunchaku loads {file.family.name or 'this model'}"
+        )
     encoders = (key for module in file.modules if module.in_encoder for key in module.keys)
-    found.ignore(encoders, "Nunchaku changes no text encoder")
-    diffusers.judge(replace(file, modules=file.denoiser), found, reads_header=False)
+    findings.ignore(encoders, "Nunchaku changes no text encoder")
+    diffusers.judge(replace(file, modules=file.denoiser), findings, reads_header=False)
     keys = {module.name: module.keys for module in file.denoiser if module.layer}
     lacking = {x for name, x in file.family.needed_by_nunchaku(keys).items() if name not in keys}
     cause = "Nunchaku fuses it with a layer that the file lacks"
-    found.ignore((key for name in lacking for key in keys[name]), cause, fatal=True)
+    findings.ignore((key for name in lacking for key in keys[name]), cause, fatal=True)

@@ -46,27 +46,27 @@ def supports(module: Module, file: Inventory) -> bool:
     return alike and bool(has_path or module.stem.startswith(PEFT_PREFIX))
 
 
-def judge(file: Inventory, found: Findings) -> None:
+def judge(file: Inventory, findings: Findings) -> None:
     if (config := file.manifest.config) is None:
-        return found.refuse("PEFT loads a folder with an adapter_config.json, not a single file")
+        return findings.refuse("PEFT loads a folder with an adapter_config.json, not a single file")
     if file.others:
-        found.assume("it is no part of a layer", *file.others)
+        findings.assume("it is no part of a layer", *file.others)
     listed = config.get("target_modules")
     targets = set(map(str, listed)) if isinstance(listed, list) else None
     for module in file.modules:
         path = module.stem.removeprefix(PEFT_PREFIX)
         if path == module.stem:
-            found.ignore(module.keys, f"PEFT reads only keys that start with {PEFT_PREFIX}")
+            findings.ignore(module.keys, f"PEFT reads only keys that start with {PEFT_PREFIX}")
         elif not isinstance(module.layer, LowRank):
-            found.doubt("it is no plain layer", module.stem)
+            findings.doubt("it is no plain layer", module.stem)
         elif module.ending("up") not in (B_A.up, EMBEDDING.up):
-            found.ignore(module.keys, _ENDING)
+            findings.ignore(module.keys, _ENDING)
         elif targets is not None and targets.isdisjoint(path_ends(path)):
-            found.ignore(module.keys, "the configuration's target_modules leave that layer out")
-        elif fits_model(module, file, found, fatal=True):
+            findings.ignore(module.keys, "the configuration's target_modules leave that layer out")
+        elif fits_model(module, file, findings, fatal=True):
             unread = module.roles.keys() & {"alpha", "diff_b", "diff_m"}
-            found.ignore((module.roles[role] for role in unread), _ENDING)
+            findings.ignore((module.roles[role] for role in unread), _ENDING)
             if not file.model and file.family.paths.get(module.name) != path:
-                found.assume("the model is not known", module.stem)
+                findings.assume("the model is not known", module.stem)
             elif targets is None:
-                found.doubt("the configuration picks its layers by a pattern")
+                findings.doubt("the configuration picks its layers by a pattern")

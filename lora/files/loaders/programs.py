@@ -60,26 +60,26 @@ class Program:
         roles = module.roles.keys() - {"scalar"}
         return bool(is_known and is_sure and roles.isdisjoint(_UNREAD | _UNTESTED))
 
-    def judge(self, file: Inventory, found: Findings) -> None:
+    def judge(self, file: Inventory, findings: Findings) -> None:
         if not (rules := self._rules.get(file.family.name)) or file.control:
             model = file.family.name or "this model"
-            return found.doubt(f"we do not know how {self.TITLE} loads such a file for {model}")
+            return findings.doubt(f"we do not know how {self.TITLE} loads such a file for {model}")
         others = (key for key in file.others if not (self._bundles and key.startswith(_BUNDLE)))
-        found.ignore(others, "they are no part of a layer")
-        kinds = [self._path_kinds(module, file, rules, found) for module in file.modules]
+        findings.ignore(others, "they are no part of a layer")
+        kinds = [self._path_kinds(module, file, rules, findings) for module in file.modules]
         for module, kind in zip(file.modules, kinds, strict=True):
-            if kind and fits_model(module, file, found):
-                self._judge_keys(module, found)
-        if found.loads is not False:
+            if kind and fits_model(module, file, findings):
+                self._judge_keys(module, findings)
+        if findings.loads is not False:
             if not set.intersection({"native", "diffusers"}, *filter(None, kinds)):
-                found.doubt("it mixes two namings of the blocks")
+                findings.doubt("it mixes two namings of the blocks")
             if len({module.name for module in file.modules}) < len(file.modules):
-                found.doubt("it has two keys for one weight")
+                findings.doubt("it has two keys for one weight")
             if not any(text in module.stem for module in file.modules for text in rules.needs):
-                found.doubt(f"{self.TITLE} may not recognise the model from these layers")
+                findings.doubt(f"{self.TITLE} may not recognise the model from these layers")
 
     def _path_kinds(
-        self, module: Module, file: Inventory, rules: _Rules, found: Findings
+        self, module: Module, file: Inventory, rules: _Rules, findings: Findings
     ) -> set[str]:
         """The kinds of path under which the program finds the stem. If none, records the cause."""
         stem, kinds = module.stem, set[str]()
@@ -93,22 +93,22 @@ class Program:
                 if names.comfyui_stems(file.family, module.prefix, kind).get(module.name) == stem:
                     kinds.add(kind)
         if is_other and rules.ignores_others:
-            found.ignore(module.keys, f"{self.TITLE} loads no name with that prefix")
+            findings.ignore(module.keys, f"{self.TITLE} loads no name with that prefix")
         elif not kinds or any(text in stem for text in rules.unsure):
-            found.doubt(f"we do not know whether {self.TITLE} finds such a layer", stem)
+            findings.doubt(f"we do not know whether {self.TITLE} finds such a layer", stem)
         return kinds
 
-    def _judge_keys(self, module: Module, found: Findings) -> None:
+    def _judge_keys(self, module: Module, findings: Findings) -> None:
         roles, layer = module.roles, module.layer
         unread = (roles[role] for role in roles.keys() & _UNREAD)
-        found.ignore(unread, f"{self.TITLE} reads no key with that ending")
+        findings.ignore(unread, f"{self.TITLE} reads no key with that ending")
         is_pair = "up" not in roles or module.ending("up") in self._ups
         is_empty = isinstance(layer, LowRank) and layer.rank == 0
         if not is_pair or is_empty or roles.keys() & _UNTESTED or module.vectors:
-            found.doubt(f"we do not know how {self.TITLE} applies such a layer", module.stem)
+            findings.doubt(f"we do not know how {self.TITLE} applies such a layer", module.stem)
         if module.scale != 1 and "alpha" not in roles:
             cause = f"it does not read PEFT's settings, whose strength is {module.scale:.3g}"
-            found.misapply(cause, module.stem)
+            findings.misapply(cause, module.stem)
 
 
 PROGRAMS = {name: Program(name) for name in ("a1111", "forge", "invokeai")}

@@ -1,4 +1,4 @@
-"""Rotate a LoRA's factors to another's; no delta changes."""
+"""Rotate a LoRA's factors to match another's. What it does stays the same."""
 
 from argparse import ArgumentParser, Namespace
 from os.path import realpath
@@ -14,7 +14,7 @@ GROUPS = (flags.add_writing,)
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--to", type=Path, required=True, metavar="REFERENCE")
-    purpose = "also write the reference, in that frame"
+    purpose = "also write the reference, with the balanced factors that the result matches"
     parser.add_argument("--reference-out", type=flags.output_name, metavar="OUT2", help=purpose)
 
 

@@ -22,11 +22,11 @@ def run(args: Namespace) -> Outcome:
     from ..lora.collection.compare_folder import compare_folder
     from ..lora.collection.members import is_collection
     from ..lora.files.loading import load
-    from ..lora.operations.compare import compare
+    from ..lora.operations.compare import compare_loras
 
-    running = vars(flags.read_run(args))
+    running = flags.read_run(args)
     if any(map(is_collection, args.files)):
-        report = compare_folder(args.files, listener(args, text.compared), flags.read_run(args))
+        report = compare_folder(args.files, listener(args, text.compared), running)
         return report, text.near_duplicates(report)
-    report = compare([load(path, device=running["device"]) for path in args.files], **running)
+    report = compare_loras([load(path, device=running.device) for path in args.files], running)
     return report, text.compared(report)

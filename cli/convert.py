@@ -73,7 +73,7 @@ def run(args: Namespace) -> Outcome:
 
     if is_collection(args.file):
         out, options = Path(args.out), (args.loader, args.force, args.discard_originals)
-        job = FolderConversion(args.file, out, convert, is_done, *options)
+        job = FolderConversion(args.file, out, convert, is_done, *options, args.strip_training)
         report = job.run(listener(args, text.written))
         return report, [library.converted_folder(report), *library.about_originals(report, out)]
     if args.discard_originals:

@@ -181,7 +181,7 @@ def read_base(args: Namespace) -> "BaseWeights | None":
 
 
 def add_dora(parser: Parser) -> None:
-    purpose = "whose meaning a DoRA has; default: trainer, with a warning where the two differ"
+    purpose = "apply a DoRA as its trainer does (default, with a warning) or as ComfyUI does"
     parser.add_argument("--dora", choices=DORA_MEANINGS, help=purpose)
 
 

@@ -19,14 +19,14 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Outcome:
-    from ..lora.collection.history import history
+    from ..lora.collection.history import history_of
     from ..lora.files.outputs import OutputPlan
     from ..lora.files.transaction import write_text
     from ..lora.presentation.page import render
 
     if args.html:
         OutputPlan(args.force, args.files).add_document(args.html, "history.html")
-    report = history(args.files, **vars(flags.read_run(args)))
+    report = history_of(args.files, flags.read_run(args))
     if args.html:
         write_text(args.html, render(report), args.force)
     return report, [*text.trained(report), *([f"Wrote {args.html}."] if args.html else [])]

@@ -24,16 +24,16 @@ def run(args: Namespace) -> Outcome:
     from ..lora.files.loading import load
     from ..lora.files.outputs import OutputPlan
     from ..lora.files.transaction import write_text
-    from ..lora.operations.inspect import inspect
+    from ..lora.operations.inspect import inspect_lora
     from ..lora.presentation.page import render, render_index
 
-    running = vars(flags.read_run(args))
+    running = flags.read_run(args)
     pages: dict[Path, Json] = {}
     index = _index_page(args.file, args.html) if args.html and is_collection(args.file) else None
 
     def one(path: Path, page: Path | None) -> Json:
-        lora = load(path, device=running["device"])
-        report = inspect(lora, **running)
+        lora = load(path, device=running.device)
+        report = inspect_lora(lora, running, channels=True)
         if page:
             back = index and Path(os.path.relpath(index, page.parent))
             write_text(page, render(report, lora.spelling, back), args.force)

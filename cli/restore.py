@@ -1,4 +1,4 @@
-"""Undo resizing a folder in place, and setting its copies aside."""
+"""Undo the jobs that resized or converted a folder in place, or set its copies aside."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -18,20 +18,20 @@ class Align(Node):
     menu = "edit"
     required = {
         "lora": field(LORA, "The LoRA to rotate."),
-        "reference": field(LORA, "The LoRA whose frame it takes."),
+        "reference": field(LORA, "The LoRA whose factors it should match."),
     }
     outputs = {
-        "aligned": (LORA, "The same change, with factors in the reference's frame."),
+        "aligned": (LORA, "The same change, with factors that match the reference's."),
         "reference": (LORA, "The reference with balanced factors, which the aligned ones match."),
         "report": REPORT,
     }
 
     def run(self, lora: Lora, reference: Lora) -> Result:
         first, second = common_form([lora, reference])
-        if first.layers.keys().isdisjoint(second.layers):  # a Merge after this may still want both
+        if first.layers.keys().isdisjoint(second.layers):  # A later Merge may still need both.
             text = "They have no layer in common, so both are passed on as they are."
-            said = build_report("align", [lora, reference], [warning("nothing_shared", text)])
-            return result(panels.panel_of("Nothing to align", said), lora, reference, report=said)
+            empty = build_report("align", [lora, reference], [warning("nothing_shared", text)])
+            return result(panels.panel_of("Nothing to align", empty), lora, reference, report=empty)
         with host_run() as run:
             aligned, balanced, report = align_lora(lora, reference, run)
         panel = panels.aligned(report, [spectra(each) for each in (lora, reference)])

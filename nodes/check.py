@@ -14,7 +14,7 @@ _ALL = "all"
 
 
 class Check(Node):
-    """Tells which model a LoRA is for and whether each loader applies it whole. With a MODEL it
+    """Tells which model a LoRA is for and whether each loader loads it completely. With a MODEL it
     checks names and shapes too, and passes the LoRA on under that model's names."""
 
     title = "Check LoRA"
@@ -33,7 +33,7 @@ class Check(Node):
     }
 
     def run(self, lora: Lora, loader: str, model: Any = None, clip: Any = None) -> Result:
-        found = None if model is None else describe(model, clip).model
-        report = check(lora, None if loader == _ALL else [loader], model=found)
-        matched = convert(lora, model=found) if found and not report["warnings"] else lora
+        target = None if model is None else describe(model, clip).model
+        report = check(lora, None if loader == _ALL else [loader], model=target)
+        matched = convert(lora, model=target) if target and not report["warnings"] else lora
         return result(panels.checked(report), matched, report=report)

@@ -7,7 +7,7 @@ from .schema import LORA, Node, Result, field, result
 
 
 class TriggerWords(Node):
-    """Gives the words that call up a LoRA, as text for a prompt."""
+    """Gives a LoRA's trigger words, as text for a prompt."""
 
     title = "LoRA Trigger Words"
     menu = "inspect"
@@ -16,6 +16,6 @@ class TriggerWords(Node):
 
     def run(self, lora: Lora) -> Result:
         words = ", ".join(trigger_words(lora.metadata))
-        guess = "The file states none. These are the tags that its training saw most."
+        guess = "The file states none. These are the tags that its training captions share."
         panel = panels.message(words, warnings=[] if stated_triggers(lora.metadata) else [guess])
         return result(panel if words else panels.message("The file names no trigger words"), words)

@@ -3,11 +3,11 @@
 import { box, element, switches } from "./drawing/elements.js";
 import { unpack } from "./maths/spectra.js";
 import { bars } from "./views/bars.js";
-import { cut } from "./views/cut.js";
 import { map } from "./views/map.js";
 import { matrix } from "./views/matrix.js";
 import { overlay } from "./views/overlay.js";
 import { pictures } from "./views/pictures.js";
+import { sizes } from "./views/sizes.js";
 import { sortable } from "./views/sortable.js";
 import { sliders } from "./views/sliders.js";
 import { spectra } from "./views/spectra.js";
@@ -54,7 +54,7 @@ import { table } from "./views/table.js";
  */
 
 /** @type {Record<string, Builder<any>>} */
-const BUILDERS = { bars, cut, map, matrix, overlay, pictures, sliders, sortable, spectra, steps, table };
+const BUILDERS = { bars, map, matrix, overlay, pictures, sizes, sliders, sortable, spectra, steps, table };
 
 export class Panel {
   element = box("panel");

@@ -141,7 +141,6 @@ def _noise_in(arguments: Any) -> Tensor | None:
 
 def _fingerprint(prediction: Tensor) -> Tensor:
     values = prediction.detach().reshape(len(prediction), -1)
-    step = (
-        values.shape[1] // _PER_IMAGE
-    ) | 1  # An odd step does not stay in one column of an image.
+    # An odd step does not stay in one column of an image.
+    step = (values.shape[1] // _PER_IMAGE) | 1
     return values[:, ::step].to("cpu", torch.float32, copy=True)

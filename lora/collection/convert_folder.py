@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 
 from ..core.errors import LoraError
-from ..core.notes import first_few, note, warning
+from ..core.notes import first_few, note
 from ..core.reports import Json, build_report
 from ..files.loaders import LOADERS
 from ..files.outputs import EXTENSION, SAFETENSORS_SUFFIXES, OutputFiles, OutputPlan
 from ..files.peft_folder import CONFIG, WEIGHTS
 from ..files.transaction import copy_files
-from .folder_jobs import Failures, Listener, check_output_folder, mirrored
-from .members import Member, members, sidecars
+from .folder_jobs import Failures, Listener, check_destination, is_in_place, mirrored
+from .members import Member, held_by_links, link_warnings, members, name_in_place, sidecars
 from .originals import Originals, check_discarding
 
 
@@ -31,45 +31,40 @@ class FolderConversion:
     loader: str | None
     force: bool
     discard_originals: bool
+    strips_training: bool  # Then no sidecars are copied, since they may hold prompts and paths.
 
     def run(self, tell: Listener) -> Json:
         """Does the job and returns its report. `tell` gets each file's report at once."""
-        check_output_folder(self.out, EXTENSION)
-        in_place, failed = self.out.is_dir() and self.out.samefile(self.folder), Failures(tell)
-        if self.discard_originals and not in_place:
-            raise LoraError("originals can be discarded only if the output is the folder itself")
+        force, discard = self.force, self.discard_originals
+        check_destination(self.folder, self.out, force=force, discard_originals=discard)
+        in_place, failed = is_in_place(self.folder, self.out), Failures(tell)
         if in_place and self.loader == "peft":
             raise LoraError("PEFT folders cannot replace the files: give another folder")
-        if in_place and not self.force:
-            raise LoraError("the output is the input folder", file=str(self.folder), code="exists")
         return self._in_place(failed, tell) if in_place else self._to_other_folder(failed, tell)
 
     def _in_place(self, failed: Failures, tell: Listener) -> Json:
         files, done, linked = [], [], []
+        opened = LOADERS[self.loader].OPENS.safetensors if self.loader else None
+        suffixes = opened or SAFETENSORS_SUFFIXES
         with Originals(self.folder, failed) as originals:
             paths = members(self.folder)
-            outputs, suffixes = OutputPlan(force=False, inputs=paths), self._suffixes()
-            targets = {os.path.realpath(path) for path in paths if path.is_symlink()}
+            outputs = OutputPlan(force=False, inputs=paths)
+            held = held_by_links(paths, self.folder, suffixes)
             for path in paths:
                 with failed.of(path):
-                    lora, result = Member.at(path), path
-                    if path.is_dir() or path.suffix.lower() not in suffixes:
-                        result = mirrored(path, self.folder, self.folder, EXTENSION)
-                    is_needed = result != path and os.path.realpath(path) in targets
+                    lora = Member.at(path)
                     if self.is_done(path):
                         done.append(str(path))
-                    elif is_needed or lora.is_behind_link(self.folder):
-                        linked.append(str(path))
+                    elif path in held:
+                        linked.append(path)
                     else:
-                        if result != path:
+                        if (result := name_in_place(path, suffixes)) != path:
                             outputs.add_lora(OutputFiles(result))
                         files.append(self._replace(path, lora, result, originals))
                         tell(files[-1])
             size = originals.size()
         notes = [note("already_loads", f"These load already: {first_few(done)}.")] if done else []
-        if linked:
-            text = f"Left as they are because of links: {first_few(linked)}."
-            notes.append(warning("links_left", text))
+        notes += link_warnings(linked)
         report = build_report("convert", [self.folder.name], notes)
         return {**report, "files": files, "failed": [*failed], "originals_bytes": size}
 
@@ -94,7 +89,7 @@ class FolderConversion:
                     files.append(self._write(path, outputs.add_lora(self._target(path)), originals))
                     tell(files[-1])
             size = originals().size() if originals.cache_info().currsize else 0
-        for sidecar in sidecars(paths):
+        for sidecar in () if self.strips_training else sidecars(paths):
             with failed.of(sidecar):
                 if not os.path.lexists(copy := mirrored(sidecar, self.folder, self.out)):
                     copy_files({copy: sidecar}, False)
@@ -117,8 +112,3 @@ class FolderConversion:
             return OutputFiles(result)
         folder = result.with_suffix("")
         return OutputFiles(folder / f"{WEIGHTS}{EXTENSION}", folder / CONFIG)
-
-    def _suffixes(self) -> tuple[str, ...]:
-        """A result keeps its name if it can, because workflows refer to that."""
-        opened = LOADERS[self.loader].OPENS.safetensors if self.loader else None
-        return tuple(opened or SAFETENSORS_SUFFIXES)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.errors import LoraError, explain
 from ..core.reports import Json, build_report
-from ..files.outputs import OutputPlan, check_free
+from ..files.outputs import EXTENSION, OutputPlan, check_free
 from ..operations.check import check
 from .members import is_collection, members, stem_of
 
@@ -84,6 +84,19 @@ def check_output_folder(out: Path, suffix: str) -> None:
         if os.path.lexists(out) or out.suffix.lower() == suffix:
             raise LoraError("the output for a folder must be a folder", file=str(out))
         check_free(out, force=False)
+
+
+def is_in_place(folder: Path, out: Path) -> bool:
+    return out.is_dir() and out.samefile(folder)
+
+
+def check_destination(folder: Path, out: Path, *, force: bool, discard_originals: bool) -> None:
+    """The checks of every job that writes a LoRA to `out` for each LoRA of `folder`."""
+    check_output_folder(out, EXTENSION)
+    if discard_originals and not is_in_place(folder, out):
+        raise LoraError("originals can be discarded only if the output is the folder itself")
+    if not force and is_in_place(folder, out):
+        raise LoraError("the output is the input folder", file=str(folder), code="exists")
 
 
 def mirrored(path: Path, folder: Path, out: Path, suffix: str | None = None) -> Path:

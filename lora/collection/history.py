@@ -101,7 +101,7 @@ def history(
 
 
 def history_of(given: Sequence[LoraOrPath], run: Run, *, were_named: bool = True) -> HistoryReport:
-    """Unless the files `were_named` one by one, those that cannot be read are left out."""
+    """A file that cannot be read is an error if the files `were_named`, and else is left out."""
     unordered, notes = _find(given, were_named)
     if len(unordered) < 2:
         left_out = "".join(f" {x.text}" for x in notes[:3])

@@ -5,13 +5,14 @@ import os
 import re
 import stat
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import LoraError, in_file
-from ..core.notes import Note, warning
-from ..files.outputs import SAFETENSORS_SUFFIXES, SUFFIXES
+from ..core.notes import Note, first_few, warning
+from ..files.outputs import EXTENSION, SAFETENSORS_SUFFIXES, SUFFIXES
 from ..files.peft_folder import CONFIG, WEIGHTS, files_read, is_adapter, possible_files
 
 # Torch files that trainers save beside their checkpoints, in order to resume a run.
@@ -35,6 +36,13 @@ class Member(NamedTuple):
         # A PEFT folder may have its weights in two formats.
         all_weights = [file for file in possible_files(path)[0] if file.is_file()]
         return cls(path, (*all_weights, config) if config else (weights,))
+
+    @classmethod
+    def if_readable(cls, path: Path) -> "Member":
+        """As `at`, but with no files in place of an error. A sidecar counts as one file."""
+        with suppress(LoraError, OSError):
+            return cls.at(path)
+        return cls(path, ())
 
     @property
     def config(self) -> Path | None:
@@ -106,6 +114,37 @@ def members(folder: Path, leave_out: Path | None = None) -> list[Path]:
         raise LoraError("the folder holds no LoRA")
 
 
+def name_in_place(lora: Path, suffixes: Collection[str] = SAFETENSORS_SUFFIXES) -> Path:
+    """The path of a result that replaces this LoRA.
+
+    A file with one of these suffixes keeps its exact name, because workflows refer to that.
+    """
+    keeps_name = lora.suffix.lower() in suffixes and not lora.is_dir()
+    return lora if keeps_name else lora.with_name(stem_of(lora) + EXTENSION)
+
+
+def held_by_links(
+    loras: Sequence[Path], folder: Path, suffixes: Collection[str] = SAFETENSORS_SUFFIXES
+) -> set[Path]:
+    """The LoRAs that a job in place must leave as they are.
+
+    Those are the ones behind a link, and those that a link needs under their present name.
+    """
+    every = [Member.if_readable(path) for path in loras]
+    real = {x.path: {*map(os.path.realpath, x.files)} for x in every}
+    links = {x.path for x in every if x.is_behind_link(folder)}
+    targets = {file for path in links for file in real[path]}
+    return links | {x for x in loras if real[x] & targets and name_in_place(x, suffixes) != x}
+
+
+def link_warnings(loras: Collection[Path]) -> list[Note]:
+    text = (
+        f"Left as they are because of links: {first_few(map(str, sorted(loras)))}. "
+        "To change the files behind a link, name the folder where they really are."
+    )
+    return [warning("links_left", text)] if loras else []
+
+
 def hidden_beside(lora: Path) -> list[Note]:
     """A warning if this is a PEFT folder with other LoRAs in it, which a job on it leaves out."""
     files = sorted(lora.iterdir()) if os.path.isdir(lora) else []
@@ -119,13 +158,17 @@ def hidden_beside(lora: Path) -> list[Note]:
 
 
 def sidecars(loras: Sequence[Path]) -> list[Path]:
-    """The files that are named after these LoRAs, such as a.preview.png for a.safetensors."""
+    """The files that are named after these LoRAs, such as a.preview.png for a.safetensors.
+
+    A calibration is none, because it fits no result that is made from its LoRA.
+    """
     stems = {(path.parent, stem_of(path)) for path in loras}
 
     def is_sidecar(file: Path) -> bool:
         prefixes = (file.name[:at] for at, letter in enumerate(file.name) if letter == ".")
         is_named = any((file.parent, prefix) in stems for prefix in prefixes)
-        return is_named and file.suffix.lower() not in SUFFIXES and os.path.isfile(file)
+        is_weights = file.suffix.lower() in (*SUFFIXES, ".calibration")
+        return is_named and not is_weights and os.path.isfile(file)
 
     folders = sorted({folder for folder, _ in stems})
     return [file for folder in folders for file in sorted(folder.iterdir()) if is_sidecar(file)]

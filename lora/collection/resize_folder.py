@@ -13,30 +13,24 @@ from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import LoraError, in_file
-from ..core.notes import Note, first_few, note, warning
+from ..core.notes import Note, note
 from ..core.reports import Json, build_report, with_notes
-from ..files.outputs import (
-    EXTENSION,
-    SAFETENSORS_SUFFIXES,
-    SUFFIXES,
-    OutputFiles,
-    OutputPlan,
-    check_free,
-)
+from ..files.outputs import EXTENSION, SUFFIXES, OutputFiles, OutputPlan, check_free
 from ..files.transaction import copy_files, remove, remove_abandoned
 from ..runtime.devices import start_cuda_for
-from .folder_jobs import Failures, Listener, check_output_folder, mirrored
+from .folder_jobs import Failures, Listener, check_destination, mirrored
 from .index import open_index
 from .library import Library
 from .marks import read_mark
-from .members import Member, members, sidecars
+from .members import Member, held_by_links, link_warnings, members, name_in_place, sidecars
 from .originals import Original, Originals, check_discarding
 from .resize_tasks import ResizeSettings, Task, share_total
 
 
 def resize_folder(settings: ResizeSettings, tell: Listener) -> Json:
     """Does the job and returns its report. `tell` gets each file's report as soon as it is done."""
-    check_output_folder(settings.out, EXTENSION)
+    force, discard = settings.output.force or settings.dry_run, settings.discard_originals
+    check_destination(settings.folder, settings.out, force=force, discard_originals=discard)
     with ExitStack() as resources:
         job = (_InPlace if settings.in_place else _ToOtherFolder)(settings, tell, resources)
         return job.run()
@@ -109,8 +103,6 @@ class _FolderResize(ABC):
 class _ToOtherFolder(_FolderResize):
     def plan(self) -> list[Task]:
         settings, tasks = self.settings, []
-        if settings.discard_originals:
-            raise LoraError("originals can be discarded only if the output is the folder itself")
         paths = members(settings.folder, settings.out)
         self.started, self.sidecars = time.time(), sidecars(paths)
         self.bytes += sum(map(_size_now, self.sidecars))
@@ -177,29 +169,25 @@ class _ToOtherFolder(_FolderResize):
 class _InPlace(_FolderResize):
     def plan(self) -> list[Task]:
         settings, folder, tasks = self.settings, self.settings.folder, []
-        if not settings.output.force and not settings.dry_run:
-            raise LoraError("the output is the input folder", file=str(folder), code="exists")
         originals = Originals(folder, self.failed, read_only=settings.dry_run)
         self.originals = self.resources.enter_context(originals)
         paths = members(folder)
         # A converted file counts as an original. Starting from before it would undo that job.
-        found = originals.of_results(paths).items()
-        self.original_of = {path: x for path, x in found if x.record.command == "resize"}
-        linked, outputs = self._linked(paths), OutputPlan(force=False, inputs=paths)
+        results = originals.of_results(paths).items()
+        self.original_of = {path: x for path, x in results if x.record.command == "resize"}
+        linked, outputs = held_by_links(paths, folder), OutputPlan(force=False, inputs=paths)
+        self.notes += link_warnings(linked)
         for path in paths:
             with self.failed.of(path):
                 if original := self.original_of.get(path):
                     tasks.append(Task(settings, path, original.member, path))
                 elif path not in linked:
-                    # A safetensors file keeps its exact name, because workflows refer to that.
-                    result = (
-                        path if _keeps_name(path) else mirrored(path, folder, folder, EXTENSION)
-                    )
-                    if result != path:
+                    if (result := name_in_place(path)) != path:
                         outputs.add_lora(OutputFiles(result))
                     tasks.append(Task(settings, path, Member.at(path), result))
         others = {*paths, *sidecars(paths)} - {task.path for task in tasks}
-        self.bytes += sum(_size_now(path) for path in others if not _is_link(path, folder))
+        untouched = map(Member.if_readable, others)
+        self.bytes += sum(x.size() for x in untouched if not x.is_behind_link(folder))
         return tasks
 
     def before_writing(self, tasks: list[Task]) -> None:
@@ -261,19 +249,6 @@ class _InPlace(_FolderResize):
                 return task.entry.facts["earlier_error"] + report["error"]
         return 0.0
 
-    def _linked(self, paths: list[Path]) -> set[Path]:
-        """The LoRAs that lie behind a link, or that a link needs under their present name."""
-        links = {path for path in paths if _is_link(path, self.settings.folder)}
-        targets = set().union(*map(_real_files, links))
-        links |= {x for x in paths if not _keeps_name(x) and not targets.isdisjoint(_real_files(x))}
-        if links:
-            text = (
-                f"Left as they are because of links: {first_few(map(str, sorted(links)))}. "
-                "To resize the files behind a link, name the folder where they really are."
-            )
-            self.notes.append(warning("links_left", text))
-        return links
-
 
 def _resized_report(task: Task, report: Json) -> Json:
     return {**report, "output": str(task.result), "action": "resized"}
@@ -284,27 +259,8 @@ def _put_back(original: Original) -> None:
         raise LoraError(f"another file has taken the name {original.record.lora}")
 
 
-def _keeps_name(path: Path) -> bool:
-    return path.suffix.lower() in SAFETENSORS_SUFFIXES and not path.is_dir()
-
-
-def _files(path: Path) -> tuple[Path, ...]:
-    """The files of a LoRA or a sidecar. There are none if it cannot be read."""
-    with suppress(LoraError, OSError):
-        return Member.at(path).files
-    return ()
-
-
-def _real_files(path: Path) -> set[str]:
-    return {os.path.realpath(file) for file in _files(path)}
-
-
-def _is_link(path: Path, folder: Path) -> bool:
-    return Member(path, _files(path)).is_behind_link(folder)
-
-
 def _size_now(path: Path) -> int:
-    return Member(path, _files(path)).size()
+    return Member.if_readable(path).size()
 
 
 def _have_same_bytes(old: Path, new: Path) -> bool:

@@ -19,6 +19,7 @@ from ..operations.file_jobs import BaseWeights, Output, resize_file
 from ..operations.reweight import Strengths
 from ..runtime.dtypes import DTYPES
 from ..runtime.job import Run
+from .folder_jobs import is_in_place
 from .index import IndexPath
 from .library import Library, LoraInfo, hash_member, load_member
 from .marks import HASH_DIGITS, Mark, marked, read_mark
@@ -49,7 +50,7 @@ class ResizeSettings:
 
     @property
     def in_place(self) -> bool:
-        return self.out.is_dir() and self.out.samefile(self.folder)
+        return is_in_place(self.folder, self.out)
 
     def digest(self) -> str:
         """A hash of all that decides a result. Users' files hold it, so it must never change."""

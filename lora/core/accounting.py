@@ -95,6 +95,12 @@ def omission_warnings(omissions: Iterable[Omission]) -> list[Note]:
     return warnings
 
 
+def with_omissions_scaled(lora: Lora, weight: float) -> Lora:
+    """What a LoRA lacks counts at the strength at which the rest of it is applied."""
+    scaled = tuple(x._replace(energy=x.energy * weight**2) for x in lora.left_out)
+    return replace(lora, left_out=scaled)
+
+
 def error_with_omissions(error: float, energy: float, omissions: Iterable[Omission]) -> float:
     """The error against the whole change, given that of the part with this squared norm."""
     missing = math.fsum(x.energy for x in omissions)

@@ -5,6 +5,9 @@ differs between them: a flag on the command line, a node in ComfyUI, an argument
 front end looks it up in `REMEDIES`, by the code of the note or the error.
 """
 
+import os
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -113,6 +116,14 @@ def with_remedy(text: str, code: str | None, front_end: FrontEnd) -> str:
     """The text of a note or an error, followed by this front end's remedy if there is one."""
     remedy = getattr(REMEDIES[code], front_end) if code in REMEDIES else ""
     return f"{text.removesuffix('.')}. {remedy}" if remedy else text
+
+
+def command_line(*arguments: str) -> str:
+    """A call of our command, to paste into this system's shell. Windows' cmd knows no `'`."""
+    if os.name != "nt":
+        return shlex.join(["lora-spectra", *arguments])
+    quoted = (f'"{x}"' if re.search(r"[^\w./\\:-]", x) else x for x in arguments)
+    return " ".join(["lora-spectra", *quoted])
 
 
 def first_few(names: Iterable[str], most: int = 5) -> str:

@@ -55,7 +55,7 @@ def build_report(
     loras = [x for x in inputs if isinstance(x, Lora)]
     if accounted is not None:
         check_accounted(loras, accounted)
-    omissions = [omission for lora in loras for omission in lora.left_out]
+    omissions = [omission for lora in loras for omission in lora.left_out if omission.name]
     inherited = [
         note._replace(text=f"{lora.name}: {note.text}") if len(inputs) > 1 else note
         for lora in loras

@@ -25,10 +25,10 @@ def _float32() -> torch.dtype:
 
 
 class Omission(NamedTuple):
-    """A tensor that a partial job goes on without."""
+    """A part of a LoRA that a result lacks. Its energy counts in the result's error."""
 
     file: str
-    name: str
+    name: str  # of a tensor that a partial job goes on without; "" for a loss in many layers
     cause: str
     energy: float  # the squared norm of the change that is missing
 

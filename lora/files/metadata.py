@@ -30,6 +30,7 @@ RANK_FIELDS = (
 _RANKS_BY_BLOCK = ("block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas")
 _RECIPE_FORMAT = 1
 _MOST_TRIGGERS_FROM_TAGS = 5
+_TRIGGER_PERCENT = 90  # A tag counts as a trigger word only if so many of the captions have it.
 
 
 def json_object(text: str | None) -> Mapping[str, object]:
@@ -48,13 +49,18 @@ def stated_triggers(metadata: Mapping[str, str]) -> list[str]:
 
 
 def trigger_words(metadata: Mapping[str, str]) -> list[str]:
-    """The stated trigger words, or else the most frequent tags of each training folder."""
+    """The stated trigger words, or else the tags in nearly every caption of a training folder."""
     if words := stated_triggers(metadata):
         return words
-    for counts in json_object(metadata.get("ss_tag_frequency")).values():
+    folders = json_object(metadata.get("ss_dataset_dirs"))
+    for folder, counts in json_object(metadata.get("ss_tag_frequency")).items():
         if isinstance(counts, dict) and all(type(n) is int for n in counts.values()):
-            highest = max(counts.values(), default=0)
-            words += [tag.strip() for tag, n in counts.items() if n == highest]
+            about = folders.get(folder)
+            images = about.get("img_count") if isinstance(about, dict) else None
+            # Captions that are whole sentences each occur once. They may be private.
+            least = max(2 if len(counts) > 1 else 1, *counts.values(), 0)
+            least = max(least, images * _TRIGGER_PERCENT // 100) if type(images) is int else least
+            words += [tag.strip() for tag, n in counts.items() if n >= least]
     return [*dict.fromkeys(filter(None, words))][:_MOST_TRIGGERS_FROM_TAGS]
 
 

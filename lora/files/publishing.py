@@ -51,8 +51,8 @@ def published(
         lora = _stripped(lora)
         if words and not any(map(str.strip, triggers)):
             text = (
-                f"Its commonest caption tags are now its trigger words: {', '.join(words)}. "
-                "If one is private, give the trigger words yourself."
+                f"It states no trigger words, so it keeps the tags that its captions share as its "
+                f"trigger words: {', '.join(words)}. To store others, give them yourself."
             )
             lora = lora.with_notes(warning("triggers_from_tags", text))
     given = {

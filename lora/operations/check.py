@@ -7,14 +7,13 @@ imported inside the functions.
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
-from ..core.notes import Note, note, warning
+from ..core.notes import Note, command_line, note, warning
 from ..core.reports import CheckedLoader, CheckReport, Verdict, build_report
 from ..core.spelling import Manifest
 from ..core.value import Lora
@@ -50,7 +49,7 @@ def check(
     Returns:
         A report with the `family`. For each loader it says whether the file `loads` completely and
         at the right strength (None if that is not known) in which `version`, the `ignored` keys,
-        the `problems`, and a command to `mend` them.
+        the `problems`, and as `mend` a command that fixes them.
     """
     if not isinstance(lora, str | os.PathLike):
         check_lora(lora)
@@ -77,9 +76,9 @@ def check(
         verdict: Verdict = {"loads": None, "ignored": [], "problems": [_NOT_A_FOLDER]}
         mend, program = None, LOADERS[loader]
         if loader != "peft" or asked or file.manifest.config is not None:
-            verdict = (found := judge(files, loader)).verdict()
+            verdict = (findings := judge(files, loader)).verdict()
             # Where we cannot tell what ComfyUI does with a key, we may know one that it loads.
-            is_fixable = found.loads is False or (found.doubts and loader == "comfyui")
+            is_fixable = findings.loads is False or (findings.doubts and loader == "comfyui")
             if is_fixable and len(files) == 1 and not (file.model and notes):
                 mend = _convert_command(path, loader, file)
         is_relevant = bool(asked) or any(map(program.is_relevant, files))
@@ -126,20 +125,14 @@ def _other_families(file: Inventory, family: str | None) -> list[Note]:
 
 def _other_model(file: Inventory, model: Model) -> list[Note]:
     """A warning if most layers have no weight of their shape in the model."""
-    fit = [
-        file.is_mapped(x) or bool(file.family.joined(x.name))
-        if not model.find(x.name)
-        else model.fits(x.name, x.layer.shape)
-        for x in file.denoiser
-        if x.layer
-    ]
-    if not (model.family or model.stems or file.base.candidates or file.is_for_language_model):
-        # We know neither, so a layer that we do not find may be the same weight in another format.
-        fit = [
-            model.fits(x.name, x.layer.shape)
-            for x in file.denoiser
-            if x.layer and model.find(x.name)
-        ]
+    # If we know neither of the two, a layer that we do not find may be there in another format.
+    knows_one = model.family or model.stems or file.base.candidates or file.is_for_language_model
+    fit = []
+    for module in file.denoiser:
+        if module.layer and model.find(module.name):
+            fit.append(model.fits(module.name, module.layer.shape))
+        elif module.layer and knows_one:
+            fit.append(file.is_mapped(module) or bool(file.family.joined(module.name)))
     text = f"It is for another model: {sum(fit):,} of its {len(fit):,} layers fit {model.name}."
     text += f" It looks made for {file.base.candidates[0]}." if file.base.candidates else ""
     return [warning("other_model", text)] if 2 * sum(fit) < len(fit) else []
@@ -154,4 +147,4 @@ def _convert_command(path: str, loader: str, file: Inventory) -> str | None:
     out = f"{given.parent / (given.stem or 'lora')}-{loader}{ending}"
     flags = ["--model", file.model.path] if file.model and file.model.path else []
     flags += ["--partial"] if lacking else []
-    return shlex.join(["lora-spectra", "convert", path, "-o", out, "--for", loader, *flags])
+    return command_line("convert", path, "-o", out, "--for", loader, *flags)

@@ -53,15 +53,15 @@ def convert(
     check_lora(lora)
     if dialect and loader:
         raise LoraError("give a dialect or a loader, not both")
-    found = None if model is None else read_model(model)
-    lora = matched_to(lora, found) if found else lora
+    target = None if model is None else read_model(model)
+    lora = matched_to(lora, target) if target else lora
     with in_file(lora.name):
         if loader:
             lora = _folded(lora, check_loader(loader))
-        if found and (loader or partial):
-            lora = within(lora, found, partial)
+        if target and (loader or partial):
+            lora = within(lora, target, partial)
         if loader:
-            return _for_loader(lora, loader, found, partial)
+            return _for_loader(lora, loader, target, partial)
         return lora if lora.spelling.loader == "peft" and not dialect else in_dialect(lora, dialect)
 
 
@@ -133,34 +133,34 @@ def _for_loader(lora: Lora, loader: str, model: Model | None, partial: bool) -> 
     is_matched = lora.base.matched and loader == "comfyui" and not model
     for result in _attempts(lora, loader):
         files = readings(planned_manifest(result), model, result.base)
-        if (found := judge(files, loader)).loads:
+        if (findings := judge(files, loader)).loads:
             return result
-        if found.loads is None and (is_matched or not found.doubts):
-            cause = next(iter(found.doubts | found.assumptions))
+        if findings.loads is None and (is_matched or not findings.doubts):
+            cause = next(iter(findings.doubts | findings.assumptions))
             text = f"Loading in {title} was not checked: {cause}."
             return result.with_notes(note("not_checked", text))
-        tried.append((found, files[0]))
-    found, file = min(tried, key=lambda x: (len(_by_name(*x)), x[0].loads is False))
-    causes = {name: f"{title} cannot apply it: {x}" for name, x in _by_name(found, file).items()}
+        tried.append((findings, files[0]))
+    findings, file = min(tried, key=lambda x: (len(_by_name(*x)), x[0].loads is False))
+    causes = {name: f"{title} cannot apply it: {x}" for name, x in _by_name(findings, file).items()}
     known = {x: causes[y] for x in all_names(lora) for y in _spellings(lora, x) if y in causes}
-    if found.loads is False and 0 < len(known) < len(all_names(lora)):
+    if findings.loads is False and 0 < len(known) < len(all_names(lora)):
         return _for_loader(leave_out(lora, known, partial), loader, model, partial)
-    cause, keys = next(iter((found.ignored | found.misapplied or found.doubts).items()))
+    cause, keys = next(iter((findings.ignored | findings.misapplied or findings.doubts).items()))
     key = min(keys, default=None)
     layer = next((x.name for x in file.modules if key in (x.stem, *x.keys)), key)
-    if found.loads is False:
+    if findings.loads is False:
         raise LoraError(f"{title} cannot apply it completely: {cause}", layer=layer)
     code = "needs_model" if loader == "comfyui" and not model else "unsure_loader"
     raise LoraError(f"we cannot tell whether {title} loads it: {cause}", layer=layer, code=code)
 
 
-def _by_name(found: Findings, file: Inventory) -> dict[str, str]:
+def _by_name(findings: Findings, file: Inventory) -> dict[str, str]:
     """Why the loader ignores each layer or single tensor, by the name that it has in a `Lora`."""
     names = {key: module.name for module in file.modules for key in module.keys}
     for module in file.modules:
         names |= {module.roles[role]: f"{module.name}.{VECTORS[role]}" for role in module.vectors}
         names |= {module.roles[x]: f"{module.name}.{x}" for x in CARRIED if x in module.roles}
-    return {names.get(key, key): cause for cause, keys in found.ignored.items() for key in keys}
+    return {names.get(key, key): cause for cause, keys in findings.ignored.items() for key in keys}
 
 
 def _spellings(lora: Lora, name: str) -> list[str]:

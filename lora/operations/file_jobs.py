@@ -16,7 +16,7 @@ from ..core.errors import LoraError
 from ..core.limits import Limits
 from ..core.notes import note
 from ..core.reports import Json, Report, notes_of, with_notes
-from ..core.value import Lora
+from ..core.value import Lora, Omission
 from ..families.model import Model
 from ..files.calibration_file import kept_path, load_calibration
 from ..files.checkpoints import read_model
@@ -70,7 +70,7 @@ def resize_file(
         if base and dora_layers(lora) and strengths == Strengths():
             # Done in one step, the limit and the error refer to the DoRA's own change.
             return base.plain(lora, limits, run)
-        return resize_lora(_scaled(_without_dora(lora, base, run), strengths, base), limits, run)
+        return resize_lora(_plain_and_scaled(lora, strengths, base, run), limits, run)
 
     return {**_make_and_write(make, limits, output, run), "command": "resize"}
 
@@ -91,7 +91,7 @@ def merge_files(
 
     def make(limits: Limits) -> tuple[Lora, Json]:
         loras = [
-            _scaled(_without_dora(_read(path, calibrated, run), base, run), strengths, base)
+            _plain_and_scaled(_read(path, calibrated, run), strengths, base, run)
             for path, strengths in inputs
         ]
         loras = [matched_to(lora, names) for lora in loras] if names else loras
@@ -257,15 +257,19 @@ def _scaled_except_doras(
     return lora, [weights[name] for name in dora_layers(lora)]
 
 
-def _without_dora(lora: Lora, base: BaseWeights | None, run: Run) -> Lora:
+def _plain_and_scaled(lora: Lora, strengths: Strengths, base: BaseWeights | None, run: Run) -> Lora:
+    """`_scaled`, after making a DoRA plain. What that loses will count in the job's error."""
     if not base or not dora_layers(lora):
-        return lora
+        return _scaled(lora, strengths, base)
     lora, report = base.plain(lora, Limits(), run)
+    lora = _scaled(lora, strengths, base)
+    lost = sum((x["norm"] * x["error"]) ** 2 for x in _after_scaling(report, lora)["layers"])
     text = (
-        f"The DoRA was made plain at an error of {report['error']:.2%}, "
-        "which the reported error and any limit do not include."
+        f"The DoRA was made plain at an error of {report['error']:.2%}. The reported error "
+        "includes that, and a limit holds for the rest."
     )
     meaning = [x for x in notes_of(report) if x.code in ("dora_norms", "dora_not_chosen")]
+    lora = replace(lora, left_out=(Omission(lora.name, "", text, lost),))
     return lora.with_notes(note("dora_made_plain", text), *meaning)
 
 

@@ -70,7 +70,7 @@ def check_refit(lora: Lora, to: Sequence[Lora], steps: int) -> None:
         if sum(len(run.calls) for run in teacher.calibration) < 2:
             cause = "refit needs a calibration of two steps or more, and not one from a file"
             raise LoraError(cause, file=teacher.name, code="needs_calibration")
-    as_weighted(lora, to)  # It refuses a pack with an input missing.
+    as_weighted(lora, to)  # This refuses a merge if one of its inputs is missing.
 
 
 @torch.inference_mode(False)

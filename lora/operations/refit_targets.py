@@ -22,17 +22,17 @@ class _Source(NamedTuple):
     name: str
     hash: str
     weightings: tuple[Any, ...]  # the `reweight` steps since then
-    is_packed: bool  # whether it was added to others
+    is_summed: bool  # whether it was added to others
 
 
 def as_weighted(start: Lora, teachers: Sequence[Lora]) -> list[Lora]:
-    """The teachers as they are weighted in `start`. It is an error if one of a pack is missing."""
+    """The teachers as they are weighted in `start`. It is an error if a summed one is missing."""
     by_hash = {hash_of(x): x for x in teachers}
-    first = _Source(start.name, hash_of(start), (), is_packed=False)
+    first = _Source(start.name, hash_of(start), (), is_summed=False)
     sources = []
     with suppress(LookupError, TypeError, AttributeError):  # A file's recipe may be damaged.
         sources = list(_sources(start.recipe, len(start.recipe) - 1, first, {*by_hash}, set()))
-    missing = [x.name for x in sources if x.is_packed and x.hash not in by_hash]
+    missing = [x.name for x in sources if x.is_summed and x.hash not in by_hash]
     weightings = {x.hash: x.weightings for x in sources}
     if len(missing) > len(by_hash.keys() - weightings.keys()):
         cause = f"it was merged from {' and '.join(missing)} too, which refitting would spoil"
@@ -64,7 +64,7 @@ def _sources(
     places = {digest(x): index for index, x in enumerate(steps[:last])}
     for (name, own, made_by), weight in zip(inputs, weights, strict=False):
         scaling = {"strength_model": weight, "strength_clip": weight, "blocks": {}}
-        source = _Source(name, own, (scaling, *later), result.is_packed or adds)
+        source = _Source(name, own, (scaling, *later), result.is_summed or adds)
         if weight:
             yield from _sources(steps, places.get(made_by, -1), source, wanted, seen)
 

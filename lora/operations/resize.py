@@ -64,12 +64,11 @@ def resize_lora(lora: Lora, limits: Limits, run: Run) -> tuple[Lora, ResizeRepor
     source = LayerSource(tabulate([lora]), metric=Metric.of(lora.calibration, lora.layers))
 
     def work(job: Job) -> tuple[Lora, ResizeReport]:
-        return truncate(job, source, limits, lora, _step(lora))
+        return truncate(job, source, limits, lora, new_step("resize", lora))
 
     result, report = run_job(work, source.table.workload, run)
-    return result, with_notes(
-        report, resized_before_warning(earlier_error(lora.recipe), report["error"])
-    )
+    warnings = resized_before_warning(earlier_error(lora.recipe), report["error"])
+    return result, with_notes(report, warnings)
 
 
 def with_metadata_within_limit(lora: Lora, change: Callable[[Lora], Lora], run: Run) -> Lora:
@@ -94,8 +93,5 @@ def resize_budget(
     lora: Lora, spectra: Floats, dtype: torch.dtype | None = None, effects: Floats | None = None
 ) -> Budget:
     """What `resize` would choose from, given the layers' singular values."""
-    return Budget.of(lora, _step(lora), lora.layers, spectra, dtype=dtype, effects=effects)
-
-
-def _step(lora: Lora) -> dict[str, object]:
-    return new_step("resize", lora)
+    step = new_step("resize", lora)
+    return Budget.of(lora, step, lora.layers, spectra, dtype=dtype, effects=effects)

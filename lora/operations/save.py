@@ -65,7 +65,7 @@ def stage(
     dialect: str | None,
     run: Run,
 ) -> SaveReport:
-    """`save` as one part of a transaction, to a target that a `OutputPlan` gave."""
+    """`save` as one part of a transaction, to a target that an `OutputPlan` gave."""
 
     def half(first: int) -> Progress:
         report = run.progress

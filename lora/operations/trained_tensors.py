@@ -17,8 +17,8 @@ NEEDS_BASE = "it replaces a weight of the model, so it cannot be weighted withou
 
 def trained_tensors(lora: Lora) -> dict[str, str]:
     """By name, the path of each carried tensor that is a part of what the LoRA has learnt."""
-    found = {name: trained.replacement(lora, name) for name in lora.carried}
-    return {name: x.path for name, x in found.items() if x and x.stage != trained.Stage.BASE}
+    replacements = {name: trained.replacement(lora, name) for name in lora.carried}
+    return {name: x.path for name, x in replacements.items() if x and x.stage != trained.Stage.BASE}
 
 
 def as_changes(lora: Lora, base: Checkpoint, names: Collection[str]) -> Lora:

@@ -3,11 +3,11 @@
 import csv
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.notes import first_few
+from ..core.notes import command_line, first_few
 from ..core.reports import Json
 from .text import plain, summary, table, written
 from .words import count, fine_percent, megabytes
@@ -25,7 +25,7 @@ Rows = list[list[str]]  # The headings, and then the cells of each row.
 
 def file_rows(report: Json) -> Rows:
     """A row for each file of a scan."""
-    groups = _group_numbers(report)
+    groups = _relatives(report)
     head = ["file", "family", "MB", "rank", "dtype", "loads", "MB at 5% error", "group", "triggers"]
     return [head] + [
         [
@@ -68,10 +68,8 @@ def about_copies(report: Json) -> str:
 def relative_rows(report: Json) -> Rows:
     """A row for each file that has relatives."""
     files = {x["file"]: x for x in report["files"]}
-    rows = [[*_MATCH_HEAD, "group"]]
-    for number, group in enumerate(report["duplicates"], 1):
-        rows += [[*_match_cells(files[name]), str(number)] for name in group]
-    return rows
+    rows = ([*_match_cells(files[name]), str(n)] for name, n in _relatives(report).items())
+    return [[*_MATCH_HEAD, "group"], *rows]
 
 
 def match_rows(matches: Sequence[Json]) -> Rows:
@@ -87,7 +85,7 @@ def scanned(report: Json) -> list[str]:
         for x, row in zip(table([x[:-1] for x in rows]), rows, strict=True)
     ]
     lines += ["", *table(family_rows(report)), ""]
-    if report["duplicates"]:
+    if _relatives(report):
         lines += [*table(relative_rows(report)), ABOUT_RELATIVES, ""]
     if report["copies"]:
         lines += table(copy_rows(report))
@@ -146,11 +144,11 @@ def about_originals(report: Json, folder: Path) -> list[str]:
     """Says how much room the originals of a folder take, and what the user can do with them."""
     if not report.get("originals_bytes"):
         return []
-    name = f'"{folder}"' if re.search(r"[^\w./\\:-]", str(folder)) else str(folder)
+    restore = command_line("restore", str(folder))
     return [
         f"The originals in {folder / '.originals'} take {megabytes(report['originals_bytes'])}.",
-        f"  To put them back:    lora-spectra restore {name}",
-        f"  To free that space:  lora-spectra restore {name} --discard-originals",
+        f"  To put them back:    {restore}",
+        f"  To free that space:  {restore} --discard-originals",
     ]
 
 
@@ -186,6 +184,14 @@ def _smallest_bytes(file: Json) -> int:
 
 def _group_numbers(report: Json) -> dict[str, int]:
     return {name: n for n, group in enumerate(report["duplicates"], 1) for name in group}
+
+
+def _relatives(report: Json) -> dict[str, int]:
+    """`_group_numbers` without the spare copies, which have a table of their own."""
+    spare = _file_to_keep(report)
+    groups = {name: n for name, n in _group_numbers(report).items() if name not in spare}
+    sizes = Counter(groups.values())
+    return {name: n for name, n in groups.items() if sizes[n] > 1}
 
 
 def _file_to_keep(report: Json) -> dict[str, str]:

@@ -150,9 +150,9 @@ def leading_form(job: Job, layer: Layer, count: int) -> tuple[SpectralForm, floa
     # With entries of at most 1, no square overflows, and none that matters vanishes.
     peak = max(torch.stack(dense.aminmax()).abs().max().item(), torch.finfo(dense.dtype).tiny)
     backend, scale = job.backend(vectors_needed(count, layer.shape)), peak * layer.scale
-    found = partial_svd(dense.div_(peak)[None], count, backend, probes(0))
-    form = factors_of(job, [LowRank(found.up[0], found.down[0], scale)]).decompose()
-    return form, found.rest.cpu().double().mul(scale).square().sum().item()
+    svd = partial_svd(dense.div_(peak)[None], count, backend, probes(0))
+    form = factors_of(job, [LowRank(svd.up[0], svd.down[0], scale)]).decompose()
+    return form, svd.rest.cpu().double().mul(scale).square().sum().item()
 
 
 def load_factors(job: Job, batch: Batch) -> list[Factors]:

@@ -88,7 +88,7 @@ def significant_bits(kind: Format | torch.dtype) -> int:
 
 
 def _spread(old: Format | torch.dtype, new: Format) -> float:
-    """How much chance the rounding needs. Values that lie on no grid of the new format need none.
+    """How much dither the rounding needs. Values that lie on no grid of the new format need none.
 
     New scales can happen to fit an old grid that is no finer than theirs. And a finer float has
     a grid within the steps of a coarser one.

@@ -306,9 +306,8 @@ def _within_budget(passes: _Passes, budget: Budget) -> tuple[Outcome, int]:
             return outcome, budget.size(ranks)
         rounding = float(relative(judged.rounding.sum(), judged.energy.sum()))
         tried[ranks.tobytes()] = judged.error(), rounding
-        costs = (
-            np.column_stack([ranks != UNCHANGED, ranks == UNCHANGED]) * outcome.rounding[:, None]
-        )
+        forms = np.column_stack([ranks != UNCHANGED, ranks == UNCHANGED])
+        costs = forms * outcome.rounding[:, None]
         budget = replace(budget, measured_rounding=np.maximum(budget.measured_rounding, costs))
     least, rounding = min(tried.values())
     error = OutOfReach(

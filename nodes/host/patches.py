@@ -13,7 +13,7 @@ from ...lora.core.layers import LowRank
 from ...lora.core.notes import note
 from ...lora.core.value import Lora
 from ...lora.files.loading import from_state_dict
-from .weights import parameter
+from .weights import bypass_patches, parameter
 
 NAME = "patches"
 # For each of ComfyUI's adapters, the key that each of its `weights` had in a file.
@@ -27,13 +27,15 @@ _ENDINGS = {
 def lora_of_patches(model: Any, clip: Any) -> Lora:
     """Either may be None. A patch that is no additive change is a LoraError."""
     tensors: dict[str, Tensor] = {}
-    notes: tuple[str, ...] = ()
+    notes: list[str] = []
     for patcher, prefix in ((model, ""), (clip and clip.patcher, "text_encoders.")):
         if patcher is None:
             continue
-        if patcher.injections or patcher.hook_patches:
-            notes = ("Hooks and bypass LoRAs patch no weight, and are not included.",)
-        for key, patches in patcher.patches.items():
+        if patcher.injections.keys() - {"bypass_lora"} or patcher.hook_patches:
+            notes = ["Hooks patch no weight, and are not included."]
+        bypassed = bypass_patches(patcher)
+        for key in {**patcher.patches, **bypassed}:
+            patches = [*patcher.patches.get(key, ()), *bypassed.get(key, ())]
             active = [patch for patch in patches if patch[0] or patch[2] != 1]  # see `_factors`
             if (weight := parameter(patcher.model, key)) is not None:
                 tensors |= _entries(prefix + key, weight.shape, active)
@@ -54,8 +56,8 @@ def _entries(key: str, shape: torch.Size, patches: list[Any]) -> Iterator[tuple[
     if None in factors:
         ending = {"weight": "diff", "bias": "diff_b"}.get(part, f"{part}.diff")
         yield f"{stem}.{ending}", comfy.lora.calculate_weight(patches, torch.zeros(shape), key)
-    elif found := [pair for pair in factors if pair]:
-        up, down = torch.cat([x.up for x in found], 1), torch.cat([x.down for x in found])
+    elif pairs := [pair for pair in factors if pair]:
+        up, down = torch.cat([x.up for x in pairs], 1), torch.cat([x.down for x in pairs])
         stem = stem if part == "weight" else key
         yield f"{stem}.lora_up.weight", up.reshape(*up.shape, *[1] * (len(shape) - 2))
         yield f"{stem}.lora_down.weight", down.reshape(-1, *shape[1:])

@@ -67,7 +67,7 @@ def sample_within(
     """
     from comfy.patcher_extension import WrappersMP
 
-    pending, found = [around], []  # recorded calls hold the wrapper, so it must hold nothing
+    pending, results = [around], []  # Recorded calls keep the wrapper alive, so we empty both.
 
     def wrapper(executor: Any, guider: Any, *arguments: Any, **keywords: Any) -> Any:
         samples = []
@@ -75,15 +75,15 @@ def sample_within(
         def run() -> None:
             samples.append(executor(guider, *arguments, **keywords))
 
-        found.append(pending.pop()(guider.inner_model.diffusion_model, run))
+        results.append(pending.pop()(guider.inner_model.diffusion_model, run))
         return samples[0]
 
     watched = model.clone()
     watched.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _WRAPPER, wrapper)
     latent = sample(watched, **settings)
-    if not found:
+    if not results:
         raise LoraError("the sampler took no step, so there was nothing to watch: raise denoise")
-    return latent, found.pop()
+    return latent, results.pop()
 
 
 @contextmanager

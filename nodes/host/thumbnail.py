@@ -12,7 +12,7 @@ def thumbnail(images: Tensor) -> bytes:
     from PIL import Image  # ComfyUI has it
 
     pixels = (255 * images[0].float().clamp(0, 1)).round().byte().cpu().squeeze(-1).numpy()
-    picture, file = Image.fromarray(pixels).convert("RGB"), BytesIO()
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    picture.save(file, "JPEG", quality=90)
+    image, file = Image.fromarray(pixels).convert("RGB"), BytesIO()
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.save(file, "JPEG", quality=90)
     return file.getvalue()

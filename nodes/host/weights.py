@@ -132,7 +132,7 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
     import comfy.model_patcher
     import comfy.utils
 
-    bypassed = _bypassed(patcher)
+    bypassed = bypass_patches(patcher)
     for key in (state := patcher.model_state_dict(prefix)):
         if parameter(patcher.model, key) is None:
             continue
@@ -150,7 +150,7 @@ def _sources(patcher: Any, prefix: str) -> Iterator[_Source]:
         yield _Source(key, weight, dequantise, patches, state.get(f"{path}.{SETTINGS}"))
 
 
-def _bypassed(patcher: Any) -> dict[str, list[Any]]:
+def bypass_patches(patcher: Any) -> dict[str, list[Any]]:
     """As patches by key, the LoRAs that run beside their layers and so change no weight."""
     patches: dict[str, list[Any]] = {}
     for injection in patcher.injections.get("bypass_lora", ()):

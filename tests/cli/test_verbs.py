@@ -139,6 +139,21 @@ def test_a_weighted_dora_reports_the_layers_and_the_error_of_its_file(run, dora)
     assert [step["command"] for step in saved.recipe] == ["dora_to_lora", "reweight", "save"]
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        "resize dora.sft --rank 200 --strength-model 2",
+        "merge dora.sft dora.sft --weights 2 0",
+        "merge dora.sft dora.sft --weights 2 0 --match-strengths",
+    ],
+)
+def test_the_error_includes_what_making_a_dora_plain_has_lost(run, dora, job):
+    report = run(f"{job} --base base.safetensors -o out.safetensors --json")
+    error = gap(load("out.safetensors"), {name: 2 * x for name, x in dora.items()})
+    assert error > 0.02 and report["error"] == pytest.approx(error, rel=1e-3)
+    assert not report["left_out"] and not report["warnings"]
+
+
 def test_compare_ends_with_advice(run):
     assert "sum" in run("compare a.safetensors b.safetensors").splitlines()[-1]
     assert "near copies" in run("compare a.safetensors b.safetensors a.safetensors")

@@ -32,6 +32,7 @@ def test_the_library_and_a_history_are_shown(ui, server, report):
     panel = ui.focus("History")
     assert "2 checkpoints" in panel.text_content() and "ink-3.safetensors" in panel.text_content()
     ui.page.mouse.click(*Section(panel, "Norm").spot(1.1, 0.1))
+    expect(panel).to_contain_text("Out of date")
     ui.on("History", "(node) => void node.connect(1, app.graph.nodes[1], 0)")
     ui.run()
     assert report("Analyse")["inputs"] == ["ink-1.safetensors"]

@@ -259,6 +259,22 @@ def test_a_lora_in_bypass_mode_is_extracted_in_the_models_dtype(server):
     )
 
 
+def test_the_patches_of_a_model_include_a_lora_in_bypass_mode(server):
+    first = {"model": FLUX, "lora_name": "a.safetensors", "strength_model": 0.5}
+    second = {"model": ["usual", 0], "lora_name": "b.safetensors", "strength_model": 2}
+    graph = {
+        "flux": node("UNETLoader", unet_name="base.safetensors", weight_dtype="default"),
+        "usual": node("LoraLoaderModelOnly", **first),
+        "both": node("LoraLoaderBypassModelOnly", **second),
+        "sum": node("FromPatches", model=["both", 0]),
+        "save": node("Save", lora=["sum", 0], filename_prefix="both_modes"),
+    }
+    server.run(graph)
+    a, b = (server.base / "models" / "loras" / f"{x}.safetensors" for x in "ab")
+    saved = tiny_loras.deltas(server.base / "output" / "loras" / "both_modes_00001_.safetensors")
+    assert tiny_loras.distance(saved, tiny_loras.weighted_sum((a, 0.5), (b, 2))) < 1e-5
+
+
 def test_check_judges_a_file_by_the_model_and_save_mends_it(server, write, sample, same):
     good = tiny_loras.tensors(0)
     name = write(

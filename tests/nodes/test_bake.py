@@ -47,6 +47,7 @@ def test_a_model_is_written_again_only_if_it_is_gone_or_an_input_has_changed(bak
 
 
 def test_a_model_is_quantised_into_the_file_that_its_type_needs(run, base, load):
+    pytest.importorskip("gguf")
     fixed = {"checkpoint": NAME, "weights": "", "filename_prefix": "x", "lora_1": load("a")}
     for dtype, name in (("q8_0", "x_00001_.gguf"), ("nvfp4", "x_00002_.safetensors")):
         report = run("Bake", **fixed, dtype=dtype, architecture="flux").report

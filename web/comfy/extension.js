@@ -62,6 +62,8 @@ function addPanel(node, { width, height }, prompt) {
     if (written) app.reloadNodeDefs(); // Every loader's list then has the new file.
   });
   const slot = box("slot");
+  // ComfyUI looks for changes when the mouse is released. A click sets a widget only after that.
+  slot.onclick = slot.onchange = () => app.extensionManager.workflow.activeWorkflow?.changeTracker.checkState();
   slot.style.minHeight = `${height}px`;
   const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => height + 20 };
   const widget = Object.assign(node.addDOMWidget("panel", "spectra", slot, options), { serialize: false });

@@ -3,7 +3,7 @@
 /**
  * @typedef {object} PackedLayer
  * @property {string} name
- * @property {string} key how its file spells it, less the ending; may be empty
+ * @property {string} key how its file spells it, without the ending; may be empty
  * @property {string} block
  * @property {string} kind
  * @property {[number, number]} shape
@@ -14,7 +14,7 @@
  * @property {number} [effect_share] of a calibrated LoRA's squared effect
  * @property {number} top the largest singular value
  * @property {string} drops base64 of uint16: how far each non-zero value lies under `top`
- * @property {number} [kept] the components left after a cut
+ * @property {number} [kept] the components left after a resize
  */
 /** @typedef {PackedLayer & {values: number[]}} Layer */
 
@@ -52,7 +52,7 @@ export function median(lines) {
 export const longest = (lines) => lines.reduce((most, line) => Math.max(most, line.length), 0);
 
 /**
- * A log axis that holds every value, with some air.
+ * A log axis that holds every value, with a margin.
  * @type {(lines: number[][]) => [number, number]}
  */
 export function logDomain(lines) {

@@ -1,4 +1,4 @@
-// Figures by block, such as the error of a cut or the agreement of two LoRAs.
+// Figures by block, such as the error of a resize or the agreement of two LoRAs.
 
 import { area, blockAxis, leftAxis } from "../drawing/axes.js";
 import { element, legend, seriesColour } from "../drawing/elements.js";

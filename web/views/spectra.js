@@ -33,12 +33,12 @@ export function spectra(_, { layers, say }) {
       // Lines of one screen pixel are drawn several times faster than wider ones.
       const width = shown.length > 200 ? 1 / pen.context.getTransform().a : 1;
       const alpha = clamp(4 / width / Math.sqrt(shown.length), 0.1, 0.9);
-      const [kept, cut] = [pen.colour("series-0"), pen.colour("series-1")];
+      const [kept, removed] = [pen.colour("series-0"), pen.colour("series-1")];
       for (const layer of shown) {
         const path = spots(frame, heights(layer));
         const end = layer.kept ?? path.length;
         if (end) line(pen, path.slice(0, end), kept, width, alpha);
-        if (end < path.length) line(pen, path.slice(Math.max(0, end - 1)), cut, width, alpha);
+        if (end < path.length) line(pen, path.slice(Math.max(0, end - 1)), removed, width, alpha);
       }
       line(pen, spots(frame, median(lines)), pen.colour("ink"), 2.5);
       if (!shown.length) label(pen, "No layer matches the filter.", [pen.width / 2, 40]);
@@ -89,7 +89,7 @@ export function spectra(_, { layers, say }) {
   });
   /** @type {[string, string][]} */
   const keys = layers.some((layer) => layer.kept !== undefined)
-    ? [["kept", "series-0"], ["cut", "series-1"]]
+    ? [["kept", "series-0"], ["removed", "series-1"]]
     : [["layers", "series-0"]];
 
   return {

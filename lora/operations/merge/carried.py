@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...core.accounting import leave_out
+from ...core.accounting import leave_out, with_omissions_scaled
 from ...core.errors import LoraError
 from ...core.spelling import Spelling
 from ...core.value import Lora
@@ -63,8 +63,8 @@ def mergeable(
         own = {name: causes[name] for name in lora.carried if weight and name in causes}
         if base is not None:
             own |= dict.fromkeys(own.keys() & weighted, _NOT_IN_BASE)
-        earlier = tuple(x._replace(energy=x.energy * weight**2) for x in lora.left_out)
-        results.append(leave_out(replace(lora, left_out=earlier), own, partial, weight))
+        share = weight / math.fsum(weights) if averages else weight
+        results.append(leave_out(with_omissions_scaled(lora, share), own, partial, share))
     return results
 
 

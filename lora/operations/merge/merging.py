@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.accounting import with_omissions_scaled
 from ...core.arguments import check_loras, refuse_dora, weight_list
 from ...core.errors import LoraError
 from ...core.limits import Limits
@@ -128,14 +129,9 @@ def merge_loras(
     template = replace(
         _without_layers(renamed[0], used, strengths, method, names), metadata=metadata
     )
-    step = {
-        **new_step("merge", *loras),
-        "weights": weights,
-        "method": options.method,
-        **credits,
-    }
-    if method.takes_density:
-        step["density"] = options.density
+    step = {**new_step("merge", *loras), "weights": weights, "method": options.method, **credits}
+    step |= {"density": options.density} if method.takes_density else {}
+    step |= {"partial": True} if options.partial else {}
     keep_kinds = method.normalises and not limits.given()
 
     def work(job: Job) -> tuple[Lora, MergeReport]:
@@ -168,7 +164,10 @@ def _at_mean_norm(loras: Sequence[Lora], weights: list[float], run: Run) -> list
         inspect_lora(x, run)["norm"] if w else 0.0 for x, w in zip(loras, weights, strict=True)
     ]
     gains = [fmean(filter(None, norms)) / norm if norm else 1.0 for norm in norms]
-    return [Strengths(gain, gain).apply(lora) for lora, gain in zip(loras, gains, strict=True)]
+    return [
+        with_omissions_scaled(Strengths(gain, gain).apply(lora), gain)
+        for lora, gain in zip(loras, gains, strict=True)
+    ]
 
 
 def _weights(

@@ -102,6 +102,5 @@ def _too_wide(table: Table, method: Method) -> list[int]:
     counts, summed_ranks = (table.ranks > 0).sum(0), table.ranks.sum(0)
     check_widths(table, summed_ranks)
     wide = (counts > 1) & (summed_ranks > table.shapes.min(1))
-    return np.flatnonzero(
-        wide if method.linear else wide | (counts > MOST_INPUTS_IN_A_BATCH)
-    ).tolist()
+    many = (counts > MOST_INPUTS_IN_A_BATCH) & (not method.linear)
+    return np.flatnonzero(wide | many).tolist()

@@ -27,7 +27,7 @@ def _table(tab: str, answer: str, rows: list[list[str]], **more: Any) -> View:
 def scanned(report: Any, chosen: str | None = None) -> Panel:
     """The panel of `scan`. If a file is `chosen`, the report must also have its `matches`."""
     size, files = megabytes(sum(x["bytes"] for x in report["files"])), {"chooses": "lora_name"}
-    answer = "Click a heading to sort. A group holds relatives."
+    answer = "Click a heading to sort. Files with the same group number are relatives."
     answer = f"Click a file to choose it. {answer}" if chosen else answer
     move = {"label": "Set spare copies aside", "route": SET_ASIDE_ROUTE}
     actions = [move | {"body": {"copies": report["copies"]}}] if report["copies"] else []
@@ -67,7 +67,7 @@ def trained(report: Any, chosen: str | None = None) -> Panel:
     answer = "The checkpoints in training order." + " Click one to choose it." * bool(chosen)
     shown.append(_table("Files", answer, [["file", axis, "norm"], *rows], chooses="checkpoint"))
     panel = panel_of(f"{count(len(steps), 'checkpoint')}. {settling(report)}", report, *shown)
-    return panel | {"meaning": f"This node gives {chosen}."} if chosen else panel
+    return panel | {"meaning": f"The lora output is {chosen}."} if chosen else panel
 
 
 def _positions(report: Any) -> tuple[str, list[int]]:

@@ -87,4 +87,4 @@ def _size_view(
     curves = views.curves(before)
     curves |= {name: [*map(with_rounding, curves[name])] for name in ("size_curve", "rank_curve")}
     chosen = {"bytes": size, **{x: report.get(x) for x in _ERRORS if x in report}}
-    return views.view("cut", "Size", f"{answer}.", chosen=chosen, rounding=rounding, **curves)
+    return views.view("sizes", "Size", f"{answer}.", chosen=chosen, rounding=rounding, **curves)

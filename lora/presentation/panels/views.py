@@ -114,7 +114,7 @@ def sliders(report: InspectReport, rules: Mapping[str, float]) -> View:
 
 
 def curves(report: InspectReport) -> dict[str, Any]:
-    """What `web/views/cut.js` draws: size against error."""
+    """What `web/views/sizes.js` draws: size against error."""
     return {
         "bytes": report["bytes"],
         "size_curve": sorted(report["size_curve"], key=lambda point: point["bytes"]),
@@ -131,7 +131,7 @@ def sizes(report: InspectReport) -> View:
         )
     none = {"effect_error": 0} if "effect_share" in report["blocks"][0] else {}
     chosen = best or {"bytes": report["bytes"], "error": 0, **none}
-    return view("cut", "Size", answer, chosen=chosen, **curves(report))
+    return view("sizes", "Size", answer, chosen=chosen, **curves(report))
 
 
 def channels(report: InspectReport) -> View:

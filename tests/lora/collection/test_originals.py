@@ -456,6 +456,25 @@ def test_links_and_what_lies_behind_them_stay_as_they_are(run):
 
 
 @needs_posix
+@pytest.mark.parametrize("job", ["resize --rank 2", "convert --dtype fp16"])
+def test_a_peft_folder_stays_if_a_link_leads_to_its_weights(run, job):
+    write("peft", 1)
+    Path("lib/link.safetensors").symlink_to("peft/adapter_model.safetensors")
+    before = everything()
+    assert "because of links" in run(f"{job} lib -o lib --force")
+    assert everything() == before
+
+
+def test_no_sidecar_goes_along_that_is_private_or_fits_no_result(run):
+    write("a.safetensors", 1)
+    for name in ("a.preview.png", "a.safetensors.calibration"):
+        Path("lib", name).write_text("a prompt")
+    run("convert lib -o shared --strip-training"), run("resize lib -o small --rank 2")
+    assert os.listdir("shared") == ["a.safetensors"]
+    assert sorted(os.listdir("small")) == ["a.preview.png", "a.safetensors"]
+
+
+@needs_posix
 def test_owner_mode_and_date_stay(run):
     write("a.pt", 1)
     owner = (1234, 5678) if os.getuid() == 0 else (os.getuid(), os.getgid())

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 import lora_spectra as ls
 from lora_spectra.lora.collection import members
+from lora_spectra.lora.presentation.library import relative_rows
 
 
 @pytest.fixture
@@ -39,6 +40,12 @@ GROUPS = [
     ["a.safetensors", "old/cut.safetensors", "old/split.safetensors", "weak.safetensors"],
     ["b.safetensors", "old/b copy.safetensors"],
 ]
+
+
+def test_a_copy_is_not_shown_as_a_relative_too(a):
+    report = ls.scan("lib")
+    assert report["duplicates"] == GROUPS
+    assert [row[0] for row in relative_rows(report)[1:]] == GROUPS[0]
 
 
 def test_a_scan_lists_each_file_and_groups_the_same_loras(run, a):

@@ -1,11 +1,13 @@
 """Notes reach every report, and each front end words the remedy for its own users."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from needs import ROOT
 
 from lora_spectra import Lora, LoraError
+from lora_spectra.lora.core import notes
 from lora_spectra.lora.core.errors import explain, in_file
 from lora_spectra.lora.core.notes import REMEDIES, note, warning
 from lora_spectra.lora.core.reports import build_report, notes_of, with_notes, worded
@@ -36,3 +38,9 @@ def test_only_the_command_line_names_a_flag():
     ]
     for path in (ROOT / "nodes").rglob("*.py"):
         assert not re.search(r" --[a-z]", path.read_text("utf-8")), path
+
+
+def test_a_command_for_windows_has_only_double_quotes(monkeypatch):
+    monkeypatch.setattr(notes, "os", SimpleNamespace(name="nt"))
+    line = notes.command_line("convert", r"C:\loras\a.pt", "-o", r"C:\my loras\a&b.sft")
+    assert line == r'lora-spectra convert C:\loras\a.pt -o "C:\my loras\a&b.sft"'

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_spectra as ls
 from lora_spectra.cli import main
+from lora_spectra.lora.files.calibration_file import kept_path
 
 FIELD = "lora_spectra_calibration"
 
@@ -46,6 +47,17 @@ def test_it_follows_a_renamed_file_and_is_refused_for_another(kept, tmp_path):
             ls.load_calibration(other, "a.safetensors.calibration")
     with pytest.raises(ls.LoraError, match="no saved calibration"):
         ls.load_calibration(kept[0], "missing")
+
+
+def test_a_peft_folder_has_it_beside_its_weights_and_does_not_pass_it_on(tmp_path):
+    ls.save(planted.lora(0), tmp_path / "peft")
+    lora = planted.calibrated(ls.load(tmp_path / "peft" / "adapter_model.safetensors"), 0)
+    ls.save_calibration(lora, kept_path(lora))
+    folder, out = str(tmp_path / "peft"), tmp_path / "small"
+    assert not main(["resize", folder, "--calibrated", "--rank", "2", "-o", str(out)])
+    assert len(list(out.iterdir())) == 2
+    with pytest.raises(ls.LoraError, match="straight from Load LoRA"):
+        kept_path(ls.resize(lora, rank=2)[0])
 
 
 def test_it_replaces_only_a_calibration(kept, tmp_path):

@@ -100,6 +100,22 @@ def test_stripping_keeps_the_trigger_word_of_the_tags_and_no_preview_that_it_can
     assert published(lora, strip_training=True).metadata == {"modelspec.trigger_phrase": "ohwx"}
 
 
+@pytest.mark.parametrize(
+    ("counts", "images", "kept"),
+    [
+        ({"Jane at 12 Elm Street": 1, "Jane asleep": 1}, None, None),
+        ({"jane doe": 6, "beach": 5}, 40, None),
+        ({"ohwx": 39, "jane doe": 6}, 40, "ohwx"),
+        ({"ohwx": 1}, None, "ohwx"),
+    ],
+)
+def test_no_caption_is_stored_that_is_not_a_trigger_word(counts, images, kept):
+    fields = {"ss_tag_frequency": counts, "ss_dataset_dirs": {"img_count": images}}
+    lora = replace(LORA, metadata={k: json.dumps({"5_x": x}) for k, x in fields.items()})
+    for result in (published(lora, strip_training=True), merge([lora, lora])[0]):
+        assert result.metadata.get("modelspec.trigger_phrase") == kept
+
+
 def test_modelspec_is_declared_only_with_the_fields_that_it_requires():
     version = "modelspec.sai_model_spec"
     required = {"modelspec.architecture": "flux-1-dev/lora", "modelspec.implementation": "x"}

@@ -185,6 +185,7 @@ def test_a_square_layer_beside_a_transposed_weight_is_refused(baked, sign):
 
 @pytest.mark.parametrize("dtype", [None, torch.float16])
 def test_every_dtype_of_safetensors_and_any_untouched_format_is_copied(tmp_path, dtype):
+    pytest.importorskip("safetensors", minversion="0.7")  # Older ones cannot read the result.
     bits = {"C64": 64, "F8_E8M0": 8, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "F4": 4, "F6_E2M3": 6}
     bits |= {"F6_E3M2": 6}
     stored = {KEY: ("F32", [12, 8], bytes(384))}

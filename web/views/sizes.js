@@ -3,20 +3,20 @@
 import { axes, rule } from "../drawing/axes.js";
 import { legend } from "../drawing/elements.js";
 import { dot, label, line, Plot } from "../drawing/plot.js";
-import { limitAt, pointAt } from "../maths/cut.js";
+import { limitAt, pointAt } from "../maths/limits.js";
 import { figure, least, megabytes, percent, roundPercent } from "../maths/scales.js";
 
-/** @typedef {import("../maths/cut.js").Point} Point */
-/** @typedef {import("../maths/cut.js").Limit} Limit */
+/** @typedef {import("../maths/limits.js").Point} Point */
+/** @typedef {import("../maths/limits.js").Limit} Limit */
 /** @typedef {import("../drawing/axes.js").Frame} Frame */
 /**
  * `chosen` is the point that the limit `ran` gave, or a suggestion. The curves count on the
  * `rounding` of that run, so where it shows they are estimates.
- * @typedef {import("../maths/cut.js").Curves & {bytes: number, chosen: Point, ran?: Limit, rounding?: number}} Cut
+ * @typedef {import("../maths/limits.js").Curves & {bytes: number, chosen: Point, ran?: Limit, rounding?: number}} Sizes
  */
 
-/** @type {import("../panel.js").Builder<Cut>} */
-export function cut(view, { say, inputs }) {
+/** @type {import("../panel.js").Builder<Sizes>} */
+export function sizes(view, { say, inputs }) {
   const { size_curve, rank_curve: uniform, chosen, ran } = view;
   /** @type {Limit | undefined} */ let explored; // the limit, where there is no node to hold it
   const held = () => ran && inputs?.read(...Object.keys(ran));

@@ -39,8 +39,17 @@ FILES = [
 TARGET = 1.5
 
 # Each runs in a new process, on the files IN and OUT, and prints its CPU time less that of torch.
-FRESH = "import sys, time, torch\nstart, (IN, OUT) = time.process_time(), sys.argv[1:]\n{}\n"
-FRESH += "print(time.process_time() - start)"
+FRESH = """
+import sys, time, numpy, torch
+IN, OUT, TOUCHED = sys.argv[1:]
+numpy.ones(int(TOUCHED), "u1")
+start = time.process_time()
+{}
+print(time.process_time() - start)
+"""
+# Some virtual machines give free memory back to their host within seconds, and are then twenty
+# times slower to fill it. Using this many bytes just before a run takes that out of its time.
+TOUCHED = {"": 0, ", in memory that was just used": 2**30}
 COMMAND = """
 from lora_spectra.cli import main
 assert main(["resize", IN, "-o", OUT, "--rank", "16", "--force", "--device", "cpu"]) == 0
@@ -97,14 +106,14 @@ def resizing(lora: Lora, cut: int, repeats: int) -> list[float]:
     return best_ms([ours, partial(plain_qr, inputs, cut)], check, repeats)
 
 
-def fresh_commands(folder: Path, repeats: int) -> list[list[float]]:
+def fresh_commands(folder: Path, touched: int, repeats: int) -> list[list[float]]:
     """The CPU seconds of each run of the command, and of the script."""
     source, out = folder / "in.safetensors", folder / "out.safetensors"
     save(random_lora("SDXL", 64, "cpu"), source, dialect="diffusers")
     times = [[], []]
     for turn in range(repeats):
         for code, own in zip((COMMAND, SCRIPT), times, strict=True):
-            command = [sys.executable, "-c", FRESH.format(code), source, out]
+            command = [sys.executable, "-c", FRESH.format(code), source, out, str(touched)]
             own.append(float(subprocess.check_output(command).split()[-1]))
             if turn == 0:
                 assert abs(excess([pairs(load(source))], pairs(load(out)), 16) - 1) < 1e-4
@@ -160,12 +169,13 @@ def main() -> None:
         rank = max(layer.rank for layer in lora.layers.values())
         own, plain = resizing(lora, rank // 2, 10 * repeats)
         print_row([f"{lora.name}, rank {rank} → {rank // 2}", own, plain, verdict(plain / own, 1)])
-    with tempfile.TemporaryDirectory() as folder:
-        times = fresh_commands(Path(folder), 3 * repeats)
-    for pick in (min, statistics.median):
-        own, plain = (1e3 * pick(x) for x in times)
-        name = f"SDXL, 64 → 16, as a fresh command, CPU time, {pick.__name__}"
-        print_row([name, own, plain, verdict(plain / own, TARGET)])
+    for condition, touched in TOUCHED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            times = fresh_commands(Path(folder), touched, 3 * repeats)
+        for pick in (min, statistics.median):
+            own, plain = (1e3 * pick(x) for x in times)
+            name = f"SDXL, 64 → 16, as a fresh command{condition}, CPU time, {pick.__name__}"
+            print_row([name, own, plain, verdict(plain / own, TARGET)])
     bare = "without channels", "QR that forms no vectors", "ratio"
     print_head("inspect, ms", "ours", "plain QR", "ratio", *bare)
     for row in analysed:

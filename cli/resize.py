@@ -31,8 +31,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Outcome:
     limits = flags.read_limits(args, required=not args.total_mb)
     from ..lora.collection.members import hidden_beside, is_collection
-    from ..lora.collection.resize_folder import resize_folder
-    from ..lora.collection.resize_tasks import ResizeSettings
     from ..lora.operations.file_jobs import resize_file
     from ..lora.operations.reweight import Strengths
 
@@ -43,6 +41,9 @@ def run(args: Namespace) -> Outcome:
     if args.calibrated and is_collection(args.file):
         args.parser.error("--calibrated is for one file, not for a folder")
     if is_collection(args.file):
+        from ..lora.collection.resize_folder import resize_folder
+        from ..lora.collection.resize_tasks import ResizeSettings
+
         job = ResizeSettings(
             *settings, args.total_mb, args.dry_run, args.index, args.discard_originals
         )

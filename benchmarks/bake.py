@@ -2,13 +2,14 @@
 
 Each format is baked into itself, and bf16 into each format that a whole model can get. The default
 number of blocks is as large as Flux. Each case first runs on one layer, which loads and compiles
-its kernels. It needs Linux and the gguf package.
+its kernels. For the memory, run a single case whose `--inputs` are written already.
+It needs Linux and the gguf package.
 """
 
 import argparse
 import math
 import os
-import re
+import resource
 import shutil
 import tempfile
 import time
@@ -146,13 +147,6 @@ def check(base: Path, lora: Path, out: Path, report: Any, device: str) -> None:
     assert report["device"].startswith(device) and abs(report["survived"] - 1) < 0.03, report
 
 
-def peak_gigabytes() -> float:
-    """This process's most memory since the last call."""
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    Path("/proc/self/clear_refs").write_text("5")
-    return 1024 * peak / 1e9
-
-
 def measure(args: argparse.Namespace, folder: Path, shapes: Shapes, name: str) -> None:
     """Prints a row for each case that starts from this type."""
     kept, one_layer = args.inputs or folder, {f"{CHECKED}.weight": shapes[f"{CHECKED}.weight"]}
@@ -165,10 +159,8 @@ def measure(args: argparse.Namespace, folder: Path, shapes: Shapes, name: str) -
         out.unlink()
         out = file_of(folder, "out", (dtype := case.partition(":")[2]) or name)
         bake(*small, out, dtype, args.device)
-        peak_gigabytes()
         work = partial(bake, base, lora, out, dtype, args.device)
         *baking, report = min((timed(work, out) for _ in range(args.runs)), key=lambda x: x[0])
-        peak = peak_gigabytes()
         check(base, lora, out, report, args.device)
 
         most = ALLOWED_ON_A_CPU.get(case) if args.device == "cpu" else ALLOWED_ON_A_GPU
@@ -176,9 +168,8 @@ def measure(args: argparse.Namespace, folder: Path, shapes: Shapes, name: str) -
         verdict = f"{ratio:.2f}×" + (
             f" ({'≤' if ratio <= most else 'MISSED'} {most})" if most else ""
         )
-        allowed = 0.5 + (lora.stat().st_size + 4 * 4 * max(map(math.prod, shapes.values()))) / 1e9
         rounding = report["survived"], report["noise_over_format"]
-        print_row([case, size, *copying, *baking, verdict, peak, allowed, *rounding])
+        print_row([case, size, *copying, *baking, verdict, *rounding])
 
 
 def main() -> None:
@@ -194,11 +185,17 @@ def main() -> None:
     parser.add_argument("--inputs", type=Path, help="a folder that keeps them for the next time")
     args = parser.parse_args()
     model = {key: (m // args.shrink, n // args.shrink) for key, (m, n) in FLUX.items()}
+    shapes = blocks_of(model, args.blocks)
     times = "copy, s", "its CPU s", "bake, s", "its CPU s", "bake over copy"
-    print_head("case", "GB", *times, "peak GB", "GB allowed", "survived", "noise over format")
+    print_head("case", "GB", *times, "survived", "noise over format")
     for name in dict.fromkeys(case.partition(":")[0] for case in args.cases):
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            measure(args, Path(folder), blocks_of(model, args.blocks), name)
+            measure(args, Path(folder), shapes, name)
+    if len(args.cases) == 1:  # Each further case would add the kernels that it loads.
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        lora = 2 * RANK * sum(map(sum, shapes.values()))
+        allowed = 5e8 + lora + 4 * 4 * max(map(math.prod, shapes.values()))
+        print(f"\nPeak RAM: {peak / 1e9:.2f} GB, of {allowed / 1e9:.2f} allowed.")
 
 
 if __name__ == "__main__":

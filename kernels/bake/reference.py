@@ -18,6 +18,9 @@ from ..runtime.precision import precise_matmul, precision_is_lowered
 # gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
 MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
+# The values in a block. On a CPU it stays in the cache. On a GPU, a smaller one would wait for the
+# launches, of which a quantised format has about two hundred for each block.
+_CPU_BLOCK, _GPU_BLOCK = 2**17, 3 * 2**23
 
 
 class Grid(NamedTuple):
@@ -64,8 +67,8 @@ class Dither(NamedTuple):
 
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
-    """They follow from the shape and the device alone. On a CPU, one stays in the cache."""
-    step = max(1, (2**17 if matrix.is_cpu else 2**24) // matrix.shape[1])
+    """Blocks of rows, which follow from the matrix's shape and its device alone."""
+    step = max(1, (_CPU_BLOCK if matrix.is_cpu else _GPU_BLOCK) // matrix.shape[1])
     return (slice(top, top + step) for top in range(0, len(matrix), step))
 
 
@@ -88,17 +91,23 @@ def as_float32(values: Tensor) -> Tensor:
     return halves.float().mul_(2**8)
 
 
-def rounded(exact: Tensor, change: Tensor, grid: Grid, dither: Dither) -> Tensor:
-    """Puts `exact`, of which `change` is a part, on the grid, in place. Both are float32."""
-    step = grid.steps(exact)
-    if grid.epsilon:
+def rounded(
+    exact: Tensor, change: Tensor, grid: Grid, dither: Dither, unit: Tensor | float = 1.0
+) -> Tensor:
+    """Puts `exact` on the grid, in place. It contains `change / unit`. Both are float32.
+
+    Rounding is stochastic where the change is small, but to nearest wherever the unit is 0.
+    """
+    step = grid.steps(exact) if grid.epsilon else None
+    if step is not None:
         exact.div_(step)
     if dither.spread:
-        # This is ±1 for a small change, and 0 for a large one or none. Masks of bool are slower.
-        is_small = change.abs().mul_(1 / MANY_STEPS).lt_(step).mul_(change).sign_()
+        size = change / (unit * MANY_STEPS)
+        # This is 1 for a small change, and 0 for a large one or none. Masks of bool are slower.
+        is_small = (size if step is None else size.div_(step)).abs_().ceil_().eq_(1)
         exact.addcmul_(dither.random().view_as(exact), is_small, value=dither.spread * 2.0**-32)
     exact.round_()
-    return (exact.mul_(step) if grid.epsilon else exact).clamp_(grid.lowest, grid.highest)
+    return (exact if step is None else exact.mul_(step)).clamp_(grid.lowest, grid.highest)
 
 
 def sums(before: Tensor, after: Tensor, change: Tensor) -> Tensor:

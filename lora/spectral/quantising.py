@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...kernels.bake import add_product
 from ...kernels.bake.reference import Dither, Grid, add, empty_matrix, product_rows, total_of
+from ...kernels.runtime.precision import precise
 from ..core.layers import LowRank
 from ..files.checkpoints.formats.format import Format, Parts, rotate
 from ..files.checkpoints.formats.rounding import Sum
@@ -55,8 +56,8 @@ def as_floats(
         fused = change.rank > 0 and job.backend(1).name == "triton"
         sums = add_product(weight, change.up, change.down, out, dither, fused=fused)
     sample = out.flatten()[:: _SAMPLE_STRIDE if out.numel() > _MOST_UNSAMPLED else 1]
-    steps = Grid.of(dtype).steps(sample.float()).cpu().double()
-    return out, torch.cat([sums, steps.square().mean()[None] * out.numel() / 12])
+    variance = precise(Grid.of(dtype).steps(sample.float())).square().mean().cpu() / 12
+    return out, torch.cat([sums, variance[None] * out.numel()])
 
 
 def in_format(

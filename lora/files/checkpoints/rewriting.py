@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,7 @@ from .weights import Weights
 
 _COPIED_BYTES = 2**25  # at a time
 _QUEUED_BYTES = 2**27  # enough to keep the disk busy while the next tensor is made
+_LEAST_SENT_EARLY = 2**20  # bytes
 
 
 class Copy(NamedTuple):
@@ -169,6 +171,9 @@ def rewrite(
     def write(offset: int, data: Tensor) -> None:
         file.seek(offset)
         file.write(data.numpy().data)
+        # Linux would keep gigabytes in memory before it starts the disk. This starts it now.
+        if sys.platform == "linux" and len(data) >= _LEAST_SENT_EARLY:
+            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
     file.write(new.header)
     queue: deque[tuple[Future[None], int]] = deque()

@@ -1,7 +1,5 @@
 """How formats arrange small numbers in bytes, and scales in tiles."""
 
-from functools import reduce
-
 import torch
 from torch import Tensor
 
@@ -12,13 +10,16 @@ def fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
     A `run` of bytes gives the lowest field of each of them, then the next field of each, and so on.
     """
     runs = data.view(torch.uint8).unflatten(1, (-1, run))
-    return torch.stack([runs >> x & 2**bits - 1 for x in range(0, 8, bits)], 2).flatten(1)
+    shifted = [runs, *(runs >> x for x in range(bits, 8, bits))]
+    return torch.stack(shifted, 2).flatten(1).bitwise_and_(2**bits - 1)
 
 
 def packed(numbers: Tensor, bits: int, run: int = 1) -> Tensor:
     """The inverse of `fields`. Any higher bits of the numbers are left out."""
-    runs = (numbers & 2**bits - 1).unflatten(1, (-1, 8 // bits, run)).unbind(2)
-    return reduce(Tensor.bitwise_or_, (x << bits * i for i, x in enumerate(runs))).flatten(1)
+    data, *higher = (numbers & 2**bits - 1).unflatten(1, (-1, 8 // bits, run)).unbind(2)
+    for place, field in enumerate(higher, 1):
+        data = data.add(field, alpha=2 ** (bits * place))
+    return data.flatten(1)
 
 
 def tiled_shape(rows: int, columns: int) -> tuple[int, int]:

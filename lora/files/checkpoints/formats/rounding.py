@@ -51,8 +51,7 @@ class Rows:
     index: slice
     before: Tensor
     change: Tensor
-    exact: Tensor  # before + change
-    detour: Tensor | None = None  # what `widens` adds to `exact`; its expected value is 0
+    exact: Tensor  # before + change, until `widens` moves some values and `round` overwrites all
 
     def range(self) -> Range:
         return self.exact.amin(-1, keepdim=True), self.exact.amax(-1, keepdim=True)
@@ -71,36 +70,36 @@ class Rows:
         right in the mean. If it does not, they are clipped.
         """
         sides = (old[0] - values[0], old[0] - wider[0]), (values[1] - old[1], wider[1] - old[1])
-        need = torch.maximum(*(torch.where(room > 0, x / room, 0) for x, room in sides))
-        chance = torch.where(need > 0.5, 1, need) * kept
+        need = torch.maximum(*((x / room).masked_fill_(room <= 0, 0) for x, room in sides))
+        chance = need.masked_fill_(need > 0.5, 1).mul_(kept)
         dither = self.total.second_dither.part(self.index)
         random = dither._replace(columns=dither.columns[: chance[0].numel()]).random()
         grows = random.mul_(2.0**-32).add_(0.5).view_as(chance) < chance
-        outside = self.exact - self.exact.clamp(*old)
-        self.detour = outside.mul_(torch.where(grows, 1 / chance - 1, 0))
+        inside = self.exact.maximum(old[0])
+        torch.minimum(inside, old[1], out=inside)
+        self.exact = inside.lerp_(self.exact, chance.masked_fill_(~grows, 1).reciprocal_())
         return grows
 
     def round(
         self, grid: Grid, unit: Tensor, origin: Tensor | None = None, large: Tensor | None = None
     ) -> Tensor:
         """The levels to store. Rounding is stochastic, but to nearest where `large` is set."""
-        target = self.target() if origin is None else self.target() - origin
-        divisor = torch.where(unit == 0, 1, unit)  # the unit of values that are all zero
-        levels = self.levels(target / divisor, divisor, grid, large)
-        self.count(values_of(levels, unit, origin), grid.steps(levels) * unit)
+        divisor = unit.masked_fill(unit == 0, 1)  # Values that are all zero have a unit of 0.
+        position = (self.exact if origin is None else self.exact.sub_(origin)).div_(divisor)
+        levels = self.levels(position, divisor, grid, large)
+        self.count(
+            values_of(levels, unit, origin), grid.steps(levels) * unit if grid.epsilon else unit
+        )
         return levels
-
-    def target(self) -> Tensor:
-        return self.exact if self.detour is None else self.exact + self.detour
 
     def levels(self, position: Tensor, unit: Tensor, grid: Grid, large: Tensor | None) -> Tensor:
         """Rounds positions on a grid, which are counted in this unit."""
-        change = self.change / unit if large is None else self.change * (~large / unit)
-        return rounded(position, change, grid, self.total.dither.part(self.index))
+        unit = unit if large is None else unit.masked_fill(large, 0)
+        return rounded(position, self.change, grid, self.total.dither.part(self.index), unit)
 
     def count(self, after: Tensor, steps: Tensor) -> None:
         """Adds to the totals. Rounding to nearest has a variance of a twelfth of a step squared."""
-        noise = steps.square().mean() * (after.numel() / 12)
+        noise = steps.flatten().dot(steps.flatten()) * (after.numel() / steps.numel() / 12)
         self.total.totals.append(torch.cat([sums(self.before, after, self.change), noise[None]]))
 
 
@@ -113,7 +112,10 @@ def values_of(
 
 def range_of(grid: Grid, unit: Tensor, origin: Tensor | None = None) -> Range:
     """The values that each group can hold. A unit may be negative."""
-    ends = [x * unit if origin is None else x * unit + origin for x in (grid.lowest, grid.highest)]
+    ends = [
+        x * unit if origin is None else origin.add(unit, alpha=x)
+        for x in (grid.lowest, grid.highest)
+    ]
     return torch.minimum(*ends), torch.maximum(*ends)
 
 
@@ -132,4 +134,4 @@ def at_least(sizes: Tensor, dtype: torch.dtype) -> Tensor:
 
 def quotient(a: Tensor, b: Tensor) -> Tensor:
     """a / b, or 0 where b is 0."""
-    return torch.where(b == 0, 0, a / b)
+    return (a / b).masked_fill_(b == 0, 0)

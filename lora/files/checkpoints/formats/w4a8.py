@@ -74,13 +74,14 @@ class W4a8(Format):
             grows = rows.widens(values, now, then, ~large)
             scales[rows.index] = scale = torch.where(large, needed, torch.where(grows, wider, own))
 
-            choices, target = _int8(numbers * scale) * unit, rows.target()
+            choices, target = _int8(numbers * scale).mul_(unit), rows.exact
             index = torch.searchsorted(choices, target).sub_(1).clamp_(0, len(numbers) - 2)
-            below, gap = choices.gather(-1, index), choices.diff().gather(-1, index)
-            position = index + quotient(target - below, gap)
-            index = rows.levels(position, gap.clamp(min=1e-30), self.grid, large).long()
+            below = choices.gather(-1, index)
+            gap = choices[..., 1:].gather(-1, index).sub_(below)
+            position = quotient(target.sub_(below), gap).add_(index)
+            index = rows.levels(position, gap, self.grid, large).long()
             rows.count(choices.gather(-1, index), gap)
-            data[rows.index] = packed(order[index].flatten(1).byte(), 4).view(torch.int8)
+            data[rows.index] = packed(order.byte()[index].flatten(1), 4).view(torch.int8)
         return {**old, "weight": data, _OF_GROUPS: scales, _OF_ROWS: of_rows}
 
 

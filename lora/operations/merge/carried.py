@@ -20,6 +20,9 @@ from ...files.checkpoints import Checkpoint
 from ..trained_tensors import NEEDS_BASE, as_changes, trained_tensors
 
 _NOT_IN_BASE = "it cannot be weighted, because it replaces no whole weight of the base"
+_SCALES_OTHERS = (
+    "it would scale the other LoRAs' part of its layer too. Convert this LoRA for ComfyUI first"
+)
 _TOKENS = "trainable_token_indices"
 
 
@@ -45,6 +48,8 @@ def mergeable(
         if (path := trained_tensors(owners[0]).get(name)) is None:
             if not agree:
                 causes[name] = "it is not an additive change, and the inputs differ in it"
+            elif _would_scale_others(name, owners[0], [lora for lora, _ in pairs]):
+                causes[name] = _SCALES_OTHERS
         elif len({(x.carried[name].shape, _tokens(x, name)) for x in owners}) > 1:
             causes[name] = "the inputs have it in different shapes, or for different tokens"
         elif not changed.isdisjoint((path, f"{path}.weight")) and len(pairs) > 1:
@@ -98,6 +103,13 @@ def merged_spelling(first: Lora, loras: Sequence[Lora]) -> Spelling:
         parameters={name: x for spelling in spellings for name, x in spelling.parameters.items()},
         companions=peft_folder.needed_for_loading(first.spelling.companions),
     )
+
+
+def _would_scale_others(name: str, owner: Lora, loras: Sequence[Lora]) -> bool:
+    """Whether this is LyCORIS's `.scalar` of a layer that another input has without one."""
+    layer, _, role = name.rpartition(".")
+    is_shared = any(layer in x.layers and name not in x.carried for x in loras)
+    return role == "scalar" and is_shared and bool((owner.carried[name].float() != 1).any())
 
 
 def _is_whole(weights: Sequence[float]) -> bool:

@@ -224,3 +224,12 @@ def test_vectors_add_up_and_other_tensors_are_carried():
     torch.testing.assert_close(mean.vectors["n.bias"], 0.75 * x + 0.25 * y.half().float())
     with pytest.raises(LoraError, match=r"layer c: it is not an additive change"):
         merge([a, replace(b, carried={"c": y})])
+
+
+def test_a_scalar_of_one_input_never_scales_the_others():
+    a, b = planted.lora(1), planted.lora(2)
+    key = f"{next(iter(a.layers))}.scalar"
+    with pytest.raises(LoraError, match="would scale the other LoRAs' part"):
+        merge([replace(a, carried={key: torch.tensor(0.5)}), b])
+    merged, _ = merge([replace(a, carried={key: torch.tensor(1.0)}), b])
+    assert gap(merged, merge([a, b])[0]) < 1e-6

@@ -112,12 +112,18 @@ def timed(model: Any, shape: str, steps: int, name: str, nonce: str, triton: boo
         torch.cuda.reset_peak_memory_stats()
     with nullcontext() if triton else without_triton():
         comfy.sample.sample(model, *arguments, callback=after_step, disable_pbar=True, seed=0)
+    # A kernel that compiles in the background would slow down the next run.
+    pack_module("kernels.runtime.building")._one_at_a_time.submit(int).result()
     return {"ends": ends, "memory": torch.cuda.max_memory_allocated() if ON_GPU else 0}
 
 
+def pack_module(name: str) -> Any:
+    """ComfyUI imports the pack under a name of its own."""
+    return next(x for key, x in list(sys.modules.items()) if key.endswith(f".{name}"))
+
+
 def without_triton() -> Any:
-    branch = next(x for name, x in sys.modules.items() if name.endswith(".kernels.branch"))
-    return patch.object(branch, "uses_triton", lambda _: False)
+    return patch.object(pack_module("kernels.branch"), "uses_triton", lambda _: False)
 
 
 @node(nonce="STRING")

@@ -159,3 +159,18 @@ def test_a_workflow_of_the_second_release_opens_and_gives_what_it_gave(ui, serve
     with safe_open(saved, "pt") as file:
         assert {"Pinned", "ink"} <= {*file.metadata().values()}
     assert report("Bake")["weights"] == [1, -0.5]
+
+
+def test_a_workflow_of_the_third_release_opens_and_gives_what_it_gave(ui, server, report):
+    workflow = json.loads((ROOT / "tests/promises/workflow-0.3.0.json").read_text("utf-8"))
+    ui.load(workflow, "third release")
+    ui.run()
+    stack = ui.widgets("Stack")
+    assert (stack["balance"], stack["mode"], stack["partial"]) == (True, "beside the weights", True)
+    a, c = (tiny_loras.deltas(server.base / f"models/loras/{x}.safetensors") for x in "ac")
+    wanted = {name: 0.5 * ("single_blocks" not in name) * a[name] - c[name] for name in a}
+    assert tiny_loras.distance(tiny_loras.deltas(report("Save")["output"]), wanted) < 1e-5
+    baked = report("Bake")
+    assert baked["weights"] == [2]
+    with safe_open(baked["output"], "pt") as file:
+        assert file.get_slice("double_blocks.0.img_mlp.0.weight").get_dtype() == "I8"

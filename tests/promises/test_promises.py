@@ -41,6 +41,9 @@ COMMANDS = {
     "similar": "similar a.sft --in loras --index index.db",
     "history": "history a.sft a.sft a.sft",
     "bake": "bake base.sft a.sft -o baked.safetensors",
+    "check": "check a.sft",
+    "resize in place": "resize loras -o loras --rank 1 --force",
+    "restore": "restore loras",
 }
 WHOLE_REPORTS = ("files", "groups", "steps")
 
@@ -136,6 +139,22 @@ def test_a_file_of_the_first_release_opens_with_all_that_a_lora_promises():
     assert [step["command"] for step in steps] == ["reweight", "align", "merge", "resize", "save"]
     ls.save(ls.resize(lora, rank=1, dtype=torch.float32)[0], "again.safetensors")
     assert list(ls.load("again.safetensors").recipe[:-1]) == steps
+
+
+def test_a_file_of_the_third_release_opens_with_its_recipe_and_its_calibration(capsys):
+    path = HERE / "saved-0.3.0.safetensors"
+    lora, wanted = ls.load(path), tiny_loras.deltas(path)
+    for layer, delta in zip(lora.layers.values(), wanted.values(), strict=True):
+        torch.testing.assert_close(layer.dense(), delta.float())
+    assert not main(["inspect", str(path)])
+    printed = capsys.readouterr().out
+    assert "a.safetensors had the hash 1100826c460f3a37" in printed
+    assert "merge a.safetensors b.safetensors --method sum --weights 1.0 -0.5" in printed
+
+    # The calibration names its LoRA by a hash, so this also pins how that hash is made.
+    _, report = ls.resize(ls.load_calibration(lora, f"{path}.calibration"), rank=2)
+    errors = [layer["effect_error"] for layer in report["layers"]]
+    assert errors == pytest.approx([0.11505, 0.14850], abs=1e-4)  # as that release reported them
 
 
 @pytest.mark.parametrize("recipe", ['{"format":2,"steps":[{}]}', '{"format":1,"steps":[1]}', "{"])

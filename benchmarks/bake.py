@@ -27,7 +27,7 @@ from torch import Tensor
 import lora_spectra as ls
 from lora_spectra.lora.files.checkpoints import Weights
 from lora_spectra.lora.files.checkpoints.formats import KNOWN, TARGETS
-from lora_spectra.lora.files.checkpoints.formats.format import Found, settings_tensor
+from lora_spectra.lora.files.checkpoints.formats.format import WeightHeader, settings_tensor
 from lora_spectra.lora.files.checkpoints.formats.gguf_blocks import BlockFormat
 from lora_spectra.lora.files.checkpoints.gguf_container import new_gguf
 from lora_spectra.lora.files.header import encode_header, lay_out
@@ -63,7 +63,7 @@ def stored(weight: Tensor, name: str) -> dict[str, Tensor]:
             old["weight_s_rel"] = zeros(height, width // 16).to(torch.float8_e4m3fn)
             old["weight_s_channel"] = zeros(height)
         outline = {key: (x.dtype, x.shape) for key, x in old.items()}
-        kind = FORMATS[name].recognise(Found(outline, settings))
+        kind = FORMATS[name].recognise(WeightHeader(outline, settings))
     else:
         kind = FORMATS[name].for_shape(weight.shape)
         settings = kind.settings()

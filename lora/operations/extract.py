@@ -80,26 +80,26 @@ def extract_lora(
         with in_file(weights.name):
             weights.quantisation.check_readable()
     pairing = Pairing.of(old, new)
-    found = _Differences(pairing, _lone_omissions(pairing, partial))
+    differences = _Differences(pairing, _lone_omissions(pairing, partial))
     about = {"hashes": [old.hash, new.hash], **({"partial": True} if partial else {})}
     search = dense.Search(
-        found.change, limits, seed, [old.name, new.name], about, noise=found.noise
+        differences.change, limits, seed, [old.name, new.name], about, noise=differences.noise
     )
 
     def work(job: Job) -> tuple[Lora, ExtractReport]:
         search.first_pass(job, pairing.pairs)
-        found.check_shapes(compared=len(found.shapes))
-        found.check_order()
-        refuse_omissions([*found.omissions.values()], partial)
-        if not search.layers and not found.vectors:
+        differences.check_shapes(compared=len(differences.shapes))
+        differences.check_order()
+        refuse_omissions([*differences.omissions.values()], partial)
+        if not search.layers and not differences.vectors:
             cause = "their weights are the same: there is nothing to extract"
             if search.noisy:
                 cause = "they differ by no more than the rounding of the quantised one"
             raise LoraError(cause, file=pairing.files)
-        names, template = _without_layers(found, search.layers)
-        job.notes += [*_notes(found, search), *_warnings(found, search)]
+        names, template = _without_layers(differences, search.layers)
+        job.notes += [*_notes(differences, search), *_warnings(differences, search)]
         lora, report = search.truncate(job, names, template, "extract")
-        noise, notes = _noise(found, search, names, report), []
+        noise, notes = _noise(differences, search, names, report), []
         if noise > _MUCH_NOISE and not search.noisy:
             text = (
                 f"About {noise:.0%} of the stored difference is the rounding of the checkpoints, "
@@ -251,11 +251,13 @@ class _Differences:
         return f"its shape is {old} in the first, {new} in the second"
 
 
-def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict[str, str], Lora]:
+def _without_layers(
+    differences: _Differences, changed: Collection[str]
+) -> tuple[dict[str, str], Lora]:
     """The matrices' names by their keys, and all of the result except its layers."""
-    base = found.pairing.base
-    shapes = {_stem(key): None for key in found.originals} | {
-        _stem(key): shape for key, shape in found.shapes.items()
+    base = differences.pairing.base
+    shapes = {_stem(key): None for key in differences.originals} | {
+        _stem(key): shape for key, shape in differences.shapes.items()
     }
     naming = recognise(shapes)
     renamed = (naming.names[x] != x for x in shapes if not is_text_encoder(x))
@@ -269,10 +271,10 @@ def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict
     is_t5_encoder = "shared" in shapes and not any(x.startswith("decoder.") for x in shapes)
 
     names, keys = {}, {}
-    for key in (*found.shapes, *found.originals):
+    for key in (*differences.shapes, *differences.originals):
         stem, ending = stems[_stem(key)], ""
         name = layer = naming.names[stem]
-        if key in found.originals:
+        if key in differences.originals:
             end, ending = ("bias", ".diff_b") if key.endswith(".bias") else ("weight", ".diff")
             name = f"{layer}.{end}"
         names[key] = name
@@ -283,14 +285,14 @@ def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict
         elif is_text_encoder(name) and not family.processors:
             keys[name] = Key(stem, ending=ending)
     carried = {}
-    for key in (key for key in found.resized if key in changed):
+    for key in (key for key in differences.resized if key in changed):
         name = f"{names[key]}.reshape_weight"
-        carried[name] = torch.tensor(found.resized[key][1])
+        carried[name] = torch.tensor(differences.resized[key][1])
         keys[name] = Key(stems[_stem(key)], ending=".reshape_weight")
 
-    vectors = fuse_biases({names[key]: x for key, x in found.vectors.items()}, family)
+    vectors = fuse_biases({names[key]: x for key, x in differences.vectors.items()}, family)
     used = {*vectors, *carried, *(names[key] for key in changed)}
-    originals = {names[key]: x for key, x in found.originals.items()} if vectors else {}
+    originals = {names[key]: x for key, x in differences.originals.items()} if vectors else {}
     parameters = {
         name.removesuffix(".weight"): base.wrapper + key if foreign or not family else ""
         for key, name in names.items()
@@ -302,32 +304,32 @@ def _without_layers(found: _Differences, changed: Collection[str]) -> tuple[dict
         {},
         vectors,
         carried,
-        name=found.pairing.tuned.name,
-        dtype=found.dtypes.most_common(1)[0][0],
+        name=differences.pairing.tuned.name,
+        dtype=differences.dtypes.most_common(1)[0][0],
         spelling=Spelling(style, keys, config, originals=originals, parameters=parameters),
         base=naming.base._replace(wrapper=base.wrapper),
-        left_out=tuple(found.omissions.values()),
+        left_out=tuple(differences.omissions.values()),
     )
 
 
 def _noise(
-    found: _Differences, search: dense.Search, names: dict[str, str], report: ResizeReport
+    differences: _Differences, search: dense.Search, names: dict[str, str], report: ResizeReport
 ) -> float:
     """The share of the stored difference that is rounding."""
     norms = {layer["name"]: layer["norm"] for layer in report["layers"]}
     noise = total = 0.0
-    for key in found.shapes:
+    for key in differences.shapes:
         energy = norms[names[key]] ** 2 if key in search.layers else search.noisy.get(key, 0.0)
         if key in search.noisy:
-            noise += min(found.noise[key].energy, search.noisy[key])
-        elif energy and key in found.samples:
-            noise += energy * found.samples[key].share_of_energy()
+            noise += min(differences.noise[key].energy, search.noisy[key])
+        elif energy and key in differences.samples:
+            noise += energy * differences.samples[key].share_of_energy()
         total += energy
     return math.sqrt(noise / total) if total else 0.0
 
 
-def _warnings(found: _Differences, search: dense.Search) -> Iterator[Note]:
-    pairing = found.pairing
+def _warnings(differences: _Differences, search: dense.Search) -> Iterator[Note]:
+    pairing = differences.pairing
     for one in (pairing.base, pairing.tuned):
         if keys := sorted(key for weights, key in pairing.uncompared if weights is one):
             text = f"{_some(keys)} of a part that only {one.name} has, and are not compared."
@@ -342,16 +344,16 @@ def _warnings(found: _Differences, search: dense.Search) -> Iterator[Note]:
         yield warning("noise_floor", text, sorted(search.noisy))
 
 
-def _notes(found: _Differences, search: dense.Search) -> Iterator[Note]:
-    if same := len(found.shapes.keys() - search.layers.keys() - search.noisy.keys()):
+def _notes(differences: _Differences, search: dense.Search) -> Iterator[Note]:
+    if same := len(differences.shapes.keys() - search.layers.keys() - search.noisy.keys()):
         yield note("unchanged_layers", f"{same} layers are the same in both, and are left out.")
-    if found.vectors:
-        text = f"Changes to biases and norms are kept whole: {len(found.vectors)}."
+    if differences.vectors:
+        text = f"Changes to biases and norms are kept whole: {len(differences.vectors)}."
         yield note("dense_vectors", text)
-    if widened := [key for key in found.resized if key in search.layers]:
+    if widened := [key for key in differences.resized if key in search.layers]:
         text = f"{_some(widened)} larger in the tuned model, so the LoRA widens them."
         yield note("widened", text, widened)
-    if skipped := set(found.pairing.skipped):
+    if skipped := set(differences.pairing.skipped):
         text = (
             f"{_some(skipped)} outside an extraction, as index buffers, a VAE and EMA weights are."
         )

@@ -89,10 +89,11 @@ def significant_bits(kind: Format | torch.dtype) -> int:
 
 
 def _spread(old: Format | torch.dtype, new: Format) -> float:
-    """How much dither the rounding needs. Values that lie on no grid of the new format need none.
+    """How far the rounding thresholds must vary at random, in steps of the new format.
 
-    New scales can happen to fit an old grid that is no finer than theirs. And a finer float has
-    a grid within the steps of a coarser one.
+    Rounding to nearest loses a small change only if the old values lie on the new grid. That can
+    happen when the old format is no finer than the new one, so it needs a whole step. A finer float
+    divides each step of a coarser float evenly, and needs one of its own steps. All else needs 0.
     """
     finer = significant_bits(old) - new.bits
     if finer <= 0 and (isinstance(old, Format) or old.itemsize == 1):

@@ -51,8 +51,8 @@ def components(folder: Path) -> list[Path]:
     parts = sorted(x for x in folder.iterdir() if x.is_dir())
     denoisers = [x for x in parts if _DENOISER.fullmatch(x.name)]
     if len(denoisers) != 1:
-        found = " and ".join(x.name for x in denoisers) or "no unet or transformer"
-        raise LoraError(f"it is a pipeline with {found}: name the folder of one of its models")
+        names = " and ".join(x.name for x in denoisers) or "no unet or transformer"
+        raise LoraError(f"it is a pipeline with {names}: name the folder of one of its models")
     return [*denoisers, *(x for x in parts if _ENCODER.fullmatch(x.name))]
 
 
@@ -75,10 +75,10 @@ def tie_of(config: Mapping[str, Any], keys: Collection[str]) -> Tie | None:
     stated = [x["tie_word_embeddings"] for x in _sections(config) if "tie_word_embeddings" in x]
     if not has_head or config.get("is_encoder_decoder") or (stated and not any(stated)):
         return None
-    found = [match for key in keys if (match := _EMBEDDING.fullmatch(key))]
-    if len(found) != 1 or any(key.endswith("lm_head.weight") for key in keys):
+    embeddings = [match for key in keys if (match := _EMBEDDING.fullmatch(key))]
+    if len(embeddings) != 1 or any(key.endswith("lm_head.weight") for key in keys):
         return None
-    return Tie(f"{found[0][1] or ''}lm_head.weight", found[0][0])
+    return Tie(f"{embeddings[0][1] or ''}lm_head.weight", embeddings[0][0])
 
 
 def with_own_head(config: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ...core.errors import LoraError
 from ...runtime.devices import CPU
 from .container import Slot, StoredType
 from .formats import KNOWN
-from .formats.format import SETTINGS, Format, Found, Parts, Shape, rotate
+from .formats.format import SETTINGS, Format, Parts, Shape, WeightHeader, rotate
 from .shards import Fetch
 
 NEEDS_FLOATS = "needs_float_model"  # the code of the errors whose remedy that is
@@ -55,11 +55,11 @@ class Quantisation:
     @cached_property
     def scales(self) -> dict[str, set[str]]:
         """By the key of each weight that has scales, the last words of their keys."""
-        found: dict[str, set[str]] = {}
+        scales: dict[str, set[str]] = {}
         for module, _, name in (key.rpartition(".") for key in self.tensors):
             if name in _SCALES and f"{module}.weight" in self.tensors:
-                found.setdefault(f"{module}.weight", set()).add(name)
-        return found
+                scales.setdefault(f"{module}.weight", set()).add(name)
+        return scales
 
     def weight_keys(self) -> list[str]:
         """The keys of all tensors except scales and settings."""
@@ -134,15 +134,15 @@ class Quantisation:
         if is_float and (not scales or getattr(kind, "itemsize", 0) > 1):
             return None
         parts = {name: self._outline(part_key(key, name)) for name in ("weight", *scales)}
-        found = Found(parts, self._settings(_module(key)) if scales else {})
-        known = next(filter(None, (x.recognise(found) for x in KNOWN)), None)
+        header = WeightHeader(parts, self._settings(_module(key)) if scales else {})
+        known = next(filter(None, (x.recognise(header) for x in KNOWN)), None)
         if known or not key.endswith(".weight"):
             return known
-        if "weight_scale_2" in scales and not found.settings:
+        if "weight_scale_2" in scales and not header.settings:
             raise _refusal(key, "NVFP4 in another layout than ComfyUI's")
-        if is_float and not found.settings:
+        if is_float and not header.settings:
             raise _refusal(key, "MXFP8 in another layout than ComfyUI's")
-        raise _refusal(key, found.settings.get("format") or kind)
+        raise _refusal(key, header.settings.get("format") or kind)
 
     def _outline(self, key: str) -> tuple[StoredType, Shape]:
         if slot := self.slots.get(key):

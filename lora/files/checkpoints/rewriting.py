@@ -102,7 +102,7 @@ def _indices(folder: Path, files: Sequence[tuple[Container, FileLayout]]) -> dic
         for old, new in files
         for key in new.slots
     }
-    found = {}
+    contents = {}
     for path in sorted(folder.glob("*.index*.json")):
         with suppress(LoraError):  # It may be the index of another checkpoint.
             if set(shard_paths(path)) == {old.source.path for old, _ in files}:
@@ -111,8 +111,10 @@ def _indices(folder: Path, files: Sequence[tuple[Container, FileLayout]]) -> dic
                 if isinstance(index.get("metadata"), dict) and "total_size" in index["metadata"]:
                     size = sum(x.stop - x.start for _, new in files for x in new.slots.values())
                     updated["metadata"] = index["metadata"] | {"total_size": size}
-                found[path] = text if updated == index else json.dumps(updated, indent=2).encode()
-    return found
+                contents[path] = (
+                    text if updated == index else json.dumps(updated, indent=2).encode()
+                )
+    return contents
 
 
 def _config(
@@ -173,7 +175,8 @@ def rewrite(
         file.write(data.numpy().data)
         # Linux would keep gigabytes in memory before it starts the disk. This starts it now.
         if sys.platform == "linux" and len(data) >= _LEAST_SENT_EARLY:
-            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # It is only advice.
+                os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
     file.write(new.header)
     queue: deque[tuple[Future[None], int]] = deque()

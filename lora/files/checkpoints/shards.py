@@ -52,17 +52,17 @@ def stored_tensors(path: Path) -> Stored:
     shards = {shard: prefix for prefix, part in parts.items() for shard in shard_paths(part)}
     for shard, prefix in shards.items():
         with in_file(prefix + shard.name):
-            found: dict[str, Fetch]
+            in_shard: dict[str, Fetch]
             if container := open_container(shard):
                 container = container.under(prefix) if prefix else container
-                found = {key: partial(container.read, key) for key in container.slots}
+                in_shard = {key: partial(container.read, key) for key in container.slots}
                 containers.append(container)
             else:
                 pickled = read_pickle(shard, mapped=True).tensors
-                found = {prefix + key: x.to for key, x in pickled.items()}
-            if twice := tensors.keys() & found.keys():
+                in_shard = {prefix + key: x.to for key, x in pickled.items()}
+            if twice := tensors.keys() & in_shard.keys():
                 raise LoraError(f"{min(twice)} is in another shard too")
-            tensors |= found
+            tensors |= in_shard
             size += shard.stat().st_size
     return Stored(tensors, containers, size)
 
@@ -112,7 +112,7 @@ def _weight_files(folder: Path) -> list[Path]:
     """The files of the most preferred kind that the folder has."""
     files = sorted(folder.iterdir())
     for ending in (".safetensors.index.json", ".safetensors", ".index.json", "model.bin"):
-        if found := [file for file in files if file.name.lower().endswith(ending)]:
+        if matches := [file for file in files if file.name.lower().endswith(ending)]:
             # Loaders take a variant, such as model.fp16.safetensors, only on request.
-            return [file for file in found if not _VARIANT.fullmatch(file.name)] or found
+            return [file for file in matches if not _VARIANT.fullmatch(file.name)] or matches
     return []

@@ -117,8 +117,8 @@ class Weights:
                 name, *layout, quantisation, rounding, stored.containers, stored.size // 2
             )
             own = {k: x.key for k, x in weights.places.items() if not encoders.is_text_encoder(k)}
-            found = transposed.shown_by_biases(own, lambda key: stored.shape_of(own[key]))
-        return replace(weights, folder=folder, config=config, tie=tie)._with_transposed(found)
+            turned = transposed.shown_by_biases(own, lambda key: stored.shape_of(own[key]))
+        return replace(weights, folder=folder, config=config, tie=tie)._with_transposed(turned)
 
     @property
     def keys(self) -> KeysView[str]:
@@ -273,17 +273,15 @@ def _pipeline_layout(keys: Collection[str], prefixes: list[str]) -> _Layout:
     places: dict[str, Place] = {}
     for prefix in prefixes:
         part = _layout(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
-        found = {key: x._replace(key=prefix + x.key) for key, x in part.places.items()}
+        own = {key: x._replace(key=prefix + x.key) for key, x in part.places.items()}
         if prefix == prefixes[0]:
             denoiser = part
-        elif not any(map(encoders.is_text_encoder, found)):
-            found = {encoders.layer_name("", part.wrapper + key): x for key, x in found.items()}
-        elif found.keys() & places.keys():  # Of two CLIPs with as many blocks, the second is G.
+        elif not any(map(encoders.is_text_encoder, own)):
+            own = {encoders.layer_name("", part.wrapper + key): x for key, x in own.items()}
+        elif own.keys() & places.keys():  # Of two CLIPs with as many blocks, the second is G.
             second = next([*x.names][1] for x in encoders.architectures() if x.numbered)
-            found = {
-                encoders.layer_name(second, encoders.split_name(k)[1]): found[k] for k in found
-            }
-        places = found | places
+            own = {encoders.layer_name(second, encoders.split_name(k)[1]): own[k] for k in own}
+        places = own | places
     used = {place.key for place in places.values()}
     return denoiser._replace(places=places, others=[key for key in keys if key not in used])
 
@@ -293,8 +291,8 @@ def _take_encoder(
 ) -> dict[str, Place]:
     """If the checkpoint has a text encoder at this location, move its tensors out of `left`."""
     prefixes = expand(location["prefixes"]) or ("",)
-    found = (key for key in left if key.startswith(prefixes))
-    keys = {key.removeprefix(next(filter(key.startswith, prefixes))): key for key in found}
+    prefixed = (key for key in left if key.startswith(prefixes))
+    keys = {key.removeprefix(next(filter(key.startswith, prefixes))): key for key in prefixed}
     if not keys or location.get("mark", min(keys)) not in keys:
         return {}
     if "tensors" in location:

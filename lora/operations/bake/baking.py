@@ -35,8 +35,8 @@ from .placing import Placement
 from .tensors import NewTensors
 
 KINDS: dict[str, Kind] = {**DTYPES, **TARGETS}  # what `dtype` may be, by name
-_ENOUGH = 0.9  # of the LoRAs' strength
-# These are over the format's own noise. Stochastic rounding has up to √2 times that.
+_LEAST_SURVIVED = 0.9  # of the LoRAs' strength; less gives a warning
+# These are multiples of the format's own noise. Stochastic rounding has up to √2 times that.
 _NOTABLE_NOISE, _TOO_MUCH_NOISE = 0.5, 2.0
 
 
@@ -201,10 +201,10 @@ def _notes(base: Weights, changes: dict[str, planning.Change], stale: list[str])
 def _verdict(rounding: Survival, changes: dict[str, planning.Change]) -> Iterator[Note]:
     """Noise that is large beside the LoRAs is no fault, if the format has as much anyway."""
     changed = [x for x in changes.values() if x.terms]
-    # The noise moves the measured strength by chance too, the less the more values there are.
-    doubt = 3 * rounding["noise"] / math.sqrt(sum(math.prod(x.shape) for x in changed))
+    # The noise also moves the measured strength at random. With more values, it moves less.
+    uncertainty = 3 * rounding["noise"] / math.sqrt(sum(math.prod(x.shape) for x in changed))
     survived, noise = rounding["survived"], rounding["noise_over_format"]
-    if survived + doubt < _ENOUGH:
+    if survived + uncertainty < _LEAST_SURVIVED:
         yield warning("coarse_format", f"Only {survived:.0%} of the change survived the rounding.")
     elif noise > _TOO_MUCH_NOISE:
         text = f"The result has {noise:.1f} times the noise that its format should have."

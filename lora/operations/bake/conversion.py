@@ -18,6 +18,7 @@ from ...files.checkpoints import Weights
 from ...files.checkpoints.formats.format import Format, Shape
 from ...files.checkpoints.formats.gguf_blocks import BlockFormat
 from ...files.checkpoints.gguf_container import PLAIN_TYPES, ROW, GgufContainer
+from ...files.checkpoints.quantised import NEEDS_FLOATS
 
 Kind = torch.dtype | Format  # what a tensor is stored as
 
@@ -49,7 +50,7 @@ class Conversion:
         is_gguf, wants_gguf = in_gguf(base), isinstance(target, BlockFormat)
         if is_gguf and not wants_gguf:
             cause = f"a GGUF file cannot hold {target.name}"
-            raise LoraError(cause, code="needs_float_model")
+            raise LoraError(cause, code=NEEDS_FLOATS)
         if base.containers[0].prefix:
             raise LoraError("it is a pipeline: quantise the model's single file for ComfyUI")
         own = [
@@ -71,7 +72,7 @@ class Conversion:
         return self
 
     def kind_of(self, key: str, shape: Shape, own: Kind) -> Kind:
-        """What the tensor with this key and this new shape becomes, which is stored as `own`."""
+        """The new type of a tensor that is stored as `own`, and that will have this shape."""
         if self._is_wanted(key, shape) and (fitting := self._fitting(key, shape)):
             return own if isinstance(own, Format) and own.name == fitting.name else fitting
         if not self.architecture:
@@ -86,7 +87,7 @@ class Conversion:
         return own if own in PLAIN_TYPES.values() else torch.float16
 
     def notes(self) -> list[Note]:
-        found, wanted = [], self._wanted()
+        notes, wanted = [], self._wanted()
         sizes = {key: math.prod(shape) for key, shape in wanted.items()}
         if unfit := [key for key, shape in wanted.items() if not self._fitting(key, shape)]:
             share = sum(sizes[key] for key in unfit) / sum(sizes.values())
@@ -95,17 +96,17 @@ class Conversion:
                 f"their shapes do not suit {self.target.name}."
             )
             if share > _MUCH_UNFIT:
-                found.append(warning("unfit_shapes", f"{text} q8_0 and int8 suit more.", unfit))
+                notes.append(warning("unfit_shapes", f"{text} q8_0 and int8 suit more.", unfit))
             else:
-                found.append(note("unfit_shapes", text, unfit))
+                notes.append(note("unfit_shapes", text, unfit))
         others = [key for key in self.base.quantisation.weight_keys() if key not in self.names]
         if self.architecture and others:
             text = (
                 f"A GGUF file holds only the diffusion model, so {len(others)} other tensors are "
                 f"not in it: {first_few(others, 3)}. Load any text encoder and VAE separately."
             )
-            found.append(note("only_the_model", text, others))
-        return found
+            notes.append(note("only_the_model", text, others))
+        return notes
 
     def _wanted(self) -> dict[str, Shape]:
         shapes = {key: self.base.quantisation.shape_of(key) for key in self.names}

@@ -50,7 +50,7 @@ class Placement:
                 base.quantisation.check_readable_names()
         causes |= self.base.may_be_transposed(lora)
 
-        found: list[tuple[str, str, Term]] = []
+        terms: list[tuple[str, str, Term]] = []
         shapes, resizing = dict(self.shapes), {}
         # A tensor gets its new shape before any layer is held to that shape.
         for part in sorted(parts, key=lambda part: not part.resizes):
@@ -61,7 +61,7 @@ class Placement:
             if isinstance(term, str):
                 causes.setdefault(part.name, term)
             else:
-                found.append((part.name, key, term))
+                terms.append((part.name, key, term))
 
         # These are no change by themselves: a loader's settings, a layer's new shape, and zeros.
         silent = {x for x in lora.carried if is_setting(x) or _resized_layer(x) in lora.layers}
@@ -70,7 +70,7 @@ class Placement:
         self.loras.append(leave_out(lora, causes, self.partial, weight))
         self.accounted |= silent
         self.shapes |= {key: shapes[key] for name, key in resizing.items() if name not in causes}
-        for name, key, term in sorted(found, key=lambda item: item[2].replaces):
+        for name, key, term in sorted(terms, key=lambda item: item[2].replaces):
             if name not in causes:
                 self.terms.setdefault(key, []).append(term)
                 self.accounted.add(name)

@@ -49,8 +49,8 @@ def changes(placement: Placement, wanted: torch.dtype | Conversion | None) -> di
         terms |= {key: [] for key in wanted.names if key not in terms}
     with in_file(base.name):
         planned = {
-            key: _change(key, found, sources.get(key, key), shapes.get(key), base, wanted)
-            for key, found in terms.items()
+            key: _change(key, own, sources.get(key, key), shapes.get(key), base, wanted)
+            for key, own in terms.items()
         }
     return {key: x for key, x in planned.items() if x.terms or x.kind != x.old_kind}
 

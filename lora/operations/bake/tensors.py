@@ -61,7 +61,7 @@ class NewTensors:
         return made
 
     def survival(self, omissions: Iterable[Omission] = ()) -> Survival:
-        """Of the whole change. A part that was left out is a miss of its whole size."""
+        """Of the whole change. A part that was left out is an error of its whole size."""
         sums, missing = torch.stack([*self.sums.values()]).sum(0), sum(x.energy for x in omissions)
         whole = _survival(sums + sums.new_tensor([missing, -missing, missing, 0]))
         return {**whole, "noise_over_format": _survival(sums)["noise_over_format"]}
@@ -129,7 +129,7 @@ def _name(kind: Kind) -> str:
 
 
 def _survival(sums: Tensor) -> Survival:
-    """The miss has a part along the change, which weakens or strengthens it. The rest is noise."""
+    """The error has a part along the change, which weakens or strengthens it. The rest is noise."""
     energy, along, missed, of_format = sums.tolist()
     noise = max(missed - along**2 / energy, 0) if energy else missed
     return {

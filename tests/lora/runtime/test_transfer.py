@@ -79,3 +79,19 @@ def test_there_and_back_in_and_out_of_inference_mode(batch, device):
             (there,) = transfer.upload([x], device)
             assert there.device == device
             assert_same(transfer.download(there, x.device), x)
+
+
+def test_reading_ahead_keeps_the_order_stays_one_ahead_and_passes_errors_on(device):
+    started = {key: Event() for key in "abcd"}
+
+    def read(key):
+        started[key].set()
+        return {"a": 1, "b": 2, "d": 4}[key]
+
+    results = transfer.read_ahead(read, "abcd", device)
+    assert next(results) == 1 and started["b"].wait(10) and not started["c"].is_set()
+    assert next(results) == 2
+    with pytest.raises(KeyError, match="c"):
+        next(results)
+    assert [*transfer.read_ahead(read, "bd", device)] == [2, 4]
+    assert not [*transfer.read_ahead(read, "", device)]

@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 SETTINGS = "comfy_quant"  # the part in which ComfyUI states a layer's format, as JSON
 
 
-class Found(NamedTuple):
+class WeightHeader(NamedTuple):
     """What the headers of a checkpoint say about one weight."""
 
     parts: Outline
@@ -74,7 +74,7 @@ class Format:
     may_be_padded: bool = False  # with rows and columns of zeros, which no header tells of
     rotation: int = 1  # The stored matrix is `rotate(weight, rotation)`.
 
-    def recognise(self, found: Found) -> "Format | None":
+    def recognise(self, header: WeightHeader) -> "Format | None":
         """This format with the weight's own settings, or None if the weight is in another."""
         raise NotImplementedError
 
@@ -138,10 +138,10 @@ def settings_tensor(settings: Mapping[str, Any]) -> Tensor:
     return torch.tensor([*json.dumps(settings).encode()], dtype=torch.uint8)
 
 
-def stated_rotation(found: Found, width: int) -> int:
+def stated_rotation(header: WeightHeader, width: int) -> int:
     """The size of the groups in which ComfyUI says that a matrix of this width is rotated."""
-    group = found.settings.get("convrot_groupsize", 256)
-    if group not in [4**n for n in range(7)] or len(found.shape) != 2 or width % group:
+    group = header.settings.get("convrot_groupsize", 256)
+    if group not in [4**n for n in range(7)] or len(header.shape) != 2 or width % group:
         raise LoraError(f"it cannot have been rotated in groups of {group}")
     return int(group)
 

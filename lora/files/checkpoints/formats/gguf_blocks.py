@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..container import Outline
-from .format import Decoded, Format, Found, Parts, Shape
+from .format import Decoded, Format, Parts, Shape, WeightHeader
 from .rounding import Range, Rows, Sum, range_of
 
 Scales = tuple[Tensor, ...]  # in float32, each shaped (rows, blocks, 1 or groups, 1)
@@ -47,8 +47,8 @@ class BlockFormat(Format):
     def block(self) -> int:
         return self.groups * self.group
 
-    def recognise(self, found: Found) -> Format | None:
-        return self if found.kind == self.name else None
+    def recognise(self, header: WeightHeader) -> Format | None:
+        return self if header.kind == self.name else None
 
     def for_shape(self, shape: Shape) -> Format | None:
         return None if shape[-1] % self.block else self
@@ -85,7 +85,7 @@ class BlockFormat(Format):
             pieces.append(torch.cat(self.pack(codes, flat), 1))
         return {"weight": torch.cat(pieces)}
 
-    def by_chance(
+    def widens(
         self, rows: Rows, values: Range, old: Scales, wider: Scales, where: Tensor
     ) -> Tensor:
         """Which groups get the wider scales. `Rows.widens` chooses them at random."""

@@ -63,7 +63,7 @@ class WithOrigin(BlockFormat):
             (factor, multiples, depth_factor, depths),
             (factor, larger, depth_factor, deeper),
         )
-        grows = self.by_chance(rows, values, old, wider, where)
+        grows = self.widens(rows, values, old, wider, where)
         return factor, larger.where(grows, multiples), depth_factor, deeper.where(grows, depths)
 
     def _as_multiples(self, sizes: Tensor) -> Scales:
@@ -107,7 +107,7 @@ class AroundZero(BlockFormat):
         factor, multiples = _grown(factor, multiples, needed / most)
         larger = quotient(needed, factor.abs()).ceil_().minimum(most).maximum(multiples.abs())
         larger = larger.copysign(multiples)
-        grows = self.by_chance(rows, values, (factor, multiples), (factor, larger), where)
+        grows = self.widens(rows, values, (factor, multiples), (factor, larger), where)
         return factor, larger.where(grows, multiples)
 
 

@@ -11,7 +11,7 @@ from .....kernels.bake.reference import Grid
 from ....core.errors import LoraError
 from ...header import DTYPES
 from ..gguf_container import package, type_of
-from .format import Decoded, Format, Found, Parts, Shape
+from .format import Decoded, Format, Parts, Shape, WeightHeader
 from .gguf_blocks import BlockFormat
 from .rounding import Sum
 
@@ -21,11 +21,11 @@ _WRITABLE = ("TQ1_0", "TQ2_0", "MXFP4")
 class FromPackage(BlockFormat):
     """We do not know its levels, so its steps are those of even levels with as many bits."""
 
-    def recognise(self, found: Found) -> Format | None:
-        if not isinstance(found.kind, str) or found.kind in DTYPES:
+    def recognise(self, header: WeightHeader) -> Format | None:
+        if not isinstance(header.kind, str) or header.kind in DTYPES:
             return None
-        _, block, block_bytes = type_of(found.kind)
-        return replace(self, name=found.kind, bits=8 * block_bytes // block, group=block)
+        _, block, block_bytes = type_of(header.kind)
+        return replace(self, name=header.kind, bits=8 * block_bytes // block, group=block)
 
     @property
     def is_writable(self) -> bool:

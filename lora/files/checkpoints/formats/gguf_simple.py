@@ -49,7 +49,7 @@ class Simple(BlockFormat):
         else:
             size = at_least(unit_for(values, self.grid, old[0].signbit()), torch.float16)
             wider = (size.maximum(old[0].abs()).copysign(old[0]),)
-        grows = self.by_chance(rows, values, old, wider, where)
+        grows = self.widens(rows, values, old, wider, where)
         return tuple(torch.where(grows, *x).half().float() for x in zip(wider, old, strict=True))
 
     @property

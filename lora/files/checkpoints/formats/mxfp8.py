@@ -9,7 +9,7 @@ from torch import Tensor
 from .....kernels.bake.reference import Grid, as_float32
 from ..container import Outline
 from .bits import tiled, tiled_shape, untiled
-from .format import Decoded, Format, Found, Parts, Shape
+from .format import Decoded, Format, Parts, Shape, WeightHeader
 from .rounding import Sum
 
 _GROUP = 32
@@ -18,11 +18,11 @@ _MANTISSA_BITS = 23  # of float32, whose exponent has the same bias as a scale's
 
 
 class Mxfp8(Format):
-    def recognise(self, found: Found) -> Format | None:
-        is_matrix = len(found.shape) == 2 and not found.shape[1] % _GROUP
-        if not found.states(self.name) or found.kind != _E4M3 or not is_matrix:
+    def recognise(self, header: WeightHeader) -> Format | None:
+        is_matrix = len(header.shape) == 2 and not header.shape[1] % _GROUP
+        if not header.states(self.name) or header.kind != _E4M3 or not is_matrix:
             return None
-        found.check(self.outline(found.shape))
+        header.check(self.outline(header.shape))
         return self
 
     def for_shape(self, shape: Shape) -> Format | None:
@@ -42,7 +42,7 @@ class Mxfp8(Format):
             yield Decoded(levels, _unit(exponents[rows]))
 
     def write(self, total: Sum, old: Parts | None) -> Parts:
-        """Doubling a scale leaves the values on their grid, so it needs no chance."""
+        """Doubling a scale leaves the values on their grid, so a scale simply grows as needed."""
         data = torch.empty_like(total.weight, dtype=_E4M3)
         size = len(data), data.shape[1] // _GROUP
         exponents = data.new_zeros(size, dtype=torch.uint8)

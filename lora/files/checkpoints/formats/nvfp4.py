@@ -9,7 +9,7 @@ from torch import Tensor
 from .....kernels.bake.reference import Grid, as_float32
 from ..container import Outline
 from .bits import fields, packed, tiled, tiled_shape, untiled
-from .format import Decoded, Format, Found, Parts, Shape
+from .format import Decoded, Format, Parts, Shape, WeightHeader
 from .rounding import Sum, at_least, quotient, range_of
 
 _GROUP = 16
@@ -20,10 +20,14 @@ _WIDEST_STEP = 2
 
 
 class Nvfp4(Format):
-    def recognise(self, found: Found) -> Format | None:
-        if not found.states(self.name) or len(found.shape) != 2 or found.shape[1] % (_GROUP // 2):
+    def recognise(self, header: WeightHeader) -> Format | None:
+        if (
+            not header.states(self.name)
+            or len(header.shape) != 2
+            or header.shape[1] % (_GROUP // 2)
+        ):
             return None
-        found.check(self.outline(self.weight_shape(found.shape)))
+        header.check(self.outline(self.weight_shape(header.shape)))
         return self
 
     def weight_shape(self, stored: Shape) -> Shape:

@@ -66,18 +66,18 @@ class Rows:
 
         Clipping would lose a change that points outwards, and most groups have such a value. So a
         scale is rounded stochastically too: it grows with a probability equal to the fraction of
-        the new room that is needed. If it does, those values go out so much further that they are
-        right in the mean. If it does not, they are clipped.
+        the new room that is needed. If it does not grow, the values outside are clipped. If it
+        does, they are moved further out, by as much as makes their expected value right.
         """
         sides = (old[0] - values[0], old[0] - wider[0]), (values[1] - old[1], wider[1] - old[1])
         need = torch.maximum(*((x / room).masked_fill_(room <= 0, 0) for x, room in sides))
-        chance = need.masked_fill_(need > 0.5, 1).mul_(kept)
+        probability = need.masked_fill_(need > 0.5, 1).mul_(kept)
         dither = self.total.second_dither.part(self.index)
-        random = dither._replace(columns=dither.columns[: chance[0].numel()]).random()
-        grows = random.mul_(2.0**-32).add_(0.5).view_as(chance) < chance
+        random = dither._replace(columns=dither.columns[: probability[0].numel()]).random()
+        grows = random.mul_(2.0**-32).add_(0.5).view_as(probability) < probability
         inside = self.exact.maximum(old[0])
         torch.minimum(inside, old[1], out=inside)
-        self.exact = inside.lerp_(self.exact, chance.masked_fill_(~grows, 1).reciprocal_())
+        self.exact = inside.lerp_(self.exact, probability.masked_fill_(~grows, 1).reciprocal_())
         return grows
 
     def round(
@@ -106,6 +106,7 @@ class Rows:
 def values_of(
     levels: Tensor, unit: Tensor, origin: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
+    """The values that these levels stand for."""
     values = torch.mul(levels, unit, out=out)
     return values if origin is None else values.add_(origin)
 

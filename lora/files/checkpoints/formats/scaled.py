@@ -13,7 +13,7 @@ from .....kernels.bake.reference import Grid, as_float32
 from ....core.errors import LoraError
 from ..container import Outline
 from .bits import fields, packed
-from .format import Decoded, Format, Found, Parts, Shape, stated_rotation
+from .format import Decoded, Format, Parts, Shape, WeightHeader, stated_rotation
 from .rounding import Sum
 
 _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv", "fp8_scale")
@@ -30,14 +30,14 @@ class Scaled(Format):
     stated: str = "float8_e4m3fn"  # ComfyUI's name for the format
     tile: tuple[int, int] = (0, 0)  # the rows and columns that share a scale
 
-    def recognise(self, found: Found) -> Format | None:
-        name = next((x for x in _SCALES if x in found.parts), None)
-        if found.kind != self.dtype or name is None or not self._is_stated(found):
+    def recognise(self, header: WeightHeader) -> Format | None:
+        name = next((x for x in _SCALES if x in header.parts), None)
+        if header.kind != self.dtype or name is None or not self._is_stated(header):
             return None
-        kind, scales = found.parts[name]
+        kind, scales = header.parts[name]
         if not isinstance(kind, torch.dtype) or not kind.is_floating_point or kind.itemsize == 1:
             return None
-        height, width = self.matrix_shape(self.weight_shape(found.shape))
+        height, width = self.matrix_shape(self.weight_shape(header.shape))
         down, across = (*scales, 1)[0], math.prod(scales[1:])
         if (down, across) == (-(-height // _TILE), -(-width // _TILE)):
             tile = _TILE, _TILE
@@ -46,7 +46,7 @@ class Scaled(Format):
         else:
             shapes = f"{scales}, for a weight of {(height, width)}"
             raise LoraError(f"its quantisation cannot be read: the scale is {shapes}")
-        rotation = stated_rotation(found, width) if self._is_rotated(found) else 1
+        rotation = stated_rotation(header, width) if self._is_rotated(header) else 1
         return replace(self, companions=(name,), tile=tile, rotation=rotation)
 
     def for_shape(self, shape: Shape) -> Format | None:
@@ -88,10 +88,10 @@ class Scaled(Format):
             return scales[down]
         return scales[down].repeat_interleave(self.tile[1], 1)[:, : shape[1]]
 
-    def _is_stated(self, found: Found) -> bool:
+    def _is_stated(self, header: WeightHeader) -> bool:
         return True  # Many programs write scaled fp8, and it has only one meaning.
 
-    def _is_rotated(self, found: Found) -> bool:
+    def _is_rotated(self, header: WeightHeader) -> bool:
         return False
 
     def _levels(self, data: Tensor) -> Tensor:
@@ -107,11 +107,11 @@ class Int8(Scaled):
         rotation = 1 if shape[1] % _ROTATION else _ROTATION
         return replace(self, companions=_SCALES[:1], tile=(1, shape[1]), rotation=rotation)
 
-    def _is_stated(self, found: Found) -> bool:
-        return found.states(self.stated)
+    def _is_stated(self, header: WeightHeader) -> bool:
+        return header.states(self.stated)
 
-    def _is_rotated(self, found: Found) -> bool:
-        return bool(found.settings.get("convrot"))
+    def _is_rotated(self, header: WeightHeader) -> bool:
+        return bool(header.settings.get("convrot"))
 
 
 class Int4(Int8):
@@ -120,7 +120,7 @@ class Int4(Int8):
     def weight_shape(self, stored: Shape) -> Shape:
         return *stored[:-1], 2 * stored[-1]
 
-    def _is_rotated(self, found: Found) -> bool:
+    def _is_rotated(self, header: WeightHeader) -> bool:
         return True
 
     def _levels(self, data: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .....kernels.bake.reference import Grid
 from ....core.errors import LoraError
 from .bits import fields, packed
-from .format import Decoded, Format, Found, Parts, Shape, stated_rotation
+from .format import Decoded, Format, Parts, Shape, WeightHeader, stated_rotation
 from .rounding import Range, Sum, at_least, quotient
 
 _OF_GROUPS, _OF_ROWS, _CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
@@ -23,24 +23,24 @@ _HIGHEST = 127
 class W4a8(Format):
     group: int = 16
 
-    def recognise(self, found: Found) -> Format | None:
-        is_packed = found.kind == torch.int8 and len(found.shape) == 2
-        if not found.states("asym_w4a8_int8") or not is_packed:
+    def recognise(self, header: WeightHeader) -> Format | None:
+        is_packed = header.kind == torch.int8 and len(header.shape) == 2
+        if not header.states("asym_w4a8_int8") or not is_packed:
             return None
         (height, width), group = (
-            self.weight_shape(found.shape),
-            found.settings.get("group_size", 16),
+            self.weight_shape(header.shape),
+            header.settings.get("group_size", 16),
         )
         if not isinstance(group, int) or group < 1 or width % group:
             raise LoraError(f"it cannot have been scaled in groups of {group}")
-        is_wide = found.parts.get(_OF_GROUPS, [None])[0] == torch.float32
+        is_wide = header.parts.get(_OF_GROUPS, [None])[0] == torch.float32
         wanted = {
             _OF_GROUPS: (torch.float32 if is_wide else torch.uint8, (height, width // group)),
             _OF_ROWS: (torch.float32, (height,)),
-            **({_CODEBOOK: (torch.float32, (16,))} if _CODEBOOK in found.parts else {}),
+            **({_CODEBOOK: (torch.float32, (16,))} if _CODEBOOK in header.parts else {}),
         }
-        found.check(wanted)
-        rotation = stated_rotation(found, width)
+        header.check(wanted)
+        rotation = stated_rotation(header, width)
         return replace(self, companions=(*wanted,), group=group, rotation=rotation)
 
     def weight_shape(self, stored: Shape) -> Shape:

@@ -74,7 +74,7 @@ class Stack(SeveralLoras):
 
     def __init__(self) -> None:
         # ComfyUI keeps this object between runs, so a new strength reads and measures nothing.
-        self._memory, self._held = _Memory(), HeldFactors()
+        self._cache, self._held = _Cache(), HeldFactors()
 
     @classmethod
     def IS_CHANGED(cls, rows: str | None = None, **inputs: Any) -> object:
@@ -98,16 +98,16 @@ class Stack(SeveralLoras):
         entries = _listed_rows(rows, self.connected(sockets))
         for name, strength, on_clip in stack_entries(lora_stack):
             entries.append(_Entry(None, _listed_name(name), Row(strength, on_clip)))
-        memory, has_clip = self._memory, clip is not None
-        fits = [_fitted(memory, model, clip, entry.source) for entry in entries]
+        cache, has_clip = self._cache, clip is not None
+        fits = [_fitted(cache, model, clip, entry.source) for entry in entries]
         notes = [x for each in fits for x in _missing_layers(each, has_clip, partial)]
 
         def measure() -> InnerProducts:
             with host_run() as run:
                 return InnerProducts.of([x.applied for x in fits], run)
 
-        products = memory.get(tuple(x.applied for x in fits), measure)
-        memory.forget_unused()
+        products = cache.get(tuple(x.applied for x in fits), measure)
+        cache.forget_unused()
         settings = [entry.row for entry in entries]
         gains = [row.gains(x.whole) for x, row in zip(fits, settings, strict=True)]
         factor = balance_factor(products, settings, gains) if balance else 1.0
@@ -131,7 +131,7 @@ class Stack(SeveralLoras):
         return result(panel, model, clip, _joined_later(fits, settings), ", ".join(words))
 
 
-class _Memory:
+class _Cache:
     """Results by their keys. Each run keeps only those that it has used."""
 
     def __init__(self) -> None:
@@ -148,15 +148,17 @@ class _Memory:
         self._results, self._used = {key: self._results[key] for key in self._used}, set()
 
 
-def _fitted(memory: _Memory, model: Any, clip: Any, source: str | Lora) -> Fitted:
+def _fitted(cache: _Cache, model: Any, clip: Any, source: str | Lora) -> Fitted:
+    """The LoRA of a row, prepared for this MODEL and CLIP. Each step is done only once."""
     lora = source
     if isinstance(source, str):
         version = source, str(stamp(path_of("loras", source)))
-        lora = memory.get(version, partial(load_listed, source))
+        lora = cache.get(version, partial(load_listed, source))
     assert isinstance(lora, Lora)
+    # These keys are weak, so that the cache does not keep a model in memory.
     modules = weakref.ref(model.model), clip and weakref.ref(clip.cond_stage_model)
-    host = memory.get(modules, partial(describe, model, clip))
-    return memory.get((lora, modules), partial(fit, host, lora))
+    host = cache.get(modules, partial(describe, model, clip))
+    return cache.get((lora, modules), partial(fit, host, lora))
 
 
 def _missing_layers(fitted: Fitted, has_clip: bool, allowed: bool) -> list[Note]:

@@ -1,7 +1,8 @@
 """Applying LoRAs to a `torch.nn.Module` for a while, without changing its own weights.
 
-A `Term` is one layer of a LoRA at its module, and its gain is its strength. Most terms are forward
-hooks, which `branches.py` explains. The others are added to a copy that stands in for the weight.
+A `Term` is one layer of a LoRA at the module that it changes, and its gain is its current strength.
+Most terms run in forward hooks, which `branches.py` explains. The others are added to a copy of
+their weight, and the model uses that copy meanwhile.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,20 +30,23 @@ Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 class Attachment:
     """Some LoRAs' terms on a model, each with a gain that starts at 1. `attached` makes one."""
 
-    def __init__(self, terms: Sequence[Term], in_weights: set[Slot], included: float) -> None:
+    def __init__(self, terms: Sequence[Term], in_weights: set[Slot], patched_gain: float) -> None:
+        """The terms at the parameters `in_weights` get no branch. `patched_gain` is the gain with
+        which a host has already added all terms to the weights."""
         self.terms = list(terms)
         self.branches = Branches([x for x in terms if (x.module, x.parameter) not in in_weights])
         self._gains = dict.fromkeys(terms, 1.0)
-        self._included = included  # the gain that the model's weights contain already
+        self._patched_gain = patched_gain
         # For each weight that is replaced by a copy: its terms, and the original.
         self._copied: dict[Slot, tuple[list[Term], Any]] = {}
-        self._unchangeable: list[Term] = []  # Their weight is quantised, so it cannot be copied.
+        # The terms that need a copy of a weight that is quantised, or that is not in memory.
+        self._unchangeable: list[Term] = []
 
     def set_gains(self, gains: dict[Term, float]) -> None:
         """Changes the gains of these terms, from the model's next call on."""
         changed = {(x.module, x.parameter) for x in gains if gains[x] != self._gains[x]}
         self._gains |= gains
-        self.branches.set_gains(lambda term: self._gains[term] - self._included)
+        self.branches.set_gains(lambda term: self._gains[term] - self._patched_gain)
         for slot in changed & self._copied.keys():
             self._write_weight(slot)
 
@@ -73,13 +77,19 @@ class Attachment:
         self.branches.drop(terms)
 
     def restore_weights(self) -> None:
-        for (module, name), (_, original) in self._copied.items():
-            module._parameters[name] = original
+        for module, name in self._copied:
+            module._parameters[name] = self._original((module, name))
+
+    def _original(self, slot: Slot) -> nn.Parameter:
+        """The weight that a copy replaces, moved and cast as the model has been since then."""
+        (_, original), current = self._copied[slot], getattr(*slot)
+        if not current.is_meta:
+            original.data = original.data.to(current)
+        return original
 
     def _write_weight(self, slot: Slot) -> None:
         """The terms apply in turn, so that a DoRA sees the changes before it, as in ComfyUI."""
-        (module, name), (terms, original) = slot, self._copied[slot]
-        original.data = original.data.to(getattr(module, name).device)  # The model may have moved.
+        (module, name), (terms, _), original = slot, self._copied[slot], self._original(slot)
         total = original.detach().to(torch.promote_types(original.dtype, torch.float32), copy=True)
         view = total.T if terms[0].is_transposed and name == "weight" else torch.atleast_1d(total)
         for term in terms:
@@ -106,7 +116,7 @@ def attached(
     # A compiled model does not call hooks that were added after it was compiled.
     compiled = any(COMPILED in f"{k}." or x._compiled_call_impl for k, x in model.named_modules())
     in_weights = {(x.module, x.parameter) for x in terms if compiled or not x.can_branch}
-    attachment = Attachment(terms, in_weights, included=float(already_patched))
+    attachment = Attachment(terms, in_weights, patched_gain=float(already_patched))
     with ExitStack() as undo:
         keep_statistics(undo, model)
         undo.callback(attachment.restore_weights)
@@ -114,9 +124,9 @@ def attached(
         undo.enter_context(attachment.branches.hooked())
         if not already_patched:
             attachment.copy_weights([x for x in terms if (x.module, x.parameter) in in_weights])
-            undo.enter_context(attachment.branches.noting_reads())
+            undo.enter_context(attachment.branches.watching_reads())
             _check_first_call(undo, model, attachment)
-        attachment.set_gains({})
+        attachment.set_gains({})  # This hands the first gains to the branches.
         yield attachment
 
 
@@ -132,11 +142,11 @@ def _check_first_call(undo: ExitStack, model: nn.Module, attachment: Attachment)
             hook.remove()
         repeat, missed = repeats.pop(), attachment.branches.missed()
         attachment.copy_weights(missed)
-        return repeat() if missed else None
+        return repeat() if missed else None  # None keeps the output of the first call.
 
     hooks = [
         undo.enter_context(model.register_forward_pre_hook(before, with_kwargs=True)),
-        # It comes first, so that the model's own hooks get the output that counts.
+        # It runs first, so that the model's own hooks get the output of the repeated call.
         undo.enter_context(model.register_forward_hook(after, prepend=True)),
     ]
 

@@ -28,10 +28,11 @@ class Branch:
 
     def __init__(self, terms: list[Term]) -> None:
         self.terms, self.module = terms, terms[0].module
-        self.was_called = False
+        self.was_called = False  # whether the hook has had a call that it could add its terms to
         self.joined: Joined | None = None
         self.scales = [0.0] * len(terms)  # each term's gain times its layer's scale
-        self.gains: list[Tensor] | None = None  # for each segment, the scale of each component
+        # The scales on the device: for each segment, one for each component. None until sent.
+        self.gains: list[Tensor] | None = None
 
     def set_gains(self, gains: Sequence[float]) -> None:
         scales = [gain * term.layer.scale for gain, term in zip(gains, self.terms, strict=True)]
@@ -39,6 +40,7 @@ class Branch:
             self.scales, self.gains = scales, None
 
     def __call__(self, module: nn.Module, arguments: tuple[Any, ...], y: Any) -> Tensor | None:
+        """Adds the terms to the module's output `y`, in place. None leaves that as it is."""
         if not self._is_plain_call(arguments, y):
             return None
         watched = [i for i, term in enumerate(self.terms) if term.watch]
@@ -52,13 +54,13 @@ class Branch:
             y = y.contiguous()
             x, outputs = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
         hidden = self._product(x.to(y.dtype), joined.down) if joined.places else outputs
-        if hidden.shape[2:] != outputs.shape[2:]:  # This convolution pads in a way of its own.
+        if outputs.ndim > 2 and not self._pads_as_declared(x, hidden, outputs, joined):
             return None
         self.was_called = True
         if any(self.scales):
             self._add_low_rank(outputs, hidden.to(y.dtype), joined.segments)
             for i, layer in joined.others.items():
-                self._add_other(outputs, x.to(y.dtype), self.terms[i], layer, self.scales[i])
+                self._add_unjoined(outputs, x.to(y.dtype), self.terms[i], layer, self.scales[i])
         for i in watched:
             term, own = self.terms[i], hidden[:, joined.places[i]]
             assert term.watch
@@ -87,6 +89,15 @@ class Branch:
             return x.ndim == len(self.module.kernel_size) + 2
         return x.shape[:-1] == y.shape[:-1]
 
+    def _pads_as_declared(self, x: Tensor, hidden: Tensor, y: Tensor, joined: Joined) -> bool:
+        """False for a convolution that pads its input itself, as a causal one does. Its branch
+        would give an output of another size."""
+        if not joined.places and any(isinstance(a, Kronecker) for a in joined.others.values()):
+            assert isinstance(self.module, CONVOLUTIONS)
+            empty = x[:0, :1]  # With no samples, this computes only the shape.
+            hidden = self._product(empty, empty.new_zeros(1, *self.module.kernel_size))
+        return hidden.shape[2:] == y.shape[2:]
+
     def _product(self, x: Tensor, weight: Tensor) -> Tensor:
         """What the module would make of x with this other weight, and no bias."""
         if not isinstance(self.module, CONVOLUTIONS):
@@ -107,7 +118,10 @@ class Branch:
             else:
                 add_branch(part, own, gains, up)
 
-    def _add_other(self, outputs: Tensor, x: Tensor, term: Term, layer: Any, scale: float) -> None:
+    def _add_unjoined(
+        self, outputs: Tensor, x: Tensor, term: Term, layer: Any, scale: float
+    ) -> None:
+        """Adds a term that is not in the joined factors: a LoKr layer or a bias."""
         if not scale:
             return
         if isinstance(layer, Kronecker):
@@ -142,15 +156,15 @@ def _send_gains(branches: dict[Branch, list[Segment]], device: torch.device) -> 
         branch.gains = [next(vectors) for _ in segments]
 
 
-class _NotesReads(dict[str, Any]):
-    """Stands in for a module's parameters, and notes which of them are asked for."""
+class _WatchedParameters(dict[str, Any]):
+    """Replaces a module's dict of parameters, and records whether any of them is read."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(parameters)
-        self.asked: set[str] = set()
+        self.was_read = False
 
     def __getitem__(self, name: str) -> Any:
-        self.asked.add(name)
+        self.was_read = True
         return super().__getitem__(name)
 
 
@@ -174,7 +188,7 @@ class Branches:
             _send_gains(branches, device)
 
     def drop(self, terms: Collection[Term]) -> None:
-        """Switches off the branches that have these terms, for good."""
+        """Permanently switches off each branch that has any of these terms."""
         dropped = set(terms)
         for branch in self.all:
             if dropped.intersection(branch.terms):
@@ -182,12 +196,12 @@ class Branches:
                 branch.hold(None)
         self.all = [branch for branch in self.all if dropped.isdisjoint(branch.terms)]
 
-    def values(self) -> int:
-        """How many numbers the factors have."""
+    def numel(self) -> int:
+        """How many values all factors have together."""
         return sum(x.numel() for b in self.all for term in b.terms for x in factors(term.layer))
 
     def move_to(self, device: torch.device, dtype: torch.dtype, earlier: "Branches") -> None:
-        """Joins all factors now. Those that the `earlier` branches hold are taken from them."""
+        """Joins all factors on the device. It reuses those of `earlier`, which then holds none."""
         held = {branch.module: branch.joined for branch in earlier.all if branch.joined}
         earlier.release()
         joined = join_all([branch.terms for branch in self.all], held, device, dtype)
@@ -210,7 +224,7 @@ class Branches:
             yield
 
     @contextmanager
-    def noting_reads(self) -> Iterator[None]:
+    def watching_reads(self) -> Iterator[None]:
         """Inside this block, `missed` can tell which weights the model has used."""
 
         def restore(module: nn.Module, original: dict[str, Any]) -> None:
@@ -220,7 +234,7 @@ class Branches:
         with ExitStack() as undo:
             for module in (branch.module for branch in self.all):
                 undo.callback(restore, module, module._parameters)
-                vars(module)["_parameters"] = _NotesReads(module._parameters)
+                vars(module)["_parameters"] = _WatchedParameters(module._parameters)
             yield
 
     def missed(self) -> list[Term]:
@@ -229,4 +243,5 @@ class Branches:
         A module that the model has neither called nor read plays no part in its output.
         """
         idle = (branch for branch in self.all if not branch.was_called)
-        return [x for b in idle if getattr(b.module._parameters, "asked", None) for x in b.terms]
+        skipped = (b for b in idle if getattr(b.module._parameters, "was_read", False))
+        return [term for branch in skipped for term in branch.terms]

@@ -27,7 +27,7 @@ class Segment(NamedTuple):
     stop: int
     up: Tensor  # (stop − start, rank): those terms' `up` factors, joined and padded
     places: dict[int, slice]  # by the index of a term, its columns in `up`
-    components: Tensor | None  # the row of `down` for each column; None if they are in step
+    components: Tensor | None  # for each column, its row of `down`; None if column i has row i
     owners: np.ndarray  # for each column, the index of its term
 
 
@@ -56,8 +56,16 @@ class Joined(NamedTuple):
         return LowRank(ups[0] if len(ups) == 1 else torch.cat(ups), self.down[self.places[i]])
 
 
+class _Update(NamedTuple):
+    """How the terms of one module differ from those that it had before."""
+
+    terms: Sequence[Term]
+    known: list[Hashable]  # the identity of each earlier term, whose factors are on the device
+    new: list[Term]  # the terms whose factors must be sent
+
+
 def join(terms: Sequence[Term], device: torch.device, dtype: torch.dtype) -> Joined:
-    """For the terms of one module."""
+    """Joins the terms of one module."""
     return _joined(terms, [_prepared(x, x.layer, device, dtype) for x in terms], device, dtype)
 
 
@@ -73,15 +81,14 @@ def join_all(
     and the new factors are never in memory together.
     """
 
-    def with_new_terms(
-        terms: Sequence[Term],
-    ) -> tuple[tuple[Sequence[Term], list[Hashable], list[Term]], int]:
+    def with_upload_size(terms: Sequence[Term]) -> tuple[_Update, int]:
         old = earlier.get(terms[0].module)
         known = [x.identity for x in old.terms] if old and old.is_on(device, dtype) else []
         new = [term for term in terms if term.identity not in known]
-        return (terms, known, new), sum(x.nbytes for term in new for x in factors(term.layer))
+        size = sum(x.nbytes for term in new for x in factors(term.layer))
+        return _Update(terms, known, new), size
 
-    for group in split(map(with_new_terms, modules), _UPLOAD_BYTES):
+    for group in split(map(with_upload_size, modules), _UPLOAD_BYTES):
         moved = _moved([term for _, _, new in group for term in new], device, dtype)
         for terms, known, _ in group:
             module = terms[0].module
@@ -132,6 +139,7 @@ def _joined(
         return Joined(terms, torch.empty(0, device=device, dtype=dtype), {}, [], others)
     down = _padded([pair.down for pair in pairs.values()], 0)
     places = _places({i: pair.rank for i, pair in pairs.items()})
+    # Every place where a term's outputs begin or end starts a new segment.
     edges = sorted({edge for i in pairs for span in terms[i].placed for edge in span})
     segments = []
     for start, stop in pairwise(edges):
@@ -143,7 +151,7 @@ def _joined(
 
 def _rows_at(term: Term, up: Tensor, start: int, stop: int) -> Tensor | None:
     """The rows of the term's `up` that change these outputs, if any do."""
-    row = 0  # at which the next span begins
+    row = 0  # the row of `up` that changes the first output of this span
     for low, high in term.placed:
         if low <= start < high:
             return up if stop - start == up.shape[0] else up[row + start - low : row + stop - low]

@@ -18,7 +18,8 @@ from ..families.names import as_family
 
 CONVOLUTIONS = Conv1d, Conv2d, Conv3d
 COMPILED = "_orig_mod."  # torch.compile puts this into the path of every parameter.
-_MOST_VALUES = 2**31  # of all plain factors together. Those of a LoKr can be larger than its model.
+# A limit on all values of a LoRA as plain factors. Those of a LoKr can be larger than its model.
+_MOST_VALUES = 2**31
 
 
 @dataclass(eq=False)
@@ -70,32 +71,35 @@ class Placement(NamedTuple):
 
 
 def locate(model: Module, lora: Lora, stems: Mapping[str, Target] | None = None) -> Placement:
-    """`stems` is ComfyUI's key map, for a model of no known family. Nothing fitting is an error."""
+    """Finds the parameter that each layer changes. It is an error if no layer has one.
+
+    `stems` is ComfyUI's key map, which finds the layers in a model of no known family.
+    """
     if not isinstance(model, Module):
         part = next((x for x in ("unet", "transformer") if getattr(model, x, None) is not None), "")
         advice = f": pass its .{part}" if part else ""
         raise LoraError(f"model must be a torch.nn.Module, not a {type(model).__name__}{advice}")
     owners, shapes = _parameters(model)
     own_stems = {stem: x for stem, x in (stems or {}).items() if x.path in shapes}
-    found = Model("the model", shapes, own_stems)
-    named = as_family(lora, found.family) if found.family else lora
+    weights = Model("the model", shapes, own_stems)
+    named = as_family(lora, weights.family) if weights.family else lora
     terms, lacking = [], list(lora.carried)
     for own, (name, layer) in zip(lora.layers, named.layers.items(), strict=True):
         key = named.spelling.keys.get(name)
         stem = key.stem if key else name
-        if is_text_encoder(name) or not found.fits(name, layer.shape, stem):
+        if is_text_encoder(name) or not weights.fits(name, layer.shape, stem):
             lacking.append(own)
             continue
-        for part in found.parts(name, layer.shape, stem):
+        for part in weights.parts(name, layer.shape, stem):
             path, slice_name = part.target.path, "" if part.name == name else part.name
             if slice_name and layer.magnitude is not None and len(layer.magnitude) == 1:
                 lacking.append(own)  # This DoRA's norms run over rows that are in other modules.
                 break
             terms.append(Term(own, layer, path, *owners[path], part.taken, part.placed, slice_name))
     for name, vector in named.vectors.items():
-        for piece, change, where in found.vector_parts(name, vector):
-            if where and (weight := getattr(*owners[where])).numel() == change.numel():
-                layer = Dense(change.reshape(len(weight) if weight.ndim else 1, -1))
+        for piece, change, where in weights.vector_parts(name, vector):
+            if where and (stored := getattr(*owners[where])).numel() == change.numel():
+                layer = Dense(change.reshape(len(stored) if stored.ndim else 1, -1))
                 every_row = [(0, layer.shape[0])]
                 terms.append(Term(piece, layer, where, *owners[where], every_row, every_row))
             else:

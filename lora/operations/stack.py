@@ -40,7 +40,7 @@ class Row:
     # The part of sampling in which it acts, from 0 at the first step to 1 after the last.
     start: float = 0.0
     end: float = 1.0
-    fade: float = 0.0  # It takes this long to reach its strength after `start`, and to end.
+    fade: float = 0.0  # how long its strength rises after `start`, and falls before `end`
     audio: float = 1.0  # a further factor for the layers of an audio stream
     video: float = 1.0  # a further factor for all other layers of the model
     exempt: bool = False  # `balance` neither counts nor scales it.
@@ -185,8 +185,8 @@ class InnerProducts(NamedTuple):
 def balance_factor(
     products: InnerProducts, settings: Sequence[Row], gains: Sequence[Mapping[str, float]]
 ) -> float:
-    """What the rows that are not exempt are scaled by, so that their sum is as strong as the
-    strongest of them was. It is never above 1."""
+    """The factor that makes the sum of the rows as strong as the strongest of them was. It is
+    never above 1, and it ignores the rows that are exempt."""
     counted = [{} if row.exempt else own for row, own in zip(settings, gains, strict=True)]
     return 1 / max(products.shares(counted).total_over_strongest, 1)
 

@@ -17,11 +17,12 @@ class StackFactors(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.branches = Branches([])
-        self.is_in_use = self.is_unloaded = False
+        self.is_in_use = False  # A model is sampling with the factors.
+        self.unload_requested = False  # ComfyUI wants their memory back.
 
     def release_if_unwanted(self) -> None:
-        """While the model samples, its factors stay. ComfyUI then plans with what is left."""
-        if self.is_unloaded and not self.is_in_use:
+        """Frees the factors if ComfyUI has asked for that, but never during sampling."""
+        if self.unload_requested and not self.is_in_use:
             self.branches.release()
 
 
@@ -42,13 +43,13 @@ class HeldFactors:
 
         if self._patcher is None or self._patcher.load_device != device:
             self._patcher = ModelPatcher(StackFactors(), device, torch.device("cpu"))
-            self._patcher.add_callback(CallbacksMP.ON_DETACH, _unloaded)
+            self._patcher.add_callback(CallbacksMP.ON_DETACH, _on_unload)
         factors, branches = self._patcher.model, Branches(terms)
-        size = self._patcher.size = max(1, branches.values() * dtype.itemsize)
+        size = self._patcher.size = max(1, branches.numel() * dtype.itemsize)
         try:
             # ComfyUI makes room for the difference between the size and what is loaded.
             comfy.model_management.load_models_gpu([self._patcher], force_full_load=True)
-            factors.is_in_use, factors.is_unloaded = True, False
+            factors.is_in_use, factors.unload_requested = True, False
             earlier, factors.branches = factors.branches, branches
             branches.move_to(device, dtype, earlier)
             del earlier  # It may be the last to hold a LoRA that is no longer in the stack.
@@ -56,13 +57,14 @@ class HeldFactors:
             yield branches
         except BaseException:
             self._patcher = None  # A cancelled or failed run leaves nothing behind.
-            factors.is_unloaded = True
+            factors.unload_requested = True
             raise
         finally:
             factors.is_in_use = False
             factors.release_if_unwanted()
 
 
-def _unloaded(patcher: Any, with_weights: bool) -> None:
-    patcher.model.is_unloaded |= with_weights
+def _on_unload(patcher: Any, with_weights: bool) -> None:
+    """ComfyUI also calls this, without `with_weights`, for a model that it keeps in memory."""
+    patcher.model.unload_requested |= with_weights
     patcher.model.release_if_unwanted()

@@ -117,9 +117,14 @@ def patched(
             if is_text_encoder(patch.name) == bool(for_clip):
                 patcher.patches.setdefault(patch.key, []).append(patch.at(strength))
         patcher.patches_uuid = uuid4()
-        if fitted.whole.metadata:
-            patcher.set_attachments("lora_metadata", dict(fitted.whole.metadata))
+        attach_metadata(patcher, fitted.whole)
     return model, clip
+
+
+def attach_metadata(patcher: Any, lora: Lora) -> None:
+    """As ComfyUI's loader does. Its nodes for LTX's IC-LoRAs read their settings from there."""
+    if lora.metadata:
+        patcher.set_attachments("lora_metadata", dict(lora.metadata))
 
 
 def hooks_of(lora: Lora, strength_model: float, strength_clip: float, earlier: Any) -> Any:

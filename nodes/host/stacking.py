@@ -20,7 +20,7 @@ from ...lora.families import is_text_encoder
 from ...lora.families.family import Spans
 from ...lora.operations.stack import Row
 from .held_factors import HeldFactors
-from .patching import Fitted, Patch
+from .patching import Fitted, Patch, attach_metadata
 
 Patches = dict[str, list[tuple[Any, ...]]]  # as a patcher holds them, by the weight's key
 
@@ -62,6 +62,9 @@ def stack_on(
     if for_clip := [x for x in entries if is_text_encoder(x.patch.name)]:
         source, clip = clip.patcher, clip.clone()
         clip.patcher = _clone_with(source, source, _with_entries(source.patches, for_clip))
+    for patcher, own in ((stacked, for_model), (clip and clip.patcher, for_clip)):
+        for lora in dict.fromkeys(entry.lora.fitted.whole for entry in own):
+            attach_metadata(patcher, lora)
     return stacked, clip
 
 
@@ -99,6 +102,7 @@ def _sample(held: HeldFactors, executor: Any, *arguments: Any, **keywords: Any) 
     model, conds = guider.model_patcher, guider.conds
     while True:
         patches, terms = _split(model)
+        # Sampling changes the conditioning in place, so each attempt gets a copy.
         guider.conds = {name: [cond.copy() for cond in own] for name, own in conds.items()}
         with ExitStack() as undo:
             undo.callback(setattr, guider, "model_patcher", model)
@@ -108,7 +112,7 @@ def _sample(held: HeldFactors, executor: Any, *arguments: Any, **keywords: Any) 
             try:
                 return executor(*arguments, **keywords)
             except _MissedBranches:
-                continue  # Those weights are now in `_used_directly`, and so they get patches.
+                continue  # Sampling starts again, with patches for the weights in `_used_directly`.
 
 
 def _split(model: Any) -> tuple[Patches, dict[Term, _StackPatch]]:
@@ -118,14 +122,14 @@ def _split(model: Any) -> tuple[Patches, dict[Term, _StackPatch]]:
     hooks_work, modules = _calls_hooks(model), dict(model.model.named_modules())
     for key, entries in model.patches.items():
         path, _, parameter = key.rpartition(".")
-        # A later patch such as a DoRA or a model merge acts on all that came before it.
-        first = max((i + 1 for i, x in enumerate(entries) if not _is_additive(x)), default=0)
+        # A DoRA or a model merge acts on the patches before it, so those must be in the weight too.
+        last_needed = max((i for i, x in enumerate(entries) if not _is_additive(x)), default=-1)
         for i, entry in enumerate(entries):
             if not isinstance(entry, _StackPatch):
                 kept.setdefault(key, []).append(entry)
                 continue
             term = _term(entry, path, modules.get(path), parameter)
-            if term and entry.may_branch and hooks_work and i >= first and key not in direct:
+            if term and entry.may_branch and hooks_work and i > last_needed and key not in direct:
                 terms[term] = entry
             elif entry.lora.row.has_range:
                 cause = (
@@ -158,7 +162,8 @@ def _is_additive(entry: tuple[Any, ...]) -> bool:
 
 
 def _calls_hooks(model: Any) -> bool:
-    """A compiled model does not. Nor do copies on other GPUs, or modules that were swapped in."""
+    """Whether our hooks would run. They do not if the model is compiled, has copies on other GPUs,
+    or has modules that another node replaces while it samples."""
     replaced = any(
         name.startswith("diffusion_model") and isinstance(value, nn.Module)
         for name, value in model.object_patches.items()
@@ -180,11 +185,15 @@ def _add_branches(
     has_ranges = any(entry.lora.row.has_range for entry in terms.values())
 
     def set_position(position: float) -> None:
-        branches.set_gains(lambda term: terms[term][0] * terms[term].lora.row.level_at(position))
+        def gain(term: Term) -> float:
+            entry = terms[term]
+            return entry[0] * entry.lora.row.level_at(position)  # entry[0] is its strength.
+
+        branches.set_gains(gain)
 
     def load(executor: Any, *arguments: Any, **keywords: Any) -> Any:
         loaded = executor(*arguments, **keywords)
-        undo.enter_context(branches.noting_reads())  # Loading reads every weight, so it starts now.
+        undo.enter_context(branches.watching_reads())  # Not earlier: loading reads every weight.
         return loaded
 
     def step(executor: Any, x: Any, sigma: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -205,7 +214,10 @@ def _add_branches(
 
 
 def _position(sampling: Any, sigma: float) -> float:
-    """How far sampling has come at this noise level, as ComfyUI's `start_percent` counts it."""
+    """How far sampling has come at this noise level, as ComfyUI's `start_percent` counts it.
+
+    ComfyUI has only the opposite function, `percent_to_sigma`, so this inverts it by bisection.
+    """
     low, high = 0.0, 1.0
     for _ in range(14):
         middle = (low + high) / 2
@@ -226,9 +238,10 @@ def _before_any_stack(model: Any) -> Any:
 def _clone_with(model: Any, source: Any, patches: Patches) -> Any:
     """A clone of `model` with these patches, which ComfyUI applies only if they are new.
 
-    ComfyUI compares `patches_uuid`, so a clone gets the id of an earlier patcher with the same
-    patches: `source`, or the last one made from it. That patcher is also the clone's parent,
-    because ComfyUI goes on with the parent once a loaded clone is gone.
+    ComfyUI patches the weights again whenever `patches_uuid` changes. So the clone takes the id of
+    an earlier patcher that has the same patches. That is `source`, or the one that the last call
+    stored in `source.spectra_last_patched`. It also becomes the clone's parent: when a loaded clone
+    is deleted, ComfyUI treats its parent as the loaded model.
     """
     earlier = filter(None, (source, getattr(source, "spectra_last_patched", None)))
     parent = next(filter(partial(_same_weights, model, patches), earlier), None)

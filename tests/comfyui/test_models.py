@@ -228,15 +228,17 @@ def test_apply_applies_the_rest_and_names_a_layer_of_the_wrong_shape(server, wri
     )
 
 
-def test_apply_attaches_the_metadata_as_the_loader_does(server, ask):
+def test_apply_and_stack_attach_the_metadata_as_the_loader_does(server, ask):
     metadata = {"modelspec.trigger_phrase": "ink"}
     save_file(tiny_loras.tensors(0), server.base / "models" / "loras" / "ink.safetensors", metadata)
     graph = MODELS | {
         "lora": load("ink.safetensors"),
         "ours": APPLY,
+        "stack": node("Stack", model=FLUX, rows='[{"file": "ink.safetensors"}]'),
         "theirs": loader("ink.safetensors"),
     }
-    assert [ask("attached", graph, model=[x, 0]) for x in ("ours", "theirs")] == [metadata] * 2
+    for source in ("ours", "stack", "theirs"):
+        assert ask("attached", graph, model=[source, 0]) == metadata
 
 
 def test_a_lora_in_bypass_mode_is_extracted_in_the_models_dtype(server):

@@ -239,6 +239,31 @@ def test_any_stack_equals_float64_at_any_weights(device, more, dtype):
 
 
 @torch.no_grad()
+def test_a_model_that_is_cast_meanwhile_gets_all_its_weights_back_in_the_new_dtype():
+    model, x, (_, loha) = Layers(), randn(0, 5, 36).double(), of_every_kind()
+    wanted = deepcopy(model).double()(x)
+    with attach(model, [loha]):
+        model.double()
+    assert torch.equal(model(x), wanted)
+
+
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (2, 0)))
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr"])
+@torch.no_grad()
+def test_a_convolution_that_pads_its_own_input_gets_its_lora(kind):
+    model, x = nn.Sequential(Causal(4, 6, 3)), randn(0, 2, 4, 7)
+    lokr = Kronecker(Dense(randn(1, 2, 2)), Dense(randn(2, 3, 6)))
+    lora = Lora({"0": lokr if kind == "lokr" else layer(0, (6, 12), 2, scale=20)})
+    wanted = baked(model, lora)(x)
+    with attach(model, [lora]):
+        torch.testing.assert_close(model(x), wanted)
+
+
+@torch.no_grad()
 def test_a_model_that_was_compiled_before_gets_the_loras():
     model, x, (loras, _) = Layers(), randn(0, 5, 36), of_every_kind()
     wanted = in_float64(model, loras, [1] * len(loras))(x.double()).float()

@@ -32,4 +32,5 @@ class Apply(Node):
         fitted = fit(describe(model, clip), lora)
         check_fits_at_all(fitted, has_clip=clip is not None)
         panel = panels.applied(*fitted[:3], has_clip=clip is not None)
+        panel["warnings"] += [x.text for x in fitted.carried_warnings()]
         return result(panel, *patched(model, clip, fitted, **strengths))

@@ -38,7 +38,10 @@ class Merge(SeveralLoras):
         "ema": field(
             "FLOAT",
             "For mean, with the oldest first: each counts this many times as much as the next.",
-            **{"default": 1.0, "min": 0.01, "max": 1.0, "step": 0.01},
+            default=1.0,
+            min=0.01,
+            max=1.0,
+            step=0.01,
         ),
         "match_strengths": field(
             "BOOLEAN", "Scale the LoRAs to their mean norm before weighting them.", default=False

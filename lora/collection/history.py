@@ -143,7 +143,11 @@ def _find(given: Sequence[LoraOrPath], were_named: bool) -> tuple[list[_Checkpoi
         else:
             sources.append(source)
     # Names start at the folder that all share: some trainers give each step's file the same name.
-    shared = os.path.commonpath([x.parent for x in sources if isinstance(x, Path)] or [Path()])
+    folders = [x.parent for x in sources if isinstance(x, Path)]
+    if len(drives := {x.drive.upper() for x in folders}) > 1:
+        cause = f"the checkpoints are on the drives {' and '.join(sorted(drives))}"
+        raise LoraError(f"{cause}. Give those of one run, from one drive")
+    shared = os.path.commonpath(folders or [Path()])
 
     checkpoints, notes = [], []
     for source in sources:

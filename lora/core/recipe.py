@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from pathlib import PurePath
 from typing import Any
 
 from .notes import Note, warning
@@ -35,9 +36,14 @@ def hash_of(lora: Lora) -> str:
     return digest(lora.recipe[-1] if lora.recipe else lora.name)
 
 
+def recorded_name(name: str) -> str:
+    """A node may name a LoRA with its folders. Those can be private, so a recipe omits them."""
+    return PurePath(name).name
+
+
 def new_step(command: str, *inputs: Lora) -> dict[str, object]:
     """If an input is a file with a recipe, `made_by` has the digest of that recipe's last step."""
-    names, hashes = [x.name for x in inputs], [*map(hash_of, inputs)]
+    names, hashes = [recorded_name(x.name) for x in inputs], [*map(hash_of, inputs)]
     step: dict[str, object] = {"command": command, "inputs": names, "hashes": hashes}
     made_by = [digest(x.recipe[-1]) if x.recipe else hash_of(x) for x in inputs]
     return step if made_by == hashes else step | {"made_by": made_by}

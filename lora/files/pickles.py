@@ -24,9 +24,8 @@ _SMALL = 2**26  # An expansion to fewer bytes than this does no harm.
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     metadata: dict[str, str]  # its texts and numbers
-    beside: list[
-        str
-    ]  # If the weights are under a key such as `state_dict`, the other tensors' keys.
+    # If the weights are under a key such as `state_dict`, these are the other tensors' keys.
+    beside: list[str]
     is_plain: bool  # whether it holds only named tensors
 
 

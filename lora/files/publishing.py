@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 
-from ..core.notes import warning
-from ..core.recipe import Step
+from ..core.notes import Note, note, warning
+from ..core.recipe import Step, recorded_name
 from ..core.value import Lora
 from . import peft_folder
 from .metadata import NETWORK_ARGUMENTS, RANK_FIELDS, TRIGGERS_FIELD, stated_triggers, trigger_words
@@ -92,8 +92,20 @@ def merged_metadata(loras: Sequence[Lora], weights: Sequence[float]) -> tuple[di
             if (text := lora.metadata.get(f"modelspec.{field}") or lora.metadata.get(field))
         }
         if credit:
-            credits.append({"input": lora.name, **credit})
+            credits.append({"input": recorded_name(lora.name), **credit})
     return metadata, {"credits": _distinct(credits)} if credits else {}
+
+
+def notes_on_tags(loras: Sequence[Lora], weights: Sequence[float]) -> Iterator[Note]:
+    """Names the tags that a merge states as its trigger words. Stripping it will keep those."""
+    for lora, weight in zip(loras, weights, strict=True):
+        words = [] if stated_triggers(lora.metadata) else trigger_words(lora.metadata)
+        if words and weight > 0:
+            text = (
+                f"{lora.name} states no trigger words, so the merge takes the tags that its "
+                f"captions share: {', '.join(words)}."
+            )
+            yield note("triggers_from_tags", text)
 
 
 def without_hashes(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -74,17 +74,17 @@ def check(
 
     def checked(loader: str) -> CheckedLoader:
         verdict: Verdict = {"loads": None, "ignored": [], "problems": [_NOT_A_FOLDER]}
-        mend, program = None, LOADERS[loader]
+        command, program = None, LOADERS[loader]
         if loader != "peft" or asked or file.manifest.config is not None:
             verdict = (findings := judge(files, loader)).verdict()
             # Where we cannot tell what ComfyUI does with a key, we may know one that it loads.
             is_fixable = findings.loads is False or (findings.doubts and loader == "comfyui")
             if is_fixable and len(files) == 1 and not (file.model and notes):
-                mend = _convert_command(path, loader, file)
+                command = _convert_command(path, loader, file)
         is_relevant = bool(asked) or any(map(program.is_relevant, files))
         return {
             **verdict,
-            "mend": mend,
+            "mend": command,
             "version": " and ".join(sorted({program.version(x) for x in files})),
             "relevant": is_relevant,
             "required": bool(asked) or (is_relevant and loader not in PROGRAMS),

@@ -174,10 +174,8 @@ class InnerProducts(NamedTuple):
             for own, origin in zip(gains, self.origins, strict=True)
         ]
         weights = np.array(columns).reshape(len(gains), len(self.names)).T
-        weighted, blocks = (
-            self.values * weights[:, :, None] * weights[:, None, :],
-            Blocks(self.names),
-        )
+        weighted = self.values * weights[:, :, None] * weights[:, None, :]
+        blocks = Blocks(self.names)
         energies = blocks.sum(weighted.diagonal(0, 1, 2)).reshape(len(blocks.names), len(gains))
         return Shares(blocks.names, energies, math.sqrt(max(weighted.sum(), 0)))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.notes import first_few
 from ..core.reports import Json, worded
+from ..files.outputs import SAFETENSORS_SUFFIXES
 from .recipes import commands
 from .words import count, dominant_channels, fine_percent, megabytes, ranks, survival
 
@@ -77,7 +78,7 @@ def written(report: Json) -> list[str]:
         f"Wrote {report['output']}: {_layers(layers)}, {megabytes(report['bytes'])}, "
         f"error {fine_percent(report['error'])} ({report['backend']} on {report['device']})."
     ]
-    if not report["output"].lower().endswith(".safetensors"):
+    if not report["output"].lower().endswith(SAFETENSORS_SUFFIXES):
         lines.append("That is a PEFT folder. For ComfyUI, give a name that ends in .safetensors.")
     if report.get("reference_output"):
         lines.append(f"Wrote {report['reference_output']}: the reference, with balanced factors.")

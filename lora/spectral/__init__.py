@@ -1,6 +1,6 @@
 """The SVD of a LoRA's layers, the choice of their ranks under a limit, and their truncation.
 
-Only this folder and `runtime/` import the kernels. The verbs get the few names they need from here.
+The verbs do not import the kernels. They get the few names that they need from here.
 """
 
 from ...kernels.backend import Backend

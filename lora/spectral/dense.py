@@ -18,6 +18,7 @@ from torch import Tensor
 from ..core.errors import LoraError
 from ..core.layers import LowRank, map_factors
 from ..core.limits import Floats, Limits, losses, padded_spectra, relative
+from ..core.recipe import recorded_name
 from ..core.reports import RankPoint, ResizeReport
 from ..core.value import Lora
 from ..families.blocks import block_of
@@ -102,7 +103,7 @@ class Search:
         """
         step: dict[str, object] = {
             "command": command,
-            "inputs": self.inputs,
+            "inputs": [*map(recorded_name, self.inputs)],
             **self.about,
             "seed": self.seed,
         }

@@ -8,8 +8,10 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
+from ...lora.core.accounting import is_setting
 from ...lora.core.errors import LoraError
 from ...lora.core.layers import Dense, Layer
+from ...lora.core.notes import Note, first_few, warning
 from ...lora.core.value import Lora
 from ...lora.families import is_text_encoder, rows
 from ...lora.families.dialects import respell
@@ -18,9 +20,12 @@ from ...lora.families.model import Model, match
 from ...lora.files.encoding import named_tensors
 from ...lora.files.kinds import alpha_rank
 from ...lora.operations.reweight import switched_off
+from ...lora.operations.trained_tensors import trained_tensors
 from ...lora.presentation.words import count
 from ...lora.spectral.rounding import unscaled
 from .models import HostModel
+
+_RESHAPE = ".reshape_weight"
 
 
 class Patch(NamedTuple):
@@ -49,26 +54,34 @@ class Fitted(NamedTuple):
 
     def lacking(self, *, has_clip: bool) -> list[str]:
         """What was not applied. Without a CLIP, the text encoders' layers do not count."""
-        applied = {*self.applied.layers, *self.applied.vectors}
-        names = (x for x in (*self.whole.layers, *self.whole.vectors) if x not in applied)
+        applied = {patch.name for patch in self.patches}
+        changes = *self.whole.layers, *self.whole.vectors, *trained_tensors(self.whole)
+        names = (name for name in changes if name not in applied)
         return [name for name in names if has_clip or not is_text_encoder(name)]
+
+    def carried_warnings(self) -> list[Note]:
+        """Names the carried tensors that were not applied, such as a bundled embedding."""
+        unused = self.whole.carried.keys() - self.applied.carried.keys()
+        names = sorted(name for name in unused if not is_setting(name))
+        text = f"{self.whole.name} has tensors that were not applied: {first_few(names)}."
+        return [warning("not_applied", text, names)] if names else []
 
 
 def fit(host: HostModel, lora: Lora) -> Fitted:
     """Finds the weight of each layer, by the key map of the running ComfyUI."""
     import comfy.lora
 
-    found, targets = host
-    lora = _as_looked_up(match(lora, found))
-    misfits, keys = _misfits(lora, found), lora.spelling.keys
+    model, targets = host
+    lora = _as_looked_up(match(lora, model))
+    misfits, keys = _misfits(lora, model), lora.spelling.keys
     names = (*lora.layers, *lora.vectors, *lora.carried)
-    known = [x for x in names if x in keys and keys[x].stem in found.stems and x not in misfits]
+    known = [x for x in names if x in keys and keys[x].stem in model.stems and x not in misfits]
     own_map = {keys[name].stem: targets[keys[name].stem] for name in known}
     loaded, patches = comfy.lora.load_lora(host_tensors(_only(lora, known)), own_map), []
     for name in known:
-        target, (path, placed) = own_map[keys[name].stem], found.stems[keys[name].stem]
+        target, (path, placed) = own_map[keys[name].stem], model.stems[keys[name].stem]
         if name in lora.vectors and name.endswith(".bias"):
-            has_bias = isinstance(target, str) and f"{path}.bias" in found.shapes
+            has_bias = isinstance(target, str) and f"{path}.bias" in model.shapes
             target = f"{target.removesuffix('.weight')}.bias" if has_bias else ""
         if (adapter := loaded.pop(target, None)) is not None:
             # A target is a key, or (key, offset), or (key, offset, function).
@@ -81,14 +94,17 @@ def fit(host: HostModel, lora: Lora) -> Fitted:
 def _layer(lora: Lora, name: str) -> Layer | None:
     if name in lora.vectors:
         return Dense(lora.vectors[name].reshape(-1, 1))
-    return None if f"{name}.reshape_weight" in lora.carried else lora.layers.get(name)
+    return None if name + _RESHAPE in lora.carried else lora.layers.get(name)
 
 
 def _only(lora: Lora, names: list[str]) -> Lora:
-    """The LoRA with only these of its layers and vectors."""
-    layers = {name: lora.layers[name] for name in names if name in lora.layers}
+    """The LoRA with only the tensors of these names. A layer keeps its `reshape_weight`."""
+    wanted = set(names)
     return replace(
-        lora, layers=layers, vectors={x: lora.vectors[x] for x in names if x in lora.vectors}
+        lora,
+        layers={name: lora.layers[name] for name in names if name in lora.layers},
+        vectors={name: lora.vectors[name] for name in names if name in lora.vectors},
+        carried={k: x for k, x in lora.carried.items() if k.removesuffix(_RESHAPE) in wanted},
     )
 
 
@@ -156,7 +172,7 @@ def _misfits(lora: Lora, model: Model) -> dict[str, str]:
         target = model.stems.get(lora.spelling.keys[name].stem)
         if target and (shape := model.shapes[target.path]):
             shape = rows.count(target.rows) if target.rows else shape[0], shape[1]
-            if shape != layer.shape and f"{name}.reshape_weight" not in lora.carried:
+            if shape != layer.shape and name + _RESHAPE not in lora.carried:
                 misfits[name] = "it is {}×{} where the model has {}×{}".format(*layer.shape, *shape)
     for name, vector in lora.vectors.items():
         target = model.stems.get(lora.spelling.keys[name].stem)

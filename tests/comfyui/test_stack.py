@@ -61,6 +61,9 @@ def changes(server):
             key.replace("diffusion_model.", "base_model.model."): x for key, x in plain.items()
         },
         "plain": plain,
+        "scalar": plain | {f"{stem}.scalar": torch.tensor(0.5)},
+        "bundle": plain | {"bundle_emb.ink.emb_params": randn(6, 2, 8)},
+        "replacing": plain | {"diffusion_model.absent.set_weight": randn(5, 128)},
     }
     for name, tensors in files.items():
         save_file(
@@ -229,6 +232,9 @@ def test_a_row_loads_completely_or_is_refused(server, sample, same):
     with pytest.raises(RunError, match=r"stray.*double_blocks.7.*Switch on partial"):
         sample(model=stack(("stray", 1)))
     assert same(sample(model=stack(("stray", 1), partial=True)), wanted)
+    assert same(sample(model=stack(("scalar", 2))), wanted)
+    with pytest.raises(RunError, match=r"replacing.*absent.set_weight.*Switch on partial"):
+        sample(model=stack(("replacing", 1)))
     for rows, message in {
         '[{"file": "../a.safetensors"}]': "row 1: .* is not in the loras folder",
         '[{}, {"file": "a.safetensors", "strength": "0,7"}]': "row 2: its strength cannot be '0,7'",
@@ -237,6 +243,27 @@ def test_a_row_loads_completely_or_is_refused(server, sample, same):
     }.items():
         with pytest.raises(RunError, match=message):
             server.run({"flux": flux(), "stack": node("Stack", model=FLUX, rows=rows)})
+
+
+def test_a_control_lora_widens_and_replaces_weights_as_in_comfyuis_loader(server, ask):
+    tensors = {
+        "img_in.lora_A.weight": randn(0, 2, 128),
+        "img_in.lora_B.weight": randn(1, 128, 2),
+        "single_blocks.0.norm.key_norm.scale": randn(2, 128),
+    }
+    save_file(tensors, server.base / "models" / "loras" / "control.safetensors")
+    graph = {"flux": flux(), "stack": stack(("control", 0.5)), **loaders(("control", 0.5))}
+    assert ask("patch_distance", graph, model=["stack", 0], other=["model", 0]) < 1e-6
+    assert not server.run(graph)["outputs"]["stack"]["spectra"][0]["warnings"]
+
+
+def test_a_bundled_embedding_is_named_as_not_applied(server, changes):
+    graph = {"flux": flux(), "load": node("Load", lora_name="bundle.safetensors")}
+    graph |= {"stack": stack(("bundle", 1)), "apply": node("Apply", model=FLUX, lora=["load", 0])}
+    outputs = server.run(graph)["outputs"]
+    for name in ("stack", "apply"):
+        [warning] = outputs[name]["spectra"][0]["warnings"]
+        assert warning.endswith("not applied: bundle_emb.ink.emb_params.")
 
 
 def test_the_text_encoders_get_their_own_strength(server, ask):

@@ -123,12 +123,10 @@ def obstacles(file: Inventory, loader: str) -> tuple[list[Module], bool]:
     """The modules that the model has no weight for, and whether `convert` can fix all the rest."""
     lacking, fixable, program = [], not file.faults, LOADERS[loader]
     for module in file.modules:
-        findings = Findings()
-        if not fits_model(module, file, findings) and not file.is_mapped(module):
+        findings, is_mapped = Findings(), file.is_mapped(module)
+        if not fits_model(module, file, findings) and not is_mapped:
             lacking.append(module)
-        elif (findings.ignored and not file.is_mapped(module)) or not program.supports(
-            module, file
-        ):
+        elif (findings.ignored and not is_mapped) or not program.supports(module, file):
             fixable = False
     others = [key for key in file.others if not is_setting(key)]
     has_no_others = all(loader == "peft" and key.startswith("base_model.") for key in others)

@@ -25,7 +25,7 @@ from ...core.value import Lora
 from ...families import common_form
 from ...families.matching import regrouping_notes
 from ...files.checkpoints import Checkpoint
-from ...files.publishing import merged_metadata
+from ...files.publishing import merged_metadata, notes_on_tags
 from ...runtime.batching import tabulate
 from ...runtime.devices import Device
 from ...runtime.job import Job, Progress, Run, run_job
@@ -140,7 +140,7 @@ def merge_loras(
         )
         source = replace(source, metric=Metric.of(template.calibration, table.layers))
         merged, report = truncate(job, source, limits, template, step)
-        notes = list(_notes(used, merged))
+        notes = [*_notes(used, merged), *notes_on_tags(used, strengths)]
         if method.averages:
             notes += distances.warnings(used)
         if not alike and not limits.given():

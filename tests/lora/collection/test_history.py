@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,3 +125,9 @@ def test_two_runs_are_refused_even_if_their_names_are_alike():
     with pytest.raises(ls.LoraError, match=r"more than one run: x2 and x3"):
         ls.history(loras)
     assert "not checkpoints of one run" in ls.history(loras[1:])["warnings"][0]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows has drives")
+def test_checkpoints_on_two_drives_are_refused():
+    with pytest.raises(ls.LoraError, match="on the drives C: and D:"):
+        ls.history(["c:/ink-1.safetensors", "D:/ink-2.safetensors"])

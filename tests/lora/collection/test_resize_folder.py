@@ -237,3 +237,10 @@ def test_odd_files_end_no_run(run, limit):
     assert [x["file"][-4:] for x in real["failed"]] == ["x.pt"] and dry["failed"] == real["failed"]
     assert real["bytes"] == size("out") <= dry["bytes"]
     assert [x["action"] for x in dry["files"]] == [x["action"] for x in real["files"]]
+
+
+def test_a_result_that_keeps_the_ending_sft_is_not_called_a_peft_folder(run):
+    Path("short").mkdir()
+    tiny_loras.write(Path("short/a.sft"), 0)
+    printed = run("resize short -o short --rank 1 --force")
+    assert "a.sft" in printed and "Wrote" in printed and "PEFT" not in printed

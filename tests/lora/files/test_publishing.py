@@ -134,7 +134,9 @@ def test_a_merge_is_a_new_work_that_credits_its_inputs(tmp_path):
     }
     second = replace(LORA, name="b", metadata=theirs | {"ss_tag_frequency": '{"x": {"fox": 1}}'})
     assert merge([first, second], [1, -1])[0].metadata["modelspec.trigger_phrase"] == "ink"
-    merged, _ = merge([first, second])
+    merged, report = merge([first, second])
+    [told] = (x["text"] for x in report["messages"] if x["code"] == "triggers_from_tags")
+    assert told.startswith("b states no") and told.endswith(": fox.")
     assert merged.metadata == {"modelspec.trigger_phrase": "ink, fox", "ss_network_dim": "8"}
 
     save(merge([merged, second])[0], tmp_path / "again.safetensors")
@@ -142,6 +144,14 @@ def test_a_merge_is_a_new_work_that_credits_its_inputs(tmp_path):
     assert again.recipe[1]["credits"] == [{"input": "a", "author": "me"}, {"input": "b", **bob}]
     stripped = published(again, strip_training=True)
     assert stripped.recipe == ({"command": "credits", "credits": [{"author": "me"}, bob]},)
+
+
+def test_a_saved_file_does_not_name_the_folders_that_a_node_gave_its_inputs(tmp_path):
+    first, second = (replace(LORA, name=f"{x}/ink.safetensors") for x in ("clients", "drafts"))
+    merged, report = merge([first, reweight(second, strength_model=2)])
+    save(merged, tmp_path / "a.safetensors")
+    assert report["inputs"] == [first.name, second.name]
+    assert not any(x in (tmp_path / "a.safetensors").read_bytes() for x in (b"clients", b"drafts"))
 
 
 def test_no_header_is_written_that_could_not_be_read(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ import lora_spectra as ls
 from lora_spectra.cli import main
 from lora_spectra.lora.files.checkpoints import read_model
 from lora_spectra.lora.runtime.dtypes import DTYPES
+from lora_spectra.nodes.host.models import HostModel
 
 A, B, DORA = (f"models/loras/{name}.safetensors" for name in ("a", "b", "dora"))
 BASE, TUNED = (f"models/checkpoints/{name}.safetensors" for name in ("base", "tuned"))
@@ -144,7 +145,8 @@ def test_extract(command, limit, value):
 
 def test_dora_to_lora(command, monkeypatch):
     monkeypatch.setattr("lora_spectra.nodes.dora_to_lora.PatchedWeights", lambda *_: BASE)
-    monkeypatch.setattr("lora_spectra.nodes.dora_to_lora.described", lambda *_: read_model(BASE))
+    host = HostModel(read_model(BASE), {})
+    monkeypatch.setattr("lora_spectra.nodes.dora_to_lora.describe", lambda *_: host)
     node = run_node("DoraToLora", lora=loaded(DORA), model=object(), limit="rank", value=4)
     printed = command(f"resize {DORA} --base {BASE} -o {OUT} --rank 4") | {
         "command": "dora_to_lora"

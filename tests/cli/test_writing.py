@@ -74,7 +74,7 @@ def test_a_forgotten_extension_is_pointed_out(run):
 
 
 def test_saving_runs_on_the_back_end_that_was_asked_for(run):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     command = "convert a.safetensors -o out.safetensors --dtype fp16 --force --json --backend"
     assert [run(command, name)["backend"] for name in ("triton", "torch")] == ["triton", "torch"]
 

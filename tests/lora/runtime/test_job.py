@@ -175,7 +175,7 @@ def test_nothing_waits_for_the_garbage_collector(loras, job):
 
 def test_a_job_runs_on_triton_when_asked_by_name(device):
     """Without a GPU, under Triton's interpreter."""
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     a, b = (of(planted.layer(rank, (40, 24), rank)) for rank in (2, 3))
     a.layers[planted.name(0)].up[3] *= 200
     loras = [on(device, a, torch.float16), on(device, b, torch.bfloat16)]

@@ -80,7 +80,7 @@ def test_align_changes_no_delta_and_reports_agree_with_the_cpu(loras, stacked):
 @pytest.mark.parametrize("ready", [(), ("multiply",), ("cross", "matmul", "join")])
 def test_torch_can_take_over_any_step_from_triton(device, monkeypatch, ready):
     """The steps get Triton's padding, and its batches that are joined without a copy."""
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     triton = backend.select_backend(device, "triton")
 
     class Compiling:

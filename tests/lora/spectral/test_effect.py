@@ -43,7 +43,7 @@ def lora():
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_a_resize_is_the_best_under_the_metric_and_reports_both_errors(lora, device, backend):
     if backend == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", minversion="3.6")
     lora = planted.on(device, lora, torch.float16)
     small, report = ls.resize(lora, rank=2, backend=backend)
     whole, root = deltas(lora), roots(lora)
@@ -94,7 +94,7 @@ def test_the_analysis_has_the_curve_that_resize_follows(lora):
 
 
 def test_a_sum_of_calibrated_loras_is_resized_by_both_calibrations(device):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     a, b = (calibrated(planted.on(device, planted.lora(i, ranks=(16,))), i) for i in (1, 2))
     merged, report = ls.merge([a, b], [1, -2], rank=3, backend="triton")
     whole = planted.weighted_sum([a, b], [1, -2])

@@ -420,7 +420,7 @@ def test_the_bytes_follow_from_the_seed_and_not_from_the_chunks(baked, monkeypat
 
 
 def test_triton_does_plain_products_when_it_is_asked_for(baked):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     weight, tensors = randn(0, 70, 90).half(), small(0.01, (70, 90))
     out, report = baked(OTHERS | {KEY: weight}, tensors, backend="triton")
     assert report["backend"] == "triton" and report["error"] < 0.05

@@ -16,7 +16,7 @@ from .cards import PROFILES
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-MOST_WIDTH = 512  # of the Triton SVD
+MOST_WIDTH = 1024  # of the Triton SVD
 
 _log = logging.getLogger("lora_spectra")
 _falling_back: ContextVar[bool] = ContextVar("falling_back", default=False)

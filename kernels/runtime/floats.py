@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def epsilon(x: tl.tensor) -> tl.tensor:
@@ -28,20 +30,14 @@ def unit_scale(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def places(values: tl.tensor, stride: tl.tensor, n: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Where each of n strided values stands when they are sorted, largest first and stably.
-
-    The values are not negative. Their bits order them, so NaN has a place too.
-    """
-    BITS: tl.constexpr = tl.int64 if values.dtype.element_ty == tl.float64 else tl.int32
-    i = tl.arange(0, N)
-    own = tl.abs(tl.load(values + i * stride, i < n, other=0.0)).to(BITS, bitcast=True)
-    ahead = tl.zeros((N,), tl.int32)
-    for start in range(0, n, 16):
-        j = start + tl.arange(0, 16)[:, None]
-        other = tl.abs(tl.load(values + j * stride, j < n, other=0.0)).to(BITS, bitcast=True)
-        ahead += tl.sum((other > own[None, :] - (j < i[None, :]).to(BITS)).to(tl.int32), 0)
-    return tl.where(i < n, ahead, i)
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x to about a rounding error. In float32 it is one instruction, and a division six."""
+    if _COMPILED and x.dtype == tl.float32:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1
+        )
+    else:
+        return 1 / x
 
 
 @triton.jit

@@ -46,7 +46,9 @@ def test_every_family_in_one_batch_of_small_matrices(path, device, shape):
     check_families(*shape, device)
 
 
-@pytest.mark.parametrize("shape", [(50, 3), (40, 5), wide((20, 17)), wide((33, 33))])
+@pytest.mark.parametrize(
+    "shape", [(50, 3), (40, 5), wide((20, 17)), wide((40, 20)), wide((40, 33))]
+)
 def test_families_through_each_kernel(variant, device, shape):
     few = ("ones",) if shape[1] > 32 else TROUBLE
     check_families(*shape, device, None if GPU or variant == "torch" else few)
@@ -80,30 +82,57 @@ def test_a_batch_too_small_to_fill_the_card(variant, device, n):
         check(a, batched_svd(a))
 
 
-@pytest.mark.parametrize("n", [17, 32, 33, 48, 64, 65, 100, 128] if GPU else [33])
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("n", [33, 64, 65, 128, 129, 200, 384, 700, 1024] if GPU else [33])
 @pytest.mark.interpreted
-def test_well_conditioned_matrices_need_no_jacobi(variant, device, randn, monkeypatch, n):
-    if variant == "torch":
-        pytest.skip("the kernels alone have two ways")
-    from lora_spectra.kernels.svd.fused import plan, steps
+def test_square_matrices_of_each_size(path, device, n):
+    if path == "torch":
+        pytest.skip("only the kernels treat them apart")
+    check_families(n, n, device, None if GPU and n < 500 else (*TROUBLE, "identity", "kahan"))
 
-    solved, call = [], plan.Launch.__call__
 
-    def noting(self, works, *others):
-        call(self, works, *others)
-        if self.kernel is plan.direct.polish_kernel:
-            solved[:] = works[:, steps.DIRECT.value - 16].tolist()
+def nearly_dependent(m, n):
+    """Two columns whose small difference is most of all the others. A map without pivoting then
+    amplifies rounding the most."""
+    a = families(m, n)["gaussian"]
+    made = {}
+    for angle in (1e-2, 3e-3, 1e-3, 1e-5, 1e-7):
+        b = 0.01 * a + a[:, 1:2]
+        b[:, 0], b[:, 1] = a[:, 0], a[:, 0] + angle * a[:, 1]
+        made[f"at an angle of {angle:g}"] = b
+    return made | {"all near the first": a[:, :1] + 0.3 * a * (torch.arange(n) > 0)}
 
-    monkeypatch.setattr(plan, "_MOST_WHOLE", 0)
-    monkeypatch.setattr(plan.Launch, "__call__", noting)
-    matrices = families(6 * n, n)
-    easy = ["gaussian", "uniform, huge", "uniform, tiny"][: 3 if GPU else 2]
-    names = [*easy, *(sorted(matrices.keys() - easy) if GPU else ["two values"])]
-    a = torch.stack([matrices[name] for name in names]).float().to(device)
-    check(a, batched_svd(a), names)
-    found = dict(zip(names, solved, strict=True))
-    assert all(found[name] for name in easy) and not found["two values"]
+
+@pytest.mark.parametrize("shape", [(40, 6), (300, 40), (600, 256)] if GPU else [(40, 6)])
+@pytest.mark.interpreted
+def test_columns_that_cholesky_qr_finds_hardest(variant, device, shape):
+    matrices = nearly_dependent(*shape)
+    a = torch.stack(list(matrices.values())).float().to(device)
+    check(a, batched_svd(a), list(matrices))
+
+
+@pytest.mark.interpreted
+def test_a_batch_with_too_much_scratch_goes_in_parts(path, randn, monkeypatch):
+    if path == "torch":
+        pytest.skip("only the kernels have scratch")
+    monkeypatch.setattr("lora_spectra.kernels.svd.fused._MOST_SCRATCH", 1)
+    a = randn(9, 35, 4)
+    check(a, batched_svd(a))
+
+
+@pytest.mark.parametrize("shape", [(40, 35), (35, 35), (4, 9)])
+@pytest.mark.interpreted
+def test_the_gradient_of_each_factor_against_float64_torch(path, randn, shape):
+    a = randn(1, *shape).requires_grad_()
+    exact = a.detach().cpu().double().requires_grad_()
+    ours, theirs = batched_svd(a), torch.linalg.svd(exact, full_matrices=False)
+    for used in ((0,), (1,), (2,), (0, 1, 2)):
+        got, want = (
+            torch.autograd.grad(sum(x[i].square().sin().sum() for i in used), y, retain_graph=True)[
+                0
+            ]
+            for x, y in ((ours, a), (theirs, exact))
+        )
+        assert (got.cpu() - want).norm() <= 1e-3 * want.norm()
 
 
 @needs_gpu
@@ -117,10 +146,8 @@ def test_a_repeated_call_reads_its_new_values(variant, randn):
 
 
 @pytest.mark.interpreted
-def test_more_than_two_blocks_of_columns(path, randn):
-    a = randn(1, 132, 130) * 0.05
-    falling = 0.5 ** torch.arange(130).to(a)  # so that the interpreter is done in few sweeps
-    a = (a + torch.eye(132, 130).to(a) * falling) * falling
+def test_a_matrix_too_large_for_registers(path, randn):
+    a = randn(1, 139, 139)
     check(a, batched_svd(a))
 
 
@@ -190,7 +217,9 @@ def test_float64_families(path, device, shape):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("shape", [(3, 3), (50, 2), (6, 5), (40, 4)])
+@pytest.mark.parametrize(
+    "shape", [(3, 3), (50, 2), (6, 5), (40, 4), wide((40, 20)), wide((33, 33))]
+)
 def test_a_matrix_that_is_not_finite_keeps_to_itself(variant, randn, shape):
     a = randn(3, *shape)
     clean = batched_svd(a)
@@ -280,7 +309,7 @@ def test_another_gpu_than_the_current_one():
         (lambda: batched_svd(torch.ones(3, 3).cfloat()), TypeError, "complex64"),
         (lambda: batched_svd(torch.ones(3, 3), "fast"), ValueError, "gram_eigh"),
         (lambda: batched_svd(torch.ones(3, 3), block_m=48), ValueError, "power of two"),
-        (lambda: batched_svd(torch.ones(600, 600), "triton"), ValueError, "at most 512"),
+        (lambda: batched_svd(torch.ones(1025, 1025), "triton"), ValueError, "at most 1024"),
         (lambda: batched_svd(torch.ones(4, 3), full_matrices=True), ValueError, "thin"),
         (lambda: batched_svd2(torch.ones(4, 3)), ValueError, r"\(..., m, 2\)"),
         (lambda: batched_svd3(torch.ones(4, 3), jacobi_iters=0), ValueError, "at least 1"),

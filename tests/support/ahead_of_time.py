@@ -23,8 +23,7 @@ from lora_spectra.kernels.matmul.fused import matmul
 from lora_spectra.kernels.ragged import Ragged
 from lora_spectra.kernels.ragged.fused import lengths, roots
 from lora_spectra.kernels.runtime import cards, compiler, dispatch, launch, trial
-from lora_spectra.kernels.runtime.layout import followable
-from lora_spectra.kernels.svd.fused.plan import Plan
+from lora_spectra.kernels.svd import fused
 
 
 class _Driver:
@@ -65,9 +64,10 @@ def launch_everything():
     """Every kernel, with its largest tiles."""
     launch.Launch(trial.trial_kernel, 1)(torch.empty(1, dtype=torch.int32))
     small = (3, 3), (4096, 3), (64, 5), (16, 16), (32, 32), (64, 32)
-    for shape in (*small, (64, 64), (384, 128), (512, 512)):
+    for shape in (*small, (64, 64), (256, 64), (384, 128), (2048, 1024)):
         kernels.batched_svd(torch.empty(1, *shape))
-    kernels.batched_svd(torch.empty(1, 64, 64, dtype=torch.float64))
+    for shape in ((256, 64), (256, 256)):
+        kernels.batched_svd(torch.empty(1, *shape, dtype=torch.float64))
     points = torch.empty(1, 64, 64)
     kernels.batched_procrustes(points, points, rank=32)
     kernels.mhc_sinkhorn(torch.empty(1, 128, 128))
@@ -105,13 +105,11 @@ def launch_a_prone_product():
 
 def launch_two_steps(order=1):
     """Kernels that call the same functions."""
-    a = torch.empty(1, 64, 48)
-    plan = Plan(
-        *a.shape, followable(a)[1], a.dtype, a.device, cards.override, "values", False, None
-    )
-    for step in [plan._gram(0), plan._rewrite(0)][::order]:
-        step.dispatch((a, a, a), only_compile=True)  # here, so that no thread changes the order
-        step(a, a, a)
+    a, problem = fused._problem(torch.empty(1, 64, 48), 0, False, None)
+    tall = fused.Tall(problem)
+    for step in [tall._gram(0), tall._rewrite(1)][::order]:
+        step.dispatch((a,) * 6, only_compile=True)  # here, so that no thread changes the order
+        step(*(a,) * 6)
 
 
 def launch_them_the_other_way_round():

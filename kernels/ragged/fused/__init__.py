@@ -7,16 +7,13 @@ from torch import Tensor
 
 from ...matmul.fused import matmul
 from ...runtime.launch import compiled_together
-from ...svd.fused import batch_invariant_svd
+from ...svd.fused import batch_invariant_svd, orthonormalise
 from ...svd.reference import Factors
-from .. import Ragged
+from .. import Ragged, leading
 from ..interface import Backend, ProductSVD, ProductValues
 from . import components, products, roots
-from .leading import leading_svd
+from .lengths import row_lengths
 from .table import SideBySide
-
-# A narrower block converges too slowly, and a core under three blocks wide is quicker done whole.
-_LEAST_BLOCK = 64
 
 
 class TritonBackend(Backend):
@@ -47,8 +44,11 @@ class TritonBackend(Backend):
         return compiled_together(partial(super().product_svd, left, right, scale, keep))
 
     def _tall_svdvals(self, a: Tensor) -> Tensor:
-        return batch_invariant_svd(a, "values")[1]
+        return batch_invariant_svd(a, 0)[1]
 
     def _first_components(self, core: Tensor, count: int) -> Factors:
-        block = max(_LEAST_BLOCK, 2 * count)
-        return self.svd(core) if 3 * block > core.shape[2] else leading_svd(core, count, block)
+        return leading.first_components(self.leading_steps(), core, count)
+
+    def leading_steps(self) -> leading.Steps:
+        quick = partial(matmul, scaled=True)
+        return leading.Steps(self, batch_invariant_svd, quick, orthonormalise, row_lengths, 4)

@@ -11,8 +11,16 @@ import triton
 import triton.language as tl
 
 from ...runtime.floats import epsilon, unit_scale
-from ...runtime.tiles import Matrix, dot, load_tile, store_tile, zero_tile
-from ...svd.fused.cholesky import MOST_SHRINK, arrange, attempt, scratch_of, write
+from ...runtime.tiles import Matrix, load_tile, store_tile, zero_tile
+from ...svd.fused.cholesky import (
+    MOST_SHRINK,
+    Cholesky,
+    attempt,
+    scratch_of,
+    times_triangle,
+    weigh,
+    write,
+)
 from .table import ADDRESSES, HEIGHT, entry
 
 # How much F⁻ᵀ may amplify rounding: for F to be the root, and for Y to be true to X. The shift
@@ -34,12 +42,13 @@ def two_pass_kernel(
     widths: tl.tensor,
     y_table: tl.tensor,
     second: tl.tensor,
-    SOLVER: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """The first pass writes F. If that is rough, the map for `grade_kernel` takes the place of the
     Gram matrix, and if not, Y gets a height of 0. The second pass has Y's Gram matrix there, and
     corrects F."""
-    SIZE: tl.constexpr = SOLVER.size
     index, first = tl.program_id(0).to(tl.int64), second == 0
     gram, scratch = grams + index * SIZE * SIZE, scratch_of(scratches, index, SIZE)
     factor, spare = factors + index * SIZE * SIZE, spares + index * SIZE * SIZE
@@ -47,17 +56,18 @@ def two_pass_kernel(
     if first | (tl.load(height) != 0):
         n = tl.load(widths + index).to(tl.int32)
         no = n < 0  # these functions take their switches at run time
-        arrange(gram, scratch, n, tl.where(first, _FLOOR, 0.0), no, SOLVER)
+        c = Cholesky(gram, scratch, n, SIZE)
+        weigh(c, tl.where(first, _FLOOR, 0.0), WARPS)
         shrink, growth = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         again = True
         while again:
-            failed = attempt(gram, scratch, n, shrink, first, SOLVER)
-            growth = write(scratch, spare, 1 / _OF_Y, first, SOLVER)
+            failed = attempt(c, shrink, first, WARPS)
+            growth = write(c, spare, 1 / _OF_Y, first, WARPS)
             again = (failed | (first & (growth > _MOST_GROWTH))) & (shrink < MOST_SHRINK)
             shrink = tl.maximum(8 * shrink, tl.where(first, _SHIFT, 16 * epsilon(shrink)))
         if first:
-            write(scratch, factor, 1.0, no, SOLVER)
-            i = tl.arange(0, SOLVER.padded)
+            write(c, factor, 1.0, no, WARPS)
+            i = tl.arange(0, PADDED)
             squares = tl.load(gram + i * (SIZE + 1), i < n, other=1.0)
             if (growth > _HARMLESS) | (tl.min(squares) < 2.0**24 * _FLOOR):
                 units = unit_scale(tl.sqrt(squares + _FLOOR))
@@ -67,7 +77,8 @@ def two_pass_kernel(
             else:
                 tl.store(height, 0)
         else:
-            _times_triangle(factor, spare, SIZE)
+            rough, rest = Matrix(factor, SIZE, SIZE, SIZE, 1), Matrix(spare, SIZE, SIZE, SIZE, 1)
+            times_triangle(rough, rest, min(SIZE, 32))
 
 
 @triton.jit
@@ -80,21 +91,6 @@ def _split_map(map_: tl.tensor, gains: tl.tensor, out: tl.tensor, SIZE: tl.const
         head = values.to(tl.float16)
         tl.store(halves + i, head)
         tl.store(halves + SIZE * SIZE + i, (values - head).to(tl.float16))
-
-
-@triton.jit
-def _times_triangle(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr) -> None:
-    """a = a @ b, where both are lower triangular."""
-    TILE: tl.constexpr = min(SIZE, 32)
-    left_matrix, right_matrix = Matrix(a, SIZE, SIZE, SIZE, 1), Matrix(b, SIZE, SIZE, SIZE, 1)
-    for top in range(0, SIZE, TILE):
-        for left in range(0, top + 1, TILE):
-            total = tl.zeros((TILE, TILE), tl.float32)
-            for k in range(left, top + TILE, 16):
-                rows = load_tile(left_matrix, top, k, TILE, 16)
-                total = dot(rows, load_tile(right_matrix, k, left, 16, TILE), total, "ieee")
-            tl.debug_barrier()
-            store_tile(left_matrix, top, left, total)
 
 
 @triton.jit(do_not_specialize=["first", "sharing"])

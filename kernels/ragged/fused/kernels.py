@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ...runtime.floats import epsilon
 from ...runtime.tiles import Matrix, dot, load_tile, product_tile, store_tile, transposed, zero_tile
-from ...svd.fused.cholesky import cholesky, scratch_of
+from ...svd.fused.cholesky import MOST_SHRINK, Cholesky, attempt, scratch_of, weigh, write
 from ...svd.fused.gram import gram_tile, lower_corner
 from .table import entry, entry_around, nth_tallest
 
@@ -31,10 +32,18 @@ def ragged_gram_kernel(
 
 
 @triton.jit
-def root_kernel(grams: tl.tensor, scratch: tl.tensor, out: tl.tensor, SOLVER: tl.constexpr) -> None:
-    offset = tl.program_id(0).to(tl.int64) * SOLVER.size * SOLVER.size
-    own = scratch_of(scratch, tl.program_id(0), SOLVER.size)
-    cholesky(grams + offset, own, out + offset, SOLVER.size, 0.0, 1.0, offset < 0, SOLVER)
+def root_kernel(
+    grams: tl.tensor, scratches: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WARPS: tl.constexpr
+) -> None:
+    """A factorisation that fails is tried again, shrunk by a few rounding errors at first."""
+    index = tl.program_id(0).to(tl.int64)
+    c = Cholesky(grams + index * SIZE * SIZE, scratch_of(scratches, index, SIZE), SIZE, SIZE)
+    weigh(c, 0.0, WARPS)
+    shrink, no, again = tl.zeros((), grams.dtype.element_ty), index < 0, True
+    while again:
+        again = attempt(c, shrink, no, WARPS) & (shrink < MOST_SHRINK)
+        shrink = tl.maximum(8 * shrink, 16 * epsilon(shrink))
+    write(c, out + index * SIZE * SIZE, 1.0, no, WARPS)
 
 
 @triton.jit(do_not_specialize=["m", "n"])

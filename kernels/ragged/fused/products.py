@@ -15,7 +15,7 @@ from . import kernels
 from .table import alignment, table_columns, table_of
 
 # Few widths, so that a file of many ranks compiles and launches few kernels.
-_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
+_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _ROWS = 64
 
 

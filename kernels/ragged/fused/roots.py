@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.cards import card_of
-from ...runtime.launch import Launch
+from ...runtime.launch import Launch, power_of_two
 from ...runtime.tiles import Tiling
-from ...svd.fused.cholesky import cholesky_solver, scratch_size
+from ...svd.fused.cholesky import cholesky_warps, scratch_size
 from ...svd.fused.gram import gram_tiling, lower_tiles
 from .. import Ragged, to_device
 from . import grading, kernels
@@ -31,8 +31,8 @@ def roots(left: Ragged, right: Ragged) -> Sequence[Tensor]:
     factors = torch.empty_like(grams, dtype=torch.float32)
     scratch = grams.new_empty(2 * len(left), scratch_size(size))
     if card.fast_float64:
-        solver = cholesky_solver(size)
-        launch = Launch(kernels.root_kernel, len(scratch), SOLVER=solver, num_warps=solver.warps)
+        warps = cholesky_warps(size)
+        launch = Launch(kernels.root_kernel, len(scratch), SIZE=size, WARPS=warps, num_warps=warps)
         launch(grams, scratch, factors)
     else:
         _in_two_passes((left, right), grams, scratch, factors)
@@ -49,7 +49,7 @@ def _in_two_passes(
     sides: Sequence[Ragged], grams: Tensor, scratch: Tensor, factors: Tensor
 ) -> None:
     _, batch, size, _ = grams.shape
-    solver, device = cholesky_solver(size), grams.device
+    warps, device = cholesky_warps(size), grams.device
     heights, widths = np.concatenate([(x.heights, x.widths) for x in sides], 1)
     widths *= heights > 0  # a matrix with no rows can have no second pass, and its root is zero
     graded = Ragged.empty(
@@ -62,7 +62,7 @@ def _in_two_passes(
     )
     y, gains = table_of(graded), grams.new_empty(2 * batch, size)
     tensors = grams, scratch, factors, torch.empty_like(grams), gains, to_device(widths, device)
-    settings = {"SOLVER": solver, "num_warps": solver.warps}
+    settings = {"SIZE": size, "PADDED": power_of_two(size), "WARPS": warps, "num_warps": warps}
     Launch(grading.two_pass_kernel, 2 * batch, second=0, **settings)(*tensors, y.rows)
 
     tile, maps = min(size, 32) if size % 64 else 64, grams.view(torch.float16)

@@ -6,23 +6,21 @@ their method by the size of a stack, so a result depends on its batch in its las
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...runtime.precision import product_dtype
 from ...svd.reference import Factors
-from .. import Ragged
+from .. import Ragged, leading
 from ..reference import TorchBackend
 from . import cores
-from .leading import leading_svd
-from .roots import root
+from .roots import orthonormalise, root
 from .stacking import blocked_cross, blocks, gather, scatter, stacks, tall_view
 
 # Few widths, so that a file of many ranks makes few batches.
 _BUCKETS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
-# A narrower block converges too slowly, and a core under three blocks wide is quicker done whole.
-_LEAST_BLOCK = 64
 
 
 class StackedBackend(TorchBackend):
@@ -70,7 +68,8 @@ class StackedBackend(TorchBackend):
         return root(left), root(right)
 
     def _first_components(self, core: Tensor, count: int) -> Factors:
-        block = max(_LEAST_BLOCK, 2 * count)
-        if 3 * block > core.shape[2]:
-            return cores.first_components(core, count)
-        return leading_svd(core, count, block)
+        return leading.first_components(self.leading_steps(), core, count)
+
+    def leading_steps(self) -> leading.Steps:
+        lengths = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float64)
+        return leading.Steps(self, cores.first_components, self.matmul, orthonormalise, lengths, 3)

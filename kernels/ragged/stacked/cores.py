@@ -20,28 +20,28 @@ def first_components(a: Tensor, count: int) -> Factors:
 
     A value that is only noise is 0, and has a zero column in U.
     """
-    unit, norms = normalised(a, torch.float64)
+    unit, norms = _normalised(a)
     u, s, v = _components(unit, count)
     return _rescaled(u, s, v, norms)
 
 
 def svd(a: Tensor) -> Factors:
     """Of tall matrices. U is orthonormal whatever the rank."""
-    unit, norms = normalised(a, torch.float64)
+    unit, norms = _normalised(a)
     u, s, v = _components(unit, a.shape[2])
     generator = torch.Generator(a.device).manual_seed(0)
     filler = torch.randn(a.shape[1:], generator=generator, dtype=u.dtype, device=a.device)
     return _rescaled(_orthonormal(torch.where(s[:, None] > 0, u, filler)), s, v, norms)
 
 
-def normalised(a: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The matrices over their norms, and those as (batch, 1, 1) in float64.
+def _normalised(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrices over their norms, and those as (batch, 1, 1), all in float64.
 
     A matrix that is not finite becomes zero, with a norm of NaN.
     """
     norms = torch.linalg.vector_norm(a, dim=(1, 2), keepdim=True, dtype=torch.float64)
     norms += 0 * norms
-    return (a.to(dtype) / norms.to(dtype)).nan_to_num_(0, 0, 0), norms
+    return (a / norms).nan_to_num_(0, 0, 0), norms
 
 
 def _components(unit: Tensor, count: int) -> Factors:

@@ -46,6 +46,13 @@ def shifted_cholesky(grams: Tensor) -> Cholesky:
     return Cholesky(lower, lengths, failed)
 
 
+def orthonormalise(x: Tensor) -> Tensor:
+    """One pass of shifted Cholesky QR over a stack of matrices."""
+    x = x.to(product_dtype(x.device))
+    found = shifted_cholesky(torch.bmm(x.mT, x))
+    return torch.bmm(x, (found.inverse().mT / found.lengths).nan_to_num_(0, 0, 0)).float()
+
+
 def root(x: Ragged) -> Tensor:
     """F as (batch, x.width, x.width); NaN for an X that is not finite."""
     first = shifted_cholesky(_grams(x))

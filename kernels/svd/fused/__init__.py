@@ -1,20 +1,28 @@
-"""The batched SVD on Triton, by one of three methods: `narrow`, `short`, or that of `steps`."""
+"""The batched SVD on Triton.
 
+`narrow` and `short` take the smallest matrices in one launch. Of the others, `square` takes those
+that are square, and `tall` brings the rest down to square ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import torch
 from torch import Tensor
 
 from ...runtime.cards import card_of
+from ...runtime.launch import compiled_together
 from ...runtime.layout import followable
+from ...runtime.replay import Replayed
 from ..reference import Factors
 from . import narrow, short
-from .plan import Plan, Run, Wanted, cached_plan
+from .square import Problem, Square
+from .tall import Tall
 
-
-def _planned(
-    a: Tensor, wanted: Wanted, invariant: bool, block_m: int | None
-) -> tuple[Tensor, Plan]:
-    a, layout = followable(a)
-    card = card_of(a.device)
-    return a, cached_plan(*a.shape, layout, a.dtype, a.device, card, wanted, invariant, block_m)
+_MOST_SCRATCH = 1 << 32  # bytes. A larger batch goes in parts.
+Run = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # given A, it writes U, S and Vh
+Method = Callable[[Problem], Square | Tall]
 
 
 def svd(
@@ -22,37 +30,71 @@ def svd(
     block_m: int | None = None,
     sweeps: int = 6,
     *,
-    wanted: Wanted = "everything",
+    count: int | None = None,
     batch_invariant: bool = False,
 ) -> Factors:
-    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns."""
+    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns.
+
+    With a `count`, U and Vh may have only that many vectors. With `batch_invariant`, a matrix has
+    the same bits in any batch.
+    """
     batch, m, n = shape = a.shape
-    writes_u = True
     if narrow.fits(a, block_m):
         run: Run = narrow.launch(shape, a.stride(), a.dtype, a.device, sweeps)
+        count = n
     elif m <= short.MOST_ROWS:
-        run = short.launch(shape, a.stride(), a.dtype, a.device)
+        run, count = short.launch(shape, a.stride(), a.dtype, a.device), n
     else:
-        a, plan = _planned(a, wanted, batch_invariant, block_m)
-        run, writes_u = plan.run, len(plan.steps) > 1
-    s, vh = a.new_empty(batch, n), a.new_empty(batch, n, n)
-    u = a.new_empty(batch, m, n) if writes_u else s
+        count = n if count is None or (count and m > n) else count
+        a, problem = _problem(a, count, batch_invariant, block_m)
+        run = _prepared(problem, Square if m == n else Tall)
+    u, s, vh = a.new_empty(batch, m, count), a.new_empty(batch, n), a.new_empty(batch, count, n)
     run(a, u, s, vh)
     return u, s, vh
 
 
 def svdvals(a: Tensor) -> Tensor:
-    return svd(a, wanted="values")[1]
+    return svd(a, count=0)[1]
 
 
-def batch_invariant_svd(a: Tensor, wanted: Wanted = "everything") -> Factors:
-    """`svd` with the same bits for a matrix in any batch."""
-    return svd(a.contiguous(), wanted=wanted, batch_invariant=True)
+def batch_invariant_svd(a: Tensor, count: int | None = None) -> Factors:
+    return svd(a.contiguous(), count=count, batch_invariant=True)
 
 
 def orthonormalise(a: Tensor) -> Tensor:
     """One pass of Cholesky QR over a contiguous batch, in place. It keeps the span of the first
     columns, and is exact only as far as they are independent."""
-    a, plan = _planned(a, "span", True, None)
-    plan.run(a, a, a, a)
+    a, problem = _problem(a, 0, True, None)
+    _prepared(replace(problem, only_span=True), Tall)(a, a, a, a)
     return a
+
+
+def _problem(a: Tensor, count: int, invariant: bool, block_m: int | None) -> tuple[Tensor, Problem]:
+    a, layout = followable(a)
+    (batch, m, n), card = a.shape, card_of(a.device)
+    return a, Problem(batch, m, n, layout, a.dtype, a.device, card, count, invariant, block_m)
+
+
+@lru_cache(maxsize=256)
+def _prepared(problem: Problem, method: Method) -> Run:
+    launches = method(problem)
+    most = max(4, problem.batch * _MOST_SCRATCH // launches.scratch_bytes // 4 * 4)
+    if problem.batch > most:
+        return partial(_in_parts, problem, method, most)
+
+    def launch_all(*tensors: Tensor) -> None:
+        compiled_together(partial(launches, *tensors))
+
+    # A LoRA's matrices are seldom in the same place twice.
+    start = launch_all if problem.batch_invariant else Replayed(launch_all)
+
+    def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
+        peaks = torch.linalg.vector_norm(a, torch.inf, (1, 2)) if launches.needs_peaks else s
+        start(a, u, s, vh, peaks, a.new_empty(launches.scratch_bytes, dtype=torch.uint8))
+
+    return run
+
+
+def _in_parts(problem: Problem, method: Method, most: int, *tensors: Tensor) -> None:
+    for part in zip(*(x.split(most) for x in tensors), strict=True):
+        _prepared(replace(problem, batch=len(part[0])), method)(*part)

@@ -19,27 +19,25 @@ MOST_SWEEPS = tl.constexpr(40)
 
 
 class Slot(NamedTuple):
-    """One column for each lane.
+    """One column for each lane: a column of A, and the column of V that is rotated with it.
 
-    The pieces are tiles of (4, rest, T, LANES) whose first two axes, rows, lie in one thread. Along
-    T lie either the threads that share the rows of one matrix (SHARED), or different matrices. The
-    rest is kept once per thread, as (1, 1, T, LANES): any smaller shape makes the compiler change
-    the pieces' layout at every step.
+    Both are tiles of (4, rest, T, LANES) whose first two axes, rows, lie in one thread. Along T lie
+    either the threads that share the rows of one matrix (SHARED), or different matrices. The rest
+    is kept once per thread, as (1, 1, T, LANES): any smaller shape makes the compiler change the
+    tiles' layout at every step.
     """
 
-    pieces: tl.tuple
+    a: tl.tensor
+    v: tl.tensor
     square: tl.tensor
     growth: tl.tensor
     ids: tl.tensor  # which column of the matrix it is
 
 
 @triton.jit
-def _own_part(x: tl.tuple, y: tl.tuple, COUNTED: tl.constexpr) -> tl.tensor:
-    """A thread's part of the inner product. Pieces past COUNTED are only carried along."""
-    own = tl.sum(x[0] * y[0], 0, keep_dims=True)
-    for piece in tl.static_range(1, COUNTED):
-        own += tl.sum(x[piece] * y[piece], 0, keep_dims=True)
-    return tl.sum(own, 1, keep_dims=True)
+def _own_part(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A thread's part of the inner product."""
+    return tl.sum(tl.sum(x * y, 0, keep_dims=True), 1, keep_dims=True)
 
 
 @triton.jit
@@ -48,9 +46,9 @@ def _total(own: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def slot_of(pieces: tl.tuple, ids: tl.tensor, COUNTED: tl.constexpr, SHARED: tl.constexpr) -> Slot:
-    square = _total(_own_part(pieces, pieces, COUNTED), SHARED)
-    return Slot(pieces, square, tl.zeros_like(square), tl.broadcast_to(ids, square.shape))
+def slot_of(a: tl.tensor, v: tl.tensor, ids: tl.tensor, SHARED: tl.constexpr) -> Slot:
+    square = _total(_own_part(a, a), SHARED)
+    return Slot(a, v, square, tl.zeros_like(square), tl.broadcast_to(ids, square.shape))
 
 
 @triton.jit
@@ -60,12 +58,12 @@ def joined(slots: tl.tuple, more: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def settled(slot: Slot, COUNTED: tl.constexpr, SHARED: tl.constexpr) -> Slot:
+def settled(slot: Slot, SHARED: tl.constexpr) -> Slot:
     """The slot at its true length, measured again."""
     guess = tl.rsqrt(1 + slot.growth)
     residual = tl.fma(-guess, guess, 1.0) - guess * guess * slot.growth
     factor = tl.fma(0.5 * guess, residual, guess)  # free of the approximate root's bias
-    return slot_of([piece * factor for piece in slot.pieces], slot.ids, COUNTED, SHARED)
+    return slot_of(slot.a * factor, slot.v * factor, slot.ids, SHARED)
 
 
 @triton.jit
@@ -88,14 +86,22 @@ def _rotate(
     root = tl.rsqrt(tl.abs(gap) + tl.sqrt(tl.fma(gap, gap, 4 * coupling) + least))
     rate = root * root * tl.where(rotates, tl.where(gap < 0, -2.0, 2.0), 0.0)
     to_x, to_y, moved = -rate * y_share, rate * x_share, rate * coupling
-    xs, ys = (), ()  # type: tl.tuple, tl.tuple
-    for piece in tl.static_range(len(x.pieces)):
-        ys += (y.pieces[piece] + to_y * x.pieces[piece],)
-        xs += (x.pieces[piece] + to_x * y.pieces[piece],)
     tangent, inverse = rate * moved, tl.rsqrt(size)  # the tangent is squared
     return (
-        Slot(xs, tl.maximum(xx - moved, eps * xx), x.growth + tangent * (1 + x.growth), x.ids),
-        Slot(ys, tl.maximum(yy + moved, eps * yy), y.growth + tangent * (1 + y.growth), y.ids),
+        Slot(
+            x.a + to_x * y.a,
+            x.v + to_x * y.v,
+            tl.maximum(xx - moved, eps * xx),
+            x.growth + tangent * (1 + x.growth),
+            x.ids,
+        ),
+        Slot(
+            y.a + to_y * x.a,
+            y.v + to_y * x.v,
+            tl.maximum(yy + moved, eps * yy),
+            y.growth + tangent * (1 + y.growth),
+            y.ids,
+        ),
         (tl.maximum(worst[0], coupling * inverse * inverse), tl.maximum(worst[1], tangent)),
     )
 
@@ -106,15 +112,14 @@ def _rotate_slots(
     ys: tl.tuple,
     worst: tl.tuple,
     least: tl.tensor,
-    COUNTED: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
-    own = _own_part(xs[0].pieces, ys[0].pieces, COUNTED)
+    own = _own_part(xs[0].a, ys[0].a)
     if len(xs) == 1:
         x, y, worst = _rotate(xs[0], ys[0], _total(own, SHARED), worst, least)
         return (x,), (y,), worst
     else:  # summed together, so that warps wait for each other once
-        other = _own_part(xs[1].pieces, ys[1].pieces, COUNTED)
+        other = _own_part(xs[1].a, ys[1].a)
         xy, other_xy = tl.split(_total(tl.join(own, other), SHARED))
         x, y, worst = _rotate(xs[0], ys[0], xy, worst, least)
         other_x, other_y, worst = _rotate(xs[1], ys[1], other_xy, worst, least)
@@ -128,17 +133,15 @@ def take(x: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_lanes(slot: Slot, lanes: tl.tensor) -> Slot:
-    pieces = [take(piece, lanes) for piece in slot.pieces]
-    return Slot(pieces, take(slot.square, lanes), take(slot.growth, lanes), take(slot.ids, lanes))
+    a, v = take(slot.a, lanes), take(slot.v, lanes)
+    return Slot(a, v, take(slot.square, lanes), take(slot.growth, lanes), take(slot.ids, lanes))
 
 
 @triton.jit
 def _either(first: tl.tensor, a: Slot, b: Slot) -> Slot:
-    pieces = ()  # type: tl.tuple
-    for piece in tl.static_range(len(a.pieces)):
-        pieces += (tl.where(first, a.pieces[piece], b.pieces[piece]),)
+    of_a, of_v = tl.where(first, a.a, b.a), tl.where(first, a.v, b.v)
     square, growth = tl.where(first, a.square, b.square), tl.where(first, a.growth, b.growth)
-    return Slot(pieces, square, growth, tl.where(first, a.ids, b.ids))
+    return Slot(of_a, of_v, square, growth, tl.where(first, a.ids, b.ids))
 
 
 @triton.jit
@@ -146,12 +149,10 @@ def meet(
     xs: tl.tuple,
     ys: tl.tuple,
     used: tl.tensor,
-    within: tl.tensor,
     least: tl.tensor,
-    COUNTED: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
-    """Rotate each column of the slots xs against each of ys, and `within` xs and ys too.
+    """One sweep: rotates each column of the slots xs and ys against each other one.
 
     The columns lie in the first `used` lanes, and may end up in any. A pair is left alone unless
     its squared inner product exceeds `least`, which is positive. Also returns each thread's
@@ -167,10 +168,10 @@ def meet(
         neighbour = tl.where(lane + stride < ring, lane + stride, lane + stride - ring)
         neighbour = tl.where(lane < ring, neighbour, lane)
         for _ in range(steps * len(xs)):
-            xs, ys, worst = _rotate_slots(xs, ys, worst, least, COUNTED, SHARED)
+            xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
             passed = _from_lanes(ys[0], neighbour)
             ys = (passed,) if len(ys) == 1 else (ys[1], passed)
-        if within & (steps > 1):
+        if steps > 1:
             # Of two lanes `stride` apart, the first takes both x columns and the second both y.
             second = (lane & stride) != 0
             new_xs, new_ys = [], []  # type: tl.tuple, tl.tuple
@@ -179,9 +180,8 @@ def meet(
                 new_xs = joined(new_xs, [_either(second, received, xs[slot])])
                 new_ys = joined(new_ys, [_either(second, ys[slot], received)])
             xs, ys = new_xs, new_ys
-        stride = tl.where(within & (steps > 1), 2 * stride, 0)
-    if len(xs) == 2:  # noqa: SIM102 (decided when compiling, unlike the next)
-        if within:
-            xs, ys = (xs[0], ys[0]), (xs[1], ys[1])
-            xs, ys, worst = _rotate_slots(xs, ys, worst, least, COUNTED, SHARED)
+        stride = tl.where(steps > 1, 2 * stride, 0)
+    if len(xs) == 2:
+        xs, ys = (xs[0], ys[0]), (xs[1], ys[1])
+        xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
     return xs, ys, worst

@@ -30,8 +30,7 @@ def _refilled(
     vanished = (slot.square < size * size / 1024) & (slot.ids < n)
     if tl.max(vanished.to(tl.int32)) > 0:
         noise = tl.where(row < m, size * scramble(row, slot.ids + 64 * seed), 0)
-        pieces = (tl.where(vanished, noise, slot.pieces[0]), slot.pieces[1])
-        slot = slot_of(pieces, slot.ids, 1, SHARED)
+        slot = slot_of(tl.where(vanished, noise, slot.a), slot.v, slot.ids, SHARED)
     return slot
 
 
@@ -96,7 +95,7 @@ def short_kernel(
         column = slot * LANES + lane
         x = tl.where(finite, columns[slot], 0) * scale * PEAK
         eye = tl.broadcast_to((row == column).to(x.dtype), x.shape)
-        slots = joined(slots, [slot_of((x, eye), column, 1, SHARED)])
+        slots = joined(slots, [slot_of(x, eye, column, SHARED)])
 
     # A matrix that is done is not touched again, so its result is the same beside any others.
     done = tl.zeros(peak.shape, tl.int1)
@@ -105,8 +104,8 @@ def short_kernel(
         slots = [_refilled(each, row, m, n, sweeps, SHARED) for each in slots]
         threshold = tl.where(done, float("inf"), least(peak))
         xs, ys = slots[:SLOTS], slots[SLOTS:]
-        xs, ys, worst = meet(xs, ys, LANES + 0 * n, n > 0, threshold, 1, SHARED)
-        slots = [settled(each, 1, SHARED) for each in joined(xs, ys)]
+        xs, ys, worst = meet(xs, ys, LANES + 0 * n, threshold, SHARED)
+        slots = [settled(each, SHARED) for each in joined(xs, ys)]
         done |= converged(_by_matrix(worst[0], SHARED), _by_matrix(worst[1], SHARED))
         sweeps = (sweeps - 1) * (1 - tl.min(done.to(tl.int32)))
 
@@ -116,24 +115,29 @@ def short_kernel(
     null = _by_matrix(largest, SHARED) * epsilon(peak) * epsilon(peak)
     poison = tl.where(finite, 0, float("nan"))
     for slot in tl.static_range(2 * SLOTS):
-        pieces, square, _, ids = slots[slot]
+        of_a, of_v, square, _, ids = slots[slot]
         place, kept = _place(slots[slot], slots), present & (ids < n)
         value = tl.where((square > null) & (peak > 0), tl.sqrt(square), 0) / PEAK / scale
         tl.store(s + matrix * n + place, value + poison, kept)
-        direction = pieces[0] * (tl.rsqrt(tl.where(kept, square, 1)) + poison)
+        direction = of_a * (tl.rsqrt(tl.where(kept, square, 1)) + poison)
         pointers = tl.multiple_of(u + (matrix * m + row) * n + place, (1, 1, 1, 1))
         tl.store(tl.max_contiguous(pointers, (1, 1, 2, 4)), direction, kept & (row < m))
-        tl.store(vh + (matrix * n + place) * n + row, pieces[1] + poison, kept & (row < n))
+        tl.store(vh + (matrix * n + place) * n + row, of_v + poison, kept & (row < n))
 
 
 @lru_cache(maxsize=256)
 def launch(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    few: bool = False,
 ) -> Launch:
+    """With `few`, a matrix gets more threads, which is quicker if they would be idle."""
     batch, m, n = shape
     rows, columns = power_of_two(m, 4), power_of_two(n, 4)
-    slots = 2 if rows <= 16 else 1
-    shared = columns == 32
+    slots = 2 if rows <= 16 and not few else 1
+    shared = columns >= (16 if few else 32)
     lanes = columns // (2 * slots)
     return Launch(
         short_kernel,

@@ -45,7 +45,7 @@ def awkward_layers(randn, r):
     }
 
 
-@pytest.mark.parametrize("r", [6, 32, 96, 128, 384] if GPU else [6])
+@pytest.mark.parametrize("r", [6, 32, 96, 128, 384, 768] if GPU else [6])
 @pytest.mark.interpreted
 @every_variant
 def test_product_svd_against_dense_float64(variant, randn, device, r):

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from matrices import families, orthonormal, svd_errors
+from matrices import families, svd_errors
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_spectra.kernels.backend import select_backend
 from lora_spectra.kernels.ragged import Ragged, reference_roots
-from lora_spectra.kernels.ragged.stacked import StackedBackend, cores, leading, roots, stacking
+from lora_spectra.kernels.ragged.stacked import StackedBackend, roots, stacking
 
 BACKEND = StackedBackend("torch")
 
@@ -98,41 +98,6 @@ def test_another_solver_takes_over_from_one_that_fails(randn, monkeypatch):
     a = randn(3, 50, 40)
     monkeypatch.setattr(torch.linalg, "svd", refuse)
     assert all(errors.max() <= 2e-6 for errors in svd_errors(a, *BACKEND.svd(a)).values())
-
-
-def test_the_first_components_whatever_the_spectrum(device, monkeypatch):
-    n, count, generator = 192, 16, torch.Generator().manual_seed(0)
-    place = torch.arange(1, n + 1, dtype=torch.float64)
-    spectra = {
-        "falling": 1 / place,
-        "zero": 0 * place,
-        "tiny": 1e-25 / place,
-        "huge": 1e25 / place,
-        "too flat to converge": 1 - 0.1 * place / n,
-        "of a low rank": (place < count) / place,
-        "two plateaus": torch.where(place <= count // 2, 1, 0.9),
-        "steep": 0.1 ** (place * 6 / count),
-        "one far ahead": torch.where(place == 1, 1, 1e-4 / place.sqrt()),
-        "all equal": place**0,
-    }
-    left, right = (orthonormal(n, n, generator) for _ in range(2))
-    a = torch.stack([left * s @ right for s in spectra.values()]).to(device, torch.float32)
-    results = (x.cpu().double() for x in (a, *leading.leading_svd(a, count, 64)))
-    for name, matrix, u, values, vh in zip(spectra, *results, strict=True):
-        exact, (s, rest) = torch.linalg.svdvals(matrix), values.split(count)
-        most = 3e-5 * exact[0]
-        assert (s - exact[:count]).abs().max() <= most, name
-        assert (matrix.T @ u - vh.T * s).norm(dim=0).max() <= most, name
-        assert abs(rest - (matrix - u * s @ vh).norm()) <= most, name
-        assert abs(rest - exact[count:].norm()) <= most, name
-
-    widths, solve = [], cores.first_components
-    monkeypatch.setattr(
-        cores, "first_components", lambda x, k: widths.append(x.shape[2]) or solve(x, k)
-    )
-    s = leading.leading_svd(torch.cat([a[:4], a[:1] / 0]), count, 64)[1]
-    assert widths == [64]
-    assert s.isnan().all(1).tolist() == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize("most", [2**26, 2000])

@@ -17,6 +17,7 @@ from ..runtime.tiles import Tiling, member, packed, product_tile, store_tile, ze
 @triton.jit(do_not_specialize=["m", "n", "depth", "a_batch", "a_stride", "b_batch", "b_stride"])
 def matmul_kernel(
     a: tl.tensor,
+    beside: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
@@ -28,17 +29,22 @@ def matmul_kernel(
     b_stride: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
+    PARTS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     across = tl.cdiv(n, TILING.columns)
     tiles = tl.cdiv(m, TILING.rows) * across
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    left = member(a, index, m, depth, a_batch, a_stride, A)
-    right = member(b, index, depth, n, b_batch, b_stride, B)
     result = packed(out, index, m, n, A.align)
     i, j = tile // across * TILING.rows, tile % across * TILING.columns
     tile = zero_tile(TILING, out.dtype.element_ty)
-    store_tile(result, i, j, product_tile(left, right, i, j, None, tile, TILING))
+    for part in range(PARTS):
+        start = tl.where(part == 0, a, beside) if PARTS > 1 else a
+        rows = b + part * depth * (b_stride // B.align * B.align)
+        left = member(start, index, m, depth, a_batch, a_stride, A)
+        right = member(rows, index, depth, n, b_batch, b_stride, B)
+        tile = product_tile(left, right, i, j, None, tile, TILING)
+    store_tile(result, i, j, tile)
 
 
 @lru_cache(maxsize=256)
@@ -51,6 +57,7 @@ def _launch(
     device: torch.device,
     card: Card,
     scaled: bool,
+    parts: int,
 ) -> Launch:
     batch, m, depth = shape
     precision = card.precision(dtype, scaled)
@@ -70,14 +77,21 @@ def _launch(
         b_stride=b.stride,
         A=a.STORAGE._replace(align=align),
         B=b.STORAGE._replace(align=align),
+        PARTS=parts,
         TILING=Tiling(rows, columns, power_of_two(depth, 16, 32), precision, warps, stages),
     )
 
 
-def matmul(a: Tensor, b: Tensor, scaled: bool = False) -> Tensor:
-    """`scaled` is for entries that suit float16, as `tiles.dot` says."""
+def matmul(a: Tensor, b: Tensor, scaled: bool = False, beside: Tensor | None = None) -> Tensor:
+    """a @ b. `scaled` is for entries that suit float16, as `tiles.dot` says.
+
+    With a matrix `beside` a, of the same shape, it is [a beside] @ b for a contiguous b.
+    """
+    if beside is not None:
+        a, beside = a.contiguous(), beside.contiguous()
     (a, a_layout), (b, b_layout) = followable(a), followable(b)
-    out = a.new_empty(*a.shape[:2], b.shape[2])
-    card = card_of(a.device)
-    _launch(a.shape, b.shape[2], a_layout, b_layout, a.dtype, a.device, card, scaled)(a, b, out)
+    out, parts = a.new_empty(*a.shape[:2], b.shape[2]), 1 if beside is None else 2
+    settings = a.dtype, a.device, card_of(a.device), scaled, parts
+    launch = _launch(a.shape, b.shape[2], a_layout, b_layout, *settings)
+    launch(a, a if beside is None else beside, b, out)
     return out

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..matmul import matmul
+from ..runtime.dispatch import triton_code, uses_triton
+from ..runtime.operators import operator
 from .reference import Factors
 
 RESOLVED = 8  # in rounding errors of the largest singular value: the least that is not zero
@@ -18,10 +20,9 @@ def reciprocal(x: Tensor, s: Tensor) -> Tensor:
     return resolved / torch.where(resolved, x, 1)
 
 
-def backward(
+def _backward(
     u: Tensor, s: Tensor, vh: Tensor, grad_u: Tensor | None, grad_s: Tensor, grad_vh: Tensor | None
 ) -> Tensor:
-    """The gradient of A from those of its factors. One that is None counts as zero."""
     along_u = torch.zeros_like(vh) if grad_u is None else matmul(u.mT, grad_u)
     along_v = torch.zeros_like(vh) if grad_vh is None else matmul(vh, grad_vh.mT)
     skew_u, skew_v = (along_u - along_u.mT) / 2, (along_v - along_v.mT) / 2
@@ -31,6 +32,23 @@ def backward(
     if grad_u is not None and u.shape[1] > u.shape[2]:
         left = left + (grad_u - matmul(u, along_u)) * reciprocal(row, s)
     return matmul(left, vh)
+
+
+@operator(
+    "svd_backward(Tensor u, Tensor s, Tensor vh, Tensor? grad_u, Tensor grad_s, Tensor? grad_vh)"
+    " -> Tensor",
+    lambda u, *_: u.new_empty(u.shape),
+    _backward,
+)
+def backward(
+    u: Tensor, s: Tensor, vh: Tensor, grad_u: Tensor | None, grad_s: Tensor, grad_vh: Tensor | None
+) -> Tensor:
+    """The gradient of A from those of its factors. One that is None counts as zero."""
+    if not (u.numel() and uses_triton(u.device)):
+        return _backward(u, s, vh, grad_u, grad_s, grad_vh)
+    along_u = None if grad_u is None else matmul(u.mT, grad_u)
+    along_v = None if grad_vh is None else matmul(vh, grad_vh.mT)
+    return triton_code("svd.fused.gradient").gradient(u, s, vh, grad_u, grad_s, along_u, along_v)
 
 
 def forward(u: Tensor, s: Tensor, vh: Tensor, change: Tensor) -> Factors:

@@ -108,10 +108,12 @@ def test_opcheck(randn):
         return randn(2, *shape).requires_grad_()
 
     a, b, x = matrices(6, 3), matrices(6, 3), randn(6, 3)
+    u, s, vh = (x.requires_grad_() for x in kernels.batched_svd(a.detach()))
     arguments = {
         "matmul": (a, matrices(3, 4)),
         "svd": (a, "auto", None, 6),
         "svdvals": (a,),
+        "svd_backward": (u, s, vh, b, matrices(3), None),
         "square_roots": ((a.mT @ a).detach().requires_grad_(), 2, 0.0),
         "procrustes": (a, b, 2, False, 1),
         "kabsch": (a, b, None),

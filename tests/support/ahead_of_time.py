@@ -23,7 +23,7 @@ from lora_spectra.kernels.matmul.fused import matmul
 from lora_spectra.kernels.ragged import Ragged
 from lora_spectra.kernels.ragged.fused import lengths, roots
 from lora_spectra.kernels.runtime import cards, compiler, dispatch, launch, trial
-from lora_spectra.kernels.svd import fused
+from lora_spectra.kernels.svd import derivative, fused
 
 
 class _Driver:
@@ -67,7 +67,8 @@ def launch_everything():
     for shape in (*small, (64, 64), (256, 64), (384, 128), (2048, 1024)):
         kernels.batched_svd(torch.empty(1, *shape))
     for shape in ((256, 64), (256, 256)):
-        kernels.batched_svd(torch.empty(1, *shape, dtype=torch.float64))
+        factors = kernels.batched_svd(torch.empty(1, *shape, dtype=torch.float64))
+    derivative.backward(*factors, *factors)
     points = torch.empty(1, 64, 64)
     kernels.batched_procrustes(points, points, rank=32)
     kernels.mhc_sinkhorn(torch.empty(1, 128, 128))

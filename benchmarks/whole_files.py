@@ -1,6 +1,6 @@
 """Resizing and merging whole LoRAs on a GPU: from factors, from file to file, in little memory.
 
-    python benchmarks/whole_files.py factors|files|memory
+    python benchmarks/whole_files.py factors|ranks|files|memory|large
 
 Each time is followed by the result's error over the least possible, from float64 dense algebra.
 """
@@ -141,6 +141,28 @@ def factors_table(every: int, only: str) -> None:
                 print_row([name, *from_factors(loras, cut, target, every, peft=rank == 32)])
 
 
+def ranks_table() -> None:
+    """At rank 1,024 it takes one layer in four."""
+    print_head("Flux to an error of 0.1, ms: rank", "layers", "ours", "all fp32", "over ours")
+    for rank in (16, 32, 64, 128, 256, 384, 512, 1024):
+        lora, entries = random_lora("Flux", rank, "cuda", 4 if rank > 512 else 1), []
+        for variant in (contextlib.nullcontext, all_fp32):
+            with variant():
+                job = partial(resize, lora, max_error=0.1)
+                error = excess_at_own_ranks(pairs(lora), pairs(job()[0]))
+                entries.append((median_ms(job), error))
+        cells = [f"{ms:.1f} ({error:.4f})" for ms, error in entries]
+        print_row([rank, len(lora.layers), *cells, f"{entries[1][0] / entries[0][0]:.2f}×"])
+
+
+def excess_at_own_ranks(given: list[Pair], result: list[Pair]) -> float:
+    """The worse of the first and the last layer."""
+    return max(
+        excess([[(given[i][0].cuda(), given[i][1].cuda())]], [result[i]], len(result[i][1]))
+        for i in (0, -1)
+    )
+
+
 def file_to_file(name: str, lora: Lora, cut: int, folder: Path) -> list[object]:
     source, out, copy = (folder / f"{stem}.safetensors" for stem in ("in", "out", "copy"))
     save(lora, source, force=True)
@@ -172,6 +194,36 @@ def files_table() -> None:
             print_row(file_to_file(title(model, rank, cut), lora, cut, Path(folder)))
 
 
+def leave_free(room: float) -> torch.Tensor:
+    """A tensor that takes all of the GPU's memory but this many bytes."""
+    torch.cuda.empty_cache()
+    taken = int(max(0, torch.cuda.mem_get_info()[0] - room))
+    return torch.empty(taken, dtype=torch.uint8, device="cuda")
+
+
+def large_file_table() -> None:
+    """A file of Flux's layers twice over, at rank 384, goes through a GPU with 6 GB free."""
+    lora = random_lora("Flux", 384, "cuda")
+    first = {k: map_factors(x, torch.Tensor.cpu) for k, x in lora.layers.items()}
+    second = {f"second.{k}": map_factors(x, torch.neg) for k, x in first.items()}
+    resize(lora, max_error=0.1)  # builds the kernels
+    lora = replace(lora, layers=first | second)
+    print_head(
+        "file, GB", "GB free", "load and resize, s", "peak on the GPU, GB", "ran on", "error"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        save(lora, source := Path(folder) / "in.safetensors")
+        ballast, runs = leave_free(6e9), []
+        free, before = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        ms = wall_ms(lambda: runs.append(resize(load(source), max_error=0.1, device="cuda")), 1)
+        peak, [(result, report)] = torch.cuda.max_memory_reserved() - before, runs
+        del ballast
+        error = excess_at_own_ranks(pairs(lora), pairs(result))
+        sizes = source.stat().st_size / 1e9, free / 1e9, ms / 1e3, peak / 1e9
+        print_row([*sizes, report["device"], f"{report['error']:.4f} ({error:.4f})"])
+
+
 def memory_table() -> None:
     """A LoRA on the CPU goes through a GPU that is empty, and one that has less free than that."""
     lora = random_lora("Flux", 128, "cuda")
@@ -184,9 +236,7 @@ def memory_table() -> None:
     columns = ("ms", "peak on the GPU, MB", "ran on", "error", "same bits")
     print_head(f"resize of {size:.2f} GB, {title('Flux', 128, 32)}: GB free", *columns)
     for room in (math.inf, 10**9):
-        torch.cuda.empty_cache()
-        taken = max(0, torch.cuda.mem_get_info()[0] - room)
-        ballast = torch.empty(taken, dtype=torch.uint8, device="cuda")
+        ballast = leave_free(room)
         free, before = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
         torch.cuda.reset_peak_memory_stats()
         ms = wall_ms(lambda: runs.append(job()), 3)
@@ -202,7 +252,7 @@ def memory_table() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=("factors", "files", "memory"))
+    parser.add_argument("table", choices=("factors", "ranks", "files", "memory", "large"))
     parser.add_argument("--only", default="", help="factors: the rows whose name has this text")
     every = "factors: time the peers that go layer by layer on one in this many layers"
     parser.add_argument("--every", type=int, default=8, help=every)
@@ -210,7 +260,8 @@ def main() -> None:
     torch.manual_seed(0)
     print(machine())
     factors = partial(factors_table, args.every, args.only)
-    {"factors": factors, "files": files_table, "memory": memory_table}[args.table]()
+    tables = {"factors": factors, "ranks": ranks_table, "files": files_table}
+    {**tables, "memory": memory_table, "large": large_file_table}[args.table]()
 
 
 if __name__ == "__main__":

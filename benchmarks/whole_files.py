@@ -51,9 +51,9 @@ class Entry(NamedTuple):
 
 
 def median_ms(job: Callable[[], object]) -> float:
-    """Of 3 to 21 calls of a warm job, in about a third of a second."""
+    """Of 3 to 21 calls of a warm job, in about a third of a second. One call, if it is longer."""
     once = wall_ms(job, 1)
-    return wall_ms(job, min(21, max(3, int(300 / once))))
+    return once if once > 300 else wall_ms(job, min(21, max(3, int(300 / once))))
 
 
 def ours(loras: list[Lora], cut: int, backend: str = "triton") -> Entry:

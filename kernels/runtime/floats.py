@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -32,12 +32,18 @@ def unit_scale(peak: tl.tensor) -> tl.tensor:
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """1 / x to about a rounding error. In float32 it is one instruction, and a division six."""
-    if _COMPILED and x.dtype == tl.float32:
+    if COMPILED and x.dtype == tl.float32:
         return tl.inline_asm_elementwise(
             "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1
         )
     else:
         return 1 / x
+
+
+@triton.jit
+def exact_root(x: tl.tensor) -> tl.tensor:
+    """The square root, correctly rounded. Float32's quick one can change the order of values."""
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .floats import COMPILED
+
 
 class Matrix(NamedTuple):
     """A matrix as a kernel sees it."""
@@ -122,6 +124,12 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def half_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`tl.dot` of 16-bit tiles. Triton's interpreter would take bfloat16 for integers."""
+    return tl.dot(a, b, total) if COMPILED else tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b, in the dtype of total.
 
@@ -135,7 +143,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     if total.dtype == tl.float64:
         return tl.dot(a.to(tl.float64), b, total, input_precision="ieee", out_dtype=tl.float64)
     elif PRECISION == "halves":
-        return tl.fma(tl.dot(a, b), 1.0, total)
+        return tl.fma(half_dot(a, b, None), 1.0, total)
     elif PRECISION == "ieee":
         return tl.fma(tl.dot(a.to(tl.float32), b, input_precision="ieee"), 1.0, total)
     elif PRECISION == "fp16x3":

@@ -90,6 +90,14 @@ def test_square_matrices_of_each_size(path, device, n):
     check_families(n, n, device, None if GPU and n < 500 else (*TROUBLE, "identity", "kahan"))
 
 
+@needs_gpu
+@pytest.mark.parametrize("shape", [(50, 3), (16, 8), (1024, 16), (100, 40)])
+def test_values_that_are_equal_stay_in_order(variant, randn, shape):
+    """Sparse matrices of ones have many such values, which a GPU's quick square root can swap."""
+    a = (randn(512, *shape).abs() < 4 / shape[0]).float()
+    check(a, batched_svd(a))
+
+
 def nearly_dependent(m, n):
     """Two columns whose small difference is most of all the others. A map without pivoting then
     amplifies rounding the most."""
@@ -99,6 +107,10 @@ def nearly_dependent(m, n):
         b = 0.01 * a + a[:, 1:2]
         b[:, 0], b[:, 1] = a[:, 0], a[:, 0] + angle * a[:, 1]
         made[f"at an angle of {angle:g}"] = b
+        short = made[f"a short one at an angle of {angle:g}"] = a.clone()
+        short[:, 0] = 1e-8 * (a[:, 1] + 0.03 * angle * a[:, 0])
+    eye = torch.eye(m, n, dtype=a.dtype)
+    made["each nearly the next"] = 1e-7 * eye + eye.roll(1, 1).triu() * a[0].abs()
     return made | {"all near the first": a[:, :1] + 0.3 * a * (torch.arange(n) > 0)}
 
 

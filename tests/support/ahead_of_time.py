@@ -13,7 +13,9 @@ from unittest.mock import patch
 import prone_product
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 
 from lora_spectra import kernels
 from lora_spectra.kernels.backend import select_backend
@@ -40,6 +42,24 @@ class _Driver:
         return 0
 
 
+_find_carries = CodeGenerator._find_carries
+
+
+def _checked_carries(self, loop, before, *rest, **keywords):
+    """Refuses a loop that Triton compiles to something other than what its interpreter runs.
+
+    Triton goes through the body once, and carries only the variables that have changed. After
+    `a, b = b, c`, it takes `a` for a constant if `a` and `b` were the same value before the loop.
+    """
+    assigned, set_value = set(), self.set_value
+    with patch.object(self, "set_value", lambda name, x: (assigned.add(name), set_value(name, x))):
+        found = _find_carries(self, loop, before, *rest, **keywords)
+    counter = getattr(getattr(loop, "target", None), "id", None)
+    lost = {x for x in assigned - {*found[0], counter} if isinstance(before.get(x), tl.tensor)}
+    assert not lost, f"the loop assigns to {lost}, which Triton would not carry"
+    return found
+
+
 @contextmanager
 def compiling_for(capability):
     """Yields the list of compiled kernels that are launched. Their outputs stay unwritten."""
@@ -55,6 +75,7 @@ def compiling_for(capability):
         patch.object(torch.cuda, "current_device", lambda: -1),  # as a CPU tensor has it
         patch.object(torch.cuda, "device", lambda device: nullcontext()),
         patch.object(cards, "override", card),
+        patch.object(CodeGenerator, "_find_carries", _checked_carries),
         patch.object(dispatch, "_preferred", lambda device: True),
     ):
         yield launched
@@ -87,7 +108,7 @@ def launch_everything():
     left, right = Ragged([factor]), Ragged([factor], transposed=True)
     backend.product_svd(left, right, torch.empty(1, 1))
     backend.cross(left, left)
-    made = backend.multiply(left, points)
+    made = backend.multiply(Ragged([factor.bfloat16()], width=512), torch.empty(1, 512, 512))
     backend.rounding_crosses(made, made.over(made.buffer.half()))
     lengths.row_lengths(points)
     matmul(points.mT, points, scaled=True)
@@ -102,6 +123,10 @@ def launch_everything():
 def launch_a_prone_product():
     x = torch.empty(9)[1:]
     launch.Launch(prone_product.product, 1, m=3, n=37, depth=70)(x, x, x)
+
+
+def launch_a_loop_that_triton_gets_wrong():
+    launch.Launch(prone_product.last_but_one, 1, n=3)(torch.empty(4))
 
 
 def launch_two_steps(order=1):

@@ -25,3 +25,13 @@ def product(x, y, out, m, n, depth):
         total += tl.dot(tl.load(a, in_a, 0.0), tl.load(b, in_b, 0.0))
     pointers, inside = _tile(out, m, n, n, 1, top, left, 16, 64)
     tl.store(pointers, total, inside)
+
+
+@triton.jit
+def last_but_one(x, n):
+    """Compiled, it always stores 0."""
+    zero = tl.zeros((), tl.float32)
+    earlier, latest = zero, zero
+    for k in range(n):
+        earlier, latest = latest, tl.load(x + k)
+    tl.store(x, earlier)

@@ -3,11 +3,22 @@
 import triton
 import triton.language as tl
 
-from ...runtime.floats import epsilon
-from ...runtime.tiles import Matrix, dot, load_tile, product_tile, store_tile, transposed, zero_tile
+from ...runtime.floats import epsilon, unit_scale
+from ...runtime.tiles import (
+    Matrix,
+    half_dot,
+    load_tile,
+    packed,
+    product_tile,
+    store_tile,
+    transposed,
+    zero_tile,
+)
 from ...svd.fused.cholesky import MOST_SHRINK, Cholesky, attempt, scratch_of, weigh, write
 from ...svd.fused.gram import gram_tile, lower_corner
 from .table import entry, entry_around, nth_tallest
+
+_FINER = tl.constexpr(2.0**10)
 
 
 @triton.jit
@@ -80,32 +91,30 @@ def _rounding(x: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
         return x.to(tl.float16).to(tl.float32) - x
 
 
-@triton.jit(do_not_specialize=["n"])
+@triton.jit(do_not_specialize=["sharing"])
 def rounding_kernel(
     table: tl.tensor,
     kind: tl.tensor,
-    with_x: tl.tensor,
-    with_itself: tl.tensor,
-    n: tl.tensor,
+    out_table: tl.tensor,
+    out_kind: tl.tensor,
+    error_table: tl.tensor,
+    sharing: tl.tensor,
     BFLOAT: tl.constexpr,
-    STORAGE: tl.constexpr,
-    TILING: tl.constexpr,
+    X: tl.constexpr,
+    OUT: tl.constexpr,
 ) -> None:
-    """One tile each of EᵀX and EᵀE, where E is the rounding error of X. E is never written out."""
-    TILE: tl.constexpr = TILING.rows
-    PRECISION: tl.constexpr = TILING.precision
-    side = tl.cdiv(n, TILE)
-    tiles = side * side
-    index, tile = nth_tallest(table, tl.program_id(0) // tiles, STORAGE), tl.program_id(0) % tiles
-    x, i, j = entry(table, kind, index, 0, STORAGE), tile // side * TILE, tile % side * TILE
-    first, second = zero_tile(TILING, tl.float32), zero_tile(TILING, tl.float32)
-    for k in range(0, tl.where(tl.maximum(i, j) < x.columns, x.rows, 0), TILING.depth):
-        errors = _rounding(load_tile(transposed(x), i, k, TILE, TILING.depth), BFLOAT)
-        rows = load_tile(x, k, j, TILING.depth, TILE)
-        first = dot(errors, rows, first, PRECISION)
-        second = dot(errors, _rounding(rows, BFLOAT), second, PRECISION)
-    store_tile(Matrix(with_x + index * n * n, n, n, n, 1), i, j, first)
-    store_tile(Matrix(with_itself + index * n * n, n, n, n, 1), i, j, second)
+    """Copies each matrix, and writes its rounding error beside the copy."""
+    index = tl.program_id(0) // sharing
+    x, copy = entry(table, kind, index, 0, X), entry(out_table, out_kind, index, 0, OUT)
+    errors = entry(error_table, out_kind, index, 0, OUT)
+    for top in range(tl.program_id(0) % sharing * 64, x.rows, sharing * 64):
+        for left in range(0, copy.columns, 64):
+            tile = load_tile(x, top, left, 64, 64)
+            error = _rounding(tile, BFLOAT)
+            if out_kind.dtype.element_ty == tl.bfloat16:
+                tile, error = tile + _rounding(tile, True), error + _rounding(error, True)
+            store_tile(copy, top, left, tile)
+            store_tile(errors, top, left, error)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -127,6 +136,58 @@ def project_kernel(
     store_tile(Matrix(out + index * n, 1, n, 0, 1), 0, left, total)
 
 
+@triton.jit(do_not_specialize=["depth", "n"])
+def split_kernel(
+    maps: tl.tensor,
+    pieces: tl.tensor,
+    units: tl.tensor,
+    depth: tl.tensor,
+    n: tl.tensor,
+    PIECES: tl.constexpr,
+) -> None:
+    """Writes 32 columns of a map as 16-bit pieces, each `_FINER` than the one before it.
+
+    For float16, each column is first divided by its unit, which brings it into range.
+    """
+    HALF: tl.constexpr = pieces.dtype.element_ty
+    index, left = tl.program_id(0) // tl.cdiv(n, 32), tl.program_id(0) % tl.cdiv(n, 32) * 32
+    whole, peaks = packed(maps, index, depth, n, 8), tl.zeros((64, 32), tl.float32)
+    for top in range(0, depth, 64):
+        peaks = tl.maximum(peaks, tl.abs(load_tile(whole, top, left, 64, 32)))
+    gains = unit_scale(tl.max(peaks, 0, keep_dims=True) * 2.0**-14)
+    gains = tl.where(tl.float16 == HALF, gains, 1)
+    store_tile(packed(units, index, 1, n, 8), 0, left, 1 / gains)
+    for top in range(0, depth, 64):
+        rest = load_tile(whole, top, left, 64, 32) * gains
+        for k in tl.static_range(PIECES):
+            piece = rest.to(HALF)
+            store_tile(packed(pieces, PIECES * index + k, depth, n, 8), top, left, piece)
+            rest = (rest - piece.to(tl.float32)) * _FINER
+
+
+@triton.jit
+def _times_pieces(
+    x: Matrix,
+    first: Matrix,
+    step: tl.tensor,
+    corner: tl.tuple,
+    total: tl.tensor,
+    PIECES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """`product_tile` for a 16-bit X, and a map whose pieces lie `step` entries apart."""
+    for k in range(0, x.columns, DEPTH):
+        rows, part = load_tile(x, corner[0], k, total.shape[0], DEPTH), tl.zeros_like(total)
+        for finer in tl.static_range(PIECES - 1, -1, -1):
+            piece = Matrix(
+                first.pointer + finer * step, first.rows, first.columns, first.columns, 1
+            )
+            piece = load_tile(piece, k, corner[1], DEPTH, total.shape[1])
+            part = half_dot(rows, piece, part * (1 / _FINER))
+        total += part
+    return total
+
+
 @triton.jit(do_not_specialize=["depth", "n", "sharing"])
 def multiply_kernel(
     x_table: tl.tensor,
@@ -134,25 +195,36 @@ def multiply_kernel(
     out_table: tl.tensor,
     out_kind: tl.tensor,
     maps: tl.tensor,
+    units: tl.tensor,
     depth: tl.tensor,
     n: tl.tensor,
     sharing: tl.tensor,
+    PIECES: tl.constexpr,
     X: tl.constexpr,
     OUT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """`sharing` programs share the rows of one matrix. The maps' width is a multiple of 4."""
+    """`sharing` programs share the rows of one matrix. The maps' width is a multiple of 8.
+
+    With several PIECES, the maps and their units are those of `split_kernel`.
+    """
+    DEPTH: tl.constexpr = TILING.depth
     index = tl.program_id(0) // sharing
     x, out = entry(x_table, x_kind, index, 0, X), entry(out_table, out_kind, index, 0, OUT)
-    n = n // 4 * 4
-    maps += index.to(tl.int64) * depth * n
+    n = n // 8 * 8
+    maps += index.to(tl.int64) * PIECES * depth * n
     for top in range(tl.program_id(0) % sharing * TILING.rows, x.rows, sharing * TILING.rows):
         for left in range(0, out.columns, TILING.columns):
             tile = zero_tile(TILING, tl.float32)
             for part in range(X.parts):
                 own = entry(x_table, x_kind, index, part, X) if X.parts > 1 else x
                 right = Matrix(maps + part * x.columns * n, x.columns, n, n, 1)
-                tile = product_tile(own, right, top, left, None, tile, TILING)
+                if PIECES > 1:
+                    tile = _times_pieces(own, right, depth * n, (top, left), tile, PIECES, DEPTH)
+                else:
+                    tile = product_tile(own, right, top, left, None, tile, TILING)
+            if PIECES > 1:
+                tile *= load_tile(packed(units, index, 1, n, 8), 0, left, 1, TILING.columns)
             store_tile(out, top, left, tile)
 
 

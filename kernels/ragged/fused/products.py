@@ -10,6 +10,7 @@ from torch import Tensor
 from ...runtime.cards import card_of
 from ...runtime.launch import Launch, ceil_div, power_of_two
 from ...runtime.tiles import Storage, Tiling
+from ...svd.fused.gram import widest_gram_tile
 from .. import Ragged, to_device
 from . import kernels
 from .table import alignment, table_columns, table_of
@@ -17,6 +18,7 @@ from .table import alignment, table_columns, table_of
 # Few widths, so that a file of many ranks compiles and launches few kernels.
 _BUCKETS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _ROWS = 64
+_PIECES = {torch.float16: 2, torch.bfloat16: 3}  # that add up to a float32
 
 
 def bucket(width: int) -> int:
@@ -33,6 +35,11 @@ def _stages(align: int) -> int:
     return 3 if align > 1 else 1
 
 
+def _in_halves(x: Ragged) -> bool:
+    """Whether products take so long that 16-bit copies of their operands are worth a launch."""
+    return x.width >= 128 and card_of(x.device).tensor_cores
+
+
 def cross(x: Ragged, y: Ragged) -> Tensor:
     out = torch.empty(len(x), x.width, y.width, dtype=torch.float32, device=x.device)
     rows, columns = power_of_two(x.width, 16, 64), power_of_two(y.width, 16, 64)
@@ -42,9 +49,13 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
     align = min(left.storage.align, right.storage.align)
     precision = card_of(x.device).precision(torch.float32)
     tiling = Tiling(rows, columns, 32, precision, max(rows, columns) // 16, _stages(align))
+    if x.dtype == y.dtype != torch.float32 and _in_halves(x):
+        tiling = tiling._replace(depth=64, precision="halves")
+        if min(x.width, y.width) >= 512 and align > 1:
+            tiling = tiling._replace(rows=128, columns=128, warps=8)
     Launch(
         kernels.cross_kernel,
-        len(x) * ceil_div(x.width, rows) * ceil_div(y.width, columns),
+        len(x) * ceil_div(x.width, tiling.rows) * ceil_div(y.width, tiling.columns),
         m=x.width,
         n=y.width,
         X=Storage(x.transposed, align),
@@ -55,15 +66,19 @@ def cross(x: Ragged, y: Ragged) -> Tensor:
 
 
 def rounding_crosses(x: Ragged, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """EᵀX and EᵀE, where E is the error of rounding float32 matrices to a 16-bit dtype."""
-    out = torch.empty(2, len(x), x.width, x.width, dtype=torch.float32, device=x.device).unbind()
-    table, tile = table_of(x), power_of_two(x.width, 16, 64)
-    precision, stages = card_of(x.device).precision(torch.float32), _stages(table.storage.align)
-    tiling = Tiling(tile, tile, 32, precision, tile // 16, stages)
-    settings = {"BFLOAT": dtype == torch.bfloat16, "STORAGE": table.storage, "TILING": tiling}
-    programs = len(x) * ceil_div(x.width, tiling.rows) ** 2
-    Launch(kernels.rounding_kernel, programs, n=x.width, **settings)(table.rows, table.kind, *out)
-    return out[0], out[1]
+    """EᵀX and EᵀE, where E is the error of rounding float32 matrices to a 16-bit dtype.
+
+    Wide matrices are multiplied as bfloat16. That changes each term by under 1%, up or down, and
+    so a sum over a layer by some millionths.
+    """
+    widths = x.widths if x.transposed else -(-x.widths // 8) * 8  # for wide loads
+    kind = torch.bfloat16 if _in_halves(x) else torch.float32
+    copy, errors = (x.like(widths, x.width, kind) for _ in range(2))
+    source, target, sharing = table_of(x), table_of(copy), programs_for(x)
+    settings = {"BFLOAT": dtype == torch.bfloat16, "X": source.storage, "OUT": target.storage}
+    launch = Launch(kernels.rounding_kernel, len(x) * sharing, sharing=sharing, **settings)
+    launch(source.rows, source.kind, target.rows, target.kind, table_of(errors).rows)
+    return cross(errors, copy), cross(errors, errors)
 
 
 def project(vector: Tensor, x: Ragged) -> Tensor:
@@ -78,20 +93,38 @@ def project(vector: Tensor, x: Ragged) -> Tensor:
 
 
 def multiply(x: Ragged, maps: Tensor, out: Ragged) -> None:
-    if maps.shape[2] % 4:
-        maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 4))
+    if maps.shape[2] % 8:
+        maps = torch.nn.functional.pad(maps, (0, -maps.shape[2] % 8))
+    (batch, depth, n), units = maps.shape, (maps := maps.contiguous())
     source, target, sharing, card = table_of(x), table_of(out), programs_for(x), card_of(x.device)
     rows = 2 * _ROWS if card.tensor_cores and source.storage.align > 1 else _ROWS
+    tiling = Tiling(rows, 32, min(32, bucket(x.width)), card.precision(torch.float32))
+    count = _PIECES.get(x.dtype, 1) if _in_halves(x) else 1
+    if count > 1:
+        pieces, units = (
+            maps.new_empty(batch, count, depth, n, dtype=x.dtype),
+            maps.new_empty(batch, n),
+        )
+        split = Launch(
+            kernels.split_kernel, batch * ceil_div(n, 32), depth=depth, n=n, PIECES=count
+        )
+        split(maps, pieces, units)
+        # With this depth, parts that lie side by side give the bits of their joined copy.
+        tiling = Tiling(
+            64, 64, widest_gram_tile(x.width), "halves", 4, _stages(source.storage.align)
+        )
+        maps, sharing = pieces, 4 * sharing
     Launch(
         kernels.multiply_kernel,
-        len(x) * sharing,
-        depth=maps.shape[1],
-        n=maps.shape[2],
+        batch * sharing,
+        depth=depth,
+        n=n,
         sharing=sharing,
+        PIECES=count,
         X=source.storage,
         OUT=target.storage,
-        TILING=Tiling(rows, 32, min(32, bucket(x.width)), card.precision(torch.float32)),
-    )(source.rows, source.kind, target.rows, target.kind, maps.contiguous())
+        TILING=tiling,
+    )(source.rows, source.kind, target.rows, target.kind, maps, units)
 
 
 def join(parts: Sequence[Ragged], out: Ragged) -> None:

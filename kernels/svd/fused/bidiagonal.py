@@ -148,7 +148,7 @@ def _column(a: Matrix, k: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tile(a: Matrix, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    inside = (i < a.rows) & (j < a.columns)
+    inside = (i >= 0) & (i < a.rows) & (j < a.columns)
     return tl.load(_pointers(a.pointer, i * a.row_stride + j), inside, other=0.0)
 
 
@@ -184,6 +184,9 @@ def stream_kernel(
         p = Matrix(spare, noted, used, size, 1)
         q = Matrix(spare + TERMS * size, noted, used, size, 1)
         corner = Matrix(a, k, used, size, 1)
+        # Every other pass goes upwards, so that it starts with the rows that the cache still has.
+        own, onwards = i + k % 2 * ((k - 1) // ROWS * ROWS), (1 - k % 2 * 2) * ROWS
+        following = _tile(corner, own, j)  # Only with one stage is this read, ahead of its use.
         old_column = _column(corner, k, N) - _combined(p, _column(q, k, TERMS), N)
         old_row = tl.load(a + (k - 1) * size + place, place < used, other=0.0)
         old_row -= _combined(q, _column(p, k - 1, TERMS), N)
@@ -201,12 +204,17 @@ def stream_kernel(
 
         # One pass gives that column, and its products with all the other columns.
         products, first = tl.zeros((1, j.shape[1], WARPS, CHUNK), row.dtype), _columns(CHUNK, CHUNK)
-        for top in tl.range(0, k, ROWS, num_stages=STAGES):
-            tile, own = _tile(corner, top + i, j), top + i
-            entries = _across(tile * direction) - tl.load(corrections + own, own < k, other=0.0)
+        for _ in tl.range(0, k, ROWS, num_stages=STAGES):
+            correction = tl.load(corrections + own, own < k, other=0.0)
+            if STAGES == 1:
+                tile, following = following, _tile(corner, own + onwards, j)
+            else:
+                tile = _tile(corner, own, j)
+            entries = _across(tile * direction) - correction
             products += tl.sum(tile * entries, 0, keep_dims=True)
             # Each entry is stored four times. A single one would first be moved to another warp.
             tl.store(_pointers(columns, 4 * own + first), entries, (own < k) & (first < 4))
+            own += onwards
         tl.debug_barrier()
 
         # The second reflection follows from those sums.

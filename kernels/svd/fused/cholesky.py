@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from ...runtime.floats import epsilon
-from ...runtime.launch import power_of_two
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile, transposed
 
 PANEL = tl.constexpr(16)
@@ -36,7 +35,7 @@ def scratch_size(size: int) -> int:
 
 
 def cholesky_warps(size: int) -> int:
-    return power_of_two(size // 64, most=4)
+    return 1 if size < 64 else 2 if size < 192 else 4
 
 
 @triton.jit

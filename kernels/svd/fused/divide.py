@@ -23,7 +23,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...runtime.floats import epsilon, reciprocal, unit_scale
+from ...runtime.floats import epsilon, exact_root, reciprocal, unit_scale
 from ...runtime.tiles import dot, load_tile, store_tile
 from .workspace import (
     ABOVE,
@@ -260,10 +260,11 @@ def _finish(
     """Notes what `_mixing` needs of each new slot, and what the next level needs."""
     root, others, ends = _root(record, slot), _from(record, group.start), _from(before, group.start)
     z = _get(record, Z, slot)
-    zeros = 0 * z  # as in `_correct`, this load fills the cache
-    length, lost, first, last = zeros, zeros, zeros, zeros
+    # As in `_correct`, the load of z fills the cache. `first` and `last` must not start as one
+    # value, or Triton concludes that the loop does not change `first`.
+    length, lost, first, last = 0 * z, 0 * z, 0 * z, 0 * z
     for second in range(2):  # the first entry comes from one half, and the last from the other
-        first, last = last, zeros
+        first, last = last, tl.zeros_like(z)
         for k in range(second * half, tl.minimum((second + 1) * half, count)):
             entry = _get(others, Z, k) * _ratio(_get(others, POLE, k), _get(others, PLACE, k), root)
             last += entry * _get(ends, FIRST + second, k)
@@ -339,8 +340,7 @@ def values_kernel(
     null = tl.where(peak > 0, NULL * NULL * eps * eps, 2) * _get(record, SQUARE, n - 1)
     for top in range(0, n, BLOCK):
         square = _get(record, SQUARE, tl.maximum(n - 1 - top - lane, 0))
-        # Unlike float32's quick root, this one keeps the values in order.
-        values = tl.sqrt(tl.where(square > null, square, 0).to(tl.float64))
+        values = exact_root(tl.where(square > null, square, 0)).to(tl.float64)
         values = values / scale / tl.load(row_of(work, SCALE))
         tl.store(s + tl.program_id(0).to(tl.int64) * n + top + lane, values, top + lane < n)
 

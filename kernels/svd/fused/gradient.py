@@ -3,6 +3,9 @@
 `derivative` has the formula as plain steps.
 """
 
+from functools import lru_cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -58,6 +61,12 @@ def gradient_kernel(
     store_tile(packed(outs, parts * index, n, n, 1), top, left, first)
 
 
+@lru_cache(maxsize=256)
+def _launch(batch: int, n: int, parts: int, has_u: bool, has_v: bool, _: torch.device) -> Launch:
+    programs = batch * ceil_div(n, _TILE.value) ** 2
+    return Launch(gradient_kernel, programs, n=n, parts=parts, has_u=int(has_u), has_v=int(has_v))
+
+
 def gradient(
     u: Tensor,
     s: Tensor,
@@ -71,9 +80,7 @@ def gradient(
     batch, m, n = u.shape
     parts = 2 if grad_u is not None and m > n else 1
     inner = u.new_empty(batch, parts * n, n)
-    sides = {"has_u": int(along_u is not None), "has_v": int(along_v is not None)}
-    programs = batch * ceil_div(n, _TILE.value) ** 2
-    launch = Launch(gradient_kernel, programs, n=n, parts=parts, **sides)
+    launch = _launch(batch, n, parts, along_u is not None, along_v is not None, u.device)
     alongs = [inner if x is None else x for x in (along_u, along_v)]
     launch(s.contiguous(), grad_s.contiguous(), *alongs, inner)
     return matmul(u, matmul(inner, vh), beside=grad_u if parts == 2 else None)

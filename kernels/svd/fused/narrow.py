@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.floats import epsilon, unit_scale
+from ...runtime.floats import epsilon, exact_root, unit_scale
 from ...runtime.launch import Launch, ceil_div, power_of_two
 
 _MOST_BYTES = 16384  # of one column
@@ -150,11 +150,11 @@ def narrow_kernel(
     x = _direction(c0, null, none, none, m) + poison
     y = _direction(c1, null, x, none, m) + poison
     s += (first + matrix) * N
-    tl.store(s, tl.sqrt(c0.square) / scale + poison, matrix < count)
-    tl.store(s + 1, tl.sqrt(c1.square) / scale + poison, matrix < count)
+    tl.store(s, exact_root(c0.square) / scale + poison, matrix < count)
+    tl.store(s + 1, exact_root(c1.square) / scale + poison, matrix < count)
     if N == 3:
         z = _direction(c2, null, x, y, m) + poison
-        tl.store(s + 2, tl.sqrt(c2.square) / scale + poison, matrix < count)
+        tl.store(s + 2, exact_root(c2.square) / scale + poison, matrix < count)
     _store(u + first * m * N, x, y, z, count, m, N, False)
     _store(vh + first * N * N, c0.of_v, c1.of_v, c2.of_v, count, N, N, True)
 

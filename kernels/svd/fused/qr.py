@@ -208,6 +208,7 @@ def _factor(
     WIDER: tl.constexpr = gram.dtype.element_ty != WORK
     MOST_SMOOTH: tl.constexpr = 2.0**31 if WIDER else 32.0
     MOST_GROWTH: tl.constexpr = 2.0**46 if WIDER else 2.0**14 if WORK.is_fp32() else 2.0**22
+    CLEAR: tl.constexpr = 2.0**38 if gram.dtype.element_ty.is_fp32() else 2.0**56
     work, notes, scratch, size = state
     n = work.n
     if splits > 1:
@@ -217,8 +218,9 @@ def _factor(
     squares = tl.load(gram + tl.minimum(tl.arange(0, N), n - 1) * (size + 1))
     largest = tl.max(squares) + 0 * tl.sum(squares)  # NaN unless A is finite
     longest = tl.sqrt(tl.where(largest > 0, largest, 1))
-    # The floor is above what underflow takes from a square. A column near it has lost digits.
-    floor = longest * longest * 2.0**-92 if WIDER else m * 2.0**-46
+    # The floor is above what underflow takes from a square. It is added to each square, so a
+    # column that is not CLEAR of it counts as singular.
+    floor = longest * longest * 2.0**-110 if WIDER else m * 2.0**-23 * epsilon(longest)
     c = Cholesky(gram, scratch, n, size)
     weigh(c, floor, WARPS)
 
@@ -231,13 +233,16 @@ def _factor(
         failed = attempt(c, shrink, n > 0, WARPS)
         total = _publish(state, r, factor + 0 * largest, N, WARPS)
         # Shrinking by s keeps the map's squared norm under 1 / s, and so the sum under n / s.
-        too_large = total > 2 * MOST_GROWTH * tl.where(shrink > 0, size, 1)
+        too_large = ~(total <= 2 * MOST_GROWTH * tl.where(shrink > 0, size, 1))
         again = (failed | too_large) & (shrink < MOST_SHRINK) & (largest >= 0)
         shrink = tl.where(again, tl.maximum(8 * shrink, 1 / MOST_GROWTH), shrink)
 
-    singular = (shrink > 0) | (tl.min(squares) < 2.0**38 * floor)
+    singular = (shrink > 0) | (tl.min(squares) < CLEAR * floor)
     # The Gram matrix has a unit diagonal, so the map's squared norm is at most total − size + 2.
-    rough = ((singular | (total - size + 2 > MOST_SMOOTH)) & (largest >= 0)) | (forced != 0)
+    rough = singular | (total - size + 2 > MOST_SMOOTH)
+    if WIDER:  # Such a map is rare, and the Gram matrix's own rounding may be all that it shows.
+        singular = rough
+    rough = (rough & (largest >= 0)) | (forced != 0)
     steps = tl.arange(0, 16)
     flags = tl.where(steps == step + 1, rough.to(WORK), (steps >= QUICK).to(WORK))
     tl.store(notes + steps, flags, (steps > step) & (steps <= PRECISE))
@@ -277,16 +282,18 @@ def factor_kernel(
 
 @triton.jit
 def _dither(
-    a: Matrix, y: Matrix, state: State, scale: tl.tensor, first: tl.tensor, last: tl.tensor
+    a: Matrix, y: Matrix, state: State, scale: tl.tensor, rows: tl.tuple, TILING: tl.constexpr
 ) -> None:
     """These rows of Y become those of A with unit columns, plus noise at the size of its rounding.
     That gives Y full rank where A has not, and so completes U."""
-    i, j = tl.arange(0, 32)[:, None], tl.arange(0, 16)[None, :]
+    ROWS: tl.constexpr = TILING.rows
+    TILE: tl.constexpr = min(TILING.columns, 32)
+    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
     noise = 2 * epsilon(scale) * tl.rsqrt(a.rows / 3.0)
-    for left in range(0, state.size, 16):
-        gains = tl.load(weights(state.scratch, state.size) + left + j)
-        for top in range(first, last, 32):
-            tile = load_tile(a, top, left, 32, 16) * scale * gains
+    for left in range(0, a.columns, TILE):
+        gains = tl.load(weights(state.scratch, state.size) + left + j, left + j < state.size)
+        for top in tl.range(rows[0], rows[1], ROWS, num_stages=TILING.stages):
+            tile = load_tile(a, top, left, ROWS, TILE) * scale * gains
             store_tile(y, top, left, tile + noise * scramble(top + i, left + j))
     tl.debug_barrier()
 
@@ -330,7 +337,7 @@ def _rewrite(
     n, of_a = work.n, (step == 1) | (tl.load(notes + 1) == 0)
     scale, dithers = _scale(state, peak, of_a), (step == 1) & (tl.load(notes + SINGULAR) != 0)
     if dithers:
-        _dither(a, y, state, scale, first, last)
+        _dither(a, y, state, scale, (first, last), TILING)
     source, scale = _either(of_a & ~dithers, a, y, STORAGE), tl.where(dithers, 1, scale)
     gains, map_ = weights(scratch, size), scratch + tl.where(step < QUICK, size, 0)
     if TILING.one_tile:

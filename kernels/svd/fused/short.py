@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime.floats import epsilon, least, scramble, unit_scale
+from ...runtime.floats import epsilon, exact_root, least, scramble, unit_scale
 from ...runtime.launch import Launch, ceil_div, power_of_two
 from .rotations import MOST_SWEEPS, Slot, converged, joined, meet, settled, slot_of, take
 
@@ -117,7 +117,7 @@ def short_kernel(
     for slot in tl.static_range(2 * SLOTS):
         of_a, of_v, square, _, ids = slots[slot]
         place, kept = _place(slots[slot], slots), present & (ids < n)
-        value = tl.where((square > null) & (peak > 0), tl.sqrt(square), 0) / PEAK / scale
+        value = tl.where((square > null) & (peak > 0), exact_root(square), 0) / PEAK / scale
         tl.store(s + matrix * n + place, value + poison, kept)
         direction = of_a * (tl.rsqrt(tl.where(kept, square, 1)) + poison)
         pointers = tl.multiple_of(u + (matrix * m + row) * n + place, (1, 1, 1, 1))

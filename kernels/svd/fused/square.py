@@ -94,16 +94,16 @@ class Square:
 
     def _stream(self, corner: int) -> Launch:
         card, dtype = self.problem.card, self.problem.dtype
-        # Two sets of rows wait in shared memory, where there is room for them.
-        stages = 3 if card.shared_kilobytes >= 160 else 1
-        words = dtype.itemsize // 4
-        shape = {"N": corner, "CHUNK": 128 // words, "ROWS": 16384 // (corner * words)}
+        # The rows of a large corner wait in shared memory, and those of a small one in registers.
+        stages = 3 if corner > 256 and card.shared_kilobytes >= 160 else 1
+        words, entries = dtype.itemsize // 4, 8192 if corner > 256 else 4096
+        shape = {"N": corner, "CHUNK": 128 // words, "ROWS": max(8, entries // (corner * words))}
         tiling = Tiling(128 // words, 64, 16, card.precision(dtype), 8, stages)
         return self._launch(bidiagonal.stream_kernel, **shape, TILING=tiling)
 
     @cached_property
     def _values(self) -> Launch:
-        block = min(self._padded, 256)
+        block = min(self._padded, 512)
         shape = {"N": self._padded, "BLOCK": block, "num_warps": block // 32}
         return self._launch(divide.values_kernel, levels=self._levels, **shape)
 
@@ -117,13 +117,15 @@ class Square:
 
     @cached_property
     def _triangles(self) -> Launch:
-        settings = {"spare": self._spare, "PRECISION": self._precision, "num_warps": 2}
+        settings = {"spare": self._spare, "PRECISION": self._precision, "num_warps": 1}
         return self._launch(reflections.triangle_kernel, 2 * self.size // _ALIGNMENT, **settings)
 
     @cached_property
     def _reflect(self) -> Launch:
         # The tile does not follow `count`: the first vectors have the same bits for any count.
-        count, rows = self.problem.count, min(self._padded, 64)
-        tiling = Tiling(rows, _ALIGNMENT, _ALIGNMENT, self._precision, rows // 16, 2)
+        count, rows, stages = self.problem.count, min(self._padded, 64), 2
+        if self._precision == "fp16x3" and self._padded >= 128:
+            rows, stages = (128, 2) if self._padded == 128 else (64, 3)
+        tiling = Tiling(rows, _ALIGNMENT, _ALIGNMENT, self._precision, min(rows // 16, 4), stages)
         settings = {"count": count, "spare": self._spare, "TILING": tiling}
         return self._launch(reflections.reflect_kernel, 2 * ceil_div(count, rows), **settings)

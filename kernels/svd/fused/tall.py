@@ -83,7 +83,7 @@ class Tall:
         problem = self.problem
         if problem.batch_invariant:
             return ceil_div(problem.m, 8 * _LEAST_SPAN)
-        wanted = ceil_div(3 * problem.card.processors, problem.batch * self._gram_tiling[0])
+        wanted = ceil_div(7 * problem.card.processors, problem.batch * self._gram_tiling[0])
         return max(ceil_div(problem.m, _MOST_SPAN), min(wanted, problem.m // _LEAST_SPAN))
 
     @cached_property
@@ -133,7 +133,11 @@ class Tall:
         aligned = self.problem.layout.STORAGE.align > 1
         tile = power_of_two(n, 4, 128 if precision == "fp16x3" else 64)
         rows = max(64, 1024 // tile) * 4 // self.problem.dtype.itemsize
-        tiling = Tiling(rows, tile, 32, precision, 4, 3 if aligned and tile < 128 else 1, n <= tile)
+        stages = 1 if tile == 128 or not aligned else 2 if tile == 64 else 3
+        tiling = Tiling(rows, tile, 32, precision, 4, stages, n <= tile)
+        if dtype != self.problem.dtype and tile >= 32:
+            rows, warps = (2048 // tile, 2) if n <= tile else (rows, 4)
+            tiling = tiling._replace(rows=rows, warps=warps, stages=3 if aligned else 1)
         if precision == "fp16x3" and n > tile:
             roomy = aligned and card.shared_kilobytes >= 160
             tiling = tiling._replace(rows=128, warps=8, stages=3 if roomy else 1)
@@ -173,7 +177,7 @@ class Tall:
         problem, storage = self.problem, self.problem.layout.STORAGE
         tiling = self._product_tiling(problem.dtype if step == _QUICK else self._gram_dtype)
         share = problem.batch * problem.m // (4 * problem.card.processors)
-        span = power_of_two(share, max(128, tiling.rows), 1024)
+        span = power_of_two(share, max(128, tiling.rows), 512)
         out = storage if step < _QUICK else storage._replace(transposed=False)
         settings = {"step": step, "span": span, "OUT": out, "TILING": tiling}
         return self._over_rows(qr.rewrite_kernel, ceil_div(problem.m, span), **settings)

@@ -194,6 +194,38 @@ def test_the_crosses_of_a_rounding_error(path, randn, device, transposed, dtype)
             assert (got - want).abs().max() <= 1e-5 * want.abs().max()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@every_path
+def test_the_crosses_of_a_wide_rounding_error(path, randn, device, transposed):
+    """Triton multiplies these as bfloat16, whose errors of 2⁻⁹ mostly cancel in the sums."""
+    backend, factor = select_backend(device), randn(200, 4)
+    x = Ragged([factor.T if transposed else factor], transposed=transposed)
+    x = backend.multiply(x, randn(1, 4, 192), [67])
+    with_x, with_itself = backend.rounding_crosses(x, x.over(x.buffer.half()))
+    a = pad(x.tall()[0], (0, 192 - 67)).double()
+    error = a.float().half().double() - a
+    for got, want in ((with_x[0], error.T @ a), (with_itself[0], error.T @ error)):
+        assert (got - want).norm() <= 2**-8 * want.norm()
+    assert float(with_itself[0].trace()) == pytest.approx(float(error.square().sum()), rel=2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [False, True])
+@every_path
+def test_wide_half_factors_are_multiplied_as_exactly_as_float32(
+    path, randn, device, transposed, dtype
+):
+    backend, scales = select_backend(device), torch.logspace(-4, 4, 136, device=device)
+    factor = (randn(72, 136) * scales).to(dtype)
+    x = Ragged([factor.T if transposed else factor], transposed=transposed)
+    maps = randn(1, 136, 13) / scales[:, None] * torch.logspace(-25, 25, 13, device=device)
+    want = factor.double() @ maps[0].double()
+    got = backend.multiply(x, maps).tall()[0]
+    assert ((got - want).norm(dim=0) <= 5e-7 * want.norm(dim=0)).all()
+    gram, lengths = factor.double().T @ factor.double(), factor.double().norm(dim=0)
+    assert ((backend.cross(x, x)[0] - gram).abs() <= 1e-6 * lengths.outer(lengths)).all()
+
+
 @pytest.mark.skipif(not GPU, reason="needs a GPU: each case compiles to different code")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

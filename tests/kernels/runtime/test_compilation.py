@@ -30,7 +30,7 @@ def test_every_kernel_compiles_and_fits(capability):
     source = "".join(path.read_text("utf-8") for path in (ROOT / "kernels").rglob("*.py"))
     card = cards.PROFILES[divmod(capability, 10)]
     unused = {"two_pass_kernel", "grade_kernel"} if card.fast_float64 else {"root_kernel"}
-    unused |= set() if card.tensor_cores else {"branch_kernel"}
+    unused |= set() if card.tensor_cores else {"branch_kernel", "split_kernel"}
     assert {x["name"] for x in compiled} == {*re.findall(r"def (\w+_kernel)\(", source)} - unused
     most = 1024 * card.shared_kilobytes
     assert [x for x in compiled if x["shared"] > most or x["leaks"]] == []
@@ -56,6 +56,13 @@ def test_a_kernel_that_the_card_refuses_is_a_kernel_failure():
         missing("Triton")
     with pytest.raises(AssertionError, match=r"KernelFailure: .*OutOfResources.*shared memory"):
         compile_for(90, "launch_what_the_card_refuses")
+
+
+def test_a_loop_that_only_the_interpreter_gets_right_does_not_compile():
+    if not kernels.HAS_TRITON:
+        missing("Triton")
+    with pytest.raises(AssertionError, match=r"assigns to \{.?'earlier"):
+        compile_for(90, "launch_a_loop_that_triton_gets_wrong")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ..core.limits import Floats, Ints, Limits, losses, relative
 from ..core.reports import SizePoint
 from ..core.value import Lora
 from ..families.family import family_of
-from ..files.sizes import size_model
+from ..files.sizes import SizeModel, size_model
 
 # This stands in place of a rank for a LoHa, LoKr, LoCon or dense layer that stays as it is. It is
 # also the index of that choice in a budget's tables.
@@ -77,13 +77,15 @@ class Budget:
         rest: Floats | None = None,
         dtype: torch.dtype | None = None,
         effects: Floats | None = None,
+        model: SizeModel | None = None,
     ) -> "Budget":
         """For the file of `template` with these layers, and with `step` added to its recipe.
 
         `spectra` and `rest` are as for `losses`, in the order of `layers`. Under a calibration,
-        `effects` has the effect of each component of `spectra`.
+        `effects` has the effect of each component of `spectra`. `model` is the file's sizes, for a
+        caller who has them already.
         """
-        model = size_model(template, layers=layers, step=step, dtype=dtype)
+        model = model or size_model(template, layers=layers, step=step, dtype=dtype)
         dtype, lost = dtype or template.dtype, losses(spectra, rest)
         # A DoRA's magnitude acts even where its factors are zero, and a carried tensor such as
         # `reshape_weight` acts only with its layer.

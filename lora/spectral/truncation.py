@@ -24,6 +24,7 @@ from ..core.notes import Note, note
 from ..core.reports import Report, ResizeReport
 from ..core.value import Lora
 from ..families.blocks import Blocks
+from ..files.sizes import size_model
 from ..runtime.batching import Batch, unpack
 from ..runtime.dtypes import dtype_name
 from ..runtime.job import Job
@@ -111,6 +112,9 @@ def truncate(
     measures_rounding = limits.rounds or limits.error_limit is not None
     passes = _Passes(job, source, limits, saved_as if measures_rounding else None)
     if limits.shares_budget:
+        passes.queue_decompositions()  # A GPU works on them while the sizes are counted.
+        outlines = source.outlines()
+        sizes = size_model(template, layers=outlines, step=step, dtype=limits.dtype)
         spectra, effect = passes.find_spectra()
     else:
         outcome = passes.truncate()
@@ -118,8 +122,8 @@ def truncate(
         del passes  # This frees the spectral forms that it holds.
         return truncate(job, source.with_exact_sums(job, rows), limits, template, step)
     if limits.shares_budget:
-        outlines = source.outlines()
-        budget = Budget.of(template, step, outlines, spectra, passes.rest, limits.dtype, effect)
+        found = spectra, passes.rest, limits.dtype, effect
+        budget = Budget.of(template, step, outlines, *found, model=sizes)
         outcome, size = _within_budget(passes, budget)
     if not limits.rounds:
         outcome.rounding[:] = 0
@@ -183,7 +187,7 @@ class _Passes:
         spectra = np.zeros((count, max((batch.width for batch in self.batches), default=1)))
         effect = np.zeros_like(spectra) if self.source.metric else None
         for number, batch in enumerate(self.batches):
-            form = self._decompose(batch)
+            form = self.held.pop(number, None) or self._decompose(batch)
             spectra[batch.rows, : form.s.shape[1]] = self._values(batch, form)
             if effect is not None and form.effect is not None:
                 effect[batch.rows, : form.s.shape[1]] = singular_values(batch, form.effect)
@@ -212,18 +216,22 @@ class _Passes:
             raise table.error(cause, int(row))
         return outcome
 
-    def _start_early(self) -> dict[int, _Truncated]:
-        """Queues as much work on a GPU as its memory holds, so that it does not wait for Python.
-
-        Under a limit on the rank alone, the ranks are known before the singular values are, unless
-        some are zero. So the new layers are queued too, and `_record` redoes any wrong batch.
-        """
+    def queue_decompositions(self) -> None:
+        """Queues as much work on a GPU as its memory holds, so that it does not wait for Python."""
         room = self.job.budget
         for number, batch in enumerate(self.batches):
             room -= batch.held_bytes
             if room < 0 or batch.backend.name != "triton":
                 break
             self.held[number] = self._decompose(batch)
+
+    def _start_early(self) -> dict[int, _Truncated]:
+        """Queues the decompositions, and if it can, the new layers too.
+
+        Under a limit on the rank alone, the ranks are known before the singular values are, unless
+        some are zero. `_record` redoes any batch whose ranks were wrong.
+        """
+        self.queue_decompositions()
         if self.limits.energy is not None or self.job.origin != self.job.device:
             return {}  # The ranks are not known yet, or copying the layers back would wait anyway.
         early = {}

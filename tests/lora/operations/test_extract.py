@@ -211,7 +211,8 @@ def test_shards(tmp_path, given):
     lora, _ = extract(tmp_path / "base.ckpt", tmp_path / given, rank=300)
     assert true_error(to_state_dict(lora), differences(base, tuned)) < 1e-5
     (tmp_path / "m-00001-of-00002.safetensors").unlink()
-    with pytest.raises(LoraError, match=r"m-00001-of-00002\.safetensors: No such file"):
+    missing = "No such file|not found|cannot find"  # Each system has its own words.
+    with pytest.raises(LoraError, match=rf"m-00001-of-00002\.safetensors: .*({missing})"):
         extract(base, tmp_path / given, rank=1)
 
 

@@ -6,6 +6,7 @@ The models have random weights and the shapes of Flux and Wan. Their files take 
 """
 
 import json
+import math
 import os
 import sys
 import tempfile
@@ -43,12 +44,16 @@ MODELS = {
 }
 MEMORY_MODES = {"dynamic VRAM": [], "static": ["--disable-dynamic-vram"]}
 _nonces = count()
+# For each model, what ComfyUI's loaders predict with dynamic VRAM. With static VRAM they round the
+# LoRAs into fp8 weights, and that noise is half the size of the change.
+_references: dict[str, list[float]] = {}
 
 
-class Timing(NamedTuple):
+class Run(NamedTuple):
     first: float  # seconds from the start of the prompt to the end of the first step
     steps: list[float]  # the seconds of each later step
     memory: int
+    prediction: list[float]
 
 
 def answer(server: host.Server, probe: str, **inputs: Any) -> Any:
@@ -94,33 +99,34 @@ def measure(server: host.Server, model: str, factor_bytes: int) -> list[object]:
     base = node("UNETLoader", unet_name=file, weight_dtype=dtype)
     base = base if dtype else node("UnetLoaderGGUF", unet_name=file)
 
-    def run(name: str, graph: Graph, steps: int = STEPS[family], triton: bool = True) -> Timing:
+    def run(graph: Graph, steps: int = STEPS[family], triton: bool = True) -> Run:
         inputs = {"model": ["model" if graph else "base", 0], "steps": steps, "triton": triton}
-        inputs |= {"shape": json.dumps(LATENTS[family]), "name": name, "nonce": str(next(_nonces))}
+        inputs |= {"shape": json.dumps(LATENTS[family]), "nonce": str(next(_nonces))}
         entry = server.run({"base": base, **graph, "probe": node("probe_timed", **inputs)})
         [seen] = entry["outputs"]["probe"]["answer"]
         first = seen["ends"][0] - entry["events"]["execution_start"]["timestamp"] / 1e3
-        return Timing(first, [end - start for start, end in pairwise(seen["ends"])], seen["memory"])
+        later = [end - start for start, end in pairwise(seen["ends"])]
+        return Run(first, later, seen["memory"], seen["prediction"])
 
-    bare_memory = run("bare", {}, 1).memory  # Later, the stack's factors stay on the GPU.
-    run("stack", stack(rows(family, 1.0)), 1)
+    bare_memory = run({}, 1).memory  # Later, the stack's factors stay on the GPU.
+    run(stack(rows(family, 1.0)), 1)
     # Every wait is counted from here, so it includes what the LoRAs add to the first step.
-    unchanged = median(run("bare", {}, 1).first for _ in range(3))
-    run("stack", stack(rows(family, 1.0)), 1)
-    new_strength = median(run("stack", stack(rows(family, x)), 1).first for x in (0.2, 0.3, 0.4))
-    new_file = median(run("stack", stack(rows(family, 0.4, i)), 1).first for i in (5, 6, 7))
+    unchanged = median(run({}, 1).first for _ in range(3))
+    run(stack(rows(family, 1.0)), 1)
+    new_strength = median(run(stack(rows(family, x)), 1).first for x in (0.2, 0.3, 0.4))
+    new_file = median(run(stack(rows(family, 0.4, i)), 1).first for i in (5, 6, 7))
     ours = stack(rows(family, 0.5))
     # They take turns, because a GPU's speed changes with its temperature.
-    rounds = [
-        (run("bare", {}), run("stack", ours, triton=False), run("stack", ours)) for _ in range(2)
-    ]
+    rounds = [(run({}), run(ours, triton=False), run(ours)) for _ in range(2)]
     bare_step, without, with_triton = (
         median(a.steps + b.steps) for a, b in zip(*rounds, strict=True)
     )
     memory = rounds[-1][-1].memory - bare_memory - factor_bytes
-    run("loaders", loaders(rows(family, 0.9)), 1)
-    theirs = run("loaders", loaders(rows(family, 0.5)), 3)
-    distance = answer(server, "distance_from_loaders", nonce=str(next(_nonces)))
+    run(loaders(rows(family, 0.9)), 1)
+    theirs = run(loaders(rows(family, 0.5)), 3)
+    bare, _, stacked = (x.prediction for x in rounds[-1])
+    reference = _references.setdefault(model, theirs.prediction)
+    distance = math.dist(stacked, reference) / math.dist(bare, reference)  # No LoRA would give 1.
     server.request("/free", {"unload_models": True, "free_memory": True})
     return [
         f"{1e3 * bare_step:.0f} ms",

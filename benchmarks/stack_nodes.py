@@ -24,7 +24,6 @@ node, noise, NODE_CLASS_MAPPINGS = (_probes[x] for x in ("node", "noise", "NODE_
 Shape = tuple[int, ...]
 
 ON_GPU = torch.cuda.is_available()
-_first_predictions = {}
 
 
 def shapes_of(sizes: dict[str, Any]) -> dict[str, Shape]:
@@ -94,14 +93,14 @@ def write_lora(sizes: str, name: str, rank: int) -> int:
     return sum(x.nbytes for x in tensors.values())
 
 
-@node(model="MODEL", shape="STRING", steps="INT", name="STRING", nonce="STRING", triton="BOOLEAN")
-def timed(model: Any, shape: str, steps: int, name: str, nonce: str, triton: bool) -> Any:
-    """When each step ended, and the most memory that torch held. The first prediction is kept."""
-    shape, ends = json.loads(shape), []
+@node(model="MODEL", shape="STRING", steps="INT", nonce="STRING", triton="BOOLEAN")
+def timed(model: Any, shape: str, steps: int, nonce: str, triton: bool) -> Any:
+    """When each step ended, the most memory that torch held, and part of the first prediction."""
+    shape, ends, first = json.loads(shape), [], []
 
     def after_step(step: int, prediction: torch.Tensor, *_: Any) -> None:
         if step == 0:
-            _first_predictions[name] = prediction.float().cpu()
+            first.extend(prediction.flatten()[:: 1 + prediction.numel() // 4096].tolist())
         if ON_GPU:
             torch.cuda.synchronize()
         ends.append(time.time())
@@ -114,7 +113,8 @@ def timed(model: Any, shape: str, steps: int, name: str, nonce: str, triton: boo
         comfy.sample.sample(model, *arguments, callback=after_step, disable_pbar=True, seed=0)
     # A kernel that compiles in the background would slow down the next run.
     pack_module("kernels.runtime.building")._one_at_a_time.submit(int).result()
-    return {"ends": ends, "memory": torch.cuda.max_memory_allocated() if ON_GPU else 0}
+    memory = torch.cuda.max_memory_allocated() if ON_GPU else 0
+    return {"ends": ends, "memory": memory, "prediction": first}
 
 
 def pack_module(name: str) -> Any:
@@ -124,10 +124,3 @@ def pack_module(name: str) -> Any:
 
 def without_triton() -> Any:
     return patch.object(pack_module("kernels.branch"), "uses_triton", lambda _: False)
-
-
-@node(nonce="STRING")
-def distance_from_loaders(nonce: str) -> float:
-    """Between the stack's first prediction and that of ComfyUI's loaders. No LoRA would give 1."""
-    bare, ours, theirs = (_first_predictions[x] for x in ("bare", "stack", "loaders"))
-    return float((ours - theirs).norm() / (bare - theirs).norm())

@@ -91,9 +91,8 @@ def operator(
         _library.impl(name, compute, "CompositeExplicitAutograd")
         _library.impl(name, shapes, "Meta")
         _library.impl(name, differentiate, "Autograd")
-        if hasattr(torch.library, "register_vmap"):  # from torch 2.5 on
-            rule = partial(_folded, call) if batched else partial(_looped, call, op._schema)
-            torch.library.register_vmap(op, rule, lib=_library)
+        rule = partial(_folded, call) if batched else partial(_looped, call, op._schema)
+        torch.library.register_vmap(op, rule, lib=_library)
         return cast(Run, call)
 
     return register

@@ -82,7 +82,7 @@ def test_a_batch_too_small_to_fill_the_card(variant, device, n):
         check(a, batched_svd(a))
 
 
-@pytest.mark.parametrize("n", [33, 64, 65, 128, 129, 200, 384, 700, 1024] if GPU else [33])
+@pytest.mark.parametrize("n", [33, 64, 65, 128, 129, 192, 200, 384, 700, 1024] if GPU else [33])
 @pytest.mark.interpreted
 def test_square_matrices_of_each_size(path, device, n):
     if path == "torch":
@@ -159,7 +159,7 @@ def test_a_repeated_call_reads_its_new_values(variant, randn):
 
 @pytest.mark.interpreted
 def test_a_matrix_too_large_for_registers(path, randn):
-    a = randn(1, 139, 139)
+    a = randn(1, 195, 195)
     check(a, batched_svd(a))
 
 
@@ -218,7 +218,7 @@ def test_each_dtype_comes_back_with_its_gradient(path, randn, dtype):
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", [(7, 3), (12, 12), (100, 20), (100, 70)])
+@pytest.mark.parametrize("shape", [(7, 3), (12, 12), (100, 20), (100, 70), (140, 140)])
 def test_float64_families(path, device, shape):
     matrices = families(*shape)
     a = torch.stack(list(matrices.values())).to(device)

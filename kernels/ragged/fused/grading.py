@@ -61,7 +61,7 @@ def two_pass_kernel(
         shrink, growth = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         again = True
         while again:
-            failed = attempt(c, shrink, first, WARPS)
+            failed = attempt(c, shrink, first, SIZE, WARPS)
             growth = write(c, spare, 1 / _OF_Y, first, WARPS)
             again = (failed | (first & (growth > _MOST_GROWTH))) & (shrink < MOST_SHRINK)
             shrink = tl.maximum(8 * shrink, tl.where(first, _SHIFT, 16 * epsilon(shrink)))

@@ -52,7 +52,7 @@ def root_kernel(
     weigh(c, 0.0, WARPS)
     shrink, no, again = tl.zeros((), grams.dtype.element_ty), index < 0, True
     while again:
-        again = attempt(c, shrink, no, WARPS) & (shrink < MOST_SHRINK)
+        again = attempt(c, shrink, no, SIZE, WARPS) & (shrink < MOST_SHRINK)
         shrink = tl.maximum(8 * shrink, 16 * epsilon(shrink))
     write(c, out + index * SIZE * SIZE, 1.0, no, WARPS)
 

@@ -31,7 +31,7 @@ def roots(left: Ragged, right: Ragged) -> Sequence[Tensor]:
     factors = torch.empty_like(grams, dtype=torch.float32)
     scratch = grams.new_empty(2 * len(left), scratch_size(size))
     if card.fast_float64:
-        warps = cholesky_warps(size)
+        warps = cholesky_warps(size, dtype)
         launch = Launch(kernels.root_kernel, len(scratch), SIZE=size, WARPS=warps, num_warps=warps)
         launch(grams, scratch, factors)
     else:
@@ -49,7 +49,7 @@ def _in_two_passes(
     sides: Sequence[Ragged], grams: Tensor, scratch: Tensor, factors: Tensor
 ) -> None:
     _, batch, size, _ = grams.shape
-    warps, device = cholesky_warps(size), grams.device
+    warps, device = cholesky_warps(size, grams.dtype), grams.device
     heights, widths = np.concatenate([(x.heights, x.widths) for x in sides], 1)
     widths *= heights > 0  # a matrix with no rows can have no second pass, and its root is zero
     graded = Ragged.empty(

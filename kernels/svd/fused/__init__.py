@@ -33,7 +33,7 @@ def svd(
     count: int | None = None,
     batch_invariant: bool = False,
 ) -> Factors:
-    """(U, S, Vh) of a batch of tall matrices. `sweeps` bounds the work on 2 or 3 columns.
+    """(U, S, Vh) of a batch with m ≥ n. `sweeps` bounds the work on 2 or 3 columns.
 
     With a `count`, U and Vh may have only that many vectors. With `batch_invariant`, a matrix has
     the same bits in any batch.
@@ -45,7 +45,8 @@ def svd(
     elif m <= short.MOST_ROWS:
         run, count = short.launch(shape, a.stride(), a.dtype, a.device), n
     else:
-        count = n if count is None or (count and m > n) else count
+        if count is None or (count and m > n):  # `Tall` finds all vectors, or none.
+            count = n
         a, problem = _problem(a, count, batch_invariant, block_m)
         run = _prepared(problem, Square if m == n else Tall)
     u, s, vh = a.new_empty(batch, m, count), a.new_empty(batch, n), a.new_empty(batch, count, n)
@@ -65,7 +66,9 @@ def orthonormalise(a: Tensor) -> Tensor:
     """One pass of Cholesky QR over a contiguous batch, in place. It keeps the span of the first
     columns, and is exact only as far as they are independent."""
     a, problem = _problem(a, 0, True, None)
-    _prepared(replace(problem, only_span=True), Tall)(a, a, a, a)
+    _prepared(replace(problem, only_span=True), Tall)(
+        a, a, a, a
+    )  # Y goes to U; S and Vh are not used
     return a
 
 
@@ -78,6 +81,7 @@ def _problem(a: Tensor, count: int, invariant: bool, block_m: int | None) -> tup
 @lru_cache(maxsize=256)
 def _prepared(problem: Problem, method: Method) -> Run:
     launches = method(problem)
+    # A part has a multiple of four matrices, so that it is aligned like the whole.
     most = max(4, problem.batch * _MOST_SCRATCH // launches.scratch_bytes // 4 * 4)
     if problem.batch > most:
         return partial(_in_parts, problem, method, most)
@@ -85,11 +89,13 @@ def _prepared(problem: Problem, method: Method) -> Run:
     def launch_all(*tensors: Tensor) -> None:
         compiled_together(partial(launches, *tensors))
 
-    # A LoRA's matrices are seldom in the same place twice.
+    # The invariant batches are a LoRA's. They are seldom in the same place twice.
     start = launch_all if problem.batch_invariant else Replayed(launch_all)
 
     def run(a: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
-        peaks = torch.linalg.vector_norm(a, torch.inf, (1, 2)) if launches.needs_peaks else s
+        peaks = s  # Any tensor will do where none is read.
+        if launches.needs_peaks:
+            peaks = torch.linalg.vector_norm(a, torch.inf, (1, 2))
         start(a, u, s, vh, peaks, a.new_empty(launches.scratch_bytes, dtype=torch.uint8))
 
     return run

@@ -2,8 +2,8 @@
 
 Step k reflects the columns so that row k has only its diagonal entry, and then the rows so that
 column k has only one more entry, just above that. The steps go from the last row to the first, so
-what is left to do is always the top left corner. Each launch halves that corner: in memory while it
-is large, and then in registers.
+what is left to do is always the top left corner. Each launch shrinks that corner: in memory while
+it is large, and then in registers.
 
 A step turns A into A − x vᵀ − u yᵀ, where I − v vᵀ and I − u uᵀ are its two reflections. Each side
 keeps its vector, u or v, as row k of its matrix of reflections.
@@ -14,6 +14,17 @@ import triton.language as tl
 
 from ...runtime.floats import least
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile
+from .registers import (
+    across,
+    as_row,
+    chunk_starts,
+    column_indices,
+    down,
+    only,
+    row_indices,
+    row_starts,
+    tile_pointers,
+)
 from .workspace import (
     ABOVE,
     DIAGONAL,
@@ -39,95 +50,64 @@ def _reflection(square: tl.tensor, pivot: tl.tensor) -> tuple[tl.tensor, tl.tens
     return tl.where(reflects, entry, pivot), tl.where(reflects, gain, 0)
 
 
-# A tile has four axes: a thread's rows, chunks of columns, GROUPS of threads, and the CHUNK of
-# columns that the threads of a group share. A group lies within one warp, and has whole rows.
-
-
-@triton.jit
-def _rows(ROWS: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
-    own = tl.arange(0, ROWS // GROUPS)[:, None, None, None] * GROUPS
-    return own + tl.arange(0, GROUPS)[None, None, :, None]
-
-
-@triton.jit
-def _columns(N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    chunks = tl.arange(0, N // CHUNK)[None, :, None, None] * CHUNK
-    return chunks + tl.arange(0, CHUNK)[None, None, None, :]
-
-
-@triton.jit
-def _pointers(base: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """The hints are true of the last axis, the only one along which a load is widened. On the
-    others they only make the compiler give the threads and warps to the third."""
-    return tl.max_contiguous(tl.multiple_of(base + offsets, (4, 4, 4, 16)), (1, 1, 2, 4))
-
-
-@triton.jit
-def _across(tile: tl.tensor) -> tl.tensor:
-    """The sum of each row."""
-    return tl.sum(tl.sum(tile, 1, keep_dims=True), 3, keep_dims=True)
-
-
-@triton.jit
-def _down(tile: tl.tensor) -> tl.tensor:
-    """The sum of each column, as a plain vector.
-
-    The new axis makes the compiler hand each column to one thread. Its own sum across warps takes
-    several times as long.
-    """
-    parts = tl.permute(tl.sum(tile, 0), (1, 0, 2))
-    parts = tl.reshape(parts, (parts.shape[0], parts.shape[1] * parts.shape[2]))
-    return tl.reshape(tl.sum(parts[None, :, :], 1), (parts.shape[1],))
-
-
-@triton.jit
-def _as_row(vector: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    return tl.reshape(vector, (vector.shape[0] // CHUNK, CHUNK))[None, :, None, :]
-
-
-@triton.jit(do_not_specialize=["work_stride", "n", "stop"])
+@triton.jit(do_not_specialize=["work_stride", "n"])
 def reduce_kernel(
     works: tl.tensor,
     work_stride: tl.tensor,
     n: tl.tensor,
-    stop: tl.tensor,
+    CORNER: tl.constexpr,
+    STOP: tl.constexpr,
+    STAGE: tl.constexpr,
     N: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """Reduces a corner of N × N, in registers, until `stop` rows are left."""
+    """Reduces a corner of CORNER rows, in a tile of N × N registers, until STOP rows are left.
+
+    Each STAGE of rows has a loop of its own, which works only on what is left of the corner.
+    """
     work = workspace(works, tl.program_id(0), work_stride, n)
     lefts, rights = matrix_of(work, REFLECTIONS + LEFT), matrix_of(work, REFLECTIONS + RIGHT)
-    i, j, group, size = _rows(N, GROUPS), _columns(N, CHUNK), _rows(GROUPS, GROUPS), work.size
-    pointers = _pointers(matrix_of(work, MATRIX).pointer, i * size + j)
-    tile = tl.load(pointers, (i < n) & (j < size), other=0.0)
-    last, place = tl.minimum(n, N) - 1, group * CHUNK + _columns(CHUNK, CHUNK)
-    nothing = 0 * tl.sum(tile, 0, keep_dims=True)  # gives a row the layout of the tile
-    row = _as_row(_down(tl.where(i == last, tile, 0)), CHUNK) + nothing
+    i, j, group = row_indices(N, GROUPS), column_indices(N, CHUNK), row_indices(GROUPS, GROUPS)
+    tops, starts, size = row_starts(N, GROUPS), chunk_starts(N, CHUNK), work.size
+    pointers = tile_pointers(matrix_of(work, MATRIX).pointer, i * size + j)
+    in_corner = (tops < CORNER) & (starts < CORNER)
+    tile = only(in_corner, tl.load(pointers, in_corner & (i < n) & (j < size), other=0.0))
+    last, place = tl.minimum(n, CORNER) - 1, group * CHUNK + column_indices(CHUNK, CHUNK)
+    nothing = tl.sum(only(tops < 0, tile), 0, keep_dims=True)  # gives a row the layout of the tile
+    row = as_row(down(tl.where(i == last, tile, 0)), CHUNK) + nothing
     diagonal, above = tl.zeros(place.shape, tile.dtype), tl.zeros(place.shape, tile.dtype)
-    for k in range(last, stop - 1, -1):
-        in_column, in_row = (j == k).to(tile.dtype), (i == k - 1).to(tile.dtype)
-        row = tl.where(j <= k, row, 0)
-        pivot = _across(row * in_column)
-        entry, gain = _reflection(_across(row * row), pivot)
-        v, diagonal = (row - entry * in_column) * gain, tl.where(place == k, entry, diagonal)
-        x, column = _across(tile * v), _across(tile * in_column)
-        # The column must have the very bits of the tile's, whose products give its length.
-        column = tl.where(i < k, tl.fma(-x, (pivot - entry) * gain, column), 0)
-        tile = tl.fma(-x, v, tile)
-        tl.store(_pointers(rights.pointer, (k + group) * size + j), v, (group == 0) & (j < size))
+    for END in tl.static_range(CORNER, STOP, -STAGE):
+        # What is left of the corner, and the parts of it where column k and row k − 1 can be.
+        rows, columns = tops < END, starts < END
+        left, has_k = rows & columns, columns & (starts + CHUNK > END - STAGE)
+        has_next = left & (tops + GROUPS >= END - STAGE)
+        for k in range(tl.minimum(last, END - 1), END - STAGE - 1, -1):
+            in_column, in_row = (j == k).to(tile.dtype), (i == k - 1).to(tile.dtype)
+            row = tl.where(has_k, tl.where(j <= k, row, 0), only(columns, row))
+            pivot = across(only(has_k, row * in_column))
+            entry, gain = _reflection(across(only(columns, row * row)), pivot)
+            v = only(columns, tl.where(has_k, row - entry * in_column, row) * gain)
+            diagonal = tl.where(place == k, entry, diagonal)
+            x = across(only(left, tile * v))
+            column = across(only(rows & has_k, tile * in_column))
+            # The column must have the very bits of the tile's, whose products give its length.
+            column = tl.where(i < k, tl.fma(-x, (pivot - entry) * gain, column), 0)
+            tile = only(left, tl.fma(-x, v, tile))
+            stored = (group == 0) & (starts < (END + 31) // 32 * 32) & (j < size)
+            tl.store(tile_pointers(rights.pointer, (k + group) * size + j), v, stored)
 
-        products = _as_row(_down(tile * column), CHUNK) + nothing
-        row = _as_row(_down(tile * in_row), CHUNK) + nothing
-        pivot = _across(row * in_column)
-        entry, gain = _reflection(_across(products * in_column), pivot)
-        u, y = (column - entry * in_row) * gain, (products - entry * row) * gain
-        tile, row = tile - u * y, row - (pivot - entry) * gain * y
-        tl.store(lefts.pointer + k * size + i, u, i < size)
-        above = tl.where(place == k, entry, above)
-    tl.store(pointers, tile, (i < stop) & (j < stop // 4 * 4))
-    tl.store(_pointers(row_of(work, DIAGONAL), place), diagonal, place < tl.minimum(size, N))
-    tl.store(_pointers(row_of(work, ABOVE), place), above, place < tl.minimum(size, N))
+            products = as_row(down(only(left, tile * column)), CHUNK) + nothing
+            row = as_row(down(only(has_next, tile * in_row)), CHUNK) + nothing
+            pivot = across(only(has_k, row * in_column))
+            entry, gain = _reflection(across(only(has_k, products * in_column)), pivot)
+            u, y = only(rows, (column - entry * in_row) * gain), (products - entry * row) * gain
+            tile, row = only(left, tile - u * y), row - (pivot - entry) * gain * y
+            tl.store(lefts.pointer + k * size + i, u, i < size)
+            above = tl.where(place == k, entry, above)
+    tl.store(pointers, tile, (tops < STOP) & (starts < STOP) & (i < STOP) & (j < STOP))
+    tl.store(tile_pointers(row_of(work, DIAGONAL), place), diagonal, place < CORNER)
+    tl.store(tile_pointers(row_of(work, ABOVE), place), above, place < CORNER)
 
 
 @triton.jit
@@ -149,20 +129,21 @@ def _column(a: Matrix, k: tl.tensor, N: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _tile(a: Matrix, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     inside = (i >= 0) & (i < a.rows) & (j < a.columns)
-    return tl.load(_pointers(a.pointer, i * a.row_stride + j), inside, other=0.0)
+    return tl.load(tile_pointers(a.pointer, i * a.row_stride + j), inside, other=0.0)
 
 
-@triton.jit(do_not_specialize=["work_stride", "n"])
+@triton.jit(do_not_specialize=["work_stride", "n", "stop"])
 def stream_kernel(
     works: tl.tensor,
     work_stride: tl.tensor,
     n: tl.tensor,
+    stop: tl.tensor,
     N: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """Reduces a corner of N × N, in memory, until half of its rows are left.
+    """Reduces a corner of N × N, in memory, until `stop` rows are left.
 
     A step reads the corner once, ROWS rows at a time. Its two terms are only noted, so the true
     corner is A − Pᵀ Q, with x and u as rows of P, and v and y as rows of Q. When there are TERMS of
@@ -176,10 +157,10 @@ def stream_kernel(
     a, spare, size = matrix_of(work, MATRIX).pointer, matrix_of(work, SPARE).pointer, work.size
     lefts, rights = matrix_of(work, REFLECTIONS + LEFT), matrix_of(work, REFLECTIONS + RIGHT)
     corrections, columns = spare + 2 * TERMS * size, spare + (2 * TERMS + 1) * size
-    i, j, s = _rows(ROWS, WARPS), _columns(N, CHUNK), _rows(TERMS, WARPS)
+    i, j, s = row_indices(ROWS, WARPS), column_indices(N, CHUNK), row_indices(TERMS, WARPS)
     place, last, noted = tl.arange(0, N), tl.minimum(n, N) - 1, 0
     row = tl.load(a + last * size + place, place <= last, other=0.0)
-    for k in range(last, N // 2 - 1, -1):
+    for k in range(last, stop - 1, -1):
         used = (k // 8 + 1) * 8  # the columns up to k, rounded up for wide loads
         p = Matrix(spare, noted, used, size, 1)
         q = Matrix(spare + TERMS * size, noted, used, size, 1)
@@ -195,32 +176,42 @@ def stream_kernel(
         square, pivot = tl.split(tl.sum(tl.join(row * row, tl.where(place == k, row, 0)), 0))
         entry, gain = _reflection(square, pivot)
         v, v_k = tl.where(place == k, row - entry, row) * gain, (pivot - entry) * gain
-        direction = _as_row(tl.where(place == k, 1, 0) - v_k * v, CHUNK)
-        along = tl.reshape(_across(_tile(q, s, j) * direction), (TERMS,))
+        direction = as_row(tl.where(place == k, 1, 0) - v_k * v, CHUNK)
+        along = tl.reshape(across(_tile(q, s, j) * direction), (TERMS,))
         tl.store(corrections + place, _combined(p, along, N), place < size)
         tl.store(rights.pointer + k * size + place, v, place < size)
         tl.store(row_of(work, DIAGONAL) + k, entry)
         tl.debug_barrier()
 
         # One pass gives that column, and its products with all the other columns.
-        products, first = tl.zeros((1, j.shape[1], WARPS, CHUNK), row.dtype), _columns(CHUNK, CHUNK)
+        products, first = (
+            tl.zeros((1, j.shape[1], WARPS, CHUNK), row.dtype),
+            column_indices(CHUNK, CHUNK),
+        )
+        next_correction = tl.load(corrections + own, own < k, other=0.0)
         for _ in tl.range(0, k, ROWS, num_stages=STAGES):
-            correction = tl.load(corrections + own, own < k, other=0.0)
             if STAGES == 1:
                 tile, following = following, _tile(corner, own + onwards, j)
+                correction, later = next_correction, own + onwards
+                next_correction = tl.load(
+                    corrections + later, (later >= 0) & (later < k), other=0.0
+                )
             else:
-                tile = _tile(corner, own, j)
-            entries = _across(tile * direction) - correction
+                tile, correction = (
+                    _tile(corner, own, j),
+                    tl.load(corrections + own, own < k, other=0.0),
+                )
+            entries = across(tile * direction) - correction
             products += tl.sum(tile * entries, 0, keep_dims=True)
             # Each entry is stored four times. A single one would first be moved to another warp.
-            tl.store(_pointers(columns, 4 * own + first), entries, (own < k) & (first < 4))
+            tl.store(tile_pointers(columns, 4 * own + first), entries, (own < k) & (first < 4))
             own += onwards
         tl.debug_barrier()
 
         # The second reflection follows from those sums.
         column = tl.load(columns + 4 * place, place < k, other=0.0)
-        along = _across(_tile(p, s, j) * _as_row(column, CHUNK))
-        products = _down(products - tl.sum(_tile(q, s, j) * along, 0, keep_dims=True))
+        along = across(_tile(p, s, j) * as_row(column, CHUNK))
+        products = down(products - tl.sum(_tile(q, s, j) * along, 0, keep_dims=True))
         x = (old_column - column) * tl.where(gain != 0, 1 / v_k, 0)
         x = tl.where(place < k, x, 0)
         sums = tl.join(column, x)

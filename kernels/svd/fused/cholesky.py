@@ -1,27 +1,32 @@
 """The Cholesky factor of one Gram matrix, singular or not.
 
-The matrix is first scaled to a unit diagonal. The factor is then made from left to right, in
-panels: one warp factors and inverts a panel's diagonal block, and matrix products do the rest.
-Rows of the identity, put under the matrix, come out as the inverse of the factor's transpose.
+The matrix is first scaled to a unit diagonal. If it is singular within rounding, its other entries
+are shrunk by a small share, which is a shift of its eigenvalues. A small matrix is then factored in
+registers, and a large one in panels. Rows of the identity, put under the matrix, come out as the
+inverse of the factor's transpose.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from ...runtime.floats import epsilon
+from ...runtime.launch import power_of_two
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile, transposed
+from .registers import only
 
 PANEL = tl.constexpr(16)
 MOST_SHRINK = tl.constexpr(0.01)
+_STAGE = tl.constexpr(8)  # rows that one loop of `_in_registers` eliminates
 
 
 class Cholesky(NamedTuple):
     """The memory of one factorisation.
 
     The scratch holds, column by column, the factor F above F⁻ᵀ. Outside their triangles they may
-    never be written. Then come the `weights`.
+    hold anything. Then come the `weights`.
     """
 
     gram: tl.tensor  # size × size, of which n × n are used
@@ -34,8 +39,11 @@ def scratch_size(size: int) -> int:
     return (2 * size + 1) * size
 
 
-def cholesky_warps(size: int) -> int:
-    return 1 if size < 64 else 2 if size < 192 else 4
+def cholesky_warps(size: int, dtype: torch.dtype) -> int:
+    """Where a column fits in a thread's registers, enough for a thread each."""
+    if size <= (128 if dtype == torch.float32 else 80):
+        return power_of_two(size, 32) // 32
+    return 2 if size < 192 else 4
 
 
 @triton.jit
@@ -61,8 +69,10 @@ def weigh(c: Cholesky, floor: tl.tensor, WARPS: tl.constexpr) -> None:
 
 
 @triton.jit
-def _inverse_root(x: tl.tensor) -> tl.tensor:
-    """Of a number within float32's range. In float64 it is quicker than Triton's own."""
+def _inverse_root(pivot: tl.tensor) -> tl.tensor:
+    """A pivot that is lost in rounding gives a root so large that the attempt counts as failed.
+    In float64 this is quicker than Triton's own root."""
+    x = tl.where(pivot > 0.25 * epsilon(pivot), pivot, 0.25 * epsilon(pivot))
     root = tl.rsqrt(x.to(tl.float32)).to(x.dtype)
     if x.dtype == tl.float64:
         excess = 1 - x * root * root
@@ -94,7 +104,7 @@ def _eliminate(corner: tl.tensor, size: tl.tensor) -> tl.tensor:
     tl.debug_barrier()
     for k in tl.static_range(PANEL):
         pivot = tl.gather(columns[0], nowhere + k, 0)
-        root = _inverse_root(tl.where(pivot > 0.25 * epsilon(pivot), pivot, 0.25 * epsilon(pivot)))
+        root = _inverse_root(pivot)
         done, later = tl.where(lane >= k, columns[0] * root, 0), ()  # type: tl.tensor, tl.tuple
         for j in tl.static_range(1, PANEL - k):
             later += (columns[j] - done * tl.gather(done, nowhere + (k + j), 0),)
@@ -107,11 +117,46 @@ def _eliminate(corner: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def attempt(c: Cholesky, shrink: tl.tensor, invert: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    """Factors the weighted matrix, with its off-diagonal entries shrunk by a share.
+def _in_registers(
+    c: Cholesky, shrink: tl.tensor, SIZE: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tensor:
+    """`attempt` by Gaussian elimination, with a thread for each column.
 
-    Returns whether it failed: rounding may have made the matrix indefinite.
+    The inverse takes the place of the entries that have become zero. So row k ends as column k of
+    F⁻ᵀ up to the diagonal, and of F from there on.
     """
+    gram, scratch, n, _ = c
+    columns, gains = tl.arange(0, 32 * WARPS), weights(scratch, SIZE)
+    i, j = columns[:, None], columns[None, :]
+    # The hint keeps the loads narrow, so that each thread has a whole column.
+    tile = tl.load(tl.multiple_of(gram + i * SIZE + j, (4, 4)), (i < SIZE) & (j < SIZE), other=0.0)
+    own = tl.load(gains + columns, columns < n, other=0.0)
+    tile *= own[:, None] * (own * (1 - shrink))[None, :]
+    tile = only(i < SIZE, tl.where(i == j, 1, tl.where((i < n) & (j < n), tile, 0)))
+    largest = tl.zeros((32 * WARPS,), tl.float32)
+    for FIRST in tl.static_range(0, SIZE, _STAGE):
+        has_k = (i >= FIRST) & (i < FIRST + _STAGE)
+        for k in tl.range(FIRST, FIRST + _STAGE, num_stages=1):
+            row = tl.sum(only(has_k, only(i == k, tile)), 0)
+            column = tl.broadcast_to(row[:, None], tile.shape)  # What is left is symmetric.
+            pivot = tl.sum(only(has_k, only(i == k, column)), 0)
+            root = _inverse_root(pivot)
+            inverse = tl.where(columns == k, 1, row) * root
+            # The 1 that is added here leaves the inverse's entries in column k.
+            shares = tl.where(columns == k, row + 1, row) * (root * root)
+            tile = only((i >= FIRST) & (i < SIZE), tile - column * shares[None, :])
+            largest = tl.maximum(largest, tl.abs(inverse.to(tl.float32)))
+            out = tl.multiple_of(scratch + k * 2 * SIZE + columns, 4)
+            tl.store(out, row * root, columns < SIZE)
+            tl.store(out + SIZE, inverse, columns < SIZE)
+    tl.debug_barrier()
+    return tl.max(largest * largest) * epsilon(shrink) >= 1
+
+
+@triton.jit
+def _in_panels(c: Cholesky, shrink: tl.tensor, invert: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """`attempt` from left to right: one warp factors and inverts a panel's diagonal block, and
+    matrix products do the rest."""
     ROWS: tl.constexpr = 32 * WARPS
     gram, scratch, n, size = c
     gains, failed = weights(scratch, size), size < 0
@@ -145,6 +190,20 @@ def attempt(c: Cholesky, shrink: tl.tensor, invert: tl.tensor, WARPS: tl.constex
             store_tile(panel, top, start, dot(rest, inverse, rough, "ieee"))
         tl.debug_barrier()
     return failed
+
+
+@triton.jit
+def attempt(
+    c: Cholesky, shrink: tl.tensor, invert: tl.tensor, SIZE: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tensor:
+    """Factors the weighted matrix, with its off-diagonal entries shrunk by a share.
+
+    Returns whether it failed: rounding may have made the matrix indefinite.
+    """
+    if SIZE <= 32 * WARPS:
+        return _in_registers(c, shrink, SIZE, WARPS)
+    else:
+        return _in_panels(c, shrink, invert, WARPS)
 
 
 @triton.jit

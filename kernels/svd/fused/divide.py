@@ -1,8 +1,9 @@
 """The SVD of a bidiagonal matrix by divide and conquer (Gu and Eisenstat, 1995).
 
-The columns start as groups of one, and each level merges two neighbouring groups. The first column
-of a group is left out until the group is merged with the one before it, so every group but the
-first has one null value, which stands in its first slot. The others follow in ascending order.
+The columns start as groups of one, and each level merges two neighbouring groups. A group has a
+slot for each column, which holds one of its singular values, in ascending order. The first column
+of a group is left out until the group is merged with the one before it. So every group but the
+first lacks one value: its first slot is null.
 
 A merge adds that column. With p the squared singular values of both groups (the poles), and z the
 new column in the basis of their vectors, the new squared values are the roots λ of
@@ -12,10 +13,10 @@ new column in the basis of their vectors, the new squared values are the roots �
 one after each pole, and the vector of a root is zᵢ / (pᵢ − λ) in that basis.
 
 LAPACK sets aside equal poles and zeros in z, which takes branches. Here the matrix is scaled until
-its rounding errors are far above 1. Then each z is made at least 4, and each pole is moved up by
-its place in the order. A root is kept as its distance from the nearest pole, and the places are
-kept apart from the poles, so that every pᵢ − λ has all its digits. That is enough for orthogonal
-vectors at any spectrum.
+its rounding errors are about 100. Then each z is made at least 4, and the kth pole is moved up by
+k, which is called its place. Both changes are far under rounding, and they make all poles differ.
+A root is kept as its distance from the nearest pole, and the places are kept apart from the poles,
+so that every pᵢ − λ has all its digits. That is enough for orthogonal vectors at any spectrum.
 """
 
 from typing import NamedTuple
@@ -41,9 +42,10 @@ from .workspace import (
 
 # The rows of the record of a level. These are for the slots before its merge:
 POLE, PLACE, Z = map(tl.constexpr, range(3))
-# These are the same slots in ascending order:
+# These are the same slots in ascending order, with their poles and their z²:
 SORTED, WEIGHT = map(tl.constexpr, range(3, 5))
-# These are for the slots after it. The first three are a `Root`.
+# These are for the slots after it. The first three are a `Root`, and GAIN gives its vector a length
+# of 1. A slot without a root has a share of its OWN old vector, and of the JOINED half's null one.
 ORIGIN, ORIGIN_PLACE, DISTANCE, GAIN, OWN, JOINED = map(tl.constexpr, range(5, 11))
 # The squared value, which is −1 if it is null, and the first and last entries of the left vector.
 SQUARE, FIRST, LAST, FIELDS = map(tl.constexpr, range(11, 15))
@@ -172,7 +174,8 @@ def _step(f: tl.tensor, slope: tl.tensor, bend: tl.tensor, own: tl.tensor) -> tl
     """What to multiply a root's distance by, from f and its derivatives as `_solve` scales them.
 
     The model of f has the nearest pole with its `own` weight, and one more pole that matches two
-    derivatives of all the others. Its root converges cubically.
+    derivatives of all the others. That pole's `_ratio` is q. The model's root is that of
+    a x² + b x = c, and it converges cubically.
     """
     rest = tl.maximum(slope - own, 0)
     q = tl.minimum(tl.maximum((bend + own) * reciprocal(rest + epsilon(f) * own), -1), 1)
@@ -210,7 +213,9 @@ def _solve(
             f, size = f + term, size + tl.abs(term)
             slope, bend = slope + term * r, bend + term * r * r
             other_place += 1
-        upper = (steps == 0) & busy & (f < 0) & ~is_last  # the next pole is the nearer one
+        # If f is still negative half way, the next pole is the nearer one, and the distance counts
+        # back from it. Its sign changes, and with it that of the odd powers of r.
+        upper = (steps == 0) & busy & (f < 0) & ~is_last
         pole, own = tl.where(upper, next_pole, pole), tl.where(upper, next_weight, own)
         place, sign = tl.where(upper, place + 1, place), tl.where(upper | (distance < 0), -1.0, 1.0)
         f, bend, far = tl.where(upper, -f, f), tl.where(upper, -bend, bend), tl.abs(distance)
@@ -260,8 +265,8 @@ def _finish(
     """Notes what `_mixing` needs of each new slot, and what the next level needs."""
     root, others, ends = _root(record, slot), _from(record, group.start), _from(before, group.start)
     z = _get(record, Z, slot)
-    # As in `_correct`, the load of z fills the cache. `first` and `last` must not start as one
-    # value, or Triton concludes that the loop does not change `first`.
+    # As in `_correct`, the load of z fills the cache. `first` and `last` each get a product of
+    # their own. Given one tensor for both, Triton concludes that the loop does not change `first`.
     length, lost, first, last = 0 * z, 0 * z, 0 * z, 0 * z
     for second in range(2):  # the first entry comes from one half, and the last from the other
         first, last = last, tl.zeros_like(z)
@@ -326,6 +331,7 @@ def values_kernel(
                 elif phase == 1:
                     a = tl.load(diagonal + group.middle, group.middle < n, other=0.0) * scale
                     b = tl.load(above + group.middle, group.middle < n, other=0.0) * scale
+                    # This is over Σ z², even with each z made at least 4.
                     bound = 1.01 * (a * a + b * b) + 32 * count.to(tl.int32)
                     _solve(record, slot, group, count, bound)
                 elif phase == 2:
@@ -358,7 +364,8 @@ def _mixing(
     pole, place, z = _get(record, POLE, old), _get(record, PLACE, old), _get(record, Z, old)
     root, gain = _root(record, new), _get(record, GAIN, new) * _UNIT
     own, joined, is_root = _get(record, OWN, new), _get(record, JOINED, new) * _UNIT, gain != 0
-    # A right vector is Bᵀ u / σ.
+    # A right vector is Bᵀ u / σ. Its entry for the added column is zᵀ u / σ, and at a root that sum
+    # is −1, before the vector is scaled.
     z *= tl.sqrt(tl.where(right, tl.maximum(pole + place, 0), 1))
     gain *= tl.rsqrt(tl.where(right & is_root, _get(record, SQUARE, new), 1))
     own = tl.where(right, ~is_root, own) * _UNIT

@@ -38,10 +38,10 @@ from .cholesky import (
 from .gram import gram_tile, lower_corner
 from .workspace import MATRIX, SCALE, SPARE, Workspace, matrix_of, row_of, workspace
 
-# The last product has two steps, of which a matrix takes one: in float32, or in float64.
+# A matrix has 16 notes, in the second half of its workspace's row SCALE. Note p is the flag of step
+# p. The last product has two steps, of which a matrix takes one: in float32, or in float64.
 MOST_REWRITES, QUICK, PRECISE = map(tl.constexpr, (8, 10, 11))
-# After the steps' flags, a matrix's notes say whether it may be singular, and the length of its
-# longest column.
+# These notes say whether the matrix may be singular, and the length of its longest column.
 SINGULAR, LONGEST = map(tl.constexpr, (12, 13))
 MOST_UNSCALED = tl.constexpr(16)  # columns. Such an R goes to `short`, which scales it itself.
 
@@ -171,19 +171,47 @@ def _publish(
     """Writes R times a factor, and fills the map's other triangle with zeros. Returns the sum of
     the map's squares."""
     ROWS: tl.constexpr = max(1, min(16, 512 * WARPS // N))
-    scratch, size, i = state.scratch, state.size, tl.arange(0, N)[None, :]
-    lengths = factor / tl.load(weights(scratch, size) + i, i < r.rows, other=1.0)
+    scratch, size, j = state.scratch, state.size, tl.arange(0, N)[None, :]
+    lengths = factor / tl.load(weights(scratch, size) + j, j < r.rows, other=1.0)
     columns, squares = Matrix(scratch, size, size, 2 * size, 1), tl.zeros((ROWS, N), tl.float32)
     map_ = Matrix(scratch + size, size, size, 2 * size, 1)
     for top in range(0, size, ROWS):
-        j = top + tl.arange(0, ROWS)[:, None]
-        rows = tl.where(i >= j, load_tile(columns, top, 0, ROWS, N), 0) * lengths
-        inverse = tl.where(i <= j, load_tile(map_, top, 0, ROWS, N), 0)
+        i = top + tl.arange(0, ROWS)[:, None]
+        rows = tl.where(j >= i, load_tile(columns, top, 0, ROWS, N), 0) * lengths
+        inverse = tl.where(j <= i, load_tile(map_, top, 0, ROWS, N), 0)
         store_tile(r, top, 0, rows)
         store_tile(map_, top, 0, inverse)
         squares += (inverse * inverse).to(tl.float32)
     tl.debug_barrier()
     return tl.sum(squares)
+
+
+@triton.jit
+def _factor_with_least_shrink(
+    state: State,
+    c: Cholesky,
+    r: Matrix,
+    factor: tl.tensor,
+    SIZE: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Writes R times a factor, and the map. Returns the shrink that this took, and the sum of the
+    map's squares. A factor of NaN, for a matrix that is not finite, gets one attempt."""
+    # The map's squared norm, up to which it amplifies the rounding of Y no more than the result can
+    # bear. A wider Gram matrix comes with wider products.
+    WORK: tl.constexpr = state.notes.dtype.element_ty
+    WIDER: tl.constexpr = c.gram.dtype.element_ty != WORK
+    MOST_GROWTH: tl.constexpr = 2.0**46 if WIDER else 2.0**14 if WORK.is_fp32() else 2.0**22
+    shrink, total, again = tl.zeros_like(factor), tl.zeros((), tl.float32), True
+    while again:
+        failed = attempt(c, shrink, c.n > 0, SIZE, WARPS)
+        total = _publish(state, r, factor, N, WARPS)
+        # Shrinking by s keeps the map's squared norm under 1 / s, and so the sum under n / s.
+        too_large = ~(total <= 2 * MOST_GROWTH * tl.where(shrink > 0, SIZE, 1))
+        again = (failed | too_large) & (shrink < MOST_SHRINK) & (factor >= 0)
+        shrink = tl.where(again, tl.maximum(8 * shrink, 1 / MOST_GROWTH), shrink)
+    return shrink, total
 
 
 @triton.jit
@@ -195,6 +223,7 @@ def _factor(
     scale: tl.tensor,
     step: tl.tensor,
     forced: tl.tensor,
+    SIZE: tl.constexpr,
     N: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tl.tensor:
@@ -203,11 +232,9 @@ def _factor(
     Returns whether the next step is needed. With `forced` it always is.
     """
     WORK: tl.constexpr = state.notes.dtype.element_ty
-    # Two limits on the squared norm of a map: for it not to be rough, and for it to amplify the
-    # rounding of Y no more than the result can bear. A wider Gram matrix comes with wider products.
     WIDER: tl.constexpr = gram.dtype.element_ty != WORK
+    # Q is off by the Gram matrix's rounding times the map's squared norm. Past this, it is rough.
     MOST_SMOOTH: tl.constexpr = 2.0**31 if WIDER else 32.0
-    MOST_GROWTH: tl.constexpr = 2.0**46 if WIDER else 2.0**14 if WORK.is_fp32() else 2.0**22
     CLEAR: tl.constexpr = 2.0**38 if gram.dtype.element_ty.is_fp32() else 2.0**56
     work, notes, scratch, size = state
     n = work.n
@@ -228,17 +255,12 @@ def _factor(
     r_scale = tl.where((step == 0) & (n > MOST_UNSCALED), r_scale, 1)
     factor = tl.where((step == 0) & (largest == 0), 0, r_scale.to(largest.dtype) / scale)
     r = matrix_of(work, tl.where(step == 0, MATRIX, SPARE))
-    shrink, total, again = tl.zeros_like(largest), tl.zeros((), tl.float32), True
-    while again:
-        failed = attempt(c, shrink, n > 0, WARPS)
-        total = _publish(state, r, factor + 0 * largest, N, WARPS)
-        # Shrinking by s keeps the map's squared norm under 1 / s, and so the sum under n / s.
-        too_large = ~(total <= 2 * MOST_GROWTH * tl.where(shrink > 0, size, 1))
-        again = (failed | too_large) & (shrink < MOST_SHRINK) & (largest >= 0)
-        shrink = tl.where(again, tl.maximum(8 * shrink, 1 / MOST_GROWTH), shrink)
+    poison = 0 * largest  # NaN unless A is finite
+    shrink, total = _factor_with_least_shrink(state, c, r, factor + poison, SIZE, N, WARPS)
 
     singular = (shrink > 0) | (tl.min(squares) < CLEAR * floor)
-    # The Gram matrix has a unit diagonal, so the map's squared norm is at most total − size + 2.
+    # The total is the sum of the inverse eigenvalues. The eigenvalues add up to `size`, so all but
+    # the least give over size − 2 of it. What is left bounds the map's squared norm.
     rough = singular | (total - size + 2 > MOST_SMOOTH)
     if WIDER:  # Such a map is rare, and the Gram matrix's own rounding may be all that it shows.
         singular = rough
@@ -249,7 +271,7 @@ def _factor(
     if step == 0:
         tl.store(notes + SINGULAR, singular.to(WORK))
         tl.store(notes + LONGEST, longest)
-        tl.store(row_of(work, SCALE), r_scale + 0 * largest)
+        tl.store(row_of(work, SCALE), r_scale + poison)
     else:
         earlier = Matrix(matrix_of(work, MATRIX).pointer, n, n, 1, work.size)
         times_triangle(earlier, Matrix(r.pointer, n, n, 1, work.size), min(N, 32))
@@ -277,7 +299,7 @@ def factor_kernel(
     state = _state(works, scratches, index, work_stride, n, SIZE)
     if _needs(state, step):
         gram, scale = grams + index * splits * SIZE * SIZE, _scale(state, peaks + index, step == 0)
-        _factor(state, gram, m, summands, scale, step, forced, N, WARPS)
+        _factor(state, gram, m, summands, scale, step, forced, SIZE, N, WARPS)
 
 
 @triton.jit
@@ -355,6 +377,7 @@ def _rewrite(
             store_tile(out, top, 0, tl.reshape(tile * BACK, (ROWS, TILE)))
     else:
         for top in range(first, last, ROWS):
+            # From right to left: a triangular map then reads no column that was overwritten.
             for done in range(tl.cdiv(n, TILE)):
                 left, tile = ((n - 1) // TILE - done) * TILE, zero_tile(TILING, SUM)
                 for k in range(0, tl.where(step < QUICK, tl.minimum(left + TILE, n), n), DEPTH):
@@ -417,21 +440,18 @@ def passes_kernel(
     GRAM_TILING: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """All passes over a small matrix, from its first Gram matrix on. This spares the launches that
-    most matrices do not need."""
+    """All later passes over a small matrix. This spares launches that most do not need."""
     index = tl.program_id(0).to(tl.int64)
     state = _state(works, scratches, index, work_stride, n, N)
     a, gram = member(x, index, m, n, batch_stride, stride, STORAGE), grams + index * splits * N * N
-    y, step, again = _like(a, ys, index, STORAGE), 0 * n, True
+    y, step, again = _like(a, ys, index, STORAGE), 0 * n + 1, tl.load(state.notes + 1) != 0
     while again:
         scale = _scale(state, peaks + index, step == 0)
-        if step > 0:
-            _rewrite(a, y, y, state, peaks + index, 0, m, step, STORAGE, TILING)
-            tl.debug_barrier()
-            gram_tile(y, y.pointer, Matrix(gram, N, N, N, 1), (0, 0), 0, m, scale, GRAM_TILING)
-            tl.debug_barrier()
-        parts = tl.where(step == 0, splits, 1)
-        again = _factor(state, gram, m, parts, scale, step, 0, N, TILING.warps)
+        _rewrite(a, y, y, state, peaks + index, 0, m, step, STORAGE, TILING)
+        tl.debug_barrier()
+        gram_tile(y, y.pointer, Matrix(gram, N, N, N, 1), (0, 0), 0, m, scale, GRAM_TILING)
+        tl.debug_barrier()
+        again = _factor(state, gram, m, 1, scale, step, 0, N, N, TILING.warps)
         again, step = again & (step < MOST_REWRITES), step + 1
         tl.debug_barrier()
 
@@ -461,4 +481,5 @@ def map_kernel(
     if CHOOSES:
         longest = tl.load(notes + LONGEST)
         quick = longest <= _MOST_QUICK_CONDITION * tl.load(s + index * n + n - 1)
-        tl.store(notes + tl.where(quick & (longest > 1e-30) & (longest < 1e30), PRECISE, QUICK), 0)
+        quick &= (longest > 1e-30) & (longest < 1e30)
+        tl.store(notes + tl.where(quick, PRECISE, QUICK), 0)  # Until now, both flags were set.

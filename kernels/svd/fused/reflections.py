@@ -1,17 +1,61 @@
 """From the vectors of the bidiagonal form to those of the matrix, through its reflections.
 
-A block of reflections, the rows of Y, multiplies to I − Yᵀ T Y with a triangular T (Schreiber and
-Van Loan, 1989). So all the work is in matrix products.
+Short vectors stay in registers, and take one reflection after the other. Long ones take them in
+blocks: a block of reflections, the rows of Y, multiplies to I − Yᵀ T Y with a triangular T
+(Schreiber and Van Loan, 1989). So all their work is in matrix products.
 """
 
 import triton
 import triton.language as tl
 
 from ...runtime.tiles import Matrix, dot, load_tile, store_tile, transposed
+from .registers import across, chunk_starts, column_indices, only, row_indices, tile_pointers
 from .workspace import ALIGNMENT, LEFT, REFLECTIONS, SCALE, Workspace, matrix_of, row_of, workspace
 
 BLOCK = ALIGNMENT
 _UNIT = tl.constexpr(2.0**12)  # No entry here is above 2, so this suits float16.
+
+
+@triton.jit(do_not_specialize=["work_stride", "n", "count", "spare"])
+def reflect_in_turn_kernel(
+    works: tl.tensor,
+    u: tl.tensor,
+    vh: tl.tensor,
+    work_stride: tl.tensor,
+    n: tl.tensor,
+    count: tl.tensor,
+    spare: tl.tensor,
+    N: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """As `reflect_kernel`, for all vectors of one side. They have at most N entries.
+
+    Reflection k changes no entry after the kth. So each chunk of reflections has a loop of its own,
+    which leaves the later chunks of entries alone.
+    """
+    CHUNK: tl.constexpr = 16
+    index, side = tl.program_id(0) // 2, tl.program_id(0) % 2
+    work = workspace(works, index, work_stride, n)
+    i, j, size = row_indices(N, GROUPS), column_indices(N, CHUNK), work.size
+    vectors = tile_pointers(matrix_of(work, 2 - spare + side).pointer, (n - 1 - i) * size + j)
+    tile = tl.load(vectors, i < count, other=0.0)
+    reflections = matrix_of(work, REFLECTIONS + side).pointer
+    j_of_groups = j + row_indices(GROUPS, GROUPS) // GROUPS  # every group reads the same entries
+    for START in tl.static_range(0, N, CHUNK):
+        changed = chunk_starts(N, CHUNK) <= START
+        row = reflections + tl.minimum(START, n - 1) * size
+        following = tl.load(tile_pointers(row, j_of_groups), changed, other=0.0)
+        for k in tl.range(START, tl.minimum(START + CHUNK, n), loop_unroll_factor=128 // N):
+            v, row = following, reflections + tl.minimum(k + 1, n - 1) * size
+            following = tl.load(tile_pointers(row, j_of_groups), changed, other=0.0)
+            tile = tl.where(changed, tile - across(only(changed, tile * v)) * v, tile)
+
+    tile += 0 * tl.load(row_of(work, SCALE))  # NaN for a matrix that is not finite
+    offset, inside = index.to(tl.int64) * n * count, (i < count) & (j < n)
+    if side == LEFT:
+        tl.store(u + offset + (j * count + i), tile, inside)
+    else:
+        tl.store(vh + offset + (i * n + j), tile, inside)
 
 
 @triton.jit
@@ -91,7 +135,7 @@ def reflect_kernel(
         tl.debug_barrier()
 
     y, offset = _block(work, side, size - BLOCK), index.to(tl.int64) * n * count
-    poison = 0 * tl.load(row_of(work, SCALE))
+    poison = 0 * tl.load(row_of(work, SCALE))  # NaN for a matrix that is not finite
     for left in range(0, n, BLOCK):
         rows = load_tile(x, first, left, ROWS, BLOCK) + poison
         rows -= _product(shares, load_tile(y, 0, left, BLOCK, BLOCK), PRECISION)

@@ -64,8 +64,12 @@ def short_kernel(
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
     SHARED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """One warp takes one matrix if SHARED, and else as many as it has room for."""
+    """One warp takes one matrix if SHARED, and else as many as it has room for.
+
+    With TRANSPOSED, the results are those of the transpose of a square matrix.
+    """
     T: tl.constexpr = 32 // LANES
     OWN: tl.constexpr = ROWS // T if SHARED else ROWS
     t, lane = tl.arange(0, T)[None, None, :, None], tl.arange(0, LANES)[None, None, None, :]
@@ -120,9 +124,10 @@ def short_kernel(
         value = tl.where((square > null) & (peak > 0), exact_root(square), 0) / PEAK / scale
         tl.store(s + matrix * n + place, value + poison, kept)
         direction = of_a * (tl.rsqrt(tl.where(kept, square, 1)) + poison)
+        of_u, of_v = (of_v + poison, direction) if TRANSPOSED else (direction, of_v + poison)
         pointers = tl.multiple_of(u + (matrix * m + row) * n + place, (1, 1, 1, 1))
-        tl.store(tl.max_contiguous(pointers, (1, 1, 2, 4)), direction, kept & (row < m))
-        tl.store(vh + (matrix * n + place) * n + row, of_v + poison, kept & (row < n))
+        tl.store(tl.max_contiguous(pointers, (1, 1, 2, 4)), of_u, kept & (row < m))
+        tl.store(vh + (matrix * n + place) * n + row, of_v, kept & (row < n))
 
 
 @lru_cache(maxsize=256)
@@ -131,13 +136,15 @@ def launch(
     strides: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    few: bool = False,
+    of_r: bool = False,
 ) -> Launch:
-    """With `few`, a matrix gets more threads, which is quicker if they would be idle."""
+    """`of_r` is for the triangular factors of tall matrices. There are few of those, so each gets
+    more threads. Their rows are rotated, which takes fewer sweeps (Drmač and Veselić, 2008)."""
     batch, m, n = shape
+    strides = (strides[0], strides[2], strides[1]) if of_r else strides
     rows, columns = power_of_two(m, 4), power_of_two(n, 4)
-    slots = 2 if rows <= 16 and not few else 1
-    shared = columns >= (16 if few else 32)
+    slots = 2 if rows <= 16 and not of_r else 1
+    shared = columns >= (16 if of_r else 32)
     lanes = columns // (2 * slots)
     return Launch(
         short_kernel,
@@ -150,5 +157,6 @@ def launch(
         LANES=lanes,
         SLOTS=slots,
         SHARED=shared,
+        TRANSPOSED=of_r,
         num_warps=1,
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...runtime.launch import Launch, ceil_div, power_of_two
 from ...runtime.tiles import Tiling
 from . import qr, short, workspace
-from .cholesky import cholesky_warps, scratch_size
+from .cholesky import PANEL, cholesky_warps, scratch_size
 from .gram import gram_tiling, lower_tiles
 from .square import Problem, Square
 
@@ -21,12 +21,12 @@ _QUICK, _PRECISE = qr.QUICK.value, qr.PRECISE.value
 
 
 class Tall:
-    """For matrices with more rows than columns. A `Square` decomposes their factors R."""
+    """For matrices with more rows than columns. A `Square` finds R = P S Vᵀ for their factors R."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self._square = problem, Square(problem)
         n, dtype = problem.n, problem.dtype
-        self._size = ceil_div(n, 16) * 16
+        self._size = ceil_div(n, PANEL.value) * PANEL.value  # of a Gram matrix
         self._gram_dtype = torch.float64 if problem.card.fast_float64 else dtype
         # Without a wider dtype, A is scaled by its largest entry, to keep its squares in range.
         self.needs_peaks = self._gram_dtype == dtype
@@ -38,9 +38,9 @@ class Tall:
         # Y can lie where U will, if the last product reads whole rows before it writes them.
         within_u = problem.count and n <= 64 and not problem.layout.STORAGE.transposed
         y = 0 if within_u or problem.only_span else problem.m * n
-        own = y, n * n, self._work_stride
-        wide = scratch_size(self._size), self._splits * self._size**2
-        sizes = [x * dtype.itemsize for x in own] + [x * self._gram_dtype.itemsize for x in wide]
+        p, cholesky, grams = n * n, scratch_size(self._size), self._splits * self._size**2
+        sizes = [x * dtype.itemsize for x in (y, p, self._work_stride)]
+        sizes += [x * self._gram_dtype.itemsize for x in (cholesky, grams)]
         self._part_bytes = [ceil_div(problem.batch * x, 256) * 256 for x in sizes]
         self.scratch_bytes = sum(self._part_bytes)
         self._gram, self._factor = cache(self._new_gram), cache(self._new_factor)
@@ -56,10 +56,10 @@ class Tall:
         shared = a, y, peaks, works, scratches
 
         self._gram(0)(*shared, grams)
+        self._factor(0)(peaks, works, scratches, grams)
         if self._is_small:
-            self._all_passes(*shared, grams)
+            self._later_passes(*shared, grams)
         else:
-            self._factor(0)(peaks, works, scratches, grams)
             for step in range(1, self._rewrites + 1):
                 self._rewrite(step)(*shared, y)
                 if self.problem.only_span:
@@ -79,7 +79,7 @@ class Tall:
 
     @cached_property
     def _splits(self) -> int:
-        """Into how many parts the rows go, so that a few tall matrices still fill the card."""
+        """Into how many parts the rows go, for about seven programs on each processor."""
         problem = self.problem
         if problem.batch_invariant:
             return ceil_div(problem.m, 8 * _LEAST_SPAN)
@@ -88,18 +88,20 @@ class Tall:
 
     @cached_property
     def _summands(self) -> int:
-        """How many parts the program that factors a Gram matrix adds up."""
+        """The parts that the program which factors a Gram matrix adds up: all of the `_splits`, or
+        one if they are so many that `add_parts_kernel` has done it."""
         return self._splits if (self._splits - 1) * self._size**2 <= _MOST_SUMMED else 1
 
     @cached_property
     def _is_small(self) -> bool:
         """Whether one program can make all passes after the first."""
-        few_rows = self.problem.m * self._size <= 1 << 16 and self._summands == self._splits
+        few_rows = self.problem.m * self._size <= 1 << 16
         return self._size <= 32 and few_rows and not self.problem.only_span
 
     @cached_property
     def _rewrites(self) -> int:
-        """The most that any matrix needs, down to one of rank 1."""
+        """The most that any matrix needs, down to one of rank 1. Its noise gives that a condition
+        of about 1 / eps, and a pass divides it by up to the root of `qr`'s MOST_GROWTH."""
         problem = self.problem
         usual = 1 if self._gram_dtype != problem.dtype else 5 if problem.dtype.itemsize == 4 else 7
         # With few more rows than columns, even the noise in a null space is badly conditioned.
@@ -107,7 +109,8 @@ class Tall:
 
     @cached_property
     def _last_steps(self) -> tuple[int, ...]:
-        """Up to 16 columns, the product in float64 is as quick as the memory."""
+        """The ways to write U, of which each matrix takes one. Up to 16 columns, the product in
+        float64 is as quick as the memory, so all take that."""
         if self._gram_dtype == self.problem.dtype:
             return (_QUICK,)
         return (_PRECISE, _QUICK) if self.problem.n > 16 else (_PRECISE,)
@@ -117,9 +120,12 @@ class Tall:
         problem, storage = self.problem, self.problem.layout.STORAGE
         size = self._size if problem.n > 8 else power_of_two(problem.n, 4)
         precision = problem.card.precision(self._gram_dtype, scaled=True)
-        if size <= 32:
+        if size <= 32 and storage.align > 1:
             depth = min(8192 // size, 1024) // problem.dtype.itemsize
-            tiling = Tiling(size, size, depth, precision, 1, 4 if storage.align > 1 else 2)
+            tiling = Tiling(size, size, depth, precision, 1, 4)
+        elif size <= 32:
+            stages = 1 if self._gram_dtype == problem.dtype else 3
+            tiling = Tiling(size, size, 512 // size, precision, 1, stages)
         elif precision == "fp16x3":
             tiling = Tiling(64, 64, 64, precision, 4, 3 if storage.align > 1 else 1)
         else:
@@ -158,7 +164,10 @@ class Tall:
         return self._over_rows(qr.gram_kernel, self._splits * tiles, **settings)
 
     def _new_factor(self, step: int) -> Callable[..., None]:
-        problem, size, warps = self.problem, self._size, cholesky_warps(self._size)
+        problem, size = self.problem, self._size
+        warps = cholesky_warps(size, self._gram_dtype)
+        if size > 256 and problem.batch <= problem.card.processors and not problem.batch_invariant:
+            warps *= 2  # Each matrix has a processor to itself.
         sizes = {"n": problem.n, "splits": self._splits}
         add_parts = Launch(qr.add_parts_kernel, problem.batch * size * size // 256, **sizes)
         sizes |= {"m": problem.m, "work_stride": self._work_stride, "summands": self._summands}
@@ -183,12 +192,13 @@ class Tall:
         return self._over_rows(qr.rewrite_kernel, ceil_div(problem.m, span), **settings)
 
     @cached_property
-    def _all_passes(self) -> Launch:
+    def _later_passes(self) -> Launch:
         tiling = self._product_tiling(self._gram_dtype)
-        rows = 512 // tiling.columns
+        warps = 2 if tiling.precision == "fp16x3" and self.problem.layout.STORAGE.align > 1 else 1
+        rows = 512 * warps // tiling.columns
         tilings = {
             "GRAM_TILING": self._gram_tiling[1]._replace(depth=rows),
-            "TILING": tiling._replace(rows=rows, warps=1, stages=4),
+            "TILING": tiling._replace(rows=rows, warps=warps, stages=4),
         }
         return self._over_rows(qr.passes_kernel, 1, splits=self._splits, N=self._size, **tilings)
 
@@ -196,7 +206,7 @@ class Tall:
     def _short(self) -> Launch:
         problem, strides = self.problem, (self._work_stride, self._square.size, 1)
         shape = torch.Size((problem.batch, problem.n, problem.n))
-        return short.launch(shape, strides, problem.dtype, problem.device, few=True)
+        return short.launch(shape, strides, problem.dtype, problem.device, of_r=True)
 
     @cached_property
     def _map(self) -> Launch:

@@ -7,6 +7,7 @@ resized too. Every result is checked against float64 algebra.
 """
 
 import argparse
+import compileall
 import gc
 import os
 import statistics
@@ -24,6 +25,7 @@ from result_tables import print_head, print_row, verdict
 from shaped_loras import Pair, excess, pairs, random_lora
 from torch import Tensor
 
+import lora_spectra
 from lora_spectra import inspect, load, resize, save
 from lora_spectra.lora.core.layers import Hadamard, LowRank
 from lora_spectra.lora.core.value import Lora
@@ -110,6 +112,8 @@ def fresh_commands(folder: Path, touched: int, repeats: int) -> list[list[float]
     """The CPU seconds of each run of the command, and of the script."""
     source, out = folder / "in.safetensors", folder / "out.safetensors"
     save(random_lora("SDXL", 64, "cpu"), source, dialect="diffusers")
+    # Installing does this too. Without it, PYTHONDONTWRITEBYTECODE would add 0.3 s to each run.
+    compileall.compile_dir(lora_spectra.__path__[0], quiet=2)
     times = [[], []]
     for turn in range(repeats):
         for code, own in zip((COMMAND, SCRIPT), times, strict=True):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.precision import precise_matmul, precision_is_lowered
+from .threads import map_on_cores
 
 # From a change of this many steps up, nearest is used, which has half the noise. At this bound its
 # gains and losses all but cancel: changes of any normal distribution keep their size to 0.5%.
@@ -136,10 +137,13 @@ def add(
     weight: Tensor, change_of: Callable[[slice], Tensor], out: Tensor, dither: Dither
 ) -> Tensor:
     """Like `add_product`, for a change that is given for some rows at a time."""
-    grid, parts = Grid.of(out.dtype), []
-    for rows in row_blocks(weight):
+    grid = Grid.of(out.dtype)
+
+    def add_rows(rows: slice) -> Tensor:
         before, change = as_float32(weight[rows]), change_of(rows)
         after = rounded(before + change, change, grid, dither.part(rows))
-        parts.append(sums(before, after, change))
+        totals = sums(before, after, change)
         out[rows] = after
-    return total_of(parts)
+        return totals
+
+    return total_of([*(map_on_cores if weight.is_cpu else map)(add_rows, row_blocks(weight))])

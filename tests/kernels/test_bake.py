@@ -1,8 +1,12 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from lora_spectra.kernels.bake import add_product
 from lora_spectra.kernels.bake.reference import Dither, Grid
+from lora_spectra.kernels.bake.threads import map_on_cores
 from lora_spectra.kernels.runtime import cards
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -84,3 +88,36 @@ def test_too_large_a_sum_is_clamped_and_counted_and_nan_shows_in_the_sums(add, r
     assert (out == 448).all() and sums.tolist() == [4e4, -4e4, 4e4]
     for value in (torch.nan, torch.inf):
         assert not add(value * ones, ones, ones, torch.float16)[1].isfinite().all()
+
+
+@pytest.fixture
+def set_threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)
+
+
+def test_the_number_of_threads_does_not_change_the_result(set_threads):
+    weight, up, down = torch.randn(700, 1000).to(E4M3), torch.randn(700, 8), torch.randn(8, 1000)
+    dither = Dither(*(torch.randint(2**31, (n,)).int() | 1 for n in weight.shape))
+    results = []
+    for count in (1, 3):
+        set_threads(count)
+        with torch.inference_mode():  # Other threads can write to `out` only in this mode.
+            out = torch.empty_like(weight)
+        sums = add_product(weight, up / 100, down, out, dither, fused=False)
+        results.append((out.view(torch.uint8), sums))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_blocks_run_side_by_side_on_one_thread_each_and_torch_keeps_its_threads(set_threads):
+    set_threads(4)
+    together = threading.Barrier(4, timeout=60)
+
+    def work(block):
+        together.wait()
+        return block, torch.get_num_threads()
+
+    assert map_on_cores(work, range(8)) == [(block, 1) for block in range(8)]
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 4

@@ -21,7 +21,7 @@ MANY_STEPS = 1.7
 EXPONENT_BITS = 0x7F800000
 # The values in a block. On a CPU it stays in the cache. On a GPU, a smaller one would wait for the
 # launches, of which a quantised format has about two hundred for each block.
-_CPU_BLOCK, _GPU_BLOCK = 2**17, 3 * 2**23
+_CPU_BLOCK, _GPU_BLOCK = 2**18, 3 * 2**23
 
 
 class Grid(NamedTuple):

@@ -1,12 +1,12 @@
 """Sharing blocks of work among a CPU's cores, so that each block stays on one core.
 
 Torch would split every small step of a block among its threads, and they would wait for each other
-after each step. That is thirty times slower as soon as another program uses one of the cores.
+after each step. That can be ten times slower or more when another program uses one of the cores.
 """
 
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from threading import Barrier
 
@@ -19,7 +19,12 @@ _MOST_THREADS = 4  # More would mostly wait for Python's lock.
 def map_on_cores(work: Callable[[slice], Tensor], blocks: Iterable[slice]) -> list[Tensor]:
     """`work(block)` for each block, in inference mode and on no more threads than torch may use."""
     count, work = min(torch.get_num_threads(), _MOST_THREADS), torch.inference_mode()(work)
-    return list((_threads(count, os.getpid()).map if count > 1 else map)(work, blocks))
+    if count == 1:
+        return list(map(work, blocks))
+    pool = _threads(count, os.getpid())
+    futures = [pool.submit(work, block) for block in blocks]
+    wait(futures)  # Waking for each result would take Python's lock from the other threads.
+    return [future.result() for future in futures]
 
 
 @cache

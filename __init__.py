@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from .lora.operations.save import save as save
     from .lora.operations.save import to_state_dict as to_state_dict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 WEB_DIRECTORY = "./web"
 

@@ -80,6 +80,10 @@ def test_every_model_of_diffusers(libraries, family):
 
     def in_peft(lora):
         ls.save(lora, "folder", force=True)
+        # Before 0.22, PEFT also wants `single_blocks.0.norm` if `blocks.0.norm` is listed.
+        listed = tuple(peft.LoraConfig.from_pretrained("folder").modules_to_save or ())
+        whole = {f"base_model.model.{x}" for x in base if x.rpartition(".")[0].endswith(listed)}
+        assert whole <= load_file("folder/adapter_model.safetensors").keys()
         merged = peft.PeftModel.from_pretrained(copy.deepcopy(model), "folder").merge_and_unload()
         found = combined((1, merged.state_dict()), (-1, base))
         ls.bake("base.safetensors", [ls.load("folder")], "baked.safetensors", force=True)

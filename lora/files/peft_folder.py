@@ -349,7 +349,10 @@ def _whole_tensors(
         raise _unfit("PEFT's path for it is not known", name)
     # PEFT loads a parameter that belongs to no module under its own path.
     bare = {f"{path}.weight" for path in lora.spelling.parameters}
-    saved = {paths[name] for name in vectors if name.endswith(".weight") and name not in bare}
+    weights = {x: path for x, path in paths.items() if path and x.endswith(".weight")}
+    changed = tuple(path for name, path in weights.items() if name in vectors and name not in bare)
+    # Before 0.22, PEFT takes `blocks.0.norm` to mean `single_blocks.0.norm` too, so we save both.
+    saved = {path for name, path in weights.items() if path.endswith(changed) and name not in bare}
     tensors = {}
     for name, path in paths.items():
         # PEFT needs every tensor of each module whose path ends in a saved one.

@@ -129,7 +129,9 @@ def sampled(model, steps, trouble):
 
     `change` has, for each step, how much hooks have changed one layer for an input of ones.
     """
-    model, seen = model.clone(), {"change": []}
+    # Dynamic VRAM cannot be compiled, so ComfyUI's TorchCompileModel loads the model again.
+    anew = trouble == "compiled"
+    model, seen = model.clone(disable_dynamic=anew, force_deepcopy=anew), {"change": []}
     block = model.model.diffusion_model.double_blocks[0]
     layer = block.img_mlp[0]
 

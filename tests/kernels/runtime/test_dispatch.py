@@ -54,9 +54,11 @@ def test_a_triton_that_cannot_compile_means_torch_and_one_log_line(monkeypatch, 
         select_backend(card, "triton")
 
 
-def test_auto_takes_triton_on_a_gpu_alone_and_up_to_its_widest_kernel(device):
+def test_auto_takes_triton_on_a_gpu_alone_and_up_to_its_widest_kernel(device, monkeypatch):
     assert select_backend(device).name == ("triton" if device.type == "cuda" else "torch")
-    assert select_backend(device, width=513).name == "torch"
+    monkeypatch.setattr(dispatch, "_preferred", lambda device: kernels.HAS_TRITON)
+    assert select_backend(device, width=1024).name == ("triton" if kernels.HAS_TRITON else "torch")
+    assert select_backend(device, width=1025).name == "torch"
 
 
 @pytest.mark.parametrize(

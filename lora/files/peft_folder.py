@@ -351,7 +351,7 @@ def _whole_tensors(
     bare = {f"{path}.weight" for path in lora.spelling.parameters}
     weights = {x: path for x, path in paths.items() if path and x.endswith(".weight")}
     changed = tuple(path for name, path in weights.items() if name in vectors and name not in bare)
-    # Before 0.22, PEFT takes `blocks.0.norm` to mean `single_blocks.0.norm` too, so we save both.
+    # Before 0.22, PEFT takes `a.norm` to mean `extra_a.norm` too, so we save both.
     saved = {path for name, path in weights.items() if path.endswith(changed) and name not in bare}
     tensors = {}
     for name, path in paths.items():

@@ -21,7 +21,7 @@ _TILE, _RESOLVED = tl.constexpr(32), tl.constexpr(RESOLVED)
 
 @triton.jit
 def _reciprocal(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    resolved = tl.abs(x) > _RESOLVED * epsilon(x) * largest
+    resolved = tl.abs(x) > largest * (_RESOLVED * epsilon(x))
     return tl.where(resolved, 1 / tl.where(resolved, x, 1), 0)
 
 

@@ -480,6 +480,6 @@ def map_kernel(
     store_tile(Matrix(scratch, size, size, 1, 2 * size), top, left, total)
     if CHOOSES:
         longest = tl.load(notes + LONGEST)
-        quick = longest <= _MOST_QUICK_CONDITION * tl.load(s + index * n + n - 1)
+        quick = longest <= tl.load(s + index * n + n - 1) * _MOST_QUICK_CONDITION
         quick &= (longest > 1e-30) & (longest < 1e30)
         tl.store(notes + tl.where(quick, PRECISE, QUICK), 0)  # Until now, both flags were set.

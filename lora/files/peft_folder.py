@@ -349,10 +349,10 @@ def _whole_tensors(
         raise _unfit("PEFT's path for it is not known", name)
     # PEFT loads a parameter that belongs to no module under its own path.
     bare = {f"{path}.weight" for path in lora.spelling.parameters}
-    weights = {x: path for x, path in paths.items() if path and x.endswith(".weight")}
-    changed = tuple(path for name, path in weights.items() if name in vectors and name not in bare)
+    modules = {x: p for x, p in paths.items() if p and x.endswith(".weight") and x not in bare}
+    changed = tuple(path for name, path in modules.items() if name in vectors)
     # Before 0.22, PEFT takes `a.norm` to mean `extra_a.norm` too, so we save both.
-    saved = {path for name, path in weights.items() if path.endswith(changed) and name not in bare}
+    saved = {path for path in modules.values() if path.endswith(changed)}
     tensors = {}
     for name, path in paths.items():
         # PEFT needs every tensor of each module whose path ends in a saved one.

@@ -44,7 +44,8 @@ def test_against_float64_whatever_the_spectrum(variant, randn, device):
         named, *(x.cpu().double() for x in (a, *found)), strict=True
     ):
         exact, (s, rest) = torch.linalg.svdvals(matrix), values.split(count)
-        most, live = 3e-5 * exact[0], s > 1e-6 * s[0]
+        # Only `stacked` leaves the vectors of a null space zero.
+        most, live = 3e-5 * exact[0], (s > 1e-6 * s[0]) | (variant != "stacked")
         assert (s - exact[:count]).abs().max() <= most, name
         assert (matrix @ vh.T - u * s).norm(dim=0).max() <= most, name
         assert (matrix.T @ u - vh.T * s).norm(dim=0).max() <= most, name

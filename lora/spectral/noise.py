@@ -52,39 +52,42 @@ class Noise(NamedTuple):
 
 
 class RoundingSample(NamedTuple):
-    """Some entries of a difference, with the steps of the grids that its two weights lie on."""
+    """The same few entries of two weights. They stay on their device, so nothing waits for it."""
 
-    change: Tensor
-    steps: Tensor  # of the tuned weight's grid
-    same_format: bool
+    old: Tensor
+    new: Tensor
+    bits: tuple[int, int]  # the significant bits of the two
+    steps: Tensor | None  # of the grid at each new entry, if that weight is quantised
 
     @classmethod
     def of(
         cls, old: Tensor, new: Tensor, bits: tuple[int, int], steps: Tensor | None
     ) -> "RoundingSample":
-        """`bits` are the significant bits of the two. A quantised `new` comes with its `steps`."""
         strides = (slice(None, None, max(size // _SAMPLE_SIDE, 1) | 1) for size in old.shape[:2])
         index = tuple(strides)
-        change = (new[index].float() - old[index].float()).flatten()
-        steps = float_steps(new[index]) if steps is None else steps.reshape(new.shape)[index]
-        # Only the tuned weight's rounding is certain. It may have been made from the rounded base.
-        is_rounded = bits[1] <= min(bits[0], _HALF_BITS)
-        return cls(change, steps.flatten() * is_rounded, bits[0] == bits[1])
+        steps = None if steps is None else steps.reshape(new.shape)[index].clone()
+        return cls(old[index].clone(), new[index].clone(), bits, steps)
 
     def share_of_energy(self) -> float:
         """An estimate of the share of the difference's squared norm that is rounding."""
-        change, steps = (x.cpu().double().numpy() for x in (self.change, self.steps))
-        energy = float((change**2).sum())
-        if not energy or not steps.any():
+        # Only the tuned weight's rounding is certain. It may have been made from the rounded base.
+        if self.bits[1] > min(self.bits[0], _HALF_BITS):
             return 0.0
-        if not self.same_format:  # The base's grid is much finer, so only one rounding counts.
-            return min(float((steps**2).sum()) / 12 / energy, 1.0)
+        new = self.new.cpu()
+        change = (new.double() - self.old.cpu().double()).flatten().numpy()
+        if not (energy := float((change**2).sum())):
+            return 0.0
+        at_each = float_steps(new) if self.steps is None else self.steps.cpu().float()
+        steps, counts = np.unique(at_each.numpy(), return_counts=True)  # Floats have only a few.
+        squares = counts * steps.astype(np.float64) ** 2
+        if self.bits[0] != self.bits[1]:  # The base's grid is much finer, so one rounding counts.
+            return min(float(squares.sum()) / 12 / energy, 1.0)
         # On one grid, a change of the fraction f of a step moves an entry by a whole step with the
         # probability f, which adds f · (1 − f) squared steps. Its mean is at most 1/6. We take the
         # changes to be normal, and find the spread at which change and noise add up to the energy.
         spreads = math.sqrt(energy / len(change)) * np.linspace(0, 1, 17)
         fractions = np.minimum(spreads[:, None] / np.maximum(steps, 1e-30), 0.4)
-        noise = (fractions * (math.sqrt(2 / math.pi) - fractions) * steps**2).sum(1)
+        noise = (fractions * (math.sqrt(2 / math.pi) - fractions) * squares).sum(1)
         return float(np.interp(energy, noise + len(change) * spreads**2, noise)) / energy
 
 

@@ -8,7 +8,6 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..lora.core.accounting import with_scalars_folded
 from ..lora.core.errors import LoraError, in_file
 from ..lora.core.notes import Note, first_few, warning
 from ..lora.core.reports import build_report
@@ -102,7 +101,9 @@ class Stack(SeveralLoras):
         cache, has_clip = self._cache, clip is not None
         fits = [_fitted(cache, model, clip, entry.source) for entry in entries]
         notes = [x for each in fits for x in _missing_layers(each, has_clip, partial)]
-        notes += [x for each in fits for x in each.carried_warnings()]
+        notes += [
+            x for each in fits for x in each.carried_warnings(each.lacking(has_clip=has_clip))
+        ]
 
         def measure() -> InnerProducts:
             with host_run() as run:
@@ -160,7 +161,7 @@ def _fitted(cache: _Cache, model: Any, clip: Any, source: str | Lora) -> Fitted:
     # These keys are weak, so that the cache does not keep a model in memory.
     modules = weakref.ref(model.model), clip and weakref.ref(clip.cond_stage_model)
     host = cache.get(modules, partial(describe, model, clip))
-    return cache.get((lora, modules), lambda: fit(host, with_scalars_folded(lora)))
+    return cache.get((lora, modules), partial(fit, host, lora))
 
 
 def _missing_layers(fitted: Fitted, has_clip: bool, allowed: bool) -> list[Note]:

@@ -30,15 +30,6 @@ def is_setting(key: str) -> bool:
     return key.endswith(".comfy_attention.config")
 
 
-def with_scalars_folded(lora: Lora) -> Lora:
-    """LyCORIS multiplies a layer by its `.scalar`. This moves that into the layer's scale."""
-    layers, carried = dict(lora.layers), dict(lora.carried)
-    for name, layer in lora.layers.items():
-        if (key := f"{name}.scalar") in carried and carried[key].numel() == 1:
-            layers[name] = replace(layer, scale=layer.scale * float(carried.pop(key)))
-    return replace(lora, layers=layers, carried=carried)
-
-
 def leave_out(lora: Lora, causes: Mapping[str, str], partial: bool, weight: float = 1.0) -> Lora:
     """The LoRA without the layers, vectors and carried tensors that a job cannot use.
 

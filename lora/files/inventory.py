@@ -30,7 +30,8 @@ FACTORS |= {f"{kind}_w{n}_{side}" for kind in ("hada", "lokr") for n in "12" for
 # The roles of changes that are not matrices, each with the last part of such a vector's name.
 VECTORS = {"diff": "weight", "w_norm": "weight", "diff_m": "diff_m"}
 VECTORS |= dict.fromkeys(("diff_b", "b_norm", "up_bias"), "bias")
-CARRIED = ("set_weight", "reshape_weight", "scalar")  # These roles pass through unchanged.
+# These roles pass through unchanged. A layer's own scalar does not: it goes into its scale.
+CARRIED = ("set_weight", "reshape_weight", "scalar")
 
 _NAMED_ROLES = {*FACTORS, *VECTORS, *CARRIED, "alpha"} - {"up", "down", "mid", "up_bias"}
 _COMMON = {"lora_up": "up", "lora_down": "down", "lora_B": "up", "lora_A": "down"}

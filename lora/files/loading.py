@@ -159,7 +159,7 @@ def _build(
         metadata,
         name,
         _main_dtype(all_factors or vectors.values()),
-        (*file.notes, *_notes(file, keys, carried, shadowed, recipe is None)),
+        (*file.notes, *_notes(file, builder, carried, shadowed, recipe is None)),
         recipe or (),
         Spelling(style, keys, file.manifest.config or {}, vector_dtype, bool(file.control)),
         base=file.base,
@@ -189,8 +189,10 @@ class _Builder:
         self.vectors: dict[str, Tensor] = {}
         self.carried: dict[str, Tensor] = {}
         self.keys: dict[str, Key] = {}
+        self.rescaled: list[str] = []  # the layers with a `.scalar` other than 1
 
     def add(self, module: Module) -> None:
+        module = self._with_scalar_folded(module)
         stem, name, layer, file = module.stem, module.name, module.layer, self._file
         key = Key(stem, loads=module.loads is not False or bool(file.control))
         if up := module.ending("up"):
@@ -221,6 +223,16 @@ class _Builder:
         if not self._finite and not all_finite([tensor]):
             raise LoraError(f"{key} holds NaN or infinity", layer=stem)
         return tensor
+
+    def _with_scalar_folded(self, module: Module) -> Module:
+        """LyCORIS multiplies a layer by its `.scalar`. This moves that into the layer's scale."""
+        key = module.roles.get("scalar")
+        if not (key and module.layer and self._tensors[key].numel() == 1):
+            return module
+        if (scalar := float(self._floats(key, module.stem))) != 1:
+            self.rescaled.append(module.name)
+        roles = {role: x for role, x in module.roles.items() if role != "scalar"}
+        return module._replace(roles=roles, scale=module.scale * scalar)
 
     def _floats(self, key: str, stem: str) -> Tensor:
         tensor = self.checked(key, stem)
@@ -285,7 +297,7 @@ def _shadowed(file: Inventory) -> dict[str, str]:
 
 def _notes(
     file: Inventory,
-    keys: Mapping[str, Key],
+    built: _Builder,
     carried: Mapping[str, Tensor],
     shadowed: Mapping[str, str],
     lost_recipe: bool,
@@ -294,13 +306,16 @@ def _notes(
     if any(len(file.manifest.shapes[x]) == 1 or ".dora_scale" not in x for x in magnitudes):
         text = "Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's."
         yield note("peft_magnitudes", text)
+    if built.rescaled:
+        text = f"{len(built.rescaled)} layers are multiplied by a .scalar, which ComfyUI ignores."
+        yield note("scalar_applied", text, built.rescaled)
     if shadowed:
         text = (
             f"{len(shadowed)} layers, such as {min(shadowed)}, are left out, as in ComfyUI: the "
             f"file has them again under names that it loads, such as {shadowed[min(shadowed)]}."
         )
         yield note("shadowed", text, shadowed)
-    if ignored := [key.stem for key in keys.values() if not key.loads]:
+    if ignored := [key.stem for key in built.keys.values() if not key.loads]:
         text = (
             f"ComfyUI does not load {len(ignored)} names of the original file, such as "
             f"{ignored[0]}. Saving it as a .safetensors file fixes them."

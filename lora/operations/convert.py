@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..core.accounting import all_names, is_setting, leave_out, with_scalars_folded
+from ..core.accounting import all_names, is_setting, leave_out
 from ..core.arguments import check_lora
 from ..core.errors import LoraError, in_file
 from ..core.layers import LowRank
@@ -102,8 +102,7 @@ def within(lora: Lora, model: Model, partial: bool) -> Lora:
 
 
 def _folded(lora: Lora, loader: str) -> Lora:
-    """The same change without the parts that no loader reads: scalars, and joined q, k and v."""
-    lora = with_scalars_folded(lora)
+    """The same change without the parts that no loader reads, such as joined q, k and v."""
     carried = {k: x for k, x in lora.carried.items() if loader == "comfyui" or not is_setting(k)}
     # PEFT's format gives every layer a bias, which is zero where the model has none.
     vectors = {name: x for name, x in lora.vectors.items() if loader in _BY_PEFT or x.float().any()}

@@ -1,6 +1,6 @@
 """Turning a LoRA into the patches of a MODEL and a CLIP, as ComfyUI's own loader would."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -59,9 +59,9 @@ class Fitted(NamedTuple):
         names = (name for name in changes if name not in applied)
         return [name for name in names if has_clip or not is_text_encoder(name)]
 
-    def carried_warnings(self) -> list[Note]:
-        """Names the carried tensors that were not applied, such as a bundled embedding."""
-        unused = self.whole.carried.keys() - self.applied.carried.keys()
+    def carried_warnings(self, named: Collection[str] = ()) -> list[Note]:
+        """For the unapplied carried tensors that are not `named` yet, such as an embedding."""
+        unused = self.whole.carried.keys() - self.applied.carried.keys() - set(named)
         names = sorted(name for name in unused if not is_setting(name))
         text = f"{self.whole.name} has tensors that were not applied: {first_few(names)}."
         return [warning("not_applied", text, names)] if names else []

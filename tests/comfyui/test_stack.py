@@ -233,8 +233,15 @@ def test_a_row_loads_completely_or_is_refused(server, sample, same):
         sample(model=stack(("stray", 1)))
     assert same(sample(model=stack(("stray", 1), partial=True)), wanted)
     assert same(sample(model=stack(("scalar", 2))), wanted)
+    apply = node("Apply", model=FLUX, lora=["load", 0], strength_model=2)
+    assert same(sample(load=node("Load", lora_name="scalar.safetensors"), model=apply), wanted)
     with pytest.raises(RunError, match=r"replacing.*absent.set_weight.*Switch on partial"):
         sample(model=stack(("replacing", 1)))
+    outputs = server.run({"flux": flux(), "stack": stack(("replacing", 1), partial=True)})[
+        "outputs"
+    ]
+    [warning] = outputs["stack"]["spectra"][0]["warnings"]
+    assert "absent.set_weight" in warning
     for rows, message in {
         '[{"file": "../a.safetensors"}]': "row 1: .* is not in the loras folder",
         '[{}, {"file": "a.safetensors", "strength": "0,7"}]': "row 2: its strength cannot be '0,7'",

@@ -86,7 +86,7 @@ def _compare(tensors, model, meaning=None):
 
 def _layout(data, name, model, renames):
     """`renames` makes a layout that ComfyUI does not load into one that it does."""
-    # ComfyUI ignores OneTrainer's `.scalar`, which we carry over.
+    # ComfyUI ignores LyCORIS's `.scalar`, which we apply.
     tensors = {k: v for k, v in thinned(filled(Path(data), name)).items() if ".scalar" not in k}
     meaning = {}
     for key, tensor in tensors.items():

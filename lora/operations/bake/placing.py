@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ...core.accounting import is_setting, leave_out, with_scalars_folded
+from ...core.accounting import is_setting, leave_out
 from ...core.arguments import dora_layers
 from ...core.errors import LoraError, in_file
 from ...core.layers import factors
@@ -41,9 +41,7 @@ class Placement:
             lora = match(lora, base.model)
             doras = dora_layers(lora) if dora_strengths else []
             strengths = dict(zip(doras, dora_strengths, strict=True))
-            lora = with_scalars_folded(
-                replace(lora, vectors=rows.fuse_biases(lora.vectors, base.family))
-            )
+            lora = replace(lora, vectors=rows.fuse_biases(lora.vectors, base.family))
             parts, causes = placed(lora, base.model)
         if causes:  # A packed weight has another name, so it only seems to be missing.
             with in_file(base.name):

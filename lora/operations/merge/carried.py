@@ -106,7 +106,7 @@ def merged_spelling(first: Lora, loras: Sequence[Lora]) -> Spelling:
 
 
 def _would_scale_others(name: str, owner: Lora, loras: Sequence[Lora]) -> bool:
-    """Whether this is LyCORIS's `.scalar` of a layer that another input has without one."""
+    """Whether this is a `.scalar` that has lost its layer, which another input has."""
     layer, _, role = name.rpartition(".")
     is_shared = any(layer in x.layers and name not in x.carried for x in loras)
     return role == "scalar" and is_shared and bool((owner.carried[name].float() != 1).any())

@@ -185,6 +185,8 @@ def _without_layers(
     first: Lora, used: list[Lora], strengths: list[float], method: Method, names: list[str]
 ) -> Lora:
     """The result without its layers. It has the spelling and the dtype of the first input."""
+    # fp8 would cost the other inputs at least 4%, so any wider dtype of theirs goes before it.
+    wider = (x.dtype for x in (first, *used) if x.dtype.itemsize > 1)
     calibrations = [lora.calibration for lora in used]
     return replace(
         first,
@@ -193,6 +195,7 @@ def _without_layers(
         carried=merged_carried(used, strengths),
         spelling=merged_spelling(first, used),
         name=" + ".join(PurePath(name).stem for name in names)[:_LONGEST_NAME],
+        dtype=next(wider, first.dtype),
         messages=(),
         read_as=None,
         recipe=shortened([earlier for lora in used for earlier in lora.recipe]),

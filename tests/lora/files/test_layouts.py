@@ -46,7 +46,9 @@ def test_it_is_read_as_comfyui_means_it(data, name):
     assert lora.base.family == FAMILIES[name.partition("-")[0]]
     assert len(lora.layers) == len(expected)
     for layer_name, layer in lora.layers.items():
-        assert error(layer.dense(), expected[lora.spelling.keys[layer_name].stem]) < 1e-6
+        stem = lora.spelling.keys[layer_name].stem
+        scalar = tensors.get(f"{stem}.scalar", 1)  # ComfyUI ignores it, and its trainer does not.
+        assert error(layer.dense(), scalar * expected[stem]) < 1e-6
 
 
 @each_layout

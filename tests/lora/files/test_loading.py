@@ -107,3 +107,15 @@ def test_in_inference_mode_as_a_node_runs(data, tmp_path, device):
 def test_a_layer_of_rank_zero_is_left_out(tmp_path):
     save_file(pair("a") | pair("b", rank=0, alpha=1), tmp_path / "a.safetensors")
     assert list(load(tmp_path / "a.safetensors").layers) == ["a"]
+
+
+@pytest.mark.parametrize("scalar", [1.0, -0.5])
+def test_a_scalar_is_part_of_its_layers_change(tmp_path, scalar):
+    tensors = pair("a", alpha=1)
+    lora = load(tensors | {"a.scalar": torch.tensor(scalar)})
+    [layer], wanted = lora.layers.values(), scalar * only_delta(tensors)
+    assert not lora.carried and error(layer.dense(), wanted) < 1e-6
+    assert any(x.code == "scalar_applied" for x in lora.messages) == (scalar != 1)
+    save(lora, path := tmp_path / "out.safetensors")
+    assert load_file(path).keys() == tensors.keys()
+    assert error(only_delta(load_file(path)), wanted) < 1e-6

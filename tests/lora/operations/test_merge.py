@@ -9,6 +9,8 @@ import pytest
 import torch
 from planted import deltas, gap, name, of, on, weighted_sum
 
+from lora_spectra import load, save
+from lora_spectra.cli import main
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Kronecker, LowRank
 from lora_spectra.lora.operations.merge.merging import merge
@@ -226,10 +228,22 @@ def test_vectors_add_up_and_other_tensors_are_carried():
         merge([a, replace(b, carried={"c": y})])
 
 
-def test_a_scalar_of_one_input_never_scales_the_others():
+def test_a_scalar_without_its_layer_never_scales_the_others():
     a, b = planted.lora(1), planted.lora(2)
-    key = f"{next(iter(a.layers))}.scalar"
+    first, *others = a.layers
+    a, key = replace(a, layers={x: a.layers[x] for x in others}), f"{first}.scalar"
     with pytest.raises(LoraError, match="would scale the other LoRAs' part"):
         merge([replace(a, carried={key: torch.tensor(0.5)}), b])
     merged, _ = merge([replace(a, carried={key: torch.tensor(1.0)}), b])
     assert gap(merged, merge([a, b])[0]) < 1e-6
+
+
+@pytest.mark.parametrize("other", [torch.float16, torch.float8_e4m3fn])
+def test_a_first_input_in_fp8_does_not_round_a_wider_one(tmp_path, other):
+    paths = [tmp_path / f"{x}.safetensors" for x in ("a", "b", "out")]
+    save(planted.lora(1), paths[0], dtype=torch.float8_e4m3fn)
+    save(planted.lora(2), paths[1], dtype=other)
+    assert main(["merge", *map(str, paths[:2]), "-o", str(paths[2])]) == 0
+    *inputs, merged = map(load, paths)
+    assert merged.dtype == other
+    assert (gap(merged, weighted_sum(inputs, [1, 1])) < 1e-3) == (other == torch.float16)

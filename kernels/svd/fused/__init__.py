@@ -66,9 +66,8 @@ def orthonormalise(a: Tensor) -> Tensor:
     """One pass of Cholesky QR over a contiguous batch, in place. It keeps the span of the first
     columns, and is exact only as far as they are independent."""
     a, problem = _problem(a, 0, True, None)
-    _prepared(replace(problem, only_span=True), Tall)(
-        a, a, a, a
-    )  # Y goes to U; S and Vh are not used
+    run = _prepared(replace(problem, only_span=True), Tall)
+    run(a, a, a, a)  # Y goes to U; S and Vh are not used
     return a
 
 

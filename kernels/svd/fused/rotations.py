@@ -148,25 +148,22 @@ def _either(first: tl.tensor, a: Slot, b: Slot) -> Slot:
 def meet(
     xs: tl.tuple,
     ys: tl.tuple,
-    used: tl.tensor,
     least: tl.tensor,
     SHARED: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
     """One sweep: rotates each column of the slots xs and ys against each other one.
 
-    The columns lie in the first `used` lanes, and may end up in any. A pair is left alone unless
-    its squared inner product exceeds `least`, which is positive. Also returns each thread's
-    largest squared cosine and tangent.
+    A column may end up in any lane. A pair is left alone unless its squared inner product exceeds
+    `least`, which is positive. Also returns each thread's largest squared cosine and tangent.
     """
-    lane = tl.arange(0, xs[0].square.shape[3])[None, None, None, :]
+    LANES: tl.constexpr = xs[0].square.shape[3]
+    lane = tl.arange(0, LANES)[None, None, None, :]
     worst = (tl.zeros_like(xs[0].square), tl.zeros_like(xs[0].square))
     # Lanes `stride` apart form a ring that ys walk round; then each side pairs up within itself.
     stride = 1
-    while stride > 0:
-        steps = (used + stride - 1) // stride
-        ring = steps * stride
-        neighbour = tl.where(lane + stride < ring, lane + stride, lane + stride - ring)
-        neighbour = tl.where(lane < ring, neighbour, lane)
+    steps = LANES  # round a ring
+    while steps > 0:
+        neighbour = (lane + stride) & (LANES - 1)
         for _ in range(steps * len(xs)):
             xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
             passed = _from_lanes(ys[0], neighbour)
@@ -180,7 +177,8 @@ def meet(
                 new_xs = joined(new_xs, [_either(second, received, xs[slot])])
                 new_ys = joined(new_ys, [_either(second, ys[slot], received)])
             xs, ys = new_xs, new_ys
-        stride = tl.where(steps > 1, 2 * stride, 0)
+        stride *= 2
+        steps //= 2
     if len(xs) == 2:
         xs, ys = (xs[0], ys[0]), (xs[1], ys[1])
         xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)

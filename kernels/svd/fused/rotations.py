@@ -58,12 +58,16 @@ def joined(slots: tl.tuple, more: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def settled(slot: Slot, SHARED: tl.constexpr) -> Slot:
-    """The slot at its true length, measured again."""
+def settled(slot: Slot, done: tl.tensor, SHARED: tl.constexpr) -> Slot:
+    """The slot at its true length, measured again unless its matrix is `done`.
+
+    Such a matrix's columns still move between slots, and each slot's code may round differently.
+    """
     guess = tl.rsqrt(1 + slot.growth)
     residual = tl.fma(-guess, guess, 1.0) - guess * guess * slot.growth
     factor = tl.fma(0.5 * guess, residual, guess)  # free of the approximate root's bias
-    return slot_of(slot.a * factor, slot.v * factor, slot.ids, SHARED)
+    a, v, square, growth, ids = slot_of(slot.a * factor, slot.v * factor, slot.ids, SHARED)
+    return Slot(a, v, tl.where(done, slot.square, square), growth, ids)
 
 
 @triton.jit

@@ -109,7 +109,7 @@ def short_kernel(
         threshold = tl.where(done, float("inf"), least(peak))
         xs, ys = slots[:SLOTS], slots[SLOTS:]
         xs, ys, worst = meet(xs, ys, threshold, SHARED)
-        slots = [settled(each, SHARED) for each in joined(xs, ys)]
+        slots = [settled(each, done, SHARED) for each in joined(xs, ys)]
         done |= converged(_by_matrix(worst[0], SHARED), _by_matrix(worst[1], SHARED))
         sweeps = (sweeps - 1) * (1 - tl.min(done.to(tl.int32)))
 

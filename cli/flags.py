@@ -55,7 +55,9 @@ def add_writing(parser: Parser) -> None:
     group = parser.add_argument_group("writing")
     kinds = "a .safetensors file; a name with no extension makes a PEFT folder"
     group.add_argument("-o", "--out", type=output_name, required=True, help=kinds)
-    group.add_argument("--dtype", choices=DTYPES, help="default: that of the first input")
+    group.add_argument(
+        "--dtype", choices=DTYPES, help="default: the first input's; a merge avoids fp8"
+    )
     group.add_argument("--force", action="store_true", help="replace an existing file")
 
 

@@ -42,7 +42,7 @@ class Save(Node):
     required = {
         "lora": field(LORA, "The LoRA to save."),
         "filename_prefix": prefix_input(),
-        "dtype": dtype_input("The precision of the file; keep is that of the first input."),
+        "dtype": dtype_input("The precision of the file; keep is the LoRA's own."),
         "dialect": field(
             [KEEP, *DIALECTS], "How keys are spelled; keep is as the first input, if that loads."
         ),

@@ -55,7 +55,7 @@ class Limits:
         return {name: np.asarray(x).item() for name, x in values.items() if x is not None}
 
     def for_file(self, dtype: torch.dtype | None = None) -> Limits:
-        """These limits for a result that will be saved, as `dtype` or else as its first input was.
+        """These limits for a result that will be saved, as `dtype` or else in its own dtype.
 
         The result is rounded at once, so its reported error is the error of the file.
         """

@@ -85,7 +85,7 @@ def respell(lora: Lora, dialect: str | Style | None = None) -> Lora:
         # rank, and every loader assumes just that if there is none.
         keys = {name: key._replace(alpha=False) for name, key in keys.items()}
     for name in lora.carried:
-        # ComfyUI looks for this only under the stem of their layer.
+        # ComfyUI looks for this only under the stem of its layer.
         module, _, role = name.rpartition(".")
         if role == "reshape_weight" and module in layers and keys[name].stem:
             keys[name] = keys[name]._replace(stem=keys[module].stem)

@@ -177,7 +177,9 @@ def _sampled_hash(tensors: Mapping[str, Tensor], manifest: Manifest, recipe: obj
     starts = [tensors[key].reshape(-1)[:64].contiguous() for key in keys[:: len(keys) // 64 | 1]]
     on_device = [x.view(torch.uint8).to(starts[0].device) for x in starts]
     sample = torch.cat(on_device).cpu().numpy().tobytes().hex() if starts else ""
-    return digest([sorted(manifest.shapes.items()), manifest.alphas, recipe, sample])
+    single = (key for key, x in tensors.items() if key.endswith(".scalar") and x.numel() == 1)
+    scalars = {key: str(tensors[key].item()) for key in single}
+    return digest([sorted(manifest.shapes.items()), {**manifest.alphas, **scalars}, recipe, sample])
 
 
 class _Builder:
@@ -229,7 +231,7 @@ class _Builder:
         key = module.roles.get("scalar")
         if not (key and module.layer and self._tensors[key].numel() == 1):
             return module
-        if (scalar := float(self._floats(key, module.stem))) != 1:
+        if (scalar := float(self.checked(key, module.stem).double())) != 1:
             self.rescaled.append(module.name)
         roles = {role: x for role, x in module.roles.items() if role != "scalar"}
         return module._replace(roles=roles, scale=module.scale * scalar)
@@ -307,7 +309,7 @@ def _notes(
         text = "Its DoRA magnitudes are PEFT's; a saved file has them as ComfyUI's."
         yield note("peft_magnitudes", text)
     if built.rescaled:
-        text = f"{len(built.rescaled)} layers are multiplied by a .scalar, which ComfyUI ignores."
+        text = "Its .scalar tensors are applied; ComfyUI ignores them. A saved file needs none."
         yield note("scalar_applied", text, built.rescaled)
     if shadowed:
         text = (

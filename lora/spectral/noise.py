@@ -85,6 +85,7 @@ class RoundingSample(NamedTuple):
         # On one grid, a change of the fraction f of a step moves an entry by a whole step with the
         # probability f, which adds f · (1 − f) squared steps. Its mean is at most 1/6. We take the
         # changes to be normal, and find the spread at which change and noise add up to the energy.
+        # The mean size of such a change is √(2/π) spreads, and the noise peaks at 0.4 steps.
         spreads = math.sqrt(energy / len(change)) * np.linspace(0, 1, 17)
         fractions = np.minimum(spreads[:, None] / np.maximum(steps, 1e-30), 0.4)
         noise = (fractions * (math.sqrt(2 / math.pi) - fractions) * squares).sum(1)

@@ -167,7 +167,7 @@ def meet(
     stride = 1
     steps = LANES  # round a ring
     while steps > 0:
-        neighbour = (lane + stride) & (LANES - 1)
+        neighbour = (lane + stride) & (LANES - 1)  # LANES is a power of two.
         for _ in range(steps * len(xs)):
             xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
             passed = _from_lanes(ys[0], neighbour)
@@ -183,7 +183,7 @@ def meet(
             xs, ys = new_xs, new_ys
         stride *= 2
         steps //= 2
-    if len(xs) == 2:
+    if len(xs) == 2:  # The two columns of one side in one lane have not met yet.
         xs, ys = (xs[0], ys[0]), (xs[1], ys[1])
         xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
     return xs, ys, worst

@@ -96,8 +96,11 @@ def merged_spelling(first: Lora, loras: Sequence[Lora]) -> Spelling:
             config["modules_to_save"] = sorted({*(config.get("modules_to_save") or ()), *saved})
         if other.get(_TOKENS):
             config[_TOKENS] = other[_TOKENS]
+    # The report's error does not cover biases and norms, so their sums are never stored as fp8.
+    dtypes = (x.vector_dtype for x in (first.spelling, *spellings) if x.vector_dtype)
     return replace(
         first.spelling,
+        vector_dtype=next((x for x in dtypes if x.itemsize > 1), None),
         adapter_config=config,
         originals={name: x for spelling in spellings for name, x in spelling.originals.items()},
         parameters={name: x for spelling in spellings for name, x in spelling.parameters.items()},

@@ -184,8 +184,8 @@ def _weights(
 def _without_layers(
     first: Lora, used: list[Lora], strengths: list[float], method: Method, names: list[str]
 ) -> Lora:
-    """The result without its layers. It has the spelling and the dtype of the first input."""
-    # fp8 would cost the other inputs at least 4%, so any wider dtype of theirs goes before it.
+    """The result without its layers. It has the spelling of the first input."""
+    # It takes the first dtype that is not fp8, which would cost a wider input about 4%.
     wider = (x.dtype for x in (first, *used) if x.dtype.itemsize > 1)
     calibrations = [lora.calibration for lora in used]
     return replace(

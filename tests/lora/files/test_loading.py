@@ -109,7 +109,7 @@ def test_a_layer_of_rank_zero_is_left_out(tmp_path):
     assert list(load(tmp_path / "a.safetensors").layers) == ["a"]
 
 
-@pytest.mark.parametrize("scalar", [1.0, -0.5])
+@pytest.mark.parametrize("scalar", [1, -0.5])
 def test_a_scalar_is_part_of_its_layers_change(tmp_path, scalar):
     tensors = pair("a", alpha=1)
     lora = load(tensors | {"a.scalar": torch.tensor(scalar)})
@@ -119,3 +119,8 @@ def test_a_scalar_is_part_of_its_layers_change(tmp_path, scalar):
     save(lora, path := tmp_path / "out.safetensors")
     assert load_file(path).keys() == tensors.keys()
     assert error(only_delta(load_file(path)), wanted) < 1e-6
+
+
+def test_files_that_differ_only_in_a_scalar_have_two_hashes():
+    a, b = (load(pair("a") | {"a.scalar": torch.tensor(x)}) for x in (1.0, 0.5))
+    assert a.read_as.hash != b.read_as.hash

@@ -7,9 +7,10 @@ import dense_merges
 import planted
 import pytest
 import torch
+from layouts import error, pair
 from planted import deltas, gap, name, of, on, weighted_sum
 
-from lora_spectra import load, save
+from lora_spectra import load, save, to_state_dict
 from lora_spectra.cli import main
 from lora_spectra.lora.core.errors import LoraError
 from lora_spectra.lora.core.layers import Kronecker, LowRank
@@ -247,3 +248,10 @@ def test_a_first_input_in_fp8_does_not_round_a_wider_one(tmp_path, other):
     *inputs, merged = map(load, paths)
     assert merged.dtype == other
     assert (gap(merged, weighted_sum(inputs, [1, 1])) < 1e-3) == (other == torch.float16)
+
+
+def test_the_sum_of_biases_is_not_rounded_to_fp8():
+    bias = torch.linspace(0.1, 1, 12).to(torch.float8_e4m3fn)
+    tensors = {key: x.to(bias.dtype) for key, x in pair("a").items()} | {"a.diff_b": bias}
+    merged, _ = merge([load(tensors)] * 2, [1, 0.3])
+    assert error(to_state_dict(merged)["a.diff_b"], 1.3 * bias.double()) < 1e-3

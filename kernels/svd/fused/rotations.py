@@ -58,16 +58,12 @@ def joined(slots: tl.tuple, more: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def settled(slot: Slot, done: tl.tensor, SHARED: tl.constexpr) -> Slot:
-    """The slot at its true length, measured again unless its matrix is `done`.
-
-    Such a matrix's columns still move between slots, and each slot's code may round differently.
-    """
+def settled(slot: Slot, SHARED: tl.constexpr) -> Slot:
+    """The slot at its true length, measured again."""
     guess = tl.rsqrt(1 + slot.growth)
     residual = tl.fma(-guess, guess, 1.0) - guess * guess * slot.growth
     factor = tl.fma(0.5 * guess, residual, guess)  # free of the approximate root's bias
-    a, v, square, growth, ids = slot_of(slot.a * factor, slot.v * factor, slot.ids, SHARED)
-    return Slot(a, v, tl.where(done, slot.square, square), growth, ids)
+    return slot_of(slot.a * factor, slot.v * factor, slot.ids, SHARED)
 
 
 @triton.jit
@@ -152,22 +148,25 @@ def _either(first: tl.tensor, a: Slot, b: Slot) -> Slot:
 def meet(
     xs: tl.tuple,
     ys: tl.tuple,
+    used: tl.tensor,
     least: tl.tensor,
     SHARED: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
     """One sweep: rotates each column of the slots xs and ys against each other one.
 
-    A column may end up in any lane. A pair is left alone unless its squared inner product exceeds
-    `least`, which is positive. Also returns each thread's largest squared cosine and tangent.
+    The columns lie in the first `used` lanes, and may end up in any. A pair is left alone unless
+    its squared inner product exceeds `least`, which is positive. Also returns each thread's
+    largest squared cosine and tangent.
     """
-    LANES: tl.constexpr = xs[0].square.shape[3]
-    lane = tl.arange(0, LANES)[None, None, None, :]
+    lane = tl.arange(0, xs[0].square.shape[3])[None, None, None, :]
     worst = (tl.zeros_like(xs[0].square), tl.zeros_like(xs[0].square))
     # Lanes `stride` apart form a ring that ys walk round; then each side pairs up within itself.
     stride = 1
-    steps = LANES  # round a ring
-    while steps > 0:
-        neighbour = (lane + stride) & (LANES - 1)  # LANES is a power of two.
+    while stride > 0:
+        steps = (used + stride - 1) // stride
+        ring = steps * stride
+        neighbour = tl.where(lane + stride < ring, lane + stride, lane + stride - ring)
+        neighbour = tl.where(lane < ring, neighbour, lane)
         for _ in range(steps * len(xs)):
             xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
             passed = _from_lanes(ys[0], neighbour)
@@ -181,9 +180,8 @@ def meet(
                 new_xs = joined(new_xs, [_either(second, received, xs[slot])])
                 new_ys = joined(new_ys, [_either(second, ys[slot], received)])
             xs, ys = new_xs, new_ys
-        stride *= 2
-        steps //= 2
-    if len(xs) == 2:  # The two columns of one side in one lane have not met yet.
+        stride = tl.where(steps > 1, 2 * stride, 0)
+    if len(xs) == 2:
         xs, ys = (xs[0], ys[0]), (xs[1], ys[1])
         xs, ys, worst = _rotate_slots(xs, ys, worst, least, SHARED)
     return xs, ys, worst

@@ -108,8 +108,9 @@ def short_kernel(
         slots = [_refilled(each, row, m, n, sweeps, SHARED) for each in slots]
         threshold = tl.where(done, float("inf"), least(peak))
         xs, ys = slots[:SLOTS], slots[SLOTS:]
-        xs, ys, worst = meet(xs, ys, threshold, SHARED)
-        slots = [settled(each, done, SHARED) for each in joined(xs, ys)]
+        # With a constant number of lanes, a GPU's last bits come to depend on the batch.
+        xs, ys, worst = meet(xs, ys, LANES + 0 * n, threshold, SHARED)
+        slots = [settled(each, SHARED) for each in joined(xs, ys)]
         done |= converged(_by_matrix(worst[0], SHARED), _by_matrix(worst[1], SHARED))
         sweeps = (sweeps - 1) * (1 - tl.min(done.to(tl.int32)))
 

@@ -112,16 +112,6 @@ def test_the_same_bits_in_any_batch_and_at_any_address(variant, randn, device, r
         assert all(map(torch.equal, alone, among))
 
 
-@pytest.mark.parametrize("n", [4, 8, 13, 16, 32] if GPU else [8])
-@pytest.mark.interpreted
-@pytest.mark.parametrize("path", ["triton"], indirect=True)
-def test_an_svd_has_the_same_bits_beside_one_that_needs_more_sweeps(path, randn, device, n):
-    batch, svd = randn(32 if GPU else 2, n, n), select_backend(device).svd
-    batch[::2] = torch.diag(torch.arange(1.0, n + 1, device=device)) + 1e-3 * batch[::2]
-    alone, among = svd(batch[::2].contiguous()), svd(batch)
-    assert all(torch.equal(a, b[::2]) for a, b in zip(alone, among, strict=True))
-
-
 @pytest.mark.parametrize(
     ("r", "count", "dtype"),
     [

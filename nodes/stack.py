@@ -100,10 +100,9 @@ class Stack(SeveralLoras):
             entries.append(_Entry(None, _listed_name(name), Row(strength, on_clip)))
         cache, has_clip = self._cache, clip is not None
         fits = [_fitted(cache, model, clip, entry.source) for entry in entries]
-        notes = [x for each in fits for x in _missing_layers(each, has_clip, partial)]
-        notes += [
-            x for each in fits for x in each.carried_warnings(each.lacking(has_clip=has_clip))
-        ]
+        missing = [(x, x.lacking(has_clip=has_clip)) for x in fits]
+        notes = [x for pair in missing for x in _missing_layers(*pair, has_clip, partial)]
+        notes += [x for each, names in missing for x in each.carried_warnings(names)]
 
         def measure() -> InnerProducts:
             with host_run() as run:
@@ -164,9 +163,11 @@ def _fitted(cache: _Cache, model: Any, clip: Any, source: str | Lora) -> Fitted:
     return cache.get((lora, modules), partial(fit, host, lora))
 
 
-def _missing_layers(fitted: Fitted, has_clip: bool, allowed: bool) -> list[Note]:
+def _missing_layers(
+    fitted: Fitted, missing: list[str], has_clip: bool, allowed: bool
+) -> list[Note]:
     """A warning if the model lacks some layers and that is `allowed`. Otherwise it is an error."""
-    if not (missing := fitted.lacking(has_clip=has_clip)):
+    if not missing:
         return []
     names = first_few(f"{x} ({fitted.misfits[x]})" if x in fitted.misfits else x for x in missing)
     cause = f"the model cannot take {len(missing):,} of its layers: {names}"
